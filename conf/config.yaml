@@ -1,0 +1,5 @@
+# Keys and their defaults are in schema.py; a group overrides a few of them.
+defaults:
+  - schema
+  - method: auto
+  - _self_

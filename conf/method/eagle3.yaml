@@ -1,0 +1,3 @@
+# @package draft
+# The trained head alone.
+sources: [head]

@@ -1,0 +1,6 @@
+# @package _global_
+# No speculation.
+draft:
+  sources: []
+train:
+  enabled: false

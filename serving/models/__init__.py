@@ -1,0 +1,1 @@
+"""The target and drafter networks, and their checkpoints."""

@@ -1,0 +1,145 @@
+"""Finds a model by name or folder, and refuses what the engine would get wrong."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from conf.errors import UserError
+from serving.models.checkpoint import Checkpoint
+from serving.models.spec import ModelSpec
+
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = ["model*.safetensors"]
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    """Downloads only if the model is not on disk, and the weights only if they are supported."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return _inspect(folder.resolve())
+    if folder.exists() or model.startswith(("/", ".", "~")):
+        raise UserError(f"model {model!r} is not a folder")
+    try:
+        return _inspect(_snapshot(model, SMALL_FILES + WEIGHT_FILES, local_files_only=True))
+    except UserError:
+        _read_spec(_snapshot(model, SMALL_FILES))
+        return _inspect(_snapshot(model, SMALL_FILES + WEIGHT_FILES))
+
+
+def _snapshot(model: str, files: list[str], local_files_only: bool = False) -> Path:
+    try:
+        found = snapshot_download(
+            model, allow_patterns=files, ignore_patterns="*/*", local_files_only=local_files_only
+        )
+    except Exception as error:  # the hub client raises its transport's errors as well as its own
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"model {model!r} is not a folder, and cannot be fetched from the hub: {reason}"
+        ) from None
+    return Path(str(found))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _read_spec(folder: Path) -> ModelSpec:
+    raw = _read_json(folder / "config.json")
+    architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
+    if architecture not in ARCHITECTURES:
+        raise UserError(
+            f"the architecture {architecture} is not supported; use {', '.join(ARCHITECTURES)}"
+        )
+    if quantisation := raw.get("quantization_config") or raw.get("quantization"):
+        raise UserError(
+            f"quantised checkpoints ({quantisation.get('quant_method', 'unnamed method')}) are not"
+            " supported; use the 16-bit checkpoint, with weights=int8 to save memory"
+        )
+    try:
+        config = AutoConfig.for_model(**raw)
+    except Exception as error:  # each config class validates in its own way
+        raise UserError(f"{folder / 'config.json'} is not valid: {error}") from None
+    if config.hidden_act != "silu" or raw.get("rope_interleaved"):
+        raise UserError("only the silu activation and non-interleaved rope are supported")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    frequencies, gain = _rope(config, head_dim)
+    window = 0 if config.model_type == "llama" else config.sliding_window or 0
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return ModelSpec(
+        vocabulary=config.vocab_size,
+        width=config.hidden_size,
+        mlp_width=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        windows=tuple(window if kind == "sliding_attention" else 0 for kind in kinds),
+        context=config.max_position_embeddings,
+        eps=config.rms_norm_eps,
+        frequencies=tuple(frequencies.tolist()),
+        rotary_gain=gain,
+        qk_norm=config.model_type == "qwen3",
+        tied=config.tie_word_embeddings,
+    )
+
+
+def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
+    rope = config.rope_parameters
+    if rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
+        raise UserError(
+            f"rope scaling {rope} is not supported; use whole-head {', '.join(ROPE_TYPES)}"
+        )
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+
+def _inspect(folder: Path) -> Checkpoint:
+    spec = _read_spec(folder)
+    index = folder / "model.safetensors.index.json"
+    shards = _read_json(index).get("weight_map", {}).values() if index.exists() else None
+    files: dict[str, str] = {}
+    shapes, samples = spec.tensor_shapes(), {}
+    for shard in sorted(set(shards or ["model.safetensors"])):
+        try:
+            with safe_open(folder / shard, "pt") as file:
+                files |= dict.fromkeys(file.keys(), shard)
+                for name in shapes.keys() & file.keys():
+                    samples[name] = _sample(name, file.get_slice(name), shapes[name])
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read safetensors weights {folder / shard}: {error}") from None
+    if missing := sorted(shapes.keys() - files.keys()):
+        raise UserError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
+    digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
+    return Checkpoint(folder, spec, files, _eos(folder), digest.hexdigest()[:16])
+
+
+def _sample(name: str, tensor: Any, shape: tuple[int, ...]) -> bytes:
+    """Checks a tensor, and reads enough of it to tell one fine-tune from another."""
+    if tensor.get_dtype() not in ("BF16", "F16", "F32"):
+        raise UserError(f"{name} is quantised as {tensor.get_dtype()}, which is not supported")
+    if tuple(tensor.get_shape()) != shape:
+        raise UserError(f"{name} has shape {tensor.get_shape()}, but config.json implies {shape}")
+    return tensor[:4].float().numpy().tobytes()
+
+
+def _eos(folder: Path) -> frozenset[int]:
+    ids: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        if path.exists() and (found := _read_json(path).get("eos_token_id")) is not None:
+            ids.update(found if isinstance(found, list) else [found])
+    return frozenset(ids)

@@ -1,0 +1,84 @@
+"""The target: a Llama-family decoder over a flat batch of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from serving.models.checkpoint import Checkpoint
+from serving.ops.base import AttentionLayer, Backend, KeyValueCache, Linear, Norm, Segment
+
+
+@dataclass(frozen=True)
+class Layer:
+    qkv: Linear
+    attention_out: Linear
+    gate_up: Linear
+    down: Linear
+
+
+class Target:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, *, int8: bool = False) -> None:
+        self.spec = spec = checkpoint.spec
+        self.backend = backend
+        make = backend.linears(int8=int8)
+
+        def norm(name: str) -> Norm:
+            return Norm(checkpoint.tensor(f"{name}.weight").to(torch.float32, copy=True), spec.eps)
+
+        def linear(*names: str, norm: Norm | None = None, gated: bool = False) -> Linear:
+            weights = [checkpoint.tensor(f"{name}.weight") for name in names]
+            bias = None
+            if f"{names[0]}.bias" in checkpoint.files:
+                bias = torch.cat([checkpoint.tensor(f"{name}.bias") for name in names])
+            return make(*weights, bias=bias, norm=norm, gated=gated)
+
+        # First, while little else is in memory: packing it takes the largest temporary copies.
+        self._output = make(checkpoint.tensor(spec.output_name), norm=norm("model.norm"))
+        self._layers: list[Layer] = []
+        self._qk_norms: list[list[Norm]] = []
+        for i in range(spec.layers):
+            layer = f"model.layers.{i}"
+            attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+            before, after = (norm(f"{layer}.{at}_layernorm") for at in ("input", "post_attention"))
+            self._layers.append(
+                Layer(
+                    linear(*(f"{attention}.{part}_proj" for part in "qkv"), norm=before),
+                    linear(f"{attention}.o_proj"),
+                    linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", norm=after, gated=True),
+                    linear(f"{mlp}.down_proj"),
+                )
+            )
+            self._qk_norms.append([norm(f"{attention}.{p}_norm") for p in "qk" if spec.qk_norm])
+        self._embedding = checkpoint.tensor("model.embed_tokens.weight").clone()
+
+    def new_cache(self, pages: int, context: int) -> KeyValueCache:
+        spec, rotary = self.spec, self.spec.rotary(context)
+        layers = [
+            AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary, window, *norms)
+            for window, norms in zip(spec.windows, self._qk_norms, strict=True)
+        ]
+        return self.backend.cache(layers, pages)
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        return self._embedding.index_select(0, torch.tensor(tokens)).float()
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        segments: Sequence[Segment],
+        cache: KeyValueCache,
+        wanted: Sequence[int],
+    ) -> tuple[Tensor, Tensor]:
+        """Logits for the `wanted` rows, and every row's features: three taps and the last state."""
+        plan = cache.plan(segments)
+        taps = dict.fromkeys(self.spec.taps, torch.empty(0))
+        x = self.embed(tokens)
+        for i, layer in enumerate(self._layers):
+            if i in taps:
+                taps[i] = x
+            x = layer.attention_out(cache.attend(i, layer.qkv(x), plan), x)
+            x = layer.down(layer.gate_up(x), x)
+        features = torch.cat([*(taps[i] for i in self.spec.taps), x], 1)
+        return self._output(x if len(wanted) == len(tokens) else x[list(wanted)]), features

@@ -1,0 +1,110 @@
+"""What a back end offers to the models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+PAGE = 16  # cache slots in a page
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """One sequence's part of a pass: `count` tokens, stored from index `start` of its pages.
+
+    Indices below `trunk` are ordinary text, each at its own position. The rest form a tree that
+    hangs from the trunk's end: `parents[i]` is the index before `trunk + i`, parents first.
+    A token sees the trunk from `first` on, and its own branch.
+    """
+
+    pages: Sequence[int]
+    start: int
+    count: int
+    trunk: int
+    parents: Sequence[int] = ()
+    first: int = 0
+
+    def __post_init__(self) -> None:
+        end = self.start + self.count
+        assert 0 <= self.first <= self.start < end <= len(self.pages) * PAGE
+        assert end == self.trunk + len(self.parents)
+        assert all(self.trunk - 1 <= p < i for i, p in enumerate(self.parents, self.trunk))
+
+    def positions(self) -> list[int]:
+        tree: list[int] = []
+        for parent in self.parents:
+            tree.append(self.trunk if parent < self.trunk else tree[parent - self.trunk] + 1)
+        return [*range(self.start, self.trunk), *tree[max(self.start - self.trunk, 0) :]]
+
+
+def slots_of(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
+    return [pages[index // PAGE] * PAGE + index % PAGE for index in indices]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation."""
+
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Tensor  # [positions, cos | sin]
+    window: int = 0  # 0: no sliding window
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class LinearMaker(Protocol):
+    def __call__(
+        self,
+        *weights: Tensor,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        """The layer `residual + norm(x) @ cat(weights).T + bias`.
+
+        A gated layer takes the gate and up weights and gives `silu(gate) * up`.
+        """
+
+
+class KeyValueCache(Protocol):
+    """Paged keys and values for a stack of attention layers."""
+
+    def plan(self, segments: Sequence[Segment]) -> Any:
+        """Work out, once for all layers, what each token of a pass sees."""
+
+    def attend(self, layer: int, qkv: Tensor, plan: Any) -> Tensor:
+        """Rotate and store the pass's keys and values, then attend. May overwrite `qkv`."""
+
+    def store(self, layer: int, qkv: Tensor, plan: Any) -> None:
+        """`attend`, for tokens whose own output is not wanted."""
+
+    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy (from, to) slots in every layer. No pair reads what an earlier one wrote."""
+
+
+class Backend(Protocol):
+    """Activations are float32, and a token's result is the same bits in any batch."""
+
+    @property
+    def name(self) -> str: ...
+
+    def linears(self, *, int8: bool = False) -> LinearMaker: ...
+
+    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> KeyValueCache: ...

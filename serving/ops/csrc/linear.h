@@ -1,0 +1,147 @@
+/* Matrix products on packed weights. Each output is one running sum over the inputs, in order,
+ * so a row's result does not depend on the rows beside it or on the thread count. */
+#include "vector.h"
+
+enum { PANEL = 2 * LANES };
+enum { SLAB_ROWS = 96 };    /* rows whose inputs stay in cache while the weights stream past */
+enum { LOOK_AHEAD = 3072 }; /* bytes of weights requested before they are needed */
+
+typedef struct {
+    const Linear *op;
+    float *packed; /* for each tile: [input block][row of the tile][BLOCK] */
+    int first_row, rows, tiles, blocks;
+} Slab;
+
+INLINE int input_bytes(int format) { return PANEL * (format == F32 ? 4 : format == INT8 ? 1 : 2); }
+
+/* An int8 block starts with its outputs' scales, in bfloat16. */
+INLINE int block_bytes(int format) { return BLOCK * input_bytes(format) + (format == INT8) * PANEL * 2; }
+
+INLINE int tile_start(const Slab *slab, int tile) { return slab->rows * tile / slab->tiles; }
+
+INLINE void unpack(const char *from, int format, vec *low, vec *high) {
+    if (format == BF16) { /* interleaved, so that widening is one shift and one mask */
+        uvec pairs = (uvec)load(from);
+        *low = (vec)(pairs << 16), *high = (vec)(pairs & 0xffff0000u);
+    } else if (format == F16) {
+        *low = load_f16(from), *high = load_f16(from + LANES * 2);
+    } else if (format == INT8) {
+        *low = load_int8(from), *high = load_int8(from + LANES);
+    } else {
+        *low = load(from), *high = load(from + LANES * 4);
+    }
+}
+
+static void pack_tile(const void *job, int tile) {
+    const Slab *slab = job;
+    const Linear *op = slab->op;
+    int start = tile_start(slab, tile), rows = tile_start(slab, tile + 1) - start;
+    for (int r = 0; r < rows; r++) {
+        const float *x = op->x + (size_t)(slab->first_row + start + r) * op->inputs;
+        float *to = slab->packed + ((size_t)start * slab->blocks + r) * BLOCK;
+        float scale = op->norm ? inverse_rms(x, op->inputs, op->eps) : 1;
+        for (int k = 0; k < op->inputs; k += BLOCK, to += rows * BLOCK) {
+            int n = min(BLOCK, op->inputs - k), i = 0;
+            for (; i + LANES <= n; i += LANES) {
+                vec v = load(x + k + i);
+                store(to + i, op->norm ? v * scale * load(op->norm + k + i) : v);
+            }
+            for (; i < n; i++) to[i] = op->norm ? x[k + i] * scale * op->norm[k + i] : x[k + i];
+            for (; i < BLOCK; i++) to[i] = 0;
+        }
+    }
+}
+
+INLINE void write_outputs(const Linear *op, int row, int column, vec v) {
+    size_t at = (size_t)row * op->outputs + column;
+    if (column + LANES <= op->outputs) {
+        store(op->out + at, op->residual ? v + load(op->residual + at) : v);
+        return;
+    }
+    for (int i = 0; column + i < op->outputs; i++)
+        op->out[at + i] = op->residual ? v[i] + op->residual[at + i] : v[i];
+}
+
+static void finish_tile(const Linear *op, int panel, int first_row, int rows, vec sums[][2]) {
+    for (int r = 0; r < rows; r++) {
+        vec low = sums[r][0], high = sums[r][1];
+        if (op->bias) {
+            low += load(op->bias + panel * PANEL);
+            high += load(op->bias + panel * PANEL + LANES);
+        }
+        if (op->gated) {
+            write_outputs(op, first_row + r, panel * LANES, low / (1 + exponential(-low)) * high);
+        } else {
+            write_outputs(op, first_row + r, panel * PANEL, low);
+            write_outputs(op, first_row + r, panel * PANEL + LANES, high);
+        }
+    }
+}
+
+/* `rows` and `format` are constants here, so the sums live in registers. */
+INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t ahead, int stride,
+                          vec sums[][2], int rows, int format) {
+    vec low[TILE_ROWS], high[TILE_ROWS], low_scale = {0}, high_scale = {0};
+    UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
+    for (int b = 0; b < blocks; b++, x += rows * BLOCK) {
+        if (format == INT8) unpack(w, BF16, &low_scale, &high_scale), w += PANEL * 2;
+        uintptr_t wanted = ahead + (size_t)b * stride;
+        int step = ceil_div(stride, BLOCK);
+        _Pragma("GCC unroll 2") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
+            vec w_low, w_high;
+            __builtin_prefetch((const void *)(wanted + k * step), 0, 2);
+            unpack(w, format, &w_low, &w_high);
+            if (format == INT8) w_low *= low_scale, w_high *= high_scale;
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec input = splat(x[r * BLOCK + k]);
+                low[r] = madd(input, w_low, low[r]);
+                high[r] = madd(input, w_high, high[r]);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = low[r], sums[r][1] = high[r];
+}
+
+INLINE void multiply_panel(const Slab *slab, int panel, int format) {
+    size_t bytes = (size_t)slab->blocks * block_bytes(format);
+    const char *w = slab->op->weights + panel * bytes;
+    for (int tile = 0; tile < slab->tiles; tile++) {
+        int start = tile_start(slab, tile), rows = tile_start(slab, tile + 1) - start;
+        const float *x = slab->packed + (size_t)start * slab->blocks * BLOCK;
+        /* Several tiles share the fetching of the next panel, so memory is never idle. */
+        uintptr_t ahead = (uintptr_t)w + (slab->tiles == 1 ? LOOK_AHEAD : bytes + bytes * tile / slab->tiles);
+        int stride = ceil_div(block_bytes(format), slab->tiles);
+        vec sums[TILE_ROWS][2];
+#define ROWS(n) \
+    case n: multiply_tile(w, x, slab->blocks, ahead, stride, sums, n, format); break;
+        switch (rows) {
+            ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
+#if TILE_ROWS == 12
+            ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+#endif
+        }
+#undef ROWS
+        finish_tile(slab->op, panel, slab->first_row + start, rows, sums);
+    }
+}
+
+static void panel_task(const void *job, int panel) {
+    const Slab *slab = job;
+    switch (slab->op->format) {
+        case BF16: multiply_panel(slab, panel, BF16); break;
+        case F16: multiply_panel(slab, panel, F16); break;
+        case F32: multiply_panel(slab, panel, F32); break;
+        case INT8: multiply_panel(slab, panel, INT8); break;
+    }
+}
+
+static void linear(const Linear *op) {
+    int blocks = ceil_div(op->inputs, BLOCK), slabs = ceil_div(op->rows, SLAB_ROWS);
+    for (int s = 0; s < slabs; s++) {
+        int first = op->rows * s / slabs, rows = op->rows * (s + 1) / slabs - first;
+        float *packed = scratch((size_t)rows * blocks * BLOCK);
+        Slab slab = {op, packed, first, rows, ceil_div(rows, TILE_ROWS), blocks};
+        parallel_for(pack_tile, &slab, slab.tiles);
+        parallel_for(panel_task, &slab, ceil_div(op->outputs, op->gated ? LANES : PANEL));
+    }
+}

@@ -1,0 +1,13 @@
+#pragma once
+#include <stddef.h>
+
+typedef void (*Task)(const void *job, int index);
+
+/* Uses this many threads from now on, the caller's included. */
+void pool_resize(int threads);
+
+/* Runs task(job, 0..count-1) and returns when all are done. */
+void parallel_for(Task task, const void *job, int count);
+
+/* This thread's reusable buffer, aligned to a cache line. A call ends the last one's loan. */
+float *scratch(size_t floats);

@@ -1,0 +1,124 @@
+"""The plain torch back end: the reference for the kernels, and the fall-back without them.
+
+torch picks its summation order by shape. So that batching cannot change a result, products here
+always have one shape, and each token attends on its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from serving.ops.base import PAGE, AttentionLayer, LinearMaker, Norm, Segment, slots_of
+from serving.ops.quantise import round_trip
+
+TILE_ROWS = 8
+
+
+def rotate(x: Tensor, rotary: Tensor) -> Tensor:
+    """x: [tokens, heads, head_dim]; rotary: [tokens, cos | sin]."""
+    cos, sin = rotary[:, None].chunk(2, -1)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def split_heads(layer: AttentionLayer, qkv: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    """Rotated queries and keys, and values, each [tokens, heads, head_dim]."""
+    sizes = [layer.heads, layer.kv_heads, layer.kv_heads]
+    q, k, v = qkv.unflatten(1, (-1, layer.head_dim)).split(sizes, 1)
+    if layer.q_norm and layer.k_norm:
+        q, k = layer.q_norm(q), layer.k_norm(k)
+    rotary = layer.rotary[positions]
+    return rotate(q, rotary), rotate(k, rotary), v
+
+
+class TorchLinear:
+    def __init__(
+        self,
+        *weights: Tensor,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+        int8: bool = False,
+    ) -> None:
+        weight = torch.cat(weights).float()
+        self._weight = round_trip(weight) if int8 else weight
+        self._bias = None if bias is None else bias.float()
+        self._norm, self._gated = norm, gated
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        tiles = functional.pad(x, (0, 0, 0, -len(x) % TILE_ROWS)).split(TILE_ROWS)
+        out = torch.cat([self._multiply(tile) for tile in tiles])[: len(x)]
+        return out if residual is None else residual + out
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        out = functional.linear(self._norm(x) if self._norm else x, self._weight, self._bias)
+        if not self._gated:
+            return out
+        # Row by row, as the vector and scalar forms of silu round differently.
+        return torch.stack([functional.silu(gate) * up for gate, up in out.unflatten(1, (2, -1))])
+
+
+@dataclass(frozen=True)
+class Plan:
+    positions: Tensor
+    slots: Tensor
+    visible: list[Tensor]  # for each token, the slots that it sees, in order of position
+
+
+class TorchCache:
+    def __init__(self, layers: Sequence[AttentionLayer], pages: int) -> None:
+        self._layers = layers
+        shape = (len(layers), pages * PAGE, layers[0].kv_heads, layers[0].head_dim)
+        self._keys, self._values = torch.empty(shape), torch.empty(shape)
+
+    def plan(self, segments: Sequence[Segment]) -> Plan:
+        visible = []
+        for segment in segments:
+            end = segment.start + segment.count
+            slots = torch.tensor(slots_of(segment.pages, range(end)))
+            for index in range(segment.start, end):
+                branch: list[int] = []
+                while index >= segment.trunk:
+                    branch.insert(0, index)
+                    index = segment.parents[index - segment.trunk]
+                visible.append(torch.cat([slots[segment.first : index + 1], slots[branch]]))
+        positions = [position for segment in segments for position in segment.positions()]
+        return Plan(torch.tensor(positions), torch.stack([seen[-1] for seen in visible]), visible)
+
+    def store(self, layer: int, qkv: Tensor, plan: Plan) -> None:
+        self._store(layer, qkv, plan)
+
+    def attend(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
+        spec = self._layers[layer]
+        out = []
+        for query, seen in zip(self._store(layer, qkv, plan), plan.visible, strict=True):
+            seen = seen[-spec.window :]
+            keys, values = self._keys[layer, seen], self._values[layer, seen]
+            scores = query.unflatten(0, (spec.kv_heads, -1)) @ keys.permute(1, 2, 0)
+            weights = torch.softmax(scores * spec.head_dim**-0.5, -1)
+            out.append((weights @ values.transpose(0, 1)).flatten())
+        return torch.stack(out)
+
+    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
+        source, target = torch.tensor(pairs).T
+        for tensor in (self._keys, self._values):
+            tensor[:, target] = tensor[:, source]
+
+    def _store(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
+        queries, keys, values = split_heads(self._layers[layer], qkv, plan.positions)
+        self._keys[layer, plan.slots], self._values[layer, plan.slots] = keys, values
+        return queries
+
+
+class TorchBackend:
+    name = "torch"
+
+    def linears(self, *, int8: bool = False) -> LinearMaker:
+        return partial(TorchLinear, int8=int8)
+
+    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> TorchCache:
+        return TorchCache(layers, pages)

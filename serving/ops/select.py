@@ -1,0 +1,60 @@
+"""Chooses a back end and its thread count for this machine."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+import torch
+
+from conf.errors import UserError
+from serving.ops.base import Backend
+from serving.ops.reference import TorchBackend
+
+log = logging.getLogger(__name__)
+
+
+def usable_cores(system: Path = Path("/sys")) -> int:
+    """Physical cores within this process's affinity mask and its container's CPU quota."""
+    cpus = os.sched_getaffinity(0)
+    cores = len(cpus)
+    with contextlib.suppress(OSError):
+        siblings = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({(system / siblings.format(cpu)).read_text() for cpu in cpus})
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no such controller, or "max"
+            text = " ".join((system / "fs/cgroup" / name).read_text() for name in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                cores = min(cores, max(quota // period, 1))
+    return cores
+
+
+def select_backend(name: str, threads: int | None, head_dim: int) -> Backend:
+    """Also sets torch's thread count, which belongs to the whole process."""
+    threads = threads or usable_cores()
+    if name != "torch":
+        try:
+            return _kernels(name, threads, head_dim)
+        except UserError as reason:
+            if name != "auto":
+                raise
+            log.warning("Using the much slower torch back end: %s", reason)
+    torch.set_num_threads(threads)
+    return TorchBackend()
+
+
+def _kernels(name: str, threads: int, head_dim: int) -> Backend:
+    try:
+        from serving.ops import cpu
+    except ImportError:
+        raise UserError("the CPU kernels were not built; reinstall with a C compiler") from None
+    if head_dim % 16:
+        raise UserError(f"the CPU kernels need a head size divisible by 16, not {head_dim}")
+    usable = cpu.instruction_sets()
+    if name not in ("auto", *usable):
+        raise UserError(
+            f"this processor cannot run engine.backend={name}, only {', '.join(usable)}"
+        )
+    torch.set_num_threads(1)  # idle torch threads would spin on the kernels' cores
+    return cpu.CpuBackend(usable[0] if name == "auto" else name, threads)
