@@ -1,0 +1,1 @@
+"""Records that cross processes, and the stores that hold them."""

@@ -1,0 +1,36 @@
+"""Writes that a crash cannot leave half done."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from conf.errors import UserError
+from datastore.records import check_format
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps({"format": version, **content}).encode())
+
+
+def read_document(path: Path, version: int) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+        found = content.pop("format")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error}); restore it or move it away") from None
+    check_format(found, version, str(path))
+    return content

@@ -1,0 +1,62 @@
+"""The folder that holds all local state for one model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from conf.errors import UserError
+from datastore.files import read_document, write_document
+
+FORMAT = 1
+ENGINE_STATE_FORMAT = 1
+MANIFEST = "home.json"
+NOT_CONTENT = {"lock", f"{MANIFEST}.partial", "lost+found"}
+
+StoreKind = Literal["redis", "sqlite"]
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+    store: StoreKind  # where traces go when there is no redis.url
+
+    def read_engine_state(self) -> dict[str, Any] | None:
+        return read_document(self.path / "engine.json", ENGINE_STATE_FORMAT)
+
+    def write_engine_state(self, state: dict[str, Any]) -> None:
+        write_document(self.path / "engine.json", ENGINE_STATE_FORMAT, state)
+
+
+@contextmanager
+def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Iterator[Home]:
+    """Locks a home, making it if it is new. `store` applies only to a new one."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        names = {entry.name for entry in path.iterdir()} - NOT_CONTENT
+        if names and MANIFEST not in names:
+            raise UserError(f"home {path} holds other files; choose a new or empty folder")
+        lock = FileLock(path / "lock")
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"home {path} is in use by another draftloop") from None
+    except OSError as error:
+        raise UserError(f"cannot use {path} as home: {error.strerror}") from None
+    try:
+        manifest = read_document(path / MANIFEST, FORMAT)
+        if manifest is None:
+            manifest = {"model": model, "fingerprint": fingerprint, "store": store}
+            write_document(path / MANIFEST, FORMAT, manifest)
+        if manifest.get("fingerprint") != fingerprint:
+            raise UserError(
+                f"home {path} was made for another model ({manifest.get('model')}, whose weights"
+                f" differ from those of {model}); choose another home"
+            )
+        home = Home(path, manifest["store"])
+        home.read_engine_state()  # refuse a damaged one before anything starts
+        yield home
+    finally:
+        lock.release()

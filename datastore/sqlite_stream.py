@@ -1,0 +1,57 @@
+"""A stream in a SQLite file, for one machine without Redis."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+# `upto` is the total of bytes ever appended, up to and including an entry: both cursor and ruler.
+SCHEMA = """CREATE TABLE IF NOT EXISTS entries (
+    stream TEXT NOT NULL, upto INTEGER NOT NULL, payload BLOB NOT NULL, PRIMARY KEY (stream, upto)
+)"""
+HEADS = "CREATE TABLE IF NOT EXISTS heads (stream TEXT PRIMARY KEY, upto INTEGER NOT NULL)"
+
+
+class SqliteStream:
+    def __init__(self, path: Path, name: str, max_bytes: int) -> None:
+        self._path, self._name, self._max_bytes = path, name, max_bytes
+        with self._transaction() as db:
+            db.execute(SCHEMA)
+            db.execute(HEADS)
+            db.execute("INSERT OR IGNORE INTO heads VALUES (?, 0)", (name,))
+
+    def append(self, payload: bytes) -> None:
+        with self._transaction() as db:
+            advance = "UPDATE heads SET upto = upto + ? WHERE stream = ?"
+            db.execute(advance, (len(payload), self._name))
+            (upto,) = db.execute(
+                "SELECT upto FROM heads WHERE stream = ?", (self._name,)
+            ).fetchone()
+            db.execute("INSERT INTO entries VALUES (?, ?, ?)", (self._name, upto, payload))
+            db.execute(
+                "DELETE FROM entries WHERE stream = :name"
+                " AND upto - length(payload) < :edge AND upto <= ("
+                "  SELECT min(upto) FROM entries WHERE stream = :name AND upto >= :edge)",
+                {"name": self._name, "edge": upto - self._max_bytes},
+            )
+
+    def read(self, after: str | None, limit: int) -> list[tuple[str, bytes]]:
+        with self._transaction() as db:
+            rows = db.execute(
+                "SELECT upto, payload FROM entries WHERE stream = ? AND upto > ?"
+                " ORDER BY upto LIMIT ?",
+                (self._name, int(after or 0), limit),
+            )
+            return [(str(upto), payload) for upto, payload in rows]
+
+    def size(self) -> tuple[int, int]:
+        with self._transaction() as db:
+            query = "SELECT count(*), total(length(payload)) FROM entries WHERE stream = ?"
+            entries, held = db.execute(query, (self._name,)).fetchone()
+        return entries, int(held)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """A connection each time, so any thread or process may call."""
+        with closing(sqlite3.connect(self._path, timeout=10)) as db, db:
+            yield db

@@ -1,0 +1,13 @@
+"""An append-only stream that keeps its newest entries within a number of bytes."""
+
+from typing import Protocol
+
+
+class Stream(Protocol):
+    def append(self, payload: bytes) -> None: ...
+
+    def read(self, after: str | None, limit: int) -> list[tuple[str, bytes]]:
+        """(cursor, payload) pairs, oldest first, from after a cursor or from the start."""
+
+    def size(self) -> tuple[int, int]:
+        """Entries held, and the bytes of their payloads."""

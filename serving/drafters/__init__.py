@@ -1,0 +1,1 @@
+"""Sources of likely continuations, and the tree that merges them."""

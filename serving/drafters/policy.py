@@ -1,0 +1,58 @@
+"""Grows draft trees from the sources, and cuts them to the rows that pay."""
+
+from collections.abc import Callable, Sequence
+
+from serving.drafters.mixer import Mixer
+from serving.drafters.source import Source
+from serving.drafters.tree import Node, Tree
+
+
+def _rank(node: Node) -> tuple[float, int]:
+    """A child never outweighs its parent, so any number of best nodes form a tree."""
+    return -node.weight, node.depth
+
+
+def grow(
+    trees: Sequence[Tree], sources: Sequence[Source], mixer: Mixer, rows: int, floor: float
+) -> dict[Tree, list[Node]]:
+    """Each tree's best nodes below the root: at most `rows - 1`, none lighter than `floor`."""
+    best: dict[Tree, list[Node]] = {tree: [] for tree in trees}
+    frontier = [(tree, tree.root) for tree in trees]
+    while frontier:
+        nodes = [node for _, node in frontier]
+        proposals = {source.name: source.propose(nodes) for source in sources}
+        for i, (tree, node) in enumerate(frontier):
+            opinions = {name: opinion for name, row in proposals.items() if (opinion := row[i])}
+            node.candidates = mixer.score(node, opinions)
+            children = [
+                node.child(candidate.token, candidate.chance, candidate.source)
+                for candidate in node.candidates
+                if node.weight * candidate.chance >= floor
+            ]
+            best[tree] += children
+            tree.grown += children
+        depth, frontier = nodes[0].depth + 1, []
+        for tree, kept in best.items():
+            kept.sort(key=_rank)
+            del kept[rows - 1 :]
+            # The last token that a request may have comes from the target, not from a draft.
+            if depth + 1 < tree.job.remaining:
+                bar = kept[-1].weight if len(kept) == rows - 1 else floor
+                frontier += [(tree, n) for n in kept if n.depth == depth and n.weight > bar * 1.1]
+    return best
+
+
+def cut(best: dict[Tree, list[Node]], sure_tokens: int, seconds: Callable[[int], float]) -> None:
+    """Keeps the nodes, across the whole batch, that give the most expected tokens a second.
+
+    `seconds(n)` is the length of the step with n drafted rows.
+    """
+    ranked = sorted((node for nodes in best.values() for node in nodes), key=_rank)
+    expected, fastest, count = float(sure_tokens), sure_tokens / seconds(0), 0
+    for n, node in enumerate(ranked, 1):
+        expected += node.weight
+        if (speed := expected / seconds(n)) > fastest:
+            fastest, count = speed, n
+    chosen = set(ranked[:count])
+    for tree, nodes in best.items():
+        tree.keep([node for node in nodes if node in chosen])

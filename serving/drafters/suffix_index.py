@@ -1,0 +1,66 @@
+"""Counts what followed each context in a growing text."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+
+ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+MAX_SUCCESSORS = 12
+
+
+class SuffixIndex:
+    """A suffix trie, flattened into one table keyed by the hash of a context.
+
+    A context seen once is only a position in the text; longer contexts around it are added when it
+    recurs. So the table has two or three entries a token, and a lookup costs at most one probe
+    for each order, however long the text. A hash collision costs a bad guess and nothing more.
+    """
+
+    def __init__(self) -> None:
+        self.text = array("i")
+        self._table: dict[int, int | dict[int, int]] = {}
+
+    def extend(self, tokens: Iterable[int], counted: bool = True) -> None:
+        """Tokens that are not counted only serve as context for later ones."""
+        start = len(self.text)
+        self.text.extend(tokens)
+        if counted:
+            for position in range(start, len(self.text)):
+                self._count(position)
+
+    def matches(self, context: tuple[int, ...]) -> Iterator[tuple[int, dict[int, int]]]:
+        """(match length, successor counts) for each suffix of `context` seen, shortest first."""
+        for level, order in enumerate(ORDERS):
+            entry = self._table.get(hash(context[-order:])) if order <= len(context) else None
+            if entry is None:
+                return
+            if isinstance(entry, dict):
+                yield order, entry
+                continue
+            length = order
+            for longer in ORDERS[level + 1 :]:
+                if self._context(entry, longer) != context[-longer:]:
+                    break
+                length = longer
+            yield length, {self.text[entry]: 1}
+            return
+
+    def _context(self, position: int, order: int) -> tuple[int, ...]:
+        return tuple(self.text[max(position - order, 0) : position])
+
+    def _count(self, position: int) -> None:
+        context, token = self._context(position, ORDERS[-1]), self.text[position]
+        for level, order in enumerate(ORDERS):
+            if order > position:
+                return
+            key = hash(context[-order:])
+            entry = self._table.get(key)
+            if entry is None:
+                self._table[key] = position
+                return
+            if isinstance(entry, int):
+                if level + 1 < len(ORDERS) and ORDERS[level + 1] <= entry:
+                    self._table[hash(self._context(entry, ORDERS[level + 1]))] = entry
+                entry = self._table[key] = {self.text[entry]: 1}
+            if token not in entry and len(entry) == MAX_SUCCESSORS:
+                del entry[min(entry, key=entry.__getitem__)]
+            entry[token] = entry.get(token, 0) + 1

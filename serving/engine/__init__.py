@@ -1,0 +1,1 @@
+"""Scheduling, the cache, verification and tuning."""

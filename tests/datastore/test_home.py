@@ -1,0 +1,53 @@
+import pytest
+
+from conf.errors import UserError
+from datastore.home import open_home
+from datastore.registry import Registry
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "lock"}
+
+
+def refused(folder, message, fingerprint="f1"):
+    before = contents(folder)
+    with pytest.raises(UserError, match=message), open_home(folder, "second", fingerprint, "redis"):
+        pass
+    assert contents(folder) == before
+
+
+def test_a_home_remembers_its_store_and_its_state(tmp_path):
+    with open_home(tmp_path, "first", "f1", "sqlite") as home:
+        home.write_engine_state({"tuner": 1})
+    with open_home(tmp_path, "renamed", "f1", "redis") as home:
+        assert (home.store, home.read_engine_state()) == ("sqlite", {"tuner": 1})
+
+
+def test_a_home_that_cannot_be_used_is_left_as_it_was(tmp_path):
+    with open_home(tmp_path, "first", "f1", "redis"):
+        refused(tmp_path, "in use")
+    refused(tmp_path, r"another model \(first", "f2")
+    (tmp_path / "engine.json").write_text('{"format": 2}')
+    refused(tmp_path, "engine.json has format 2")
+    (tmp_path / "engine.json").write_text("{")
+    refused(tmp_path, "engine.json is damaged")
+    (tmp_path / "home.json").unlink()
+    refused(tmp_path, "holds other files")
+
+
+def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
+    home = tmp_path / "Données (mai) 100%?#"
+    home.mkdir()
+    registry = Registry(None, home, "f1")
+    run = registry.start_run("head", {"rate": 0.1})
+    first = registry.register(run, 10, b"one", {"target": "f1"})
+    assert registry.champion() is None
+    registry.crown(first)
+    registry.register(run, 20, b"two", {"target": "f1"})
+    assert Registry(None, home, "f1")._experiment == registry._experiment
+    assert [path.name for path in tmp_path.iterdir()] == [home.name]
+    moved = Registry(None, home.rename(tmp_path / "moved"), "f1")
+    assert (moved.champion().number, moved.weights(moved.champion())) == (1, b"one")
+    run = moved.start_run("head", {})
+    assert moved.weights(moved.register(run, 30, b"three", {})) == b"three"
+    assert not home.exists()

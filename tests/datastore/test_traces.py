@@ -1,0 +1,108 @@
+"""One suite for both stores."""
+
+import threading
+
+import pytest
+import torch
+
+from conf.errors import UserError
+from conf.schema import StoreConfig
+from datastore.features import FeatureStore
+from datastore.records import Acceptance, Trace, decode
+from datastore.redis_server import private_redis
+from datastore.traces import StoreAddress, TraceStore, TraceWriter
+
+FEATURES = torch.ones(10, 100, dtype=torch.bfloat16)
+
+
+def trace(number, length=20):
+    return Trace(f"t{number}", "é tenant", number, [number] * length, 5, 0.7, 2**63)
+
+
+@pytest.fixture(params=["redis", "sqlite"])
+def open_store(request, tmp_path):
+    """Opening it again restarts the server, if there is one."""
+    servers = []
+
+    def open_(fingerprint="model", **limits):
+        url = None
+        if request.param == "redis":
+            if servers:
+                servers.pop().__exit__(None, None, None)
+            servers.append(private_redis(tmp_path / "re dis"))
+            url = servers[0].__enter__()
+        return TraceStore(StoreAddress(tmp_path, url, fingerprint, StoreConfig(**limits)))
+
+    yield open_
+    for server in servers:
+        server.__exit__(None, None, None)
+
+
+def test_traces_come_back_in_order_from_a_cursor_after_a_restart(open_store):
+    store = open_store()
+    for number in range(5):
+        store.add(
+            trace(number), Acceptance(passes=number, by_source={"head": 2}), FEATURES * number
+        )
+    store = open_store()
+    first = store.read(None, limit=2)
+    assert [t for _, t in first + store.read(first[-1][0])] == [trace(n) for n in range(5)]
+    assert torch.equal(store.features.get("t3"), FEATURES * 3)
+    stats = decode(store.stats.read(None, 9)[4][1])
+    assert (stats["trace"], stats["passes"], stats["by_source"]) == ("t4", 4, {"head": 2})
+    assert open_store("another model").read(None) == []
+
+
+def test_streams_and_features_are_bounded_in_bytes(open_store, tmp_path):
+    for batch in range(2):
+        store = open_store(trace_mb=0.01, feature_mb=0.01)
+        for number in range(batch * 60, batch * 60 + 60):
+            store.add(trace(number, 10 + number % 7 * 50), Acceptance(), FEATURES)
+            assert store.traces.size()[1] + store.stats.size()[1] <= 10_000
+            assert sum(file.stat().st_size for file in (tmp_path / "features").iterdir()) <= 10_000
+    payloads = [payload for _, payload in store.traces.read(None, 999)]
+    assert store.traces.size() == (len(payloads), sum(map(len, payloads)))
+    assert store.traces.size()[1] > 6000
+    assert [t.conversation for _, t in store.read(None)] == list(range(120 - len(payloads), 120))
+    assert store.features.get("t119") is not None
+    assert store.features.get("t100") is None
+
+
+def test_an_entry_over_the_bound_is_not_held_and_readers_carry_on(open_store):
+    store = open_store(trace_mb=0.01)
+    store.add(trace(1), Acceptance(), FEATURES)
+    cursor = store.read(None)[0][0]
+    store.add(trace(2, 9000), Acceptance(), FEATURES)
+    assert store.traces.size() == (0, 0)
+    store.add(trace(3), Acceptance(), FEATURES)
+    assert [t for _, t in store.read(cursor)] == [trace(3)]
+
+
+def test_a_later_format_is_not_misread(open_store):
+    store = open_store()
+    store.traces.append(b'{"format": 2}')
+    with pytest.raises(UserError, match="format 2"):
+        store.read(None)
+
+
+def test_damaged_features_are_missing_features(tmp_path):
+    store = FeatureStore(tmp_path, 10**6)
+    store.put("a", FEATURES)
+    next(tmp_path.iterdir()).write_bytes(b"")
+    assert store.get("a") is None
+
+
+def test_the_writer_drops_and_counts_when_the_store_hangs_or_fails(tmp_path):
+    store = TraceStore(StoreAddress(tmp_path, None, "model", StoreConfig()))
+    release, add = threading.Event(), store.add
+    store.add = lambda *item: release.wait() and add(*item)
+    writer = TraceWriter(store, max_bytes=3 * FEATURES.nbytes)
+    for number in range(10):
+        writer.offer(trace(number), Acceptance(), FEATURES)
+    release.set()
+    assert writer.flush(10)
+    assert (writer.dropped, store.traces.size()[0]) == (7, 3)
+    store.add = lambda *item: 1 / 0
+    writer.offer(trace(11), Acceptance(), FEATURES)
+    assert writer.flush(10)
+    assert (writer.dropped, writer.error) == (8, "ZeroDivisionError: division by zero")

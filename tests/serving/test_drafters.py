@@ -1,0 +1,129 @@
+import json
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conf.schema import DraftConfig
+from serving.drafters.mixer import Mixer
+from serving.drafters.policy import cut
+from serving.drafters.source import Opinion
+from serving.drafters.suffix import History
+from serving.drafters.suffix_index import SuffixIndex
+from serving.drafters.tree import Tree
+from serving.engine.job import Job
+from serving.models.head import BadDrafterError, Drafter
+from tests.engines import Bench, ask, drafter_of, random_head, spell
+
+PROMPT = list(range(3, 43))
+
+
+def test_the_index_counts_what_a_scan_would():
+    text = random.Random(0).choices(range(3), k=600)
+    index = SuffixIndex()
+    index.extend(text)
+    for end in range(40, 600, 7):
+        matches = list(index.matches(tuple(text[end - 32 : end])))
+        assert matches[-1][0] == 32
+        for length, counts in matches:
+            suffix = text[end - length : end]
+            assert counts == Counter(
+                text[i] for i in range(length, 600) if text[i - length : i] == suffix
+            )
+
+
+def test_history_is_bounded_and_keeps_the_newest():
+    history = History(200)
+    for i in range(100):
+        history.add([i], [i] * 19)
+        assert sum(len(index.text) for index in history.indexes) <= 200
+    assert history.replies()[-5:] == [([i], [i] * 19) for i in range(95, 100)]
+
+
+def test_past_replies_are_drafted_only_with_consent_and_for_their_tenant(tiny):
+    bench = Bench(tiny, draft=DraftConfig(("history",), tune=False))
+    blank = bench.parts.state()
+    bench.run(ask(PROMPT, 40, learn=False))
+    assert (bench.parts.state(), bench.traces) == (blank, [])
+    bench.run(ask(PROMPT, 40, learn=True))
+    assert bench.counted(ask(PROMPT, 40))[1]["accepted"] > 28
+    reused = bench.engine.scheduler.reused_tokens
+    assert bench.counted(ask(PROMPT, 40, tenant="other"))[1]["drafted"] == 0
+    assert bench.engine.scheduler.reused_tokens == reused
+
+    restarted = Bench(tiny, draft=DraftConfig(("history",), tune=False))
+    restarted.parts.restore(json.loads(json.dumps(bench.parts.state())))
+    assert restarted.parts.state() == bench.parts.state()
+    assert restarted.counted(ask(PROMPT, 40))[1]["accepted"] > 28
+
+
+def test_the_mixer_learns_whom_to_trust():
+    mixer, chance = Mixer(), random.Random(0)
+    node = Tree(Job(ask(PROMPT), spell)).root
+    opinions = {"boastful": Opinion({1: 0.9}), "modest": Opinion({2: 0.3})}
+    for _ in range(3000):
+        mixer.observe(mixer.score(node, opinions), chance.choices([1, 2, 3], [1, 7, 2])[0])
+    chances = {candidate.token: candidate.chance for candidate in mixer.score(node, opinions)}
+    assert chances == pytest.approx({1: 0.1, 2: 0.7}, abs=0.06)
+
+
+@pytest.mark.parametrize(("row_seconds", "kept"), [(0.0, [3, 2]), (0.15, [3, 1]), (0.6, [1, 1])])
+def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept):
+    sure, unsure = (Tree(Job(ask(PROMPT), spell)) for _ in range(2))
+    first = sure.root.child(1, 0.9, "")
+    best = {sure: [first, first.child(2, 0.9, "")], unsure: [unsure.root.child(3, 0.2, "")]}
+    cut(best, 2, lambda drafted: 1 + drafted * row_seconds)
+    assert [len(sure.rows), len(unsure.rows)] == kept
+
+
+def head_opinions(bench, request):
+    seen, propose = [], bench.parts.head.propose
+
+    def recording(nodes):
+        seen.append(propose(nodes))
+        return seen[-1]
+
+    bench.parts.head.propose = recording
+    bench.run(request)
+    del bench.parts.head.propose
+    assert any(seen)
+    return seen
+
+
+def test_a_prefix_hit_drafts_and_traces_as_a_miss_does(tiny):
+    draft = DraftConfig(("head",), tune=False)
+    bench, fresh = Bench(tiny, draft=draft), Bench(tiny, draft=draft)
+    for version in (1, 2):  # the second must not draft from the first's cached rows
+        for each in (bench, fresh):
+            each.swap(drafter_of(tiny, random_head(tiny, version)), version)
+        bench.run(ask([*PROMPT[:32], 99, 98], 5))
+        reused = bench.engine.scheduler.reused_tokens
+        miss = head_opinions(fresh, replace(ask(PROMPT), cache_salt=str(version)))
+        assert head_opinions(bench, ask(PROMPT)) == miss
+        assert bench.engine.scheduler.reused_tokens == reused + 32
+    bench.run(ask(PROMPT, learn=True))
+    fresh.run(ask(PROMPT, learn=True))
+    assert torch.equal(bench.traces[0][2], fresh.traces[0][2])
+
+
+def test_a_bad_drafter_is_refused_whole(tiny):
+    good = random_head(tiny)
+    bad = {
+        "damaged": Drafter(drafter_of(tiny, good).weights[:-9], tiny.fingerprint),
+        "trained for model other": Drafter.of(good, "other"),
+        "format 2": replace(drafter_of(tiny, good), format=2),
+        "not a head": drafter_of(tiny, {name: tiny.tensor(name) for name in tiny.files}),
+        "wrong shape": drafter_of(tiny, good | {"fc.weight": torch.zeros(64, 64)}),
+        "not finite": drafter_of(tiny, good | {"norm.weight": torch.full((64,), torch.nan)}),
+        "outside the target's": drafter_of(tiny, good | {"d2t": good["d2t"] + 60}),
+    }
+    bench = Bench(tiny, draft=DraftConfig(("head",), tune=False))
+    bench.swap(drafter_of(tiny, good), 7)
+    before = head_opinions(bench, ask(PROMPT))
+    for reason, drafter in bad.items():
+        with pytest.raises(BadDrafterError, match=reason):
+            bench.swap(drafter, 8)
+    assert bench.parts.head.version == 7
+    assert head_opinions(bench, ask(PROMPT)) == before

@@ -1,0 +1,150 @@
+"""Nothing about drafts, batches or the cache may change a reply. Logprobs make it bit for bit."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from conf.schema import DraftConfig
+from tests.engines import Bench, Oracle, ask, drafter_of, random_head, spell
+
+PROMPT = [5, 17, 30, 41, 8, 64, 9]
+
+
+@pytest.fixture(scope="module")
+def bench(tiny):
+    return Bench(tiny)
+
+
+def speculate(bench, request, depth, **oracle):
+    """Checks a scripted drafter against plain decoding, and returns the reply and its counts."""
+    endless = replace(request.sampling, stop=(), stop_tokens=frozenset())
+    plain = bench.plain(request)
+    script = (
+        plain.tokens + bench.plain(replace(request, sampling=endless)).tokens[len(plain.tokens) :]
+    )
+    bench.use(Oracle({request.id: script}, depth, **oracle))
+    (reply,), counts = bench.counted(request)
+    assert reply == plain
+    assert counts["generated_tokens"] == len(plain.tokens) == counts["tokens"] + 1
+    assert counts["tokens"] == counts["passes"] + counts["accepted"]
+    assert counts["drafted"] or request.sampling.max_tokens < 3
+    return reply, counts
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("oracle", [{}, {"decoy": True}])
+def test_accepted_drafts_save_passes_and_change_nothing(bench, temperature, oracle):
+    request = ask(PROMPT, 40, temperature=temperature, seed=3, logprobs=2)
+    assert speculate(bench, request, 3, **oracle)[1]["passes"] == 10
+
+
+def test_wrong_drafts_are_never_accepted(bench):
+    assert speculate(bench, ask(PROMPT, logprobs=0), 1, shift=1)[1]["accepted"] == 0
+
+
+@pytest.mark.parametrize("at", range(1, 7))
+def test_an_end_token_inside_a_draft_ends_the_reply(bench, at):
+    tokens = bench.plain(ask(PROMPT)).tokens
+    assert tokens[at] not in tokens[:at]
+    reply, _ = speculate(bench, ask(PROMPT, stop_tokens=frozenset([tokens[at]])), 4)
+    assert (reply.tokens, reply.text, reply.finish) == (
+        tokens[: at + 1],
+        spell(tokens[:at]),
+        "stop",
+    )
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 5, 12])
+def test_no_part_of_a_stop_string_is_streamed(bench, depth):
+    tokens = bench.plain(ask(PROMPT)).tokens
+    reply, _ = speculate(
+        bench, ask(PROMPT, 30, stop=(spell(tokens[4:6])[1:-1],), logprobs=1), depth
+    )
+    assert (reply.text, reply.finish) == (spell(tokens[:4]) + "<", "stop")
+    assert len(reply.tokens) == len(reply.logprobs) == 6
+
+
+@pytest.mark.parametrize("limit", range(1, 13))
+def test_max_tokens_is_met_exactly(bench, limit):
+    reply, _ = speculate(bench, ask(PROMPT, limit), 4)
+    assert (len(reply.tokens), reply.finish) == (limit, "length")
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_drafts_shrink_at_the_end_of_the_context(bench, shift):
+    assert len(speculate(bench, ask([7, 3] * 125, 6), 8, shift=shift)[0].tokens) == 6
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"frequency_penalty": -2},
+        {"frequency_penalty": 2},
+        {"presence_penalty": 2},
+        {"repetition_penalty": 1.8},
+        {"logit_bias": {4: 3.0}},
+    ],
+)
+def test_each_drafted_position_has_its_own_penalties(bench, option):
+    reply, counts = speculate(bench, ask(PROMPT, 48, **option), 6)
+    assert counts["passes"] == 7
+    assert reply.tokens != bench.plain(ask(PROMPT, 48)).tokens
+
+
+def test_min_tokens_counts_inside_a_draft(bench):
+    request = ask(PROMPT, 30, stop_tokens=frozenset([4]), logit_bias={4: 50.0}, min_tokens=8)
+    assert speculate(bench, request, 6)[0].tokens.index(4) == 8
+
+
+def test_a_batch_of_unequal_drafts_keeps_requests_apart(bench):
+    requests = [ask([i + 1] * (3 + 5 * i), 9 + 3 * i, logprobs=0) for i in range(8)]
+    plain = [bench.plain(request) for request in requests]
+    scripts = {request.id: reply.tokens for request, reply in zip(requests, plain, strict=True)}
+    bench.use(Oracle(scripts, {request.id: i for i, request in enumerate(requests)}))
+    replies, counts = bench.counted(*requests)
+    assert replies == plain
+    assert counts["accepted"] > 90
+
+
+@pytest.mark.parametrize(
+    ("seed", "settings"),
+    [(0, {}), (1, {"int8": True}), (2, {"backend": "portable"}), (3, {"backend": "torch"})],
+)
+def test_random_traffic_under_pressure_gives_plain_replies(tiny, seed, settings):
+    """Real sources, swaps, aborts, shared prefixes, chunked prompts and preemption, all at once."""
+    chance = random.Random(seed)
+    tight = {"cache_tokens": 256, "max_batch_tokens": 23, "prefill_chunk": 7}
+    bench = Bench(tiny, draft=DraftConfig(tune=bool(seed % 2)), **tight, **settings)
+    stem = chance.choices(range(101), k=50)
+    requests = [ask([i], 120, logprobs=0) for i in range(3)]  # together, they outgrow the cache
+    requests += [
+        ask(
+            stem[: chance.randint(1, 50)] + chance.choices(range(4), k=chance.randint(0, 1)),
+            chance.randint(1, 90),
+            learn=chance.random() < 0.9,
+            stream=chance.random() < 0.5,
+            temperature=chance.choice([0, 0, 0.3, 1]),
+            top_p=chance.choice([1, 0.8]),
+            seed=chance.randrange(3),
+            stop_tokens=frozenset(chance.choices(range(101), k=chance.randint(0, 1))),
+            logprobs=0,
+        )
+        for _ in range(40)
+    ]
+    aborted = set()
+
+    def meddle():
+        if chance.random() < 0.03:
+            bench.swap(drafter_of(tiny, random_head(tiny, chance.randrange(99))))
+        if chance.random() < 0.01 and bench.engine.jobs:
+            aborted.add(id_ := chance.choice(list(bench.engine.jobs)))
+            bench.engine.abort(id_)
+
+    replies = bench.run(*requests, between_steps=meddle)
+    scheduler = bench.engine.scheduler
+    assert aborted and scheduler.preemptions and scheduler.reused_tokens
+    assert bench.engine.counts["accepted"]
+    for request, reply in zip(requests, replies, strict=True):
+        if request.id not in aborted:
+            assert reply == bench.plain(request)

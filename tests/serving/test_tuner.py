@@ -1,0 +1,76 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+
+from conf.schema import DraftConfig
+from serving.engine.costs import CostModel
+from serving.engine.runner import Runner
+from serving.engine.tuner import PLAIN, Arm, Tuner
+from tests.engines import Bench, Oracle, ask
+
+WIDE, NARROW = Arm(("head",), 8), Arm(("head",), 4)
+ARMS = [WIDE, NARROW, PLAIN]
+SECONDS = {WIDE: 0.04, NARROW: 0.025, PLAIN: 0.02}
+
+
+def play(tuner, accept, load=1, steps=3000):
+    chance, chosen = random.Random(0), Counter()
+    for _ in range(steps):
+        arm, tokens = tuner.choose(ARMS, load, explore=True), 1
+        while tokens < arm.rows and chance.random() < accept:
+            tokens += 1
+        tuner.observe(arm, load, tokens * load, SECONDS[arm])
+        chosen[arm] += 1
+    return chosen
+
+
+@pytest.mark.parametrize(("accept", "best"), [(0.0, PLAIN), (0.6, NARROW), (0.99, WIDE)])
+def test_the_fastest_arm_wins_not_the_one_with_most_tokens(accept, best):
+    tuner = Tuner()
+    assert play(tuner, accept)[best] > 2400
+    assert tuner.choose(ARMS, 1, explore=False) == best
+
+
+def test_drafting_resumes_when_the_drafter_improves():
+    tuner = Tuner()
+    play(tuner, 0.0)
+    assert play(tuner, 0.6)[PLAIN] < 1000
+
+
+def test_each_load_has_its_own_choice_and_a_restart_keeps_them():
+    tuner, restarted = Tuner(), Tuner()
+    play(tuner, 0.6, load=1)
+    play(tuner, 0.0, load=16)
+    restarted.restore(json.loads(json.dumps(tuner.state())))
+    assert [restarted.choose(ARMS, n, explore=False) for n in (1, 16, 4)] == [NARROW, PLAIN, WIDE]
+
+
+def test_the_cost_model_follows_the_machine():
+    costs = CostModel([1, 4, 8], [0.02, 0.02, 0.04])
+    assert (costs.seconds(6), costs.seconds(16)) == pytest.approx((0.03, 0.08))
+    for _ in range(1000):
+        costs.observe(1, 0.03)
+        costs.observe(4, 0.05)
+    assert (costs.seconds(1), costs.seconds(4)) == pytest.approx((0.03, 0.05), rel=0.02)
+
+
+@pytest.mark.parametrize(("curve", "drafts"), [([1, 1, 1], True), ([1, 2, 48], False)])
+def test_the_engine_buys_rows_only_where_they_are_cheap(tiny, curve, drafts):
+    bench, request = Bench(tiny, draft=DraftConfig()), ask([1, 2, 3], 30)
+    bench.use(Oracle({request.id: bench.plain(request).tokens}, 7))
+    bench.engine.speculator.costs = CostModel([1, 2, 48], curve)
+    assert bool(bench.counted(request)[1]["accepted"]) == drafts
+
+
+def test_a_failed_step_fails_its_requests_and_not_the_next(tiny):
+    bench = Bench(tiny)
+    bench.use(Oracle({}, 3))  # raises KeyError
+    runner = Runner(bench.engine)
+    runner.between_steps(lambda: bench.engine.add(ask([1, 2], stream=False)))
+    assert [event.finish for event in runner.events(20)] == ["error"]
+    bench.use()
+    runner.between_steps(lambda: bench.engine.add(ask([1, 2], stream=False)))
+    assert [event.finish for event in runner.events(20)] == ["length"]
+    assert bench.engine.cache.pool.available == bench.engine.cache.pool.size
