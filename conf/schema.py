@@ -41,7 +41,7 @@ class TrainConfig:
     epochs: float = bounded(6.0, 0.1)
     round_steps: int = bounded(300, 1)
     batch_tokens: int = bounded(96, 1)
-    learning_rate: float = bounded(5e-4, 0, 1)
+    learning_rate: float = bounded(2.5e-4, 0, 1)
     unroll: int = bounded(3, 1, 8)
     vocabulary: int = bounded(4096, 2)
 

@@ -1,6 +1,7 @@
 """Lays weights out as the C kernels read them (see csrc/ops.h)."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -19,6 +20,12 @@ def huge_pages(size: int) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def release_freed_memory() -> None:
+    """Packing makes short-lived copies, which glibc would otherwise keep from the system."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:

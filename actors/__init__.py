@@ -1,0 +1,1 @@
+"""Thin Ray shells: placement, lifetime and messages."""

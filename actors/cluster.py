@@ -1,0 +1,77 @@
+"""Starts a private Ray that stays on loopback, or joins an existing cluster."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+from conf.errors import UserError
+
+OBJECT_STORE_BYTES = 1 << 30  # a limit, not an allocation; the largest object is a drafter
+PRIVATE = {
+    # Otherwise Ray finds its address by opening a socket towards a public resolver, and listens
+    # there. It reads this on import.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray would kill the engine when other programs fill the machine's memory.
+    "RAY_memory_monitor_refresh_ms": "0",
+}
+
+
+@contextmanager
+def ray_cluster(address: str | None) -> Iterator[None]:
+    # Not under home, nor TMPDIR, as a socket's path is limited to 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as private:
+        if address is None:
+            if "ray" in sys.modules and not PRIVATE.items() <= os.environ.items():
+                raise RuntimeError("ray was imported before it could be kept on loopback")
+            os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        import ray
+
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        try:
+            # Workers put this folder first on their path, where a user's pipeline.py would
+            # shadow ours.
+            with chdir(private):
+                _join(address) if address else _start(Path(private))
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray installs its own
+            yield
+        finally:
+            ray.shutdown(wait_for_processes=True)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+def _start(private: Path) -> None:
+    import ray
+
+    # Even with usage statistics off, Ray asks cloud metadata addresses where it is running,
+    # unless it finds this file in its HOME.
+    (private / "ray_bootstrap_config.yaml").write_text("{}")
+    real_home, os.environ["HOME"] = str(Path.home()), str(private)
+    try:
+        ray.init(
+            "local",
+            num_cpus=2,  # how many workers start early; our actors set their own threads
+            num_gpus=0,
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(private / "ray"),
+        )
+    finally:
+        os.environ["HOME"] = real_home

@@ -1,0 +1,20 @@
+"""`draftloop bench`: plain, cold and learned decoding, side by side on unseen requests."""
+
+from dataclasses import replace
+
+from conf.schema import Config
+from pipeline.report import report_path
+from pipeline.traffic import Traffic
+
+
+def run(config: Config) -> None:
+    exam = Traffic("eval", config.eval, config.eval_limit)
+    # With a home that has already learned, there may be nothing more to learn.
+    lessons = (
+        Traffic("learn", config.learn, config.limit) if config.learn or not config.home else None
+    )
+    out = report_path(config.out or "report.json", [t.path for t in (exam, lessons) if t])
+    from pipeline.benchmark import benchmark  # seconds of imports, after the quick checks
+
+    skip = lessons.skip if lessons else exam.skip
+    benchmark(replace(config, out=str(out)), lessons or [], list(exam), skip, exam.skip)

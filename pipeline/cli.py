@@ -1,0 +1,58 @@
+"""The `draftloop` command. Imports wait until a command needs them, so mistakes show at once."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import version
+
+from conf.errors import UserError
+
+USAGE = """\
+usage: draftloop COMMAND [KEY=VALUE ...]
+
+  serve   model=NAME port=8000 home=DIR      serve, and learn from the traffic
+  demo                                       the loop on a built-in workload, before and after
+  learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
+  bench   learn=FILE eval=FILE out=FILE      plain, cold and learned, side by side
+  config                                     print every key with the value it would have
+
+model is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
+home holds all that is learned (default: under ~/.local/share/draftloop).
+"""
+COMMANDS = ("serve", "demo", "learn", "bench", "config")
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(USAGE, end="")
+        sys.exit(0 if arguments else 2)
+    if arguments == ["--version"]:
+        print(f"draftloop {version('draftloop')}")
+        return
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pipeline").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _run(arguments[0], arguments[1:])
+    except UserError as error:
+        sys.exit(f"draftloop: {error}")
+    except KeyboardInterrupt:
+        print("draftloop: interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def _run(command: str, overrides: list[str]) -> None:
+    if command not in COMMANDS:
+        raise UserError(f"unknown command {command!r}; use one of {', '.join(COMMANDS)}")
+    from pipeline.config import describe, load_config
+
+    config = load_config(overrides)
+    if command == "config":
+        print(describe(config), end="")
+    else:
+        importlib.import_module(f"pipeline.{command}").run(config)

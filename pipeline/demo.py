@@ -1,0 +1,24 @@
+"""`draftloop demo`: the benchmark, on a workload of our own."""
+
+import logging
+from dataclasses import replace
+
+from conf.schema import Config
+from pipeline.report import report_path
+from pipeline.workload import demo_workload
+
+log = logging.getLogger(__name__)
+
+LESSONS = 180
+
+
+def run(config: Config) -> None:
+    out = report_path(config.out or "draftloop-demo.json", [])
+    lessons, exam = demo_workload(config.limit or LESSONS, config.eval_limit)
+    log.info("Learning from %d requests, then timing %d new ones", len(lessons), len(exam))
+    from pipeline.benchmark import benchmark  # seconds of imports, after the quick checks
+
+    def skip(where: str, reason: object) -> None:
+        log.warning("Skipped %s: %s", where, reason)
+
+    benchmark(replace(config, out=str(out)), lessons, exam, skip, skip)

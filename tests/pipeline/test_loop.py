@@ -1,0 +1,107 @@
+"""The whole loop, on real weights, Ray, Redis, DeepSpeed and MLflow."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from datastore.registry import Registry
+from pipeline.workload import demo_workload
+from tests.models import SMALL
+from tests.servers import Server, draftloop, wait_for
+
+QUICK = ["train.min_traces=12", "train.epochs=8", "train.batch_tokens=96", "gate.hold_out=0.25"]
+
+
+def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
+    lessons, exam = ([r.body | {"max_tokens": 32} for r in part] for part in demo_workload(40, 3))
+    exam = [body | {"learn": False} for body in exam]
+    exam += [body | {"temperature": 0.8, "seed": 7} for body in exam]
+    home = tmp_path / "home"
+    with Server(SMALL, home, *QUICK, "train.share=0.5") as server, ThreadPoolExecutor(9) as pool:
+
+        def sit_exam():
+            assert [server.chat(body) for body in exam] == plain
+            assert list(pool.map(server.chat, exam)) == plain
+
+        plain = [server.chat(body, speculation=False) for body in exam]
+        sit_exam()
+        promoted = threading.Event()
+
+        def keep_busy():
+            while not promoted.is_set():
+                assert server.chat(exam[3]) == plain[3]
+
+        busy = pool.submit(keep_busy)  # so the swap happens under a request, and never when idle
+        try:
+            list(pool.map(server.chat, lessons))
+            wait_for(lambda: server.status()["drafter"]["version"], 300, "a promotion")
+        finally:
+            promoted.set()
+        busy.result()
+        wait_for(lambda: server.status()["trainer"]["state"] == "waiting", 200, "training to end")
+        sit_exam()
+        before = server.status()
+        assert before["speculation"]["by_source"].keys() == {"request", "history", "head"}
+        assert before["traces"]["stored"] == 40
+        assert server.stop() == 0
+    assert "Traceback" not in server.log
+
+    registry = Registry(None, home, smol.fingerprint)
+    champion = registry.champion()
+    assert champion.number == before["drafter"]["version"]
+    assert len(registry._client.get_metric_history(champion.run_id, "loss")) >= 4
+    scores = registry._client.get_metric_history(champion.run_id, "candidate_tokens_per_pass")
+    assert len(scores) == len(before["trainer"]["candidates"])
+
+    with (
+        Server(SMALL, home, *QUICK, "train.min_traces=1000") as server,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        wait_for(lambda: server.status()["trainer"].get("training_traces"), 60, "the trainer")
+        after = server.status()
+        for key in ("drafter", "index", "traces"):
+            assert after[key] == before[key]
+        for key in ("steps", "steps_owed"):
+            assert after["trainer"][key] == before["trainer"][key]
+        assert after["tuner"]["arms"] == before["tuner"]["arms"] != {}
+        sit_exam()
+        assert server.status()["speculation"]["by_source"]["head"]
+
+
+def write(path, requests):
+    path.write_text("".join(json.dumps(r.body | {"max_tokens": 24}) + "\n" for r in requests))
+    return path
+
+
+def test_learn_then_bench_on_that_home(tmp_path):
+    lessons, exam = demo_workload(32, 3)
+    traffic = write(tmp_path / "Données (mai).jsonl", lessons)
+    with traffic.open("a") as file:
+        file.write('{"broken\n{"messages": [{"role": "wizard", "content": "hi"}]}\n')
+    common = [f"model={SMALL}", "home=my home", *QUICK]
+    learned = draftloop("learn", f"traffic={traffic.name}", *common, cwd=tmp_path)
+    assert learned.returncode == 0, learned.stderr
+    assert "Skipped line 33" in learned.stderr and "Skipped line 34" in learned.stderr
+    assert "promoted as version 1" in learned.stdout
+
+    exam_file = write(tmp_path / "eval.jsonl", exam)
+    bench = draftloop("bench", f"eval={exam_file}", "peers=[transformers]", *common, cwd=tmp_path)
+    assert bench.returncode == 0, bench.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    rows = report["contestants"]
+    assert rows["learned"]["tokens_per_pass"] > rows["cold"]["tokens_per_pass"] >= 1
+    assert rows["plain"]["tokens_per_pass"] == rows["plain"]["rows_per_pass"] == 1
+    assert [row["same_text"] for row in rows.values()][:4] == [3] * 4
+    assert list(rows)[4].startswith("transformers")
+    assert report["status"]["traces"]["stored"] == 32, "nothing may learn from the eval requests"
+
+
+def test_demo_against_a_peer(tiny_chat, tmp_path):
+    with Server(tiny_chat, tmp_path / "peer", "method=plain") as peer:
+        options = [f"model={tiny_chat}", "limit=8", "eval_limit=2", f"peers=[{peer.url}/v1]"]
+        demo = draftloop("demo", *options, cwd=tmp_path)
+    assert demo.returncode == 0, demo.stderr
+    assert "identical to plain decoding's in all 2 replies" in demo.stdout
+    report = json.loads((tmp_path / "draftloop-demo.json").read_text())
+    assert report["contestants"][f"{peer.url}/v1"]["same_text"] == 2
+    assert (tmp_path / "draftloop-demo.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,131 @@
+import random
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conf.schema import DraftConfig, GateConfig
+from serving.drafters import head as head_source
+from serving.drafters.source import Opinion
+from serving.ops.quantise import round_trip
+from tests.engines import Bench, ask, drafter_of, random_head
+from training.distiller import Distiller
+from training.gate import judge
+from training.pacer import Pacer, StoppedError
+from training.replay import Replay
+from training.student import Student, fresh_head, tap_scale
+from training.teacher import Teacher
+from training.unroll import unroll
+
+HEAD_ONLY = DraftConfig(("head",), tune=False)
+
+
+def traffic(count, seed, **options):
+    chance = random.Random(seed)
+    return [ask(chance.choices(range(4), k=5), 24, seed=i, **options) for i in range(count)]
+
+
+def replay_of(bench, hold_out):
+    features = {trace.id: rows for trace, _, rows in bench.traces}
+    replay = Replay(Teacher(bench.checkpoint), features.get, hold_out)
+    for trace, _, _ in bench.traces:
+        replay.add(trace)
+    return replay, features
+
+
+@pytest.fixture(scope="module")
+def trained(tiny):
+    bench, teacher = Bench(tiny, draft=HEAD_ONLY), Teacher(tiny)
+    bench.run(*traffic(300, 0, learn=True))
+    replay, _ = replay_of(bench, 0.15)
+    scale = tap_scale(replay.batch(500), tiny.spec.width)
+    student = Student(teacher, fresh_head(teacher, scale), scale, 3)
+    student.set_vocabulary(replay.vocabulary(96))
+    distiller = Distiller(student, 1e-2)
+    untrained = distiller.candidate()
+    for _ in range(250):
+        distiller.step(replay.batch(128))
+    return bench, replay, untrained, distiller.candidate()
+
+
+def test_a_distilled_head_saves_passes_and_changes_no_text(tiny, trained):
+    bench, _, untrained, head = trained
+    requests, passes = traffic(20, 1), []
+    for weights in (untrained, head):
+        bench.swap(drafter_of(tiny, weights))
+        replies, counts = bench.counted(*requests)
+        assert replies == [bench.plain(request) for request in requests]
+        passes.append(counts["passes"])
+    assert passes[1] < 0.7 * passes[0]
+
+
+def test_the_gate_promotes_only_a_clear_winner(tiny, trained):
+    _, replay, untrained, head = trained
+
+    def promotes(candidate, champion, config=GateConfig()):  # noqa: B008
+        return judge(candidate, champion, Teacher(tiny), replay.held_out_examples(), config).promote
+
+    assert promotes(head, None) and promotes(head, untrained)
+    assert not promotes(head, head) and not promotes(untrained, head)
+    assert not promotes(head | {"fc.weight": head["fc.weight"] * torch.nan}, head)
+    assert not promotes(head, None, GateConfig(min_conversations=1000))
+
+
+def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
+    """Wherever a served draft lies on the final text, training computes the same logits."""
+    served = {}
+    bench, request = Bench(tiny, draft=HEAD_ONLY), ask([9, 8, 7, 6] * 6, 20, learn=True)
+    text = request.prompt + bench.plain(request).tokens
+
+    def steer(node, logits, ids):
+        if node.context == tuple(text[: node.next_position][-32:]):
+            served[len(node.job.tokens) - 2, node.depth] = torch.tensor(logits)
+        right = text[node.next_position]
+        return Opinion({right: 0.7, right ^ 1: 0.29})
+
+    monkeypatch.setattr(head_source, "_opinion", steer)
+    weights = random_head(tiny)
+    bench.swap(drafter_of(tiny, weights))
+    monkeypatch.setattr(head_source, "WORTH_A_PASS", 0)
+    bench.run(request)
+    (example,) = replay_of(bench, 1)[0].held_out_examples()
+    as_served = {name: round_trip(t) if t.ndim == 2 else t for name, t in weights.items()}
+    unrolled = list(unroll(as_served, Teacher(tiny), [example, example], 5))
+    assert {depth for _, depth in served} >= {0, 1, 2}
+    for (row, depth), logits in served.items():
+        found = unrolled[depth][example.size + row - example.first]
+        torch.testing.assert_close(found, logits, atol=2e-3, rtol=1e-3)
+
+
+def test_labels_are_the_targets_next_tokens(trained):
+    for example in trained[1].batch(100):
+        agree = example.labels[0][:, 0] == example.tokens[example.first + 2 :]
+        assert agree.float().mean() > 0.85  # features are rounded to bfloat16
+
+
+def test_a_conversation_is_on_one_side_of_the_hold_out(tiny):
+    bench = Bench(tiny)
+    bench.run(*(replace(r, conversation=i % 20) for i, r in enumerate(traffic(60, 0, learn=True))))
+    replay, features = replay_of(bench, 0.3)
+    held_out = {example.trace.conversation for example in replay.held_out_examples()}
+    taught = {example.trace.conversation for example in replay.batch(9000)}
+    assert held_out and taught and not held_out & taught
+    features.clear()  # as if evicted
+    assert replay.batch(10) == list(replay.held_out_examples()) == []
+
+
+def test_the_trainer_gives_way_but_keeps_its_share(monkeypatch):
+    clock, idle, stop = [0.0], [0.0], threading.Event()
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(stop, "wait", lambda seconds: clock.__setitem__(0, clock[0] + seconds))
+    pacer = Pacer(lambda: idle[0], 0.2, stop)
+    for idle[0], expected in ((0.0, 5.0), (9.0, 1.0)):
+        start = clock[0]
+        clock[0] += 1  # a second of work
+        pacer.wait()
+        assert clock[0] - start == pytest.approx(expected)
+    stop.set()
+    with pytest.raises(StoppedError):
+        pacer.wait()

@@ -1,0 +1,1 @@
+"""Distilling drafters from traces, and deciding which to promote."""

@@ -1,0 +1,110 @@
+"""The traces that the trainer may learn from, and those kept from it for the gate."""
+
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from datastore.records import Trace
+from training.teacher import Teacher
+
+MAX_TRAINING = 4096
+MAX_HELD_OUT = 64  # the newest, so that the gate judges on today's traffic
+
+
+@dataclass(frozen=True)
+class Example:
+    """Row i holds the features of token i. Rows from `first` on have a drafted token to predict."""
+
+    trace: Trace
+    tokens: Tensor  # one more than there are rows
+    features: Tensor
+    first: int
+    labels: tuple[Tensor, Tensor] | None = None  # the teacher's ids and chances, from `first` on
+
+    @property
+    def size(self) -> int:
+        return len(self.features) - 1 - self.first
+
+
+@dataclass(eq=False)
+class Entry:
+    trace: Trace
+    uses: int = 0
+    labels: tuple[Tensor, Tensor] | None = None
+
+
+def is_held_out(conversation: int, share: float) -> bool:
+    """By conversation, so that a repeated prompt or a later turn cannot leak into the gate."""
+    return zlib.crc32(str(conversation).encode()) < share * 2**32
+
+
+class Replay:
+    """Features stay in their store and are read for each use; only labels are kept here."""
+
+    def __init__(
+        self, teacher: Teacher, features: Callable[[str], Tensor | None], hold_out: float
+    ) -> None:
+        self._teacher, self._features, self._hold_out = teacher, features, hold_out
+        self.training: list[Entry] = []
+        self.held_out: list[Entry] = []
+        self._random = random.Random(0)
+
+    def add(self, trace: Trace) -> int:
+        """Returns the number of positions that it adds to learn from."""
+        positions = len(trace.tokens) - trace.prompt_length - 1
+        if positions < 1:
+            return 0
+        if is_held_out(trace.conversation, self._hold_out):
+            self.held_out = [*self.held_out[1 - MAX_HELD_OUT :], Entry(trace)]
+            return 0
+        self.training.append(Entry(trace))
+        del self.training[:-MAX_TRAINING]
+        return positions
+
+    def batch(self, positions: int) -> list[Example]:
+        """Less used traces are favoured, so new traffic catches up and old is not forgotten."""
+        examples: list[Example] = []
+        while positions > 0 and self.training:
+            entry = min(self._random.choices(self.training, k=3), key=lambda entry: entry.uses)
+            if example := self._load(entry, self.training):
+                entry.uses += 1
+                if entry.labels is None:
+                    entry.labels = self._teacher.top_tokens(example.features[example.first + 1 :])
+                examples.append(self._window(example, entry.labels, positions))
+                positions -= examples[-1].size
+        return examples
+
+    def held_out_examples(self) -> Iterator[Example]:
+        return filter(None, (self._load(entry, self.held_out) for entry in list(self.held_out)))
+
+    def vocabulary(self, size: int) -> Tensor:
+        """The ids most used in replies, then in prompts, then those that BPE ranks first."""
+        total = self._teacher.spec.vocabulary
+        scores = torch.linspace(0.01, 0, total, dtype=torch.float64)
+        for trace in (entry.trace for entry in self.training):
+            weights = torch.ones(len(trace.tokens), dtype=torch.float64)
+            weights[: trace.prompt_length] = 0.2
+            scores.index_add_(0, torch.tensor(trace.tokens), weights)
+        return scores.topk(min(size, total)).indices.sort().values
+
+    def _load(self, entry: Entry, shelf: list[Entry]) -> Example | None:
+        trace, features = entry.trace, self._features(entry.trace.id)
+        if features is None or not features.isfinite().all():
+            shelf.remove(entry)
+            return None
+        skipped = len(trace.tokens) - 1 - len(features)
+        first = max(trace.prompt_length - 1 - skipped, 0)
+        return Example(trace, torch.tensor(trace.tokens[skipped:]), features, first)
+
+    def _window(self, example: Example, labels: tuple[Tensor, Tensor], most: int) -> Example:
+        """At most `most` positions, so that a step takes about the same time whatever it draws."""
+        size = min(example.size, max(most, 16))
+        skip = self._random.randint(0, example.size - size)
+        rows = example.first + skip + size + 1
+        ids, chances = (part[skip : skip + size] for part in labels)
+        tokens, features = example.tokens[: rows + 1], example.features[:rows]
+        return Example(example.trace, tokens, features, example.first + skip, (ids, chances))
