@@ -16,7 +16,7 @@ from serving.engine.runner import Runner
 from serving.models.checkpoint import Checkpoint
 from serving.models.head import Drafter
 from serving.models.target import Target
-from serving.ops.packing import release_freed_memory
+from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend
 
 log = logging.getLogger(__name__)
@@ -92,6 +92,7 @@ class EngineActor:
     def _keep_saving(self) -> None:
         while True:
             time.sleep(SAVE_SECONDS)
+            release_freed_memory()
             try:
                 self.save()
             except OSError as error:

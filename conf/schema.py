@@ -17,7 +17,7 @@ def bounded(default: Any, low: float, high: float | None = None) -> Any:
 class EngineConfig:
     backend: Literal["auto", "avx512", "avx2", "portable", "torch"] = "auto"
     threads: int | None = bounded(None, 1, 256)
-    cache_tokens: int = bounded(12288, 128)
+    cache_tokens: int = bounded(8192, 128)
     max_requests: int = bounded(16, 1)
     max_batch_tokens: int = bounded(192, 1)
     prefill_chunk: int = bounded(48, 1)
@@ -30,7 +30,7 @@ class DraftConfig:
     max_rows: int = bounded(8, 1, 64)
     tune: bool = True
     history_tokens: int = bounded(262144, 2)
-    head_depth: int = bounded(5, 1, 16)
+    head_depth: int = bounded(4, 1, 16)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
 from serving.models.checkpoint import Checkpoint
 from serving.models.head import BadDrafterError, Drafter
+from serving.ops.memory import release_freed_memory
 from training.champion import Champion
 from training.distiller import Distiller
 from training.gate import judge
@@ -157,8 +158,10 @@ class Learner:
             if len(losses) == LOG_EVERY:
                 self._registry.log(self._run, progress.steps, {"loss": sum(losses) / LOG_EVERY})
                 losses.clear()
+                release_freed_memory()
         self._put_to_gate(distiller, self._run)
         write_document(self._progress_file, PROGRESS_FORMAT, asdict(progress))
+        release_freed_memory()
 
     def _new_distiller(self) -> Distiller:
         sample = self._replay.batch(4 * self._config.batch_tokens)

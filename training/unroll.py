@@ -35,7 +35,6 @@ class PlainLinear:
         return out if residual is None else residual + out
 
 
-@torch.autocast("cpu", enabled=False)
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, first: int) -> Tensor:
     """For one example. `keys` are the true rows', then each earlier depth's, one for each query.
 
@@ -91,6 +90,7 @@ def unroll(
                 tuple(map(torch.cat, zip(old, new.split(sizes), strict=True)))
                 for old, new in zip((keys, values), drafted, strict=True)
             )
-        attended = map(_attend, queries.split(sizes), keys, values, firsts)
-        states = head.advance(states, torch.cat(list(attended)))
+        with torch.autocast("cpu", enabled=False):  # too small and varied to gain from bfloat16
+            attended = torch.cat(list(map(_attend, queries.split(sizes), keys, values, firsts)))
+        states = head.advance(states, attended)
         yield head.logits(states)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 HORIZON = 4000  # steps remembered at each load, as drafters improve and traffic moves
-EXPLORATION = 0.5  # about the spread of one step's speed, relative to the mean
-EVIDENCE = 30  # steps before an arm's average is trusted without exploring
+SPREAD = 0.7  # about the deviation of one step's speed, relative to the mean
+FIRST_TRIALS = 4
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,6 @@ class Tally:
     def speed(self) -> float:
         return self.tokens / self.seconds
 
-    def bound(self, sign: int, total: float) -> float:
-        return self.speed * (1 + sign * EXPLORATION * math.sqrt(math.log(total + 1) / self.steps))
-
 
 class Tuner:
     """Discounted UCB on total tokens over total time, kept apart for each doubling of the load."""
@@ -47,16 +44,19 @@ class Tuner:
         """`arms[0]` is the best guess, which stands until another is known to be better."""
         tallies = self._loads.get(load.bit_length(), {})
         known = {arm: tallies.get(arm.name, Tally()) for arm in arms}
-        total = sum(tally.steps for tally in known.values())
-        if explore:
-            if (fresh := min(arms, key=lambda arm: known[arm].steps)) and known[fresh].steps < 3:
-                return fresh
-            return max(arms, key=lambda arm: known[arm].bound(+1, total))
-        if known[arms[0]].steps < 1:
+        newest = min(arms, key=lambda arm: known[arm].steps)
+        if explore and known[newest].steps < FIRST_TRIALS:
+            return newest
+        tried = {arm: tally for arm, tally in known.items() if tally.steps >= 1}
+        if arms[0] not in tried:
             return arms[0]
-        rivals = [arm for arm in arms[1:] if known[arm].steps >= EVIDENCE]
-        best = max(rivals, key=lambda arm: known[arm].bound(-1, total), default=arms[0])
-        return best if known[best].bound(-1, total) > known[arms[0]].speed else arms[0]
+        # Doubt is measured against the best speed, or an arm that began badly would never recover.
+        scale = SPREAD * max(tally.speed for tally in tried.values())
+        scale *= math.sqrt(math.log1p(sum(tally.steps for tally in tried.values())))
+        doubt = {arm: scale / math.sqrt(tally.steps) for arm, tally in tried.items()}
+        if explore:
+            return max(tried, key=lambda arm: tried[arm].speed + doubt[arm])
+        return max(tried, key=lambda arm: tried[arm].speed - doubt[arm] * (arm != arms[0]))
 
     def observe(self, arm: Arm, load: int, tokens: float, seconds: float) -> None:
         tallies = self._loads.setdefault(load.bit_length(), {})

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from serving.ops import _kernels
 from serving.ops.base import PAGE, AttentionLayer, LinearMaker, Norm, Segment
-from serving.ops.packing import FORMATS, Arena, huge_pages, pack, pack_int8, panels
+from serving.ops.memory import Arena, huge_pages
+from serving.ops.packing import FORMATS, pack, pack_int8, panels
 
 GROUP_ROWS = 8  # tokens of one sequence that a thread attends for at a time
 

@@ -8,6 +8,7 @@ typedef struct {
     const Attention *op;
     const int32_t *pages;
     int kv_head;
+    int cold;       /* the first tile of a task finds its keys and values in main memory */
     int begin, end; /* the indices that any query of the tile may see */
     const float *query[QUERIES];
     float *scores[QUERIES], *out[QUERIES], normaliser[QUERIES];
@@ -54,21 +55,27 @@ static void store_task(const void *job, int task) {
     }
 }
 
+INLINE const float *keys_at(const Tile *tile, int index) {
+    return tile->op->keys + page_offset(tile->op, tile->pages[index / PAGE], tile->kv_head) + index % PAGE;
+}
+
 INLINE void score(const Tile *tile, int queries) {
     const Attention *op = tile->op;
     float scale = 1 / sqrtf(op->head_dim);
-    int last = (tile->end - 1) / LANES * LANES;
+    int last = (tile->end - 1) / LANES * LANES, cold = tile->cold;
     for (int index = tile->begin; index < tile->end; index += SPAN * LANES) {
-        const float *keys[SPAN];
+        const float *keys[SPAN], *next_keys[SPAN];
         vec sums[QUERIES][SPAN];
         UNROLL for (int v = 0; v < SPAN; v++) {
-            int at = min(index + v * LANES, last);
-            keys[v] = op->keys + page_offset(op, tile->pages[at / PAGE], tile->kv_head) + at % PAGE;
+            keys[v] = keys_at(tile, min(index + v * LANES, last));
+            next_keys[v] = keys_at(tile, min(index + (SPAN + v) * LANES, last));
             UNROLL for (int q = 0; q < queries; q++) sums[q][v] = splat(0);
         }
         for (int d = 0; d < op->head_dim; d++) {
-            UNROLL for (int v = 0; v < SPAN; v++) /* the values are wanted next */
+            UNROLL for (int v = 0; cold && v < SPAN; v++) {
+                __builtin_prefetch(next_keys[v] + d * PAGE);
                 __builtin_prefetch(op->values + (keys[v] - op->keys) + d * PAGE, 0, 2);
+            }
             UNROLL for (int q = 0; q < queries; q++) {
                 vec query = splat(tile->query[q][d]);
                 UNROLL for (int v = 0; v < SPAN; v++)
@@ -158,6 +165,7 @@ static void attend_task(const void *job, int task) {
         int count = min(QUERIES, end - start);
         const Row *last = &op->rows[(start + count - 1) / sharing];
         Tile tile = {.op = op, .pages = op->lists + last->pages, .kv_head = kv_head,
+                     .cold = start == op->groups[group] * sharing,
                      .begin = last->index, .end = last->index + 1};
         int stride = ceil_div(tile.end, LANES) * LANES + SPAN * LANES;
         float *scores = scratch((size_t)QUERIES * stride);

@@ -4,7 +4,7 @@
 
 enum { PANEL = 2 * LANES };
 enum { SLAB_ROWS = 96 };    /* rows whose inputs stay in cache while the weights stream past */
-enum { LOOK_AHEAD = 3072 }; /* bytes of weights requested before they are needed */
+enum { LOOK_AHEAD = 8192 }; /* bytes of weights requested before they are needed */
 
 typedef struct {
     const Linear *op;
@@ -87,9 +87,9 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
         if (format == INT8) unpack(w, BF16, &low_scale, &high_scale), w += PANEL * 2;
         uintptr_t wanted = ahead + (size_t)b * stride;
         int step = ceil_div(stride, BLOCK);
-        _Pragma("GCC unroll 2") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
             vec w_low, w_high;
-            __builtin_prefetch((const void *)(wanted + k * step), 0, 2);
+            __builtin_prefetch((const void *)(wanted + k * step));
             unpack(w, format, &w_low, &w_high);
             if (format == INT8) w_low *= low_scale, w_high *= high_scale;
             UNROLL for (int r = 0; r < rows; r++) {
