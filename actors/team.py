@@ -121,7 +121,7 @@ def _spawn(actor: type, *arguments: Any) -> Any:
 async def start_team(
     checkpoint: Checkpoint, tokenizer: str, config: Config, home: Home, address: StoreAddress
 ) -> AsyncIterator[Team]:
-    engine, trainer = _spawn(EngineActor), _spawn(TrainerActor, str(Path.home()))
+    engine, trainer = _spawn(EngineActor), _spawn(TrainerActor, Path.home(), Path.cwd())
     try:
         loaded = engine.start.remote(
             checkpoint,

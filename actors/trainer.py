@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -16,8 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class TrainerActor:
-    def __init__(self, user_home: str) -> None:
-        os.environ["HOME"] = user_home  # Ray's is a private folder, without MLflow's credentials
+    def __init__(self, user_home: Path, user_folder: Path) -> None:
+        # Ray's are a private folder, but MLflow's credentials and relative URIs are the user's.
+        os.environ["HOME"] = str(user_home)
+        os.chdir(user_folder)
         self._learner: Learner | None = None
         self._error: str | None = None
         self._tried, self._stop = threading.Event(), threading.Event()

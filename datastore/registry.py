@@ -37,7 +37,9 @@ class Registry:
         from mlflow import MlflowClient
 
         folder = home / "mlflow"
-        self._local = None if uri else folder / "artifacts"
+        # A tracking server stores artifacts itself. A bare database does not.
+        served = uri is not None and uri.startswith(("http://", "https://", "databricks"))
+        self._local = None if served else folder / "artifacts"
         if uri is None:
             folder.mkdir(exist_ok=True)
             uri = f"sqlite:///{quote(str(folder / 'mlflow.db'))}"
@@ -91,8 +93,9 @@ class Registry:
 
     def weights(self, version: Version) -> bytes:
         path = f"{version.tags['artifact']}/{WEIGHTS}"
-        if self._local:  # MLflow records absolute paths, which moving a home would break
-            return (self._local / version.run_id / "artifacts" / path).read_bytes()
+        # MLflow records absolute paths, which moving a home would break.
+        if self._local and (file := self._local / version.run_id / "artifacts" / path).exists():
+            return file.read_bytes()
         with tempfile.TemporaryDirectory() as folder:
             return Path(self._client.download_artifacts(version.run_id, path, folder)).read_bytes()
 

@@ -6,12 +6,16 @@ from conf.schema import Config
 from pipeline.report import report_path
 from pipeline.traffic import Traffic
 
+LESSONS = 300
+
 
 def run(config: Config) -> None:
     exam = Traffic("eval", config.eval, config.eval_limit)
     # With a home that has already learned, there may be nothing more to learn.
     lessons = (
-        Traffic("learn", config.learn, config.limit) if config.learn or not config.home else None
+        Traffic("learn", config.learn, config.limit or LESSONS)
+        if config.learn or not config.home
+        else None
     )
     out = report_path(config.out or "report.json", [t.path for t in (exam, lessons) if t])
     from pipeline.benchmark import benchmark  # seconds of imports, after the quick checks

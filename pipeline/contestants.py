@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import httpx
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils.logging import disable_progress_bar
 
 from conf.errors import UserError
 from pipeline.client import Timed, stream
@@ -81,6 +82,7 @@ class Transformers:
     """`transformers.generate` in this process, in whichever dtype decodes faster here."""
 
     def __init__(self, model: Model, threads: int | None) -> None:
+        disable_progress_bar()
         torch.set_num_threads(threads or usable_cores())
         self._served, trials = model.served, []
         for dtype in ("float32", "bfloat16"):

@@ -8,6 +8,7 @@ from typing import Any
 from conf.errors import UserError
 from conf.schema import Config
 from pipeline.client import RefusedError, connect, send
+from pipeline.config import redact
 from pipeline.progress import Bar
 from pipeline.stack import Server
 from pipeline.traffic import Logged
@@ -28,6 +29,8 @@ async def teach(
     Most requests go in batches, which is quick. The last go one at a time, after training, so
     that the tuner and the calibration meet the trained head at a low load.
     """
+    if error := (await server.team.status())["trainer"]["error"]:
+        raise UserError(redact(f"the trainer cannot start: {error}"))
     remaining, last = iter(requests), min(LAST_WAVE, count // 4)
     bulk = count - last
     waves = [
@@ -87,7 +90,7 @@ async def _train(server: Server) -> None:
     finally:
         caught_up.cancel()
     if error := (await trainer())["error"]:
-        raise UserError(f"training failed: {error}")
+        raise UserError(redact(f"training failed: {error}"))
 
 
 def describe_learning(status: dict[str, Any]) -> str:

@@ -129,6 +129,7 @@ class Learner:
                 )
                 if trace.id == self._saved.last_trace:  # an earlier process trained up to here
                     progress.owed = self._saved.owed
+            self._replay.forget_evicted(self._store.features.has)
 
     def _round_is_due(self, hurry: bool) -> bool:
         held_out = {entry.trace.conversation for entry in self._replay.held_out}

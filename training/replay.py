@@ -65,6 +65,12 @@ class Replay:
         del self.training[:-MAX_TRAINING]
         return positions
 
+    def forget_evicted(self, is_stored: Callable[[str], bool]) -> None:
+        """Features are evicted oldest first, and a trace is no use without them."""
+        for shelf in (self.training, self.held_out):
+            while shelf and not is_stored(shelf[0].trace.id):
+                del shelf[0]
+
     def batch(self, positions: int) -> list[Example]:
         """Less used traces are favoured, so new traffic catches up and old is not forgotten."""
         examples: list[Example] = []

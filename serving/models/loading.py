@@ -1,5 +1,6 @@
 """Finds a model by name or folder, and refuses what the engine would get wrong."""
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
@@ -28,11 +29,12 @@ def open_checkpoint(model: str) -> Checkpoint:
         return _inspect(folder.resolve())
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise UserError(f"model {model!r} is not a folder")
-    try:
-        return _inspect(_snapshot(model, SMALL_FILES + WEIGHT_FILES, local_files_only=True))
-    except UserError:
-        _read_spec(_snapshot(model, SMALL_FILES))
-        return _inspect(_snapshot(model, SMALL_FILES + WEIGHT_FILES))
+    with contextlib.suppress(UserError):  # another program may have cached only part of it
+        folder = _snapshot(model, SMALL_FILES + WEIGHT_FILES, local_files_only=True)
+        if (folder / "tokenizer_config.json").exists():
+            return _inspect(folder)
+    _read_spec(_snapshot(model, SMALL_FILES))
+    return _inspect(_snapshot(model, SMALL_FILES + WEIGHT_FILES))
 
 
 def _snapshot(model: str, files: list[str], local_files_only: bool = False) -> Path:

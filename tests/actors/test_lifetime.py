@@ -93,7 +93,7 @@ def test_existing_ray_redis_and_mlflow_are_used_and_left_running(tiny_chat, tmp_
     ):
         address, token = cluster.stdout.readline().split()
         env = {"RAY_AUTH_TOKEN": token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        uri = f"sqlite:///{tmp_path}/outside.db"
+        uri = "sqlite:///outside.db"
         services = [f"ray.address={address}", f"redis.url={url}", f"mlflow.uri={uri}"]
         with Server(tiny_chat, tmp_path / "home", *services, env=env) as server:
             assert server.chat(HI)
@@ -102,4 +102,4 @@ def test_existing_ray_redis_and_mlflow_are_used_and_left_running(tiny_chat, tmp_
         assert cluster.poll() is None
         assert len(list(connect(url).scan_iter(_type="stream"))) == 2
     assert (tmp_path / "outside.db").exists()
-    assert not (tmp_path / "home" / "mlflow").exists()
+    assert not (tmp_path / "home" / "mlflow" / "mlflow.db").exists()

@@ -51,3 +51,13 @@ def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
     run = moved.start_run("head", {})
     assert moved.weights(moved.register(run, 30, b"three", {})) == b"three"
     assert not home.exists()
+
+
+def test_with_a_bare_database_the_heads_stay_under_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    uri = f"sqlite:///{tmp_path}/outside.db"
+    registry = Registry(uri, tmp_path / "home", "f1")
+    registry.crown(registry.register(registry.start_run("head", {}), 1, b"one", {}))
+    assert len(list((tmp_path / "home").rglob("model.safetensors"))) == 1
+    elsewhere = Registry(uri, tmp_path / "other", "f1")
+    assert elsewhere.weights(elsewhere.champion()) == b"one"

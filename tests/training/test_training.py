@@ -112,7 +112,11 @@ def test_a_conversation_is_on_one_side_of_the_hold_out(tiny):
     held_out = {example.trace.conversation for example in replay.held_out_examples()}
     taught = {example.trace.conversation for example in replay.batch(9000)}
     assert held_out and taught and not held_out & taught
-    features.clear()  # as if evicted
+    for evicted in list(features)[:50]:
+        del features[evicted]
+    replay.forget_evicted(features.__contains__)
+    assert len(replay.training) + len(replay.held_out) == 10
+    features.clear()  # before the buffer has noticed
     assert replay.batch(10) == list(replay.held_out_examples()) == []
 
 
