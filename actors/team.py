@@ -33,6 +33,7 @@ class Team:
         self._engine, self._trainer = engine, trainer
         self._inboxes: dict[str, asyncio.Queue[Event]] = {}
         self._aborts: set[asyncio.Task[None]] = set()
+        self._last_trainer_status: dict[str, Any] | None = None
         self.running = asyncio.create_task(self._deliver())  # ends if the engine does
 
     @property
@@ -64,10 +65,7 @@ class Team:
         return await self._ask_engine("status")
 
     async def status(self) -> dict[str, Any]:
-        try:
-            trainer = await asyncio.wait_for(self._trainer.status.remote(), 5)
-        except (RayError, TimeoutError) as error:
-            trainer = {"state": "unreachable", "error": type(error).__name__, "steps": None}
+        trainer = self._last_trainer_status or await self._trainer_status()
         traces = await self._ask_engine("trace_status")
         return {**await self.engine_status(), "traces": traces, "trainer": trainer}
 
@@ -79,13 +77,23 @@ class Team:
         except RayError:
             raise UserError("the trainer's process has ended") from None
 
+    async def stop_trainer(self) -> None:
+        """Ends learning, and frees the trainer's memory. The engine serves on."""
+        if self._last_trainer_status is None:
+            self._last_trainer_status = await self._trainer_status()
+            await _briefly("trainer", self._trainer.stop)
+            ray.kill(self._trainer)
+
     async def stop(self) -> None:
-        for what, call in (("trainer", self._trainer.stop), ("engine", self._engine.save)):
-            try:
-                await asyncio.wait_for(call.remote(), STOP_SECONDS)
-            except (RayError, TimeoutError) as error:
-                log.warning("The %s did not stop cleanly (%s)", what, type(error).__name__)
+        await self.stop_trainer()
+        await _briefly("engine", self._engine.save)
         self.running.cancel()
+
+    async def _trainer_status(self) -> dict[str, Any]:
+        try:
+            return await asyncio.wait_for(self._trainer.status.remote(), 5)
+        except (RayError, TimeoutError) as error:
+            return {"state": "unreachable", "error": type(error).__name__, "steps": None}
 
     async def _ask_engine(self, method: str, *arguments: Any) -> Any:
         try:
@@ -108,6 +116,13 @@ class Team:
                         inbox.put_nowait(event)
         for id_, inbox in self._inboxes.items():
             inbox.put_nowait(Event(id_, finish="error", error=ENGINE_GONE))
+
+
+async def _briefly(actor: str, method: Any) -> None:
+    try:
+        await asyncio.wait_for(method.remote(), STOP_SECONDS)
+    except (RayError, TimeoutError) as error:
+        log.warning("The %s did not stop cleanly (%s)", actor, type(error).__name__)
 
 
 def _spawn(actor: type, *arguments: Any) -> Any:

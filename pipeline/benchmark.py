@@ -53,10 +53,11 @@ def benchmark(
             learned = await open_.enter_async_context(stack.start_server(config, model, site))
             if lessons:
                 await teach(learned, lessons, len(lessons), config, skip_lesson)
-            await learned.team.catch_up()  # so that the trainer sleeps while the clock runs
+            await learned.team.stop_trainer()  # nothing learns while the clock runs
             cold = await open_.enter_async_context(
                 stack.start_server(cold_config, model, cold_site)
             )
+            await cold.team.stop_trainer()
             to_learned, to_cold = [
                 await open_.enter_async_context(connect(server.url)) for server in (learned, cold)
             ]

@@ -99,11 +99,11 @@ def describe_learning(status: dict[str, Any]) -> str:
         f"  step {gated['step']:>5}: {gated['candidate_tokens_per_pass']:.2f} against"
         f" {gated['champion_tokens_per_pass']:.2f}, "
         + (f"promoted as version {gated['version']}" if gated["version"] else "not promoted")
-        for gated in trainer["candidates"]
+        for gated in trainer.get("candidates", [])
     ]
     if lines:
         lines.insert(0, "Candidates at the gate (tokens per pass of the head alone, held out):")
-    elif version is None and trainer["state"] != "off":
+    elif version is None and trainer["state"] == "waiting":
         lines.append(
             f"Too few requests to train a head: {trainer['training_traces']} to learn from and"
             f" {trainer['held_out_traces']} held out (train.min_traces, gate.min_conversations)."
