@@ -9,7 +9,7 @@ from pipeline.workload import demo_workload
 
 log = logging.getLogger(__name__)
 
-LESSONS = 180
+LESSONS = 128
 
 
 def run(config: Config) -> None:

@@ -126,16 +126,22 @@ def _request(record: Any) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
     body = {key: record[key] for key in KEPT if record.get(key) is not None}
-    if isinstance(messages := body.get("messages"), list):
+    if isinstance(body.get("messages"), list):
         body.pop("prompt", None)
+        messages = body["messages"] = [_message(message) for message in body["messages"]]
         # Drafters learn what the served model writes, so a logged answer is written again.
-        while (
-            messages and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
-        ):
+        while messages and messages[-1]["role"] == "assistant":
             messages.pop()
     if not body.get("messages") and not body.get("prompt"):
         raise ValueError("it has no messages and no prompt")
-    body["max_tokens"] = body.pop(
-        "max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS)
-    )
-    return body
+    limit = body.pop("max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS))
+    if not (whole := re.fullmatch(r"(\d+)(\.0*)?", str(limit).strip())):
+        raise ValueError("max_tokens is not a whole number")
+    return body | {"max_tokens": int(whole[1])}
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError("a message has no role")
+    kept = {key: message[key] for key in ("content", "name") if key in message}
+    return {"role": message["role"].strip().lower(), **kept}

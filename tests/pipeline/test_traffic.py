@@ -22,6 +22,9 @@ FILES = {
     "pretty array in utf-16": json.dumps(BODIES, indent=2).encode("utf-16"),
     "pretty objects": "\n".join(json.dumps(body, indent=1) for body in BODIES).encode(),
     "batch input": "\n".join(json.dumps({"custom_id": "a", "body": b}) for b in BODIES).encode(),
+    "loose types and extra keys": LINES.replace('"user"', '"User ", "weight": 1')
+    .replace(": 9}", ': "9.0"}')
+    .encode(),
     "with answers": "\n".join(
         json.dumps(body | {"id": 1, "messages": [*body["messages"], ANSWER]}) for body in BODIES
     ).encode(),
