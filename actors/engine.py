@@ -1,17 +1,19 @@
 """The process that holds the target."""
 
 import logging
+import os
 import threading
 import time
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from actors.channel import Sender
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
 from datastore.traces import StoreAddress, TraceStore, TraceWriter
 from serving.engine.build import assemble
-from serving.engine.messages import Event, Request
+from serving.engine.messages import Request
 from serving.engine.runner import Runner
 from serving.models.checkpoint import Checkpoint
 from serving.models.head import Drafter
@@ -34,10 +36,11 @@ class EngineActor:
         draft: DraftConfig,
         home: Home,
         address: StoreAddress,
+        channel: str,
     ) -> None:
         self._home, self._store = home, TraceStore(address)
         self._writer = TraceWriter(self._store)
-        backend = select_backend(config.backend, config.threads, checkpoint.spec.head_dim)
+        backend = select_backend(config, checkpoint.spec.head_dim)
         target, decode = (
             Target(checkpoint, backend, int8=int8),
             Tokenizer.from_str(tokenizer).decode,
@@ -48,7 +51,7 @@ class EngineActor:
         if state := home.read_engine_state():
             self._parts.restore(state)
         release_freed_memory()
-        self._runner = Runner(self._parts.engine)
+        self._runner = Runner(self._parts.engine, Sender(channel))
         self._saving, self._saved_at = threading.Lock(), 0
         threading.Thread(target=self._keep_saving, name="saver", daemon=True).start()
 
@@ -58,15 +61,15 @@ class EngineActor:
     def abort(self, ids: list[str]) -> None:
         self._runner.between_steps(lambda: list(map(self._parts.engine.abort, ids)))
 
-    def events(self) -> list[Event]:
-        return self._runner.events(seconds=5)
+    def pid(self) -> int:
+        return os.getpid()
 
     def idle_seconds(self) -> float:
         return self._runner.idle_seconds()
 
     def swap(self, drafter: Drafter) -> None:
         head = self._parts.head.prepare(drafter)
-        self._runner.between_steps(lambda: self._parts.head.swap(head, drafter.version))
+        self._runner.between_steps(lambda: self._parts.swap(head, drafter.version))
 
     def status(self) -> dict[str, Any]:
         return self._runner.between_steps(self._parts.status)

@@ -11,6 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors import channel
 from actors.engine import EngineActor
 from actors.trainer import TrainerActor
 from conf.errors import UserError
@@ -29,12 +30,12 @@ ENGINE_GONE = "the engine's process has ended"
 
 
 class Team:
-    def __init__(self, engine: Any, trainer: Any) -> None:
+    def __init__(self, engine: Any, trainer: Any, events: AsyncIterator[Event]) -> None:
         self._engine, self._trainer = engine, trainer
         self._inboxes: dict[str, asyncio.Queue[Event]] = {}
         self._aborts: set[asyncio.Task[None]] = set()
         self._last_trainer_status: dict[str, Any] | None = None
-        self.running = asyncio.create_task(self._deliver())  # ends if the engine does
+        self.running = asyncio.create_task(self._deliver(events))  # ends if the engine does
 
     @property
     def healthy(self) -> bool:
@@ -63,6 +64,9 @@ class Team:
 
     async def engine_status(self) -> dict[str, Any]:
         return await self._ask_engine("status")
+
+    async def engine_pid(self) -> int:
+        return await self._ask_engine("pid")
 
     async def status(self) -> dict[str, Any]:
         trainer = self._last_trainer_status or await self._trainer_status()
@@ -108,12 +112,10 @@ class Team:
         with contextlib.suppress(UnavailableError):
             await self._ask_engine("abort", list(ids))
 
-    async def _deliver(self) -> None:
-        with contextlib.suppress(UnavailableError):
-            while True:
-                for event in await self._ask_engine("events"):
-                    if inbox := self._inboxes.get(event.id):
-                        inbox.put_nowait(event)
+    async def _deliver(self, events: AsyncIterator[Event]) -> None:
+        async for event in events:
+            if inbox := self._inboxes.get(event.id):
+                inbox.put_nowait(event)
         for id_, inbox in self._inboxes.items():
             inbox.put_nowait(Event(id_, finish="error", error=ENGINE_GONE))
 
@@ -138,26 +140,25 @@ async def start_team(
 ) -> AsyncIterator[Team]:
     engine, trainer = _spawn(EngineActor), _spawn(TrainerActor, Path.home(), Path.cwd())
     try:
-        loaded = engine.start.remote(
-            checkpoint,
-            tokenizer,
-            config.weights == "int8",
-            config.engine,
-            config.draft,
-            home,
-            address,
-        )
-        restored = trainer.start.remote(
-            engine, [loaded], checkpoint, address, config.mlflow.uri, config.train, config.gate
-        )
-        try:
-            await loaded
-        except RayError as error:
-            cause = getattr(error, "cause", None) or "its process ended; is there enough memory?"
-            raise UserError(f"the engine could not start: {cause}") from None
+        with channel.listen() as listener:
+            settings = config.weights == "int8", config.engine, config.draft
+            loaded = engine.start.remote(
+                checkpoint, tokenizer, *settings, home, address, listener.getsockname()
+            )
+            restored = trainer.start.remote(
+                engine, [loaded], checkpoint, address, config.mlflow.uri, config.train, config.gate
+            )
+            try:
+                await loaded
+            except RayError as error:
+                cause = (
+                    getattr(error, "cause", None) or "its process ended; is there enough memory?"
+                )
+                raise UserError(f"the engine could not start: {cause}") from None
+            connection, _ = listener.accept()
         with contextlib.suppress(RayError, TimeoutError):
             await asyncio.wait_for(asyncio.shield(restored), CHAMPION_SECONDS)
-        team = Team(engine, trainer)
+        team = Team(engine, trainer, channel.receive(connection))
         try:
             yield team
         finally:

@@ -6,7 +6,9 @@ Each layer is handed only its own section.
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-SourceName = Literal["request", "history", "head"]
+from conf.errors import UserError
+
+SourceName = Literal["request", "history", "table", "head"]
 
 
 def bounded(default: Any, low: float, high: float | None = None) -> Any:
@@ -15,21 +17,29 @@ def bounded(default: Any, low: float, high: float | None = None) -> Any:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    backend: Literal["auto", "avx512", "avx2", "portable", "torch"] = "auto"
+    backend: Literal["auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "portable", "torch"] = (
+        "auto"
+    )
     threads: int | None = bounded(None, 1, 256)
-    cache_tokens: int = bounded(8192, 128)
-    max_requests: int = bounded(16, 1)
-    max_batch_tokens: int = bounded(192, 1)
-    prefill_chunk: int = bounded(48, 1)
+    exact: bool = True
+    memory_share: float = bounded(0.8, 0.01, 1)
+    # Unset, these four suit the back end: see serving/engine/limits.py.
+    cache_tokens: int | None = bounded(None, 128)
+    max_requests: int | None = bounded(None, 1)
+    max_batch_tokens: int | None = bounded(None, 1)
+    prefill_chunk: int | None = bounded(None, 1)
     prefix_cache: bool = True
+    stream_ms: float = bounded(40.0, 0, 1000)
 
 
 @dataclass(frozen=True)
 class DraftConfig:
-    sources: tuple[SourceName, ...] = ("request", "history", "head")
-    max_rows: int = bounded(8, 1, 64)
+    sources: tuple[SourceName, ...] = ("request", "history", "table", "head")
+    max_rows: int = bounded(16, 1, 64)
     tune: bool = True
+    bandit: Literal["ucb", "exp3"] = "ucb"
     history_tokens: int = bounded(262144, 2)
+    table_entries: int = bounded(131072, 2)
     head_depth: int = bounded(4, 1, 16)
 
 
@@ -89,8 +99,10 @@ class Config:
     out: str | None = None
     limit: int | None = bounded(None, 1)
     eval_limit: int = bounded(16, 2)
-    temperature: float = bounded(0.0, 0, 2)
+    temperature: tuple[float, ...] = ()  # empty: the command's own default, as for clients
+    clients: tuple[int, ...] = ()
     peers: tuple[str, ...] = ()
+    warm_peers: tuple[str, ...] = ()
 
     engine: EngineConfig = EngineConfig()
     draft: DraftConfig = DraftConfig()
@@ -100,3 +112,9 @@ class Config:
     ray: RayConfig = RayConfig()
     redis: RedisConfig = RedisConfig()
     mlflow: MlflowConfig = MlflowConfig()
+
+    def __post_init__(self) -> None:
+        for key, low, high in (("temperature", 0, 2), ("clients", 1, 1024)):
+            for value in getattr(self, key):
+                if not low <= value <= high:
+                    raise UserError(f"{key}={value}: it must be from {low} to {high}")

@@ -21,7 +21,7 @@ class FeatureStore:
         self._held = 0
 
     def put(self, key: str, features: Tensor) -> None:
-        content = save({"features": features})
+        content = save({"features": features.cpu()})
         if len(content) > self._max_bytes:
             return
         files = self._files = self._files or self._scan()

@@ -8,7 +8,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,7 +21,6 @@ from pipeline.listener import reserve_port, url_of
 from serving.api.server import serve_http
 from serving.api.translate import ServedModel
 from serving.api.vocabulary import Vocabulary
-from serving.engine.build import context_length
 from serving.models.checkpoint import Checkpoint
 from serving.models.loading import open_checkpoint
 
@@ -51,6 +50,7 @@ class Site:
 class Server:
     url: str
     team: "Team"
+    model: ServedModel
 
 
 def open_model(config: Config) -> Model:
@@ -58,8 +58,8 @@ def open_model(config: Config) -> Model:
     spec, vocabulary = checkpoint.spec, Vocabulary(checkpoint.folder)
     ends = {*checkpoint.eos, vocabulary.eos}
     eos = frozenset(token for token in ends if token is not None and token < spec.vocabulary)
-    context = context_length(spec, config.engine)
-    return Model(checkpoint, ServedModel(config.model, vocabulary, spec.vocabulary, context, eos))
+    served = ServedModel(config.model, vocabulary, spec.vocabulary, spec.context, eos)
+    return Model(checkpoint, served)
 
 
 def home_path(config: Config, model: Model) -> Path:
@@ -94,11 +94,11 @@ async def start_server(
 
     tokenizer = model.served.vocabulary.serialise()
     with reserved or reserve_port("127.0.0.1", 0) as listener:
-        async with (
-            start_team(model.checkpoint, tokenizer, config, site.home, site.address) as team,
-            serve_http(team, model.served, listener),
-        ):
-            yield Server(url_of(listener), team)
+        async with start_team(model.checkpoint, tokenizer, config, site.home, site.address) as team:
+            context = (await team.engine_status())["engine"]["context"]  # the cache may limit it
+            served = replace(model.served, context=context)
+            async with serve_http(team, served, listener):
+                yield Server(url_of(listener), team, served)
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:

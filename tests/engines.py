@@ -29,9 +29,11 @@ class Reply:
 
 
 class Bench:
-    def __init__(self, checkpoint, decode=spell, draft=None, int8=False, **settings):
-        config = EngineConfig(**{"cache_tokens": 2048, **settings})
-        target = Target(checkpoint, select_backend(config.backend, 2, 16), int8=int8)
+    def __init__(self, checkpoint, decode=spell, draft=None, int8=False, on=None, **settings):
+        config = EngineConfig(
+            **{"cache_tokens": 2048, "backend": "cpu", "threads": 2, "stream_ms": 0, **settings}
+        )
+        target = on or Target(checkpoint, select_backend(config, 16), int8=int8)
         self.checkpoint, self.traces, self.chunks = checkpoint, [], []
         draft = draft or DraftConfig(tune=False, max_rows=16)
         sink = lambda *trace: self.traces.append(trace)  # noqa: E731
@@ -42,7 +44,7 @@ class Bench:
         self.engine.speculator.sources = sources
 
     def swap(self, drafter, version=1):
-        self.parts.head.swap(self.parts.head.prepare(drafter), version)
+        self.parts.swap(self.parts.head.prepare(drafter), version)
 
     def run(self, *requests, between_steps=lambda: None):
         replies = {request.id: Reply([]) for request in requests}
@@ -100,9 +102,9 @@ class Oracle(Source):
         pass
 
 
-def random_head(checkpoint, seed=0, vocabulary=50):
+def random_head(checkpoint, seed=0, vocabulary=50, mlp_width=96):
     torch.manual_seed(seed)
-    shapes = head_shapes(checkpoint.spec, vocabulary, 96)
+    shapes = head_shapes(checkpoint.spec, vocabulary, mlp_width)
     tensors = {name: torch.randn(shape) * 0.2 + (len(shape) == 1) for name, shape in shapes.items()}
     tensors["d2t"] = torch.arange(vocabulary)  # the even ids
     return tensors

@@ -42,16 +42,19 @@ def grow(
     return best
 
 
-def cut(best: dict[Tree, list[Node]], sure_tokens: int, seconds: Callable[[int], float]) -> None:
+def cut(
+    best: dict[Tree, list[Node]], sure_tokens: int, seconds: Callable[[int, int], float]
+) -> None:
     """Keeps the nodes, across the whole batch, that give the most expected tokens a second.
 
-    `seconds(n)` is the length of the step with n drafted rows.
+    `seconds(n, pairs)` is the length of a step whose n drafted rows attend to `pairs` slots in all.
     """
     ranked = sorted((node for nodes in best.values() for node in nodes), key=_rank)
-    expected, fastest, count = float(sure_tokens), sure_tokens / seconds(0), 0
+    expected, fastest, count, pairs = float(sure_tokens), sure_tokens / seconds(0, 0), 0, 0
     for n, node in enumerate(ranked, 1):
         expected += node.weight
-        if (speed := expected / seconds(n)) > fastest:
+        pairs += node.job.computed
+        if (speed := expected / seconds(n, pairs)) > fastest:
             fastest, count = speed, n
     chosen = set(ranked[:count])
     for tree, nodes in best.items():

@@ -1,11 +1,16 @@
 """What a source of drafts must do. Nothing that it does can change the text."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from serving.drafters.tree import Node
+from torch import Tensor
+
+from serving.drafters.tree import Node, Tree
 from serving.engine.job import Job
+from serving.engine.noise import gumbel, noise_key
+from serving.engine.readout import Readout
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,9 +19,20 @@ class Opinion:
     grade: int = 0  # the kind of evidence, such as a match's length; calibrated apart
 
 
+def favourites(node: Node, chances: dict[int, float], count: int) -> dict[int, float]:
+    """The tokens that the target would rank first after a node, if these were its own chances."""
+    ranks, sampling = chances, node.job.sampling
+    if len(chances) <= count:
+        return chances
+    if heat := sampling.temperature:
+        key = noise_key(sampling.seed, node.next_position)
+        ranks = {t: math.log(chance) + gumbel(key, t) * heat for t, chance in chances.items()}
+    return {token: chances[token] for token in sorted(ranks, key=ranks.__getitem__)[-count:]}
+
+
 class Source(ABC):
     name: str
-    costly = False  # the tuner also tries drafting without it
+    cost = 0  # a rank: the tuner also tries drafting without the dearer sources
     scratch_slots = 0  # cache slots that it needs past a job's newest token
 
     @property
@@ -30,6 +46,17 @@ class Source(ABC):
     @abstractmethod
     def release(self, job: Job) -> None:
         """The job has ended, or lost its pages."""
+
+    def anticipate(  # noqa: B027
+        self, first_rows: Mapping[Tree, int], drawn: Tensor, features: Tensor
+    ) -> None:
+        """On a device, queues the next step's drafting, so that one wait serves both.
+
+        Each tree's rows start at its given row of `drawn`, the token after each, and `features`.
+        """
+
+    def observe(self, tree: Tree, readout: Readout) -> None:  # noqa: B027
+        """The target has scored the tree, whose job allows learning."""
 
     def learn(self, job: Job) -> None:  # noqa: B027
         """The job has ended, and allows learning from its reply."""

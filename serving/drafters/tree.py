@@ -29,6 +29,10 @@ class Node:
     def next_position(self) -> int:
         return len(self.job.tokens) + self.depth
 
+    def text(self) -> list[int]:
+        """The job's tokens, then the branch down to this node."""
+        return [*self.parent.text(), self.token] if self.parent else self.job.tokens
+
     def child(self, token: int, chance: float, source: str) -> "Node":
         context = (*self.context[1 - CONTEXT :], token)
         return Node(self.job, context, self, self.depth + 1, self.weight * chance, source)

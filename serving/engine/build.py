@@ -10,17 +10,22 @@ from torch import Tensor
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Acceptance, Trace
 from serving.drafters.head import HeadSource
+from serving.drafters.head_tree import TreeHead
 from serving.drafters.source import Source
 from serving.drafters.suffix import HistorySource, RequestSource
+from serving.drafters.table import TableSource
 from serving.engine.cache import TargetCache
 from serving.engine.costs import CostModel
 from serving.engine.engine import Engine
 from serving.engine.job import Job
+from serving.engine.limits import limits_for
 from serving.engine.pages import PagePool
+from serving.engine.readout import Sampler
+from serving.engine.sampler import sample_on_host
 from serving.engine.scheduler import Scheduler
 from serving.engine.speculator import Speculator
 from serving.engine.text import Decode
-from serving.models.spec import ModelSpec
+from serving.models.head import Head
 from serving.models.target import Target
 from serving.ops.base import PAGE, Segment
 
@@ -29,28 +34,32 @@ TRACE_ROWS = 1024  # features are kept for the end of a longer request
 TraceSink = Callable[[Trace, Acceptance, Tensor], None]
 
 
-def context_length(spec: ModelSpec, config: EngineConfig) -> int:
-    return min(spec.context, config.cache_tokens // PAGE * PAGE)
-
-
 @dataclass(frozen=True)
 class Assembly:
     """An engine, with the parts of it that outlive a process or change from outside."""
 
     engine: Engine
     history: HistorySource
+    table: TableSource
     head: HeadSource
+
+    def swap(self, head: Head, version: int | None) -> None:
+        if self.head.ready:  # otherwise it is the one that a restored record is about
+            self.engine.speculator.tuner.forget(self.head.name)
+        self.head.swap(head, version)
 
     def state(self) -> dict[str, Any]:
         speculator = self.engine.speculator
         return {
             "history": self.history.state(),
+            "table": self.table.state(),
             "mixer": speculator.mixer.state(),
             "tuner": speculator.tuner.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.history.restore(state["history"])
+        self.table.restore(state["table"])
         self.engine.speculator.mixer.restore(state["mixer"])
         self.engine.speculator.tuner.restore(state["tuner"])
 
@@ -61,6 +70,7 @@ class Assembly:
         return {
             "engine": {
                 "backend": engine.target.backend.name,
+                "context": engine.cache.context,
                 "running": len(scheduler.running),
                 "waiting": len(scheduler.waiting),
                 "cache_used": 1 - pool.available / pool.size,
@@ -70,10 +80,11 @@ class Assembly:
             },
             "speculation": {
                 **{name: engine.counts[name] for name in passes},
+                "drafting_seconds": engine.speculator.drafting_seconds,
                 "by_source": dict(engine.accepted_by_source),
             },
             "drafter": {"version": self.head.version},
-            "index": {"tokens": self.history.tokens},
+            "index": {"tokens": self.history.tokens, "table_entries": self.table.entries},
             "tuner": {
                 "pass_seconds": engine.speculator.costs.curve(),
                 "arms": engine.speculator.tuner.state(),
@@ -89,17 +100,18 @@ def assemble(
     draft: DraftConfig,
     sink: TraceSink,
 ) -> Assembly:
-    pool = PagePool(config.cache_tokens // PAGE, config.prefix_cache)
-    cache = TargetCache(target, pool, context_length(target.spec, config))
-    history = HistorySource(draft.history_tokens)
-    head = HeadSource(target, cache, fingerprint, draft.head_depth)
-    available: list[Source] = [RequestSource(), history, head]
+    limits = limits_for(target, config)
+    pool = PagePool(limits.cache_tokens // PAGE, config.prefix_cache)
+    cache = TargetCache(target, pool, min(target.spec.context, pool.size * PAGE))
+    history, table = HistorySource(draft.history_tokens), TableSource(draft.table_entries)
+    head, sampler = _for_backend(target, cache, fingerprint, draft)
+    available: list[Source] = [RequestSource(), history, table, head]
     sources = [source for source in available if source.name in draft.sources]
 
-    def blank_pass(rows: int) -> None:
-        target.forward(
-            [0] * rows, [Segment(range(pool.size), 0, rows, rows)], cache.kv, range(rows)
-        )
+    def blank_pass(rows: int, cached: int) -> None:
+        segment = Segment(range(-(-(cached + rows) // PAGE)), cached, rows, cached + rows)
+        target.forward([0] * rows, [segment], cache.kv, range(rows))
+        target.backend.synchronise()
 
     def trace(job: Job) -> None:
         request, sampling = job.request, job.sampling
@@ -112,9 +124,24 @@ def assemble(
             temperature=sampling.temperature,
             seed=sampling.seed,
         )
-        features = cache.features(job, max(job.computed - TRACE_ROWS, 0), job.computed)
+        features = cache.features((job, max(job.computed - TRACE_ROWS, 0), job.computed))
         sink(record, replace(job.acceptance, drafter_version=head.version), features)
 
     speculator = Speculator(sources, pool, CostModel.measure(blank_pass, cache.context), draft)
-    engine = Engine(target, cache, Scheduler(pool, config), speculator, decode, trace)
-    return Assembly(engine, history, head)
+    scheduler, interval = Scheduler(pool, limits), config.stream_ms / 1000
+    engine = Engine(target, cache, scheduler, speculator, sampler, decode, trace, interval)
+    return Assembly(engine, history, table, head)
+
+
+def _for_backend(
+    target: Target, cache: TargetCache, fingerprint: str, draft: DraftConfig
+) -> tuple[HeadSource, Sampler]:
+    if target.backend.name != "cuda":
+        return TreeHead(target, cache, fingerprint, draft.head_depth), sample_on_host
+    from serving.drafters.head_chain import ChainHead  # these need triton
+    from serving.engine.device_sampler import DeviceSampler
+    from serving.ops.cuda.backend import CudaBackend
+
+    assert isinstance(target.backend, CudaBackend)
+    head = ChainHead(target, cache, fingerprint, draft.head_depth, draft.max_rows)
+    return head, DeviceSampler(target.backend)

@@ -1,6 +1,6 @@
 """What the target leaves in each cache slot: keys, values and features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,19 +17,33 @@ class TargetCache:
     def __init__(self, target: Target, pool: PagePool, context: int) -> None:
         self.pool, self.context = pool, context
         self.kv = target.new_cache(pool.size, context)
-        self._features = torch.empty(pool.size * PAGE, 4 * target.spec.width, dtype=torch.bfloat16)
+        self._upload = target.backend.upload
+        shape = (pool.size * PAGE, 4 * target.spec.width)
+        self._features = torch.empty(shape, dtype=torch.bfloat16, device=target.backend.device)
 
-    def features(self, job: Job, start: int, end: int) -> Tensor:
-        slots = torch.tensor(slots_of(job.pages, range(start, end)), dtype=torch.int64)
-        return self._features.index_select(0, slots)
+    def features(self, *spans: tuple[Job, int, int]) -> Tensor:
+        """Of the tokens from `start` to `end` of each (job, start, end)."""
+        slots = [slot for job, a, b in spans for slot in slots_of(job.pages, range(a, b))]
+        return self._features.index_select(0, self._upload(slots))
 
-    def commit(self, job: Job, segment: Segment, kept: Sequence[int], features: Tensor) -> None:
-        """Keeps these rows of a job's segment as its next tokens, closing the gaps between them."""
-        sources = slots_of(job.pages, [segment.start + row for row in kept])
-        targets = slots_of(job.pages, range(segment.start, segment.start + len(kept)))
+    def commit(
+        self, segments: Mapping[Job, Segment], kept: Mapping[Job, Sequence[int]], features: Tensor
+    ) -> None:
+        """Keeps these rows of each job's segment as its next tokens, closing the gaps between."""
+        rows: list[int] = []
+        sources: list[int] = []
+        targets: list[int] = []
+        first = 0
+        for job, segment in segments.items():
+            own = kept[job]
+            rows += [first + row for row in own]
+            sources += slots_of(job.pages, [segment.start + row for row in own])
+            targets += slots_of(job.pages, range(segment.start, segment.start + len(own)))
+            first += segment.count
+            job.computed += len(own)
+            self.pool.publish(job)
         if moves := [(a, b) for a, b in zip(sources, targets, strict=True) if a != b]:
             self.kv.move(moves)
-        rows = features.index_select(0, torch.tensor(kept)).bfloat16()
-        self._features.index_copy_(0, torch.tensor(targets), rows)
-        job.computed += len(kept)
-        self.pool.publish(job)
+        if len(rows) < len(features):
+            features = features.index_select(0, self._upload(rows))
+        self._features.index_copy_(0, self._upload(targets), features.bfloat16())

@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -11,21 +10,13 @@ from serving.drafters.tree import Tree
 from serving.engine.cache import TargetCache
 from serving.engine.job import Job
 from serving.engine.messages import Event, Request
+from serving.engine.readout import Readout, Sampler
 from serving.engine.scheduler import Scheduler
-from serving.engine.speculator import Speculator
+from serving.engine.speculator import Round, Speculator
 from serving.engine.text import Decode
 from serving.engine.verifier import verify
 from serving.models.target import Target
 from serving.ops.base import Segment
-
-
-@dataclass(frozen=True)
-class Result:
-    """One job's part of a pass."""
-
-    segment: Segment
-    features: Tensor  # for each row of the segment
-    logits: Tensor  # for each row of the job's tree, which are the segment's last
 
 
 class Engine:
@@ -35,12 +26,15 @@ class Engine:
         cache: TargetCache,
         scheduler: Scheduler,
         speculator: Speculator,
+        sampler: Sampler,
         decode: Decode,
         trace: Callable[[Job], None],
+        stream_seconds: float,
     ) -> None:
         self.target, self.cache = target, cache
         self.scheduler, self.speculator = scheduler, speculator
-        self._decode, self._trace = decode, trace
+        self._sampler, self._decode, self._trace = sampler, decode, trace
+        self._stream_seconds = stream_seconds
         self.jobs: dict[str, Job] = {}
         self.counts: Counter[str] = Counter()
         self.accepted_by_source: Counter[str] = Counter()
@@ -60,54 +54,54 @@ class Engine:
 
     def step(self) -> list[Event]:
         batch = self.scheduler.schedule()
-        for job in batch:
-            if not job.decoding:  # new or preempted: what the sources hold for it is gone
-                self.speculator.release(job)
         round_ = self.speculator.draft(batch)
-        results = self._run_target(batch, round_.trees)
-        gained = {job: self._verify(job, round_.trees.get(job), results[job]) for job in batch}
-        self.speculator.observe(round_, gained)
+        segments, features, readouts = self._run_target(batch, round_)
+        paths = {job: self._verify(tree, readouts[job]) for job, tree in round_.trees.items()}
+        kept = {job: _kept(segment, paths.get(job, [])) for job, segment in segments.items()}
+        self.cache.commit(segments, kept, features)
+        self.speculator.observe(round_, readouts, {job: len(path) for job, path in paths.items()})
         return self._emit(list(batch))
 
-    def _run_target(self, batch: dict[Job, int], trees: dict[Job, Tree]) -> dict[Job, Result]:
+    def _run_target(
+        self, batch: dict[Job, int], round_: Round
+    ) -> tuple[dict[Job, Segment], Tensor, dict[Job, Readout]]:
         tokens: list[int] = []
         wanted: list[int] = []
-        segments, logit_rows = [], []
+        segments = {}
         for job, count in batch.items():
-            trunk, tree = job.computed + count, trees.get(job)
+            trunk, parents = job.computed + count, []
             tokens += job.tokens[job.computed : trunk]
-            parents = []
-            if tree:
+            if tree := round_.trees.get(job):
                 wanted += range(len(tokens) - 1, len(tokens) - 1 + len(tree.rows))
                 tokens += [node.token for node in tree.rows[1:]]
                 parents = [trunk - 1 + row for row in tree.parents[1:]]
-            logit_rows.append(len(tree.rows) if tree else 0)
-            segments.append(Segment(job.pages, job.computed, count + len(parents), trunk, parents))
-        started = time.perf_counter()
-        logits, features = self.target.forward(tokens, segments, self.cache.kv, wanted)
-        if len(wanted) == len(tokens) and all(job.request.learn for job in batch):
-            self.speculator.costs.observe(len(tokens), time.perf_counter() - started)
-        parts = features.split([segment.count for segment in segments]), logits.split(logit_rows)
-        return dict(zip(batch, map(Result, segments, *parts), strict=True))
+            segments[job] = Segment(job.pages, job.computed, count + len(parents), trunk, parents)
 
-    def _verify(self, job: Job, tree: Tree | None, result: Result) -> int:
-        """Commits what the pass settled for a job, and returns how many tokens it gained."""
-        kept = list(range(result.segment.trunk - result.segment.start))
-        before, decoding = job.generated, job.decoding
-        if tree:
-            try:
-                path = verify(tree, result.logits.numpy())
-            except FloatingPointError as error:
-                job.finish, job.error = "error", str(error)
-                return 0
-            kept += [len(kept) - 1 + row for row in path[1:]]
-            if decoding:
-                self._count(job, tree, path)
-        self.cache.commit(job, result.segment, kept, result.features)
-        self.counts["generated_tokens"] += job.generated - before
-        if job.generated and not before:
+        def anticipate(drawn: Tensor) -> None:
+            rows = features.index_select(0, self.target.backend.upload(wanted))
+            self.speculator.anticipate(round_, drawn, rows)
+
+        started = time.perf_counter()
+        logits, features = self.target.forward(tokens, [*segments.values()], self.cache.kv, wanted)
+        readouts = self._sampler([*round_.trees.values()], logits, anticipate) if wanted else []
+        rows = {job: segment.count for job, segment in segments.items()}
+        self.speculator.time_pass(round_, rows, time.perf_counter() - started)
+        return segments, features, dict(zip(round_.trees, readouts, strict=True))
+
+    def _verify(self, tree: Tree, readout: Readout) -> list[int]:
+        """The rows that each gave the job a token."""
+        job, decoding = tree.job, tree.job.decoding
+        try:
+            path = verify(tree, readout)
+        except FloatingPointError as error:
+            job.finish, job.error = "error", str(error)
+            return []
+        if decoding:
+            self._count(job, tree, path)
+        self.counts["generated_tokens"] += len(path)
+        if job.generated == 1:
             self.counts["prompt_tokens"] += job.prompt_length
-        return job.generated - before
+        return path
 
     def _count(self, job: Job, tree: Tree, path: list[int]) -> None:
         outcome = {
@@ -127,7 +121,7 @@ class Engine:
             own.by_source[source] = own.by_source.get(source, 0) + 1
 
     def _emit(self, jobs: list[Job]) -> list[Event]:
-        events = [event for job in jobs if (event := job.event())]
+        events = [event for job in jobs if (event := job.event(self._stream_seconds))]
         for job in jobs:
             if job.finish:
                 self._retire(job)
@@ -141,3 +135,9 @@ class Engine:
         self.speculator.release(job)
         self.scheduler.remove(job)
         del self.jobs[job.request.id]
+
+
+def _kept(segment: Segment, path: list[int]) -> list[int]:
+    """A segment's text, which ends with the tree's root, and then the accepted branch."""
+    text = segment.trunk - segment.start
+    return [*range(text), *(text - 1 + row for row in path[1:])]

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 
 from datastore.records import Acceptance
 from serving.engine.messages import Event, FinishReason, Logprobs, Request, Timing
-from serving.engine.sampler import Scores, logprobs, sample
 from serving.engine.text import Decode, TextStream
 
 
@@ -28,7 +27,7 @@ class Job:
         context = request.prompt[-8:] if request.continues_prompt else []
         self._text = TextStream(decode, self.sampling.stop, context)
         self._logprobs: list[Logprobs] = []
-        self._reported = self.prompt_length
+        self._reported, self._next_event = self.prompt_length, 0.0
 
     @property
     def generated(self) -> int:
@@ -42,30 +41,31 @@ class Job:
     def decoding(self) -> bool:
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
-    def extend(self, logits: Scores) -> int:
-        """Samples the next token, and notes whether it ends the reply."""
-        token = sample(logits, self.sampling, self.tokens, self.prompt_length)
+    def extend(self, token: int, logprobs: Logprobs | None) -> None:
+        """Adds the next token, and notes whether it ends the reply."""
         self.tokens.append(token)
         self._first_token = self._first_token or time.monotonic()
-        if self.sampling.logprobs is not None:
-            self._logprobs.append(logprobs(logits, token, self.sampling.logprobs))
+        if logprobs:
+            self._logprobs.append(logprobs)
         may_stop = self.generated > self.sampling.min_tokens
         if token in self.sampling.stop_tokens or self._text.push(token, may_stop):
             self.finish = "stop"
         elif self.remaining == 0:
             self.finish = "length"
-        return token
 
-    def event(self) -> Event | None:
-        tokens = self.tokens[self._reported :]
-        if not self.finish and not (self.request.stream and tokens):
+    def event(self, interval: float) -> Event | None:
+        """A stream's first token and its end go at once. The rest wait out the interval, since a
+        chunk's trip to the client takes processor time from the passes."""
+        tokens, now = self.tokens[self._reported :], time.monotonic()
+        if not self.finish and not (self.request.stream and tokens and now >= self._next_event):
             return None
+        self._next_event = now + interval
         chosen, self._logprobs, self._reported = self._logprobs, [], len(self.tokens)
         text, timing = self._text.take(self.finish is not None), None
         if self.finish and self.started and self._first_token:
             timing = Timing(
                 self.started - self._arrived,
                 self._first_token - self.started,
-                time.monotonic() - self._first_token,
+                now - self._first_token,
             )
         return Event(self.request.id, tokens, text, chosen, self.finish, timing, self.error)

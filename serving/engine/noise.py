@@ -2,9 +2,11 @@
 
 The sampler takes the largest logit plus noise, which is an exact draw from the softmax. As the
 noise does not depend on batches or drafts, neither does the text, and drafters may look at it.
+serving/ops/cuda/noise.py computes the same on a device.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,6 @@ from numpy.typing import NDArray
 _MASK = 2**64 - 1
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))  # SplitMix64's finaliser
-MAX_GUMBEL = 37.0  # with 52 random bits
 
 
 def _mix(x: int) -> int:
@@ -21,8 +22,13 @@ def _mix(x: int) -> int:
     return x ^ x >> 31
 
 
+def seed_key(seed: int) -> int:
+    """Signed, so that it fits a tensor."""
+    return (_mix(seed & _MASK) ^ 1 << 63) - (1 << 63)
+
+
 def noise_key(seed: int, position: int) -> int:
-    return _mix((_mix(seed & _MASK) + (position + 1) * _STEP) & _MASK)
+    return _mix((seed_key(seed) + (position + 1) * _STEP) & _MASK)
 
 
 def gumbel(key: int, token: int) -> float:
@@ -30,10 +36,26 @@ def gumbel(key: int, token: int) -> float:
     return -math.log(-math.log((bits + 0.5) * 2.0**-52))
 
 
-def gumbels(key: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-    x = tokens.astype(np.uint64) * np.uint64(_STEP) + np.uint64(key)
+def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """All of the hash but its last step, which leaves the top 31 bits alone."""
     for shift, factor in _ROUNDS:
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)
+    return x
+
+
+def gumbels(key: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+    x = _scramble(tokens.astype(np.uint64) * np.uint64(_STEP) + np.uint64(key))
     x ^= x >> np.uint64(31)
     return -np.log(-np.log(((x >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52))
+
+
+@cache
+def _steps(vocabulary: int) -> NDArray[np.uint64]:
+    return np.arange(vocabulary, dtype=np.uint64) * np.uint64(_STEP)
+
+
+def lucky(key: int, vocabulary: int, least: float) -> NDArray[np.bool]:
+    """True for every token whose noise reaches `least`. Far quicker than computing the noise."""
+    bar = int(math.exp(-math.exp(-least)) * 2**31) << 33
+    return _scramble(_steps(vocabulary) + np.uint64(key)) >= np.uint64(bar)

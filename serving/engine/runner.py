@@ -17,10 +17,9 @@ T = TypeVar("T")
 
 
 class Runner:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, emit: Callable[[list[Event]], None]) -> None:
+        self._engine, self._emit = engine, emit
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         self._last_step = time.monotonic()
         threading.Thread(target=self._run, name="engine", daemon=True).start()
 
@@ -28,16 +27,6 @@ class Runner:
         result: Future[T] = Future()
         self._calls.put((call, result))
         return result.result()
-
-    def events(self, seconds: float) -> list[Event]:
-        """Everything emitted since the last call, waiting this long for the first of it."""
-        try:
-            events = self._events.get(timeout=seconds)
-        except queue.Empty:
-            return []
-        while not self._events.empty():
-            events += self._events.get()
-        return events
 
     def idle_seconds(self) -> float:
         return 0.0 if self._engine.jobs else time.monotonic() - self._last_step
@@ -51,7 +40,7 @@ class Runner:
                 except Exception as error:
                     result.set_exception(error)
             if events := self._step():
-                self._events.put(events)
+                self._emit(events)
             self._last_step = time.monotonic()
 
     def _step(self) -> list[Event]:

@@ -1,68 +1,104 @@
-"""Chooses one token from one row of logits. Plain and speculative decoding both come here."""
+"""Chooses tokens from logits in main memory. Plain and speculative decoding both come here."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from serving.drafters.tree import Tree
+from serving.engine.job import Job
 from serving.engine.messages import Logprobs, Sampling
-from serving.engine.noise import MAX_GUMBEL, gumbel, gumbels, noise_key
+from serving.engine.noise import gumbels, lucky, noise_key
+from serving.engine.penalties import edits, has_edits
+from serving.engine.readout import LIKELIEST
 
 Scores = NDArray[np.floating]
+
+LUCK = 6.0  # noise exceeds this for one token in 400
+NEGLIGIBLE = 5.5  # logits this far below the best are left out of `likeliest`
 
 
 def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> int:
     """The token after `tokens`. Ties go to the lowest id."""
-    scores = _adjust(logits, sampling, tokens, prompt_length)
+    scores = logits
+    if has_edits(sampling, len(tokens) - prompt_length):
+        edit, scores = edits(sampling, tokens, prompt_length), logits.astype(np.float64)
+        biased = scores[edit.ids] + edit.bias
+        scaled = np.where(biased > 0, biased / edit.factor, biased * edit.factor)
+        scores[edit.ids] = scaled - edit.fine
     best = int(scores.argmax())
-    if not np.isfinite(scores[best]):
+    if not np.isfinite(peak := float(scores[best])):
         raise FloatingPointError("the model's logits are not finite")
-    if sampling.temperature == 0:
+    if (temperature := sampling.temperature) == 0:
         return best
-    scores = (scores.astype(np.float64) - scores[best]) / sampling.temperature
-    key = noise_key(sampling.seed, len(tokens))
-    ids = _truncate(scores, sampling)
-    ids = ids[scores[ids] >= gumbel(key, best) - MAX_GUMBEL]  # no noise could lift the others
-    return int(ids[(scores[ids] + gumbels(key, ids)).argmax()])
+    key, cut = noise_key(sampling.seed, len(tokens)), _cut(scores, peak, sampling)
+    # Noise is never below -4, so a token this far down can win only with luck.
+    hopeless = peak - (LUCK + 4) * temperature
+    contends = scores >= max(cut, hopeless)
+    if cut < hopeless:
+        contends |= lucky(key, len(scores), LUCK)
+    ids = np.flatnonzero(contends)
+    ids = ids[scores[ids] >= cut]
+    tempered = (scores[ids].astype(np.float64) - peak) / temperature
+    return int(ids[(tempered + gumbels(key, ids)).argmax()])
 
 
-def _adjust(logits: Scores, sampling: Sampling, tokens: Sequence[int], start: int) -> Scores:
-    too_short = len(tokens) - start < sampling.min_tokens
-    counting = sampling.frequency_penalty or sampling.presence_penalty
-    if not (too_short or counting or sampling.logit_bias or sampling.repetition_penalty != 1):
-        return logits
-    scores = logits.astype(np.float64)
-    scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-    if too_short:
-        scores[list(sampling.stop_tokens)] = -np.inf
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.unique(tokens)
-        scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
-    if counting and len(tokens) > start:
-        seen, counts = np.unique(tokens[start:], return_counts=True)
-        scores[seen] -= sampling.frequency_penalty * counts + sampling.presence_penalty
-    return scores
-
-
-def _truncate(scores: Scores, sampling: Sampling) -> NDArray[np.int64]:
-    """The ids left by top-k, top-p and min-p, in that order. The best score is 0."""
-    cut = -np.inf
+def _cut(scores: Scores, peak: float, sampling: Sampling) -> float:
+    """The least score left by top-k, top-p and min-p, in that order."""
+    cut = -math.inf
     if 0 < sampling.top_k < len(scores):
-        cut = np.partition(scores, -sampling.top_k)[-sampling.top_k]
+        cut = float(np.partition(scores, -sampling.top_k)[-sampling.top_k])
     if sampling.top_p < 1:
         ranked = np.sort(scores[scores >= cut])[::-1]
-        mass = np.exp(ranked).cumsum()
-        cut = ranked[np.searchsorted(mass, sampling.top_p * mass[-1])]
+        mass = np.exp((ranked.astype(np.float64) - peak) / sampling.temperature).cumsum()
+        cut = float(ranked[np.searchsorted(mass, sampling.top_p * mass[-1])])
     if sampling.min_p > 0:
-        cut = max(cut, np.log(sampling.min_p))
-    return np.flatnonzero(scores >= cut)
+        cut = max(cut, peak + math.log(sampling.min_p) * sampling.temperature)
+    return cut
 
 
 def logprobs(logits: Scores, token: int, alternatives: int) -> Logprobs:
-    """Of the model's own distribution, before temperature, penalties and truncation."""
     scores = logits.astype(np.float64) - logits.max()
     scores -= np.log(np.exp(scores).sum())
     count = min(alternatives, len(scores))
     top = np.argpartition(-scores, max(count - 1, 0))[:count].tolist()
     top.sort(key=lambda i: (-scores[i], i))
     return Logprobs(float(scores[token]), [(i, float(scores[i])) for i in top])
+
+
+@dataclass(frozen=True)
+class HostReadout:
+    """Lazy, so only the rows that verification reaches are sampled."""
+
+    job: Job
+    logits: Scores
+
+    def token(self, row: int) -> int:
+        return sample(self.logits[row], self.job.sampling, self.job.tokens, self.job.prompt_length)
+
+    def logprobs(self, row: int, token: int) -> Logprobs:
+        return logprobs(self.logits[row], token, self.job.sampling.logprobs or 0)
+
+    def likeliest(self, row: int) -> dict[int, float]:
+        logits = self.logits[row]
+        if not np.isfinite(peak := logits.max()):
+            return {}
+        ids = (logits > peak - NEGLIGIBLE).nonzero()[0]
+        chances = np.exp(logits[ids] - peak)
+        chances /= chances.sum()
+        best = chances.argsort()[-LIKELIEST:]
+        return dict(zip(ids[best].tolist(), chances[best].tolist(), strict=True))
+
+
+def sample_on_host(
+    trees: Sequence[Tree], logits: Tensor, _: Callable[[Tensor], None]
+) -> list[HostReadout]:
+    rows, ends = logits.numpy(), accumulate(len(tree.rows) for tree in trees)
+    return [
+        HostReadout(tree.job, rows[end - len(tree.rows) : end])
+        for tree, end in zip(trees, ends, strict=True)
+    ]

@@ -3,16 +3,16 @@
 import time
 from collections import deque
 
-from conf.schema import EngineConfig
 from serving.engine.job import Job
+from serving.engine.limits import Limits
 from serving.engine.pages import PagePool
 
 
 class Scheduler:
     """First come, first served. Decoding jobs always run, and prompts get the rows left over."""
 
-    def __init__(self, pool: PagePool, config: EngineConfig) -> None:
-        self._pool, self._config = pool, config
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        self._pool, self._limits = pool, limits
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.preemptions = 0
@@ -24,7 +24,7 @@ class Scheduler:
                 self._preempt(self.running[-1])
         batch = {job: 1 for job in self.running if job.decoding}
         # A long pass would stall the replies under way, so beside them prompts go in small chunks.
-        budget = self._config.prefill_chunk if batch else self._config.max_batch_tokens
+        budget = self._limits.prefill_chunk if batch else self._limits.max_batch_tokens
         unfinished = deque(job for job in self.running if not job.decoding)
         while budget and (unfinished or self._admit()):
             job = unfinished.popleft() if unfinished else self.running[-1]
@@ -37,7 +37,7 @@ class Scheduler:
         self._pool.release(job)
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._config.max_requests:
+        if not self.waiting or len(self.running) >= self._limits.max_requests:
             return False
         job = self.waiting[0]
         self._pool.reuse_prefix(job)

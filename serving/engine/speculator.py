@@ -1,28 +1,37 @@
 """Drafts for a batch under the tuner's budget, and learns from how the drafts fare."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from conf.schema import DraftConfig
 from serving.drafters.mixer import Mixer
 from serving.drafters.policy import cut, grow
 from serving.drafters.source import Source
 from serving.drafters.tree import Tree
-from serving.engine.costs import CostModel
+from serving.engine.costs import CostModel, Work
 from serving.engine.job import Job
 from serving.engine.pages import PagePool
-from serving.engine.tuner import PLAIN, Arm, Tuner
+from serving.engine.readout import Readout
+from serving.engine.tuner import PLAIN, TUNERS, Arm
 
 MIN_WEIGHT = 0.02
+GLIMPSE = 16  # a source that sits out still observes one pass in this many, so it can come back
 
 
-@dataclass(frozen=True)
+@dataclass
 class Round:
     trees: dict[Job, Tree]  # for every job that reaches its newest token in this pass
-    arm: Arm
     started: float
-    teaches_tuner: bool
+    drafting: list[Tree] = field(default_factory=list)
+    load: int = 0  # decoding jobs
+    arm: Arm = PLAIN
+    teaches_tuner: bool = False
+    plain_seconds: float = 0.0  # modelled, of a pass for the decoding jobs with no drafts
+    prompt_seconds: float = 0.0  # what the prompts add to that
+    slowness: float = 1.0  # of this pass, against the model
 
 
 class Speculator:
@@ -32,29 +41,63 @@ class Speculator:
         self.sources, self.costs = sources, costs
         self._pool, self._config = pool, config
         self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
-        self.mixer, self.tuner = Mixer(), Tuner()
+        self.mixer, self.tuner = Mixer(), TUNERS[config.bandit]()
+        self.drafting_seconds = 0.0
 
     def draft(self, batch: dict[Job, int]) -> Round:
         started = time.perf_counter()
+        for job in batch:
+            if not job.decoding:  # new or preempted: what the sources hold for it is gone
+                self.release(job)
         trees = {job: Tree(job) for job, n in batch.items() if job.computed + n == len(job.tokens)}
-        drafting = [tree for job, tree in trees.items() if self._may_draft(job)]
-        if not drafting:
-            return Round(trees, PLAIN, started, teaches_tuner=False)
-        # A step that also holds a prompt, or a request that opted out, is no fair trial of an arm.
-        fair = len(drafting) == len(batch) and all(job.request.learn for job in batch)
-        arms = self._arms()
-        arm = self.tuner.choose(arms, len(batch), fair) if self._config.tune else arms[0]
-        if arm is not PLAIN:
-            self._fill(drafting, arm, len(trees), sum(batch.values()), started)
-        return Round(trees, arm, started, fair and self._config.tune)
+        round_ = Round(
+            trees, started, [tree for tree in trees.values() if self._may_draft(tree.job)]
+        )
+        if not round_.drafting:
+            return round_
+        decoding, base = {job: 1 for job in batch if job.decoding}, work_of(batch)
+        round_.load, round_.plain_seconds = len(decoding), self.costs.seconds(work_of(decoding))
+        round_.prompt_seconds = self.costs.seconds(base) - round_.plain_seconds
+        # A step in which a request has opted out is no fair trial of an arm.
+        fair = all(job.request.speculate and job.request.learn for job in batch)
+        arms, round_.teaches_tuner = self._arms(), fair and self._config.tune
+        round_.arm = self.tuner.choose(arms, round_.load, fair) if self._config.tune else arms[0]
+        if round_.arm is not PLAIN:
+            self._fill(round_, base)
+        self.drafting_seconds += time.perf_counter() - started
+        return round_
 
-    def observe(self, round_: Round, gained: dict[Job, int]) -> None:
+    def anticipate(self, round_: Round, drawn: Tensor, features: Tensor) -> None:
+        """Takes the token drawn after each row of the round's trees, and the row's features."""
+        first_rows, row = {}, 0
+        for tree in round_.trees.values():
+            first_rows[tree], row = row, row + len(tree.rows)
+        for source in self._sources_of(round_.arm):
+            source.anticipate({tree: first_rows[tree] for tree in round_.drafting}, drawn, features)
+
+    def time_pass(self, round_: Round, rows: Mapping[Job, int], seconds: float) -> None:
+        work = work_of(rows)
+        round_.slowness = seconds / self.costs.seconds(work)
+        if all(job.decoding and job.request.learn for job in rows):  # prompts need no logits
+            self.costs.observe(work, seconds)
+
+    def observe(
+        self, round_: Round, readouts: Mapping[Job, Readout], gained: Mapping[Job, int]
+    ) -> None:
         for job, tree in round_.trees.items():
             if job.request.learn and gained[job]:
                 self._calibrate(tree, job.tokens[-gained[job] :])
-        if round_.teaches_tuner:
-            seconds = time.perf_counter() - round_.started
-            self.tuner.observe(round_.arm, len(gained), sum(gained.values()), seconds)
+                glimpse = job.generated % GLIMPSE == 1
+                for source in self.sources if glimpse else self._sources_of(round_.arm):
+                    source.observe(tree, readouts[job])
+        tokens = [gained[tree.job] for tree in round_.drafting]
+        if round_.teaches_tuner and all(tokens):
+            seconds = (time.perf_counter() - round_.started) / round_.slowness
+            passes = (seconds - round_.prompt_seconds) / round_.plain_seconds
+            # A job that may not draft gains one token, as it would under any arm.
+            self.tuner.observe(
+                round_.arm, round_.load, sum(tokens) + round_.load - len(tokens), passes
+            )
 
     def release(self, job: Job) -> None:
         for source in self.sources:
@@ -62,7 +105,8 @@ class Speculator:
 
     def _may_draft(self, job: Job) -> bool:
         return (
-            job.decoding
+            bool(self.sources)
+            and job.decoding
             and job.request.speculate
             and job.remaining > 1
             and self._pool.reserve(job, len(job.tokens) + self._scratch)
@@ -70,26 +114,38 @@ class Speculator:
 
     def _arms(self) -> list[Arm]:
         ready = [source for source in self.sources if source.ready]
-        everything = tuple(source.name for source in ready)
-        cheap = tuple(source.name for source in ready if not source.costly)
+        tiers = [
+            tuple(source.name for source in ready if source.cost <= cost)
+            for cost in sorted({source.cost for source in ready}, reverse=True)
+        ]
         most = self._config.max_rows
-        arms = [Arm(names, rows) for rows in (most, most // 2) for names in (everything, cheap)]
-        return [*dict.fromkeys(arm for arm in arms if arm.sources and arm.rows > 1), PLAIN]
+        arms = [Arm(names, rows) for names in tiers for rows in (most, most // 2)]
+        arms = arms[:2] + arms[2::2]  # cheap sources seldom have enough to say to fill a budget
+        return [*dict.fromkeys(arm for arm in arms if arm.rows > 1), PLAIN]
 
-    def _fill(self, trees: list[Tree], arm: Arm, sure: int, rows: int, started: float) -> None:
-        sources = [source for source in self.sources if source.name in arm.sources]
+    def _sources_of(self, arm: Arm) -> list[Source]:
+        return [source for source in self.sources if source.name in arm.sources]
+
+    def _fill(self, round_: Round, base: Work) -> None:
+        trees, arm, sources = round_.drafting, round_.arm, self._sources_of(round_.arm)
         if not self._config.tune:
             for tree, nodes in grow(trees, sources, self.mixer, arm.rows, MIN_WEIGHT).items():
                 tree.keep(nodes)
             return
+
+        def seconds(rows: int, pairs: int) -> float:
+            """Prompts take their time whatever is drafted. They only move the price of a row."""
+            work = Work(base.rows + rows, base.cached, base.pairs + pairs)
+            return self.costs.seconds(work) - round_.prompt_seconds
+
         # A node lighter than this cannot pay for its row, even at the cheapest price on offer.
-        plain = self.costs.seconds(rows)
-        price = min((self.costs.seconds(rows + n) - plain) / n for n in (1, 3, 7))
-        floor = max(price * sure / plain, MIN_WEIGHT)
+        plain, shortest = round_.plain_seconds, min(tree.job.computed for tree in trees)
+        price = min((seconds(n, n * shortest) - plain) / n for n in (1, 3, 7))
+        floor = max(price * round_.load / plain, MIN_WEIGHT)
         if floor < 1:
             best = grow(trees, sources, self.mixer, arm.rows, floor)
-            spent = time.perf_counter() - started
-            cut(best, sure, lambda drafted: spent + self.costs.seconds(rows + drafted))
+            spent = time.perf_counter() - round_.started
+            cut(best, round_.load, lambda rows, pairs: spent + seconds(rows, pairs))
 
     def _calibrate(self, tree: Tree, emitted: list[int]) -> None:
         node = tree.root
@@ -99,3 +155,11 @@ class Speculator:
             if not children:
                 return
             node = children[0]
+
+
+def work_of(rows: Mapping[Job, int]) -> Work:
+    return Work(
+        sum(rows.values()),
+        sum(job.computed for job in rows),
+        sum(job.computed * count for job, count in rows.items()),
+    )

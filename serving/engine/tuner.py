@@ -1,13 +1,25 @@
-"""A bandit over draft budgets, paid in tokens per second."""
+"""Bandits over sources and draft budgets, paid in tokens over time.
+
+Time is counted in plain passes over the same batch. In seconds, an arm would be blamed for the long
+contexts, or the busy machine, that it happened to be tried on.
+"""
 
 import math
+import random
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 HORIZON = 4000  # steps remembered at each load, as drafters improve and traffic moves
-SPREAD = 0.7  # about the deviation of one step's speed, relative to the mean
-FIRST_TRIALS = 4
+# Steps for which a choice stands. In one step alone, an arm could take the easy tokens and leave
+# the hard one to the next, and a source's catching up would be charged to it every time.
+TURN = 8
+MACHINE_SPREAD = 0.1  # of a step's speed
+LEAST_LUCK = 0.5  # the spread allowed for even where no draft has ever been accepted
+# Arms are tried only while all steps together are within this share of plain decoding's speed...
+ALLOWANCE = 0.01
+CREDIT = 1.0  # ...or within this many tokens of it
 
 
 @dataclass(frozen=True)
@@ -25,50 +37,72 @@ PLAIN = Arm((), 1)
 
 @dataclass
 class Tally:
+    """Sums in which old steps fade."""
+
     steps: float = 0.0
     tokens: float = 0.0  # for each request, so that batches of different sizes compare
-    seconds: float = 0.0
+    squares: float = 0.0  # of the tokens
+    time: float = 0.0
+    loss: float = 0.0  # EXP3's
+
+    def fade(self, factor: float) -> None:
+        for name, value in vars(self).items():
+            setattr(self, name, value * factor)
 
     @property
     def speed(self) -> float:
-        return self.tokens / self.seconds
+        return self.tokens / self.time
+
+    @property
+    def spread(self) -> float:
+        """The deviation of a step's tokens, relative to their mean."""
+        return math.sqrt(max(self.squares * self.steps / self.tokens**2 - 1, 0))
 
 
-class Tuner:
-    """Discounted UCB on total tokens over total time, kept apart for each doubling of the load."""
+class Tuner(ABC):
+    """Keeps a separate record for each doubling of the load."""
 
     def __init__(self) -> None:
         self._loads: dict[int, dict[str, Tally]] = {}
+        self._turns: dict[int, tuple[Arm, int]] = {}  # the arm on trial, and its steps left
 
     def choose(self, arms: Sequence[Arm], load: int, explore: bool) -> Arm:
-        """`arms[0]` is the best guess, which stands until another is known to be better."""
-        tallies = self._loads.get(load.bit_length(), {})
-        known = {arm: tallies.get(arm.name, Tally()) for arm in arms}
-        newest = min(arms, key=lambda arm: known[arm].steps)
-        if explore and known[newest].steps < FIRST_TRIALS:
-            return newest
-        tried = {arm: tally for arm, tally in known.items() if tally.steps >= 1}
-        if arms[0] not in tried:
-            return arms[0]
-        # Doubt is measured against the best speed, or an arm that began badly would never recover.
-        scale = SPREAD * max(tally.speed for tally in tried.values())
-        scale *= math.sqrt(math.log1p(sum(tally.steps for tally in tried.values())))
-        doubt = {arm: scale / math.sqrt(tally.steps) for arm, tally in tried.items()}
-        if explore:
-            return max(tried, key=lambda arm: tried[arm].speed + doubt[arm])
-        return max(tried, key=lambda arm: tried[arm].speed - doubt[arm] * (arm != arms[0]))
+        """The arms go from the dearest, which is the best guess, to PLAIN."""
+        bucket = load.bit_length()
+        tallies = self._loads.get(bucket, {})
+        known = {arm: tallies[arm.name] for arm in arms if arm.name in tallies}
+        known = {arm: tally for arm, tally in known.items() if tally.steps >= 1}
+        if not explore:
+            return _best(known, arms[0])
+        arm, left = self._turns.get(bucket, (PLAIN, 0))
+        if PLAIN in known and _in_debt(tallies):
+            arm, left = max(known, key=lambda arm: known[arm].speed), 1
+        elif not left or arm not in arms:
+            untried = [arm for arm in arms if arm not in known]
+            # The cheapest first, so that its gains pay for trying the others.
+            arm, left = untried[-1] if untried else self._explore(known), TURN
+        self._turns[bucket] = arm, left
+        return arm
 
-    def observe(self, arm: Arm, load: int, tokens: float, seconds: float) -> None:
-        tallies = self._loads.setdefault(load.bit_length(), {})
-        keep = 1 - 1 / HORIZON
+    def forget(self, source: str) -> None:
+        """A source has changed, so what is known of its arms counts for at most two turns."""
+        for tallies in self._loads.values():
+            for name, tally in tallies.items():
+                if source in name.partition(":")[0].split("+"):
+                    tally.fade(min(2 * TURN / tally.steps, 1))
+
+    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> Tally:
+        bucket = load.bit_length()
+        tallies = self._loads.setdefault(bucket, {})
         for tally in tallies.values():
-            tally.steps *= keep
-            tally.tokens *= keep
-            tally.seconds *= keep
+            tally.fade(1 - 1 / HORIZON)
         tally = tallies.setdefault(arm.name, Tally())
         tally.steps += 1
         tally.tokens += tokens / load
-        tally.seconds += seconds
+        tally.squares += (tokens / load) ** 2
+        tally.time += time
+        self._turns[bucket] = arm, self._turns[bucket][1] - 1
+        return tally
 
     def state(self) -> dict[str, Any]:
         """By the least load of each bucket, then by arm."""
@@ -82,3 +116,79 @@ class Tuner:
             int(load).bit_length(): {name: Tally(**tally) for name, tally in tallies.items()}
             for load, tallies in state.items()
         }
+
+    @abstractmethod
+    def _explore(self, known: dict[Arm, Tally]) -> Arm:
+        """The arm for the next turn."""
+
+
+def _in_debt(tallies: dict[str, Tally]) -> bool:
+    owed = (1 - ALLOWANCE) * tallies[PLAIN.name].speed * sum(t.time for t in tallies.values())
+    return sum(tally.tokens for tally in tallies.values()) + CREDIT < owed
+
+
+def _best(known: dict[Arm, Tally], guess: Arm) -> Arm:
+    """A guess that beats plain decoding stands until another arm is known to be better."""
+    if guess not in known and len(known) < 2:
+        return guess
+    doubt = _doubts(known)
+    if guess in known and (PLAIN not in known or known[guess].speed > known[PLAIN].speed):
+        doubt[guess] = 0
+    return max(known, key=lambda arm: known[arm].speed - doubt[arm] / 2)
+
+
+def _doubts(known: dict[Arm, Tally]) -> dict[Arm, float]:
+    """How far each arm's true speed may be from its record.
+
+    Drafting arms borrow the widest spread and the best speed of any arm, or one that began with a
+    run of misses would look sure to be bad. Plain decoding has no luck to allow for.
+    """
+    tallies = known.values()
+    spread = max(LEAST_LUCK, *(tally.spread for tally in tallies)) + MACHINE_SPREAD
+    scale = max(tally.speed for tally in tallies)
+    scale *= math.sqrt(math.log1p(sum(tally.steps for tally in tallies)))
+    return {
+        arm: (spread if arm.sources else MACHINE_SPREAD) * scale / math.sqrt(tally.steps)
+        for arm, tally in known.items()
+    }
+
+
+class Ucb(Tuner):
+    """UCBSpec: the arm that may be the fastest, by total tokens over total time."""
+
+    def _explore(self, known: dict[Arm, Tally]) -> Arm:
+        doubt = _doubts(known)
+        return max(known, key=lambda arm: known[arm].speed + doubt[arm])
+
+
+class Exp3(Tuner):
+    """EXP3Spec: draws arms by their estimated losses. It assumes nothing of the traffic, and pays
+    for that by trying slow arms more often."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._random = random.Random(0)
+        self._drawn: dict[Arm, tuple[float, float]] = {}  # with what chance, and the speed to beat
+
+    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> Tally:
+        tally = super().observe(arm, load, tokens, time)
+        if arm in self._drawn:
+            chance, fastest = self._drawn[arm]
+            # The share of a usual step's time that the fastest arm would have saved.
+            wasted = (time - tokens / load / fastest) * tally.steps / tally.time
+            tally.loss += wasted / chance / TURN
+        return tally
+
+    def _explore(self, known: dict[Arm, Tally]) -> Arm:
+        turns = max(sum(tally.steps for tally in known.values()) / TURN, 1)
+        rate = math.sqrt(math.log(len(known)) / (turns * len(known)))
+        least = min(tally.loss for tally in known.values())
+        # The floor bounds what one unlikely draw can add to a loss.
+        weights = {arm: math.exp(rate * (least - t.loss)) + 0.02 for arm, t in known.items()}
+        (arm,) = self._random.choices(list(weights), list(weights.values()))
+        fastest = max(tally.speed for tally in known.values())
+        self._drawn = {arm: (weights[arm] / sum(weights.values()), fastest)}
+        return arm
+
+
+TUNERS: dict[str, type[Tuner]] = {"ucb": Ucb, "exp3": Exp3}

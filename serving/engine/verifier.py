@@ -1,15 +1,17 @@
 """Verification by matching: the target samples as it always would, and drafts only save passes."""
 
 from serving.drafters.tree import Tree
-from serving.engine.sampler import Scores
+from serving.engine.readout import Readout
 
 
-def verify(tree: Tree, logits: Scores) -> list[int]:
+def verify(tree: Tree, readout: Readout) -> list[int]:
     """Extends the tree's job, and returns the rows whose logits were used, the root first."""
-    path = [0]
+    job, path = tree.job, [0]
     while True:
-        token = tree.job.extend(logits[path[-1]])
+        token = readout.token(path[-1])
+        wanted = job.sampling.logprobs is not None
+        job.extend(token, readout.logprobs(path[-1], token) if wanted else None)
         row = tree.child_row(path[-1], token)
-        if row is None or tree.job.finish:
+        if row is None or job.finish:
             return path
         path.append(row)

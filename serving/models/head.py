@@ -83,7 +83,7 @@ class Drafter:
 
 def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:
     """The target's id for each of the head's outputs."""
-    return tensors["d2t"] + torch.arange(len(tensors["d2t"]))
+    return tensors["d2t"] + torch.arange(len(tensors["d2t"]), device=tensors["d2t"].device)
 
 
 class Head:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +27,8 @@ class Target:
         make = backend.linears(int8=int8)
 
         def norm(name: str) -> Norm:
-            return Norm(checkpoint.tensor(f"{name}.weight").to(torch.float32, copy=True), spec.eps)
+            weight = checkpoint.tensor(f"{name}.weight")
+            return Norm(weight.to(backend.device, torch.float32, copy=True), spec.eps)
 
         def linear(*names: str, norm: Norm | None = None, gated: bool = False) -> Linear:
             weights = [checkpoint.tensor(f"{name}.weight") for name in names]
@@ -51,18 +54,21 @@ class Target:
                 )
             )
             self._qk_norms.append([norm(f"{attention}.{p}_norm") for p in "qk" if spec.qk_norm])
-        self._embedding = checkpoint.tensor("model.embed_tokens.weight").clone()
+        self._embedding = checkpoint.tensor("model.embed_tokens.weight").to(
+            backend.device, copy=True
+        )
 
     def new_cache(self, pages: int, context: int) -> KeyValueCache:
-        spec, rotary = self.spec, self.spec.rotary(context)
+        spec, rotary = self.spec, self.spec.rotary(context).to(self.backend.device)
         layers = [
             AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary, window, *norms)
             for window, norms in zip(spec.windows, self._qk_norms, strict=True)
         ]
         return self.backend.cache(layers, pages)
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._embedding.index_select(0, torch.tensor(tokens)).float()
+    def embed(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        ids = tokens if isinstance(tokens, Tensor) else self.backend.upload(tokens)
+        return self._embedding.index_select(0, ids).float()
 
     def forward(
         self,
@@ -72,13 +78,16 @@ class Target:
         wanted: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         """Logits for the `wanted` rows, and every row's features: three taps and the last state."""
-        plan = cache.plan(segments)
-        taps = dict.fromkeys(self.spec.taps, torch.empty(0))
-        x = self.embed(tokens)
+        layers = partial(self._run_layers, cache)
+        features = cache.run(layers, self.embed(tokens), cache.plan(segments))
+        states = features[:, -self.spec.width :].index_select(0, self.backend.upload(wanted))
+        return self._output(states), features
+
+    def _run_layers(self, cache: KeyValueCache, x: Tensor, plan: Any) -> Tensor:
+        taps = dict.fromkeys(self.spec.taps, x)
         for i, layer in enumerate(self._layers):
             if i in taps:
                 taps[i] = x
             x = layer.attention_out(cache.attend(i, layer.qkv(x), plan), x)
             x = layer.down(layer.gate_up(x), x)
-        features = torch.cat([*(taps[i] for i in self.spec.taps), x], 1)
-        return self._output(x if len(wanted) == len(tokens) else x[list(wanted)]), features
+        return torch.cat([*(taps[i] for i in self.spec.taps), x], 1)

@@ -1,9 +1,10 @@
 """What a back end offers to the models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,6 +90,11 @@ class KeyValueCache(Protocol):
     def plan(self, segments: Sequence[Segment]) -> Any:
         """Work out, once for all layers, what each token of a pass sees."""
 
+    def run(self, layers: Callable[[Tensor, Any], Tensor], x: Tensor, plan: Any) -> Tensor:
+        """`layers(x, plan)`, which must always be one function. A back end may record it once for
+        each shape, and then the result lasts only until the next call."""
+        return layers(x, plan)
+
     def attend(self, layer: int, qkv: Tensor, plan: Any) -> Tensor:
         """Rotate and store the pass's keys and values, then attend. May overwrite `qkv`."""
 
@@ -100,10 +106,19 @@ class KeyValueCache(Protocol):
 
 
 class Backend(Protocol):
-    """Activations are float32, and a token's result is the same bits in any batch."""
+    """Layers take and give float32, and a token's result is the same bits in any batch."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    device: torch.device = torch.device("cpu")
+    dtype: torch.dtype = torch.float32  # of the cache
+
+    def upload(self, numbers: Sequence[int]) -> Tensor:
+        """As int64 on the device, without waiting for it."""
+        return torch.from_numpy(np.array(numbers, np.int64))
+
+    def synchronise(self) -> None:
+        """Waits for all the work that is queued."""
+        return
 
     def linears(self, *, int8: bool = False) -> LinearMaker: ...
 

@@ -9,9 +9,17 @@ import torch
 from torch import Tensor
 
 from serving.ops import _kernels
-from serving.ops.base import PAGE, AttentionLayer, LinearMaker, Norm, Segment
+from serving.ops.base import (
+    PAGE,
+    AttentionLayer,
+    Backend,
+    KeyValueCache,
+    LinearMaker,
+    Norm,
+    Segment,
+)
 from serving.ops.memory import Arena, huge_pages
-from serving.ops.packing import FORMATS, pack, pack_int8, panels
+from serving.ops.packing import BF16_PAIRS, FORMATS, pack, pack_int8, pack_pairs, panels
 
 GROUP_ROWS = 8  # tokens of one sequence that a thread attends for at a time
 
@@ -37,7 +45,9 @@ class CpuLinear:
     ) -> None:
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self._outputs, self._inputs = len(weight) // (1 + gated), weight.shape[1]
-        packed = arena.place((pack_int8 if int8 else pack)(weight, backend.lanes, gated))
+        pairs = backend.name == "avx512bf16" and weight.dtype is torch.bfloat16 and not int8
+        layout = pack_int8 if int8 else pack_pairs if pairs else pack
+        packed = arena.place(layout(weight, backend.lanes, gated))
         if bias is not None:
             bias = panels(bias.float().view(len(weight), 1), backend.lanes, gated).contiguous()
         self._keep_alive = (packed, bias, norm)
@@ -45,7 +55,7 @@ class CpuLinear:
             backend.index,
             packed.data_ptr(),
             0 if bias is None else bias.data_ptr(),
-            FORMATS[packed.dtype],
+            BF16_PAIRS if pairs else FORMATS[packed.dtype],
             gated,
             self._inputs,
             self._outputs,
@@ -68,7 +78,7 @@ class Plan:
     keep_alive: tuple["array[int]", ...]
 
 
-class CpuCache:
+class CpuCache(KeyValueCache):
     def __init__(self, index: int, layers: Sequence[AttentionLayer], pages: int) -> None:
         self._specs, spec = layers, layers[0]
         if spec.head_dim % 16:
@@ -137,7 +147,7 @@ def instruction_sets() -> list[str]:
     return [name for name, _ in _kernels.instruction_sets()]
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     def __init__(self, instruction_set: str, threads: int) -> None:
         self.name = instruction_set
         self.index = instruction_sets().index(instruction_set)

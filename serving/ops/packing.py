@@ -7,6 +7,7 @@ from torch.nn import functional
 from serving.ops.quantise import pad_inputs, quantise
 
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
+BF16_PAIRS = 4
 
 
 def panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:
@@ -28,6 +29,10 @@ def pack(weight: Tensor, lanes: int, gated: bool) -> Tensor:
     return (
         split.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else split.permute(0, 3, 1, 2)
     )
+
+
+def pack_pairs(weight: Tensor, lanes: int, gated: bool) -> Tensor:
+    return panels(pad_inputs(weight), lanes, gated).unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
 
 
 def pack_int8(weight: Tensor, lanes: int, gated: bool) -> Tensor:

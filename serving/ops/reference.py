@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.base import PAGE, AttentionLayer, LinearMaker, Norm, Segment, slots_of
+from serving.ops.base import (
+    PAGE,
+    AttentionLayer,
+    Backend,
+    KeyValueCache,
+    LinearMaker,
+    Norm,
+    Segment,
+    slots_of,
+)
 from serving.ops.quantise import round_trip
 
 TILE_ROWS = 8
@@ -69,7 +78,7 @@ class Plan:
     visible: list[Tensor]  # for each token, the slots that it sees, in order of position
 
 
-class TorchCache:
+class TorchCache(KeyValueCache):
     def __init__(self, layers: Sequence[AttentionLayer], pages: int) -> None:
         self._layers = layers
         shape = (len(layers), pages * PAGE, layers[0].kv_heads, layers[0].head_dim)
@@ -114,7 +123,7 @@ class TorchCache:
         return queries
 
 
-class TorchBackend:
+class TorchBackend(Backend):
     name = "torch"
 
     def linears(self, *, int8: bool = False) -> LinearMaker:

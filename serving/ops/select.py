@@ -8,10 +8,13 @@ from pathlib import Path
 import torch
 
 from conf.errors import UserError
+from conf.schema import EngineConfig
 from serving.ops.base import Backend
 from serving.ops.reference import TorchBackend
 
 log = logging.getLogger(__name__)
+
+ANY_CPU = ("auto", "cpu")
 
 
 def usable_cores(system: Path = Path("/sys")) -> int:
@@ -30,18 +33,37 @@ def usable_cores(system: Path = Path("/sys")) -> int:
     return cores
 
 
-def select_backend(name: str, threads: int | None, head_dim: int) -> Backend:
+def select_backend(config: EngineConfig, head_dim: int) -> Backend:
     """Also sets torch's thread count, which belongs to the whole process."""
-    threads = threads or usable_cores()
+    name, threads = config.backend, config.threads or usable_cores()
+    if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
+        try:
+            return _cuda(config.exact)
+        except UserError as reason:
+            if name == "cuda":
+                raise
+            log.warning("Not using the GPU: %s", reason)
     if name != "torch":
         try:
             return _kernels(name, threads, head_dim)
         except UserError as reason:
-            if name != "auto":
+            if name not in ANY_CPU:
                 raise
             log.warning("Using the much slower torch back end: %s", reason)
     torch.set_num_threads(threads)
     return TorchBackend()
+
+
+def _cuda(exact: bool) -> Backend:
+    if not torch.cuda.is_available():
+        raise UserError("engine.backend=cuda needs an NVIDIA GPU and a CUDA build of torch")
+    if torch.version.cuda is None or torch.cuda.get_device_capability() < (8, 0):
+        raise UserError("the CUDA back end needs an NVIDIA GPU with bfloat16: Ampere or later")
+    try:
+        from serving.ops.cuda.backend import CudaBackend
+    except ImportError as error:
+        raise UserError(f"the CUDA back end needs triton ({error})") from None
+    return CudaBackend(torch.device("cuda"), torch.bfloat16, exact)
 
 
 def _kernels(name: str, threads: int, head_dim: int) -> Backend:
@@ -52,9 +74,9 @@ def _kernels(name: str, threads: int, head_dim: int) -> Backend:
     if head_dim % 16:
         raise UserError(f"the CPU kernels need a head size divisible by 16, not {head_dim}")
     usable = cpu.instruction_sets()
-    if name not in ("auto", *usable):
+    if name not in (*ANY_CPU, *usable):
         raise UserError(
             f"this processor cannot run engine.backend={name}, only {', '.join(usable)}"
         )
     torch.set_num_threads(1)  # idle torch threads would spin on the kernels' cores
-    return cpu.CpuBackend(usable[0] if name == "auto" else name, threads)
+    return cpu.CpuBackend(usable[0] if name in ANY_CPU else name, threads)

@@ -12,6 +12,7 @@ from serving.drafters.policy import cut
 from serving.drafters.source import Opinion
 from serving.drafters.suffix import History
 from serving.drafters.suffix_index import SuffixIndex
+from serving.drafters.table import TokenTable
 from serving.drafters.tree import Tree
 from serving.engine.job import Job
 from serving.models.head import BadDrafterError, Drafter
@@ -59,6 +60,38 @@ def test_past_replies_are_drafted_only_with_consent_and_for_their_tenant(tiny):
     assert restarted.counted(ask(PROMPT, 40))[1]["accepted"] > 28
 
 
+def test_the_table_keeps_mean_chances_and_backs_off():
+    table = TokenTable(100)
+    table.add((1, 2, 3), {7: 0.8, 8: 0.2})
+    table.add((1, 2, 3), {8: 1.0})
+    table.add((9, 9, 3), {5: 1.0})
+    exact, shorter = table.consult((0, 1, 2, 3)), table.consult((4, 4, 3))
+    assert exact.chances[8] / exact.chances[7] == pytest.approx(1.5, rel=0.01)
+    assert 5 not in exact.chances and shorter.chances.keys() == {5, 7, 8}
+    assert exact.grade > shorter.grade
+    assert table.consult((4,)) is None
+    for token in range(10, 1000):
+        table.add((token,) * 3, {1: 1.0})
+        table.add((1, 2, 3), {8: 1.0})
+        assert len(table) <= 100
+    assert table.consult((1, 2, 3)).chances[8] > 0.9
+
+
+def test_stored_chances_draft_a_sample_never_seen_before(tiny):
+    """The table knows the distribution and the noise is known, where the index has only draws."""
+
+    def accepted(source):
+        draft = DraftConfig((source,), max_rows=2, tune=False)
+        bench, restarted = Bench(tiny, draft=draft), Bench(tiny, draft=draft)
+        bench.run(*(ask([5, 9], 4, temperature=1, top_k=6, seed=s, learn=True) for s in range(150)))
+        restarted.parts.restore(json.loads(json.dumps(bench.parts.state())))
+        unseen = [ask([5, 9], 3, temperature=1, top_k=6, seed=-s) for s in range(1, 100)]
+        assert not restarted.counted(ask([5, 9], tenant="other"))[1]["drafted"]
+        return restarted.counted(*unseen)[1]["accepted"]
+
+    assert accepted("table") > max(75, 1.15 * accepted("history"))
+
+
 def test_the_mixer_learns_whom_to_trust():
     mixer, chance = Mixer(), random.Random(0)
     node = Tree(Job(ask(PROMPT), spell)).root
@@ -74,7 +107,7 @@ def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept
     sure, unsure = (Tree(Job(ask(PROMPT), spell)) for _ in range(2))
     first = sure.root.child(1, 0.9, "")
     best = {sure: [first, first.child(2, 0.9, "")], unsure: [unsure.root.child(3, 0.2, "")]}
-    cut(best, 2, lambda drafted: 1 + drafted * row_seconds)
+    cut(best, 2, lambda drafted, _: 1 + drafted * row_seconds)
     assert [len(sure.rows), len(unsure.rows)] == kept
 
 

@@ -65,6 +65,12 @@ def test_no_part_of_a_stop_string_is_streamed(bench, depth):
     assert len(reply.tokens) == len(reply.logprobs) == 6
 
 
+def test_a_stream_gathers_tokens_but_never_holds_back_the_first_or_the_last(tiny, bench):
+    slow, request = Bench(tiny, stream_ms=1e6), ask(PROMPT, 30, logprobs=1)
+    assert slow.run(request) == [plain := bench.plain(request)]
+    assert slow.chunks == [spell(plain.tokens[:1]), spell(plain.tokens[1:])]
+
+
 @pytest.mark.parametrize("limit", range(1, 13))
 def test_max_tokens_is_met_exactly(bench, limit):
     reply, _ = speculate(bench, ask(PROMPT, limit), 4)

@@ -8,11 +8,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
+from conf.schema import EngineConfig
 from serving.models.loading import open_checkpoint
 from serving.models.target import Target
 from serving.ops.base import Segment
+from serving.ops.cpu import instruction_sets
 from serving.ops.select import select_backend
 from tests.models import DEFAULT, save_tiny
+
+FLOAT32 = next(name for name in instruction_sets() if name != "avx512bf16")
 
 
 def rope(kind, **settings):
@@ -40,15 +44,15 @@ VARIANTS = {
 
 
 def forward(checkpoint, backend, tokens):
-    target = Target(checkpoint, select_backend(backend, 2, checkpoint.spec.head_dim))
+    target = Target(checkpoint, select_backend(EngineConfig(backend, 2), checkpoint.spec.head_dim))
     count = len(tokens)
     segment = Segment(range(16), 0, count, count)
     return target.forward(tokens, [segment], target.new_cache(16, 256), range(count))
 
 
 @torch.no_grad()
-def reference(checkpoint, tokens):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+def reference(checkpoint, tokens, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=dtype)
     return model(torch.tensor([tokens]), output_hidden_states=True)
 
 
@@ -58,7 +62,7 @@ def test_each_architecture_agrees_with_transformers(tmp_path, variant):
     assert len(set(checkpoint.files.values())) > 1, "the checkpoint should be sharded"
     tokens = torch.randint(101, (90,)).tolist()
     expected = reference(checkpoint, tokens).logits[0]
-    for backend in ("auto", "torch"):
+    for backend in (FLOAT32, "torch"):
         assert (forward(checkpoint, backend, tokens)[0] - expected).abs().max() < 2e-3
 
 
@@ -67,10 +71,14 @@ def test_the_default_model_agrees_with_transformers():
     text = "The tide came in over the flats, and the boats that had lain on their sides rose. " * 3
     tokens = AutoTokenizer.from_pretrained(checkpoint.folder).encode(text)
     expected = reference(checkpoint, tokens)
-    logits, features = forward(checkpoint, "auto", tokens)
+    logits, features = forward(checkpoint, FLOAT32, tokens)
     assert (logits - expected.logits[0]).abs().max() < 2e-3
     taps = torch.cat([expected.hidden_states[i][0] for i in (2, 16, 29)], 1)
     torch.testing.assert_close(features[:, : 3 * 960], taps, atol=2e-2, rtol=1e-3)
+    fastest, _ = forward(checkpoint, "cpu", tokens)
+    theirs = reference(checkpoint, tokens, torch.bfloat16).logits[0]
+    errors = [(found - expected.logits[0]).abs().max() for found in (fastest, theirs)]
+    assert errors[0] < min(errors[1], 1)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +122,7 @@ def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny, tmp_path)
 def test_without_kernels_torch_serves_with_a_warning(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "serving.ops.cpu", None)
     monkeypatch.delattr("serving.ops.cpu", raising=False)
-    assert select_backend("auto", 2, 64).name == "torch"
+    assert select_backend(EngineConfig("cpu"), 64).name == "torch"
     assert "were not built" in caplog.text
     with pytest.raises(UserError, match="were not built"):
-        select_backend("avx2", 2, 64)
+        select_backend(EngineConfig("avx2"), 64)

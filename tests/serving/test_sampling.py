@@ -8,6 +8,7 @@ from serving.drafters.source import Opinion, Source
 from serving.engine.messages import Sampling
 from serving.engine.noise import gumbel, gumbels, noise_key
 from serving.engine.sampler import logprobs, sample
+from serving.engine.verifier import verify
 from tests.engines import Bench, ask
 
 PROMPT, TEMPERATURE, TOP_K, DRAWS = [5, 17, 30], 1.3, 3, 4000
@@ -48,7 +49,7 @@ def truth(tiny):
 
 
 def p_value(tiny, truth):
-    bench = Bench(tiny)
+    bench = Bench(tiny, backend="portable")  # float32, or a near tie could change the top k
     bench.use(Stubborn(max(truth, key=truth.get)[1:3]))
     requests = [ask(PROMPT, 4, temperature=TEMPERATURE, top_k=TOP_K, seed=s) for s in range(DRAWS)]
     replies, counts = bench.counted(*requests)
@@ -64,16 +65,11 @@ def test_speculative_sampling_follows_the_target(tiny, truth):
 
 
 def test_that_test_fails_on_a_verifier_that_favours_drafts(tiny, truth, monkeypatch):
-    def lenient(tree, logits):
-        path = [0]
-        while True:
-            scores = logits[path[-1]].copy()
+    def lenient(tree, readout):
+        for row, scores in enumerate(readout.logits):
             for token in scores.argsort()[-TOP_K:]:
-                scores[token] += 0.7 * (tree.child_row(path[-1], token) is not None)
-            row = tree.child_row(path[-1], tree.job.extend(scores))
-            if row is None or tree.job.finish:
-                return path
-            path.append(row)
+                scores[token] += 0.7 * (tree.child_row(row, token) is not None)
+        return verify(tree, readout)
 
     monkeypatch.setattr("serving.engine.engine.verify", lenient)
     assert p_value(tiny, truth) < 1e-6
@@ -98,6 +94,16 @@ def test_truncation_and_temperature(option, weights):
     assert not counts[weights == 0].any()
     expected = weights[weights > 0] / weights.sum() * 6000
     assert stats.chisquare(counts[weights > 0], expected).pvalue > 0.001
+
+
+@pytest.mark.parametrize("temperature", [0.3, 1, 2])
+def test_skipping_hopeless_tokens_changes_no_draw(temperature):
+    logits = np.full(20_000, -10.5 * temperature, np.float32)  # together, a third of the chance
+    logits[7] = 0
+    drawn = [sample(logits, Sampling(temperature=temperature, seed=s), [], 0) for s in range(200)]
+    noise = (gumbels(noise_key(seed, 0), np.arange(len(logits))) for seed in range(200))
+    assert drawn == [(logits / np.float64(temperature) + row).argmax() for row in noise]
+    assert 40 < len(set(drawn)) < 120
 
 
 def test_ties_go_to_the_lowest_id():

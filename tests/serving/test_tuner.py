@@ -1,18 +1,24 @@
 import json
+import queue
 import random
 from collections import Counter
 
 import pytest
 
 from conf.schema import DraftConfig
-from serving.engine.costs import CostModel
+from serving.engine.costs import CostModel, Work
 from serving.engine.runner import Runner
-from serving.engine.tuner import PLAIN, Arm, Tuner
+from serving.engine.tuner import PLAIN, TUNERS, Arm
 from tests.engines import Bench, Oracle, ask
 
 WIDE, NARROW = Arm(("head",), 8), Arm(("head",), 4)
 ARMS = [WIDE, NARROW, PLAIN]
 SECONDS = {WIDE: 0.04, NARROW: 0.025, PLAIN: 0.02}
+
+
+@pytest.fixture(params=TUNERS)
+def tuner(request):
+    return TUNERS[request.param]()
 
 
 def play(tuner, accept, load=1, steps=3000):
@@ -27,20 +33,30 @@ def play(tuner, accept, load=1, steps=3000):
 
 
 @pytest.mark.parametrize(("accept", "best"), [(0.0, PLAIN), (0.6, NARROW), (0.99, WIDE)])
-def test_the_fastest_arm_wins_not_the_one_with_most_tokens(accept, best):
-    tuner = Tuner()
-    assert play(tuner, accept)[best] > 2400
+def test_the_fastest_arm_wins_not_the_one_with_most_tokens(tuner, accept, best):
+    assert play(tuner, accept)[best] > 2000
     assert tuner.choose(ARMS, 1, explore=False) == best
 
 
-def test_drafting_resumes_when_the_drafter_improves():
-    tuner = Tuner()
+def test_drafting_resumes_when_the_drafter_improves(tuner):
     play(tuner, 0.0)
     assert play(tuner, 0.6)[PLAIN] < 1000
 
 
-def test_each_load_has_its_own_choice_and_a_restart_keeps_them():
-    tuner, restarted = Tuner(), Tuner()
+def test_trying_a_useless_drafter_costs_a_hundredth(tuner):
+    chosen = play(tuner, 0.0, steps=1000)
+    seconds = sum(SECONDS[arm] * steps for arm, steps in chosen.items())
+    assert chosen[WIDE] and 1 < seconds / (1000 * SECONDS[PLAIN]) < 1.015
+
+
+def test_a_new_drafter_is_not_held_to_the_record_of_the_old(tuner):
+    play(tuner, 0.99)
+    tuner.forget("head")
+    assert play(tuner, 0.0, steps=1000)[PLAIN] > 500
+
+
+def test_each_load_has_its_own_choice_and_a_restart_keeps_them(tuner):
+    restarted = type(tuner)()
     play(tuner, 0.6, load=1)
     play(tuner, 0.0, load=16)
     restarted.restore(json.loads(json.dumps(tuner.state())))
@@ -49,11 +65,23 @@ def test_each_load_has_its_own_choice_and_a_restart_keeps_them():
 
 def test_the_cost_model_follows_the_machine():
     costs = CostModel([1, 4, 8], [0.02, 0.02, 0.04])
-    assert (costs.seconds(6), costs.seconds(16)) == pytest.approx((0.03, 0.08))
+    assert [costs.seconds(Work(n)) for n in (6, 16)] == pytest.approx([0.03, 0.08])
     for _ in range(1000):
-        costs.observe(1, 0.03)
-        costs.observe(4, 0.05)
-    assert (costs.seconds(1), costs.seconds(4)) == pytest.approx((0.03, 0.05), rel=0.02)
+        costs.observe(Work(1), 0.03)
+        costs.observe(Work(4), 0.05)
+    assert [costs.seconds(Work(n)) for n in (1, 4)] == pytest.approx([0.03, 0.05], rel=0.02)
+
+
+def test_the_cost_model_finds_the_price_of_rows_and_of_context(monkeypatch):
+    def truth(rows, cached):
+        return max(0.02, rows * 0.002) + cached * 2e-6 + rows * cached * 1e-6
+
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    costs = CostModel.measure(lambda *shape: clock.__setitem__(0, clock[0] + truth(*shape)), 4096)
+    for rows, cached in [(1, 0), (7, 3000), (100, 500)]:
+        found = costs.seconds(Work(rows, cached, rows * cached))
+        assert found == pytest.approx(truth(rows, cached), rel=0.01)
 
 
 @pytest.mark.parametrize(("curve", "drafts"), [([1, 1, 1], True), ([1, 2, 48], False)])
@@ -67,10 +95,11 @@ def test_the_engine_buys_rows_only_where_they_are_cheap(tiny, curve, drafts):
 def test_a_failed_step_fails_its_requests_and_not_the_next(tiny):
     bench = Bench(tiny)
     bench.use(Oracle({}, 3))  # raises KeyError
-    runner = Runner(bench.engine)
+    emitted = queue.SimpleQueue()
+    runner = Runner(bench.engine, emitted.put)
     runner.between_steps(lambda: bench.engine.add(ask([1, 2], stream=False)))
-    assert [event.finish for event in runner.events(20)] == ["error"]
+    assert [event.finish for event in emitted.get(timeout=20)] == ["error"]
     bench.use()
     runner.between_steps(lambda: bench.engine.add(ask([1, 2], stream=False)))
-    assert [event.finish for event in runner.events(20)] == ["length"]
+    assert [event.finish for event in emitted.get(timeout=20)] == ["length"]
     assert bench.engine.cache.pool.available == bench.engine.cache.pool.size

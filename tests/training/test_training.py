@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from conf.schema import DraftConfig, GateConfig
-from serving.drafters import head as head_source
+from serving.drafters import head_tree
 from serving.drafters.source import Opinion
 from serving.ops.quantise import round_trip
 from tests.engines import Bench, ask, drafter_of, random_head
@@ -76,7 +76,8 @@ def test_the_gate_promotes_only_a_clear_winner(tiny, trained):
 def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
     """Wherever a served draft lies on the final text, training computes the same logits."""
     served = {}
-    bench, request = Bench(tiny, draft=HEAD_ONLY), ask([9, 8, 7, 6] * 6, 20, learn=True)
+    bench = Bench(tiny, draft=HEAD_ONLY, backend="portable")  # float32 activations
+    request = ask([9, 8, 7, 6] * 6, 20, learn=True)
     text = request.prompt + bench.plain(request).tokens
 
     def steer(node, logits, ids):
@@ -85,10 +86,10 @@ def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
         right = text[node.next_position]
         return Opinion({right: 0.7, right ^ 1: 0.29})
 
-    monkeypatch.setattr(head_source, "_opinion", steer)
+    monkeypatch.setattr(head_tree, "_opinion", steer)
     weights = random_head(tiny)
     bench.swap(drafter_of(tiny, weights))
-    monkeypatch.setattr(head_source, "WORTH_A_PASS", 0)
+    monkeypatch.setattr(head_tree, "WORTH_A_PASS", 0)
     bench.run(request)
     (example,) = replay_of(bench, 1)[0].held_out_examples()
     as_served = {name: round_trip(t) if t.ndim == 2 else t for name, t in weights.items()}

@@ -17,6 +17,8 @@ INLINE int input_bytes(int format) { return PANEL * (format == F32 ? 4 : format 
 /* An int8 block starts with its outputs' scales, in bfloat16. */
 INLINE int block_bytes(int format) { return BLOCK * input_bytes(format) + (format == INT8) * PANEL * 2; }
 
+INLINE int in_pairs(int format) { return format == BF16_PAIRS || format == INT8; }
+
 INLINE int tile_start(const Slab *slab, int tile) { return slab->rows * tile / slab->tiles; }
 
 INLINE void unpack(const char *from, int format, vec *low, vec *high) {
@@ -48,6 +50,9 @@ static void pack_tile(const void *job, int tile) {
             }
             for (; i < n; i++) to[i] = op->norm ? x[k + i] * scale * op->norm[k + i] : x[k + i];
             for (; i < BLOCK; i++) to[i] = 0;
+#if PAIRS
+            if (in_pairs(op->format)) store(to, round_to_pairs(load(to), load(to + LANES)));
+#endif
         }
     }
 }
@@ -87,6 +92,28 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
         if (format == INT8) unpack(w, BF16, &low_scale, &high_scale), w += PANEL * 2;
         uintptr_t wanted = ahead + (size_t)b * stride;
         int step = ceil_div(stride, BLOCK);
+#if PAIRS
+        if (in_pairs(format)) {
+            _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK / 2; k++, w += 2 * input_bytes(format)) {
+                vec w_low, w_high, next_low, next_high;
+                __builtin_prefetch((const void *)(wanted + 2 * k * step));
+                if (format == INT8) {
+                    unpack(w, INT8, &w_low, &w_high), unpack(w + PANEL, INT8, &next_low, &next_high);
+                    w_low = pair_up(w_low * low_scale, next_low * low_scale);
+                    w_high = pair_up(w_high * high_scale, next_high * high_scale);
+                } else {
+                    __builtin_prefetch((const void *)(wanted + (2 * k + 1) * step));
+                    w_low = load(w), w_high = load(w + sizeof(vec));
+                }
+                UNROLL for (int r = 0; r < rows; r++) {
+                    vec inputs = splat_bits(x + r * BLOCK + k);
+                    low[r] = madd_pairs(inputs, w_low, low[r]);
+                    high[r] = madd_pairs(inputs, w_high, high[r]);
+                }
+            }
+            continue;
+        }
+#endif
         _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
             vec w_low, w_high;
             __builtin_prefetch((const void *)(wanted + k * step));
@@ -132,6 +159,9 @@ static void panel_task(const void *job, int panel) {
         case F16: multiply_panel(slab, panel, F16); break;
         case F32: multiply_panel(slab, panel, F32); break;
         case INT8: multiply_panel(slab, panel, INT8); break;
+#if PAIRS
+        case BF16_PAIRS: multiply_panel(slab, panel, BF16_PAIRS); break;
+#endif
     }
 }
 

@@ -6,7 +6,7 @@
 #include "ops.h"
 #include "pool.h"
 
-static const Kernels *usable[3]; /* the fastest first */
+static const Kernels *usable[4]; /* the fastest first */
 static int usable_count;
 
 static int address(PyObject *number, void *pointer) {
@@ -104,6 +104,13 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     usable_count = 0;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f")) usable[usable_count++] = &avx512_kernels;
+#if HAS_BF16_DOT
+    if (__builtin_cpu_supports("avx512bf16")) {
+        usable[usable_count++] = &avx512bf16_kernels;
+        /* First only where it is known to be the faster. */
+        if (__builtin_cpu_is("amd")) usable[0] = &avx512bf16_kernels, usable[1] = &avx512_kernels;
+    }
+#endif
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[usable_count++] = &avx2_kernels;
 #endif
     usable[usable_count++] = &portable_kernels;

@@ -4,11 +4,17 @@
 
 enum { PAGE = 16 };  /* cache slots in a page */
 enum { BLOCK = 32 }; /* inputs are padded to, and int8 scales shared by, this many */
-enum Format { BF16, F16, F32, INT8 };
+enum Format { BF16, F16, F32, INT8, BF16_PAIRS };
+
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_BF16_DOT 1
+#endif
 
 /* out = residual + act(rmsnorm(x) @ weights.T + bias); norm, bias and residual may be NULL.
  * Weights are panels of 2 * lanes outputs: [panel][input][2 * lanes]. A gated panel holds
- * `lanes` gate outputs and their up outputs, and gives silu(gate) * up. */
+ * `lanes` gate outputs and their up outputs, and gives silu(gate) * up.
+ * BF16_PAIRS is [panel][input / 2][2 * lanes][2], and rounds the inputs to bfloat16 too.
+ * The instruction set that has it also multiplies INT8 in bfloat16. */
 typedef struct {
     const char *weights;
     const float *bias, *x, *norm, *residual;
@@ -43,4 +49,4 @@ typedef struct {
     void (*attention)(const Attention *);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels;

@@ -1,0 +1,46 @@
+"""Carries the engine's events to the HTTP process over a Unix socket.
+
+A Ray call for every step wakes several threads in both processes, on cores that the kernels need.
+"""
+
+import asyncio
+import contextlib
+import pickle
+import socket
+import struct
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+
+from serving.engine.messages import Event
+
+LENGTH = struct.Struct("<I")
+
+
+@contextlib.contextmanager
+def listen() -> Iterator[socket.socket]:
+    """In a folder that only this user can enter, since what arrives is unpickled."""
+    with (
+        tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as private,
+        socket.create_server(f"{private}/events", family=socket.AF_UNIX) as listener,
+    ):
+        yield listener
+
+
+class Sender:
+    def __init__(self, path: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(path)
+
+    def __call__(self, events: list[Event]) -> None:
+        message = pickle.dumps(events)
+        self._socket.sendall(LENGTH.pack(len(message)) + message)
+
+
+async def receive(connection: socket.socket) -> AsyncIterator[Event]:
+    """Ends when the sender's process does."""
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+            for event in pickle.loads(await reader.readexactly(length)):
+                yield event

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs the CUDA back end's tests, then the engine's benchmark, which takes any arguments.
+# Needs a Python with torch, triton and transformers, and nothing else: not even draftloop.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+"$python" -m unittest --verbose tests.serving.test_cuda
+"$python" -m tests.benchmarks.engine "$@"

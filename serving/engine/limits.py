@@ -1,0 +1,47 @@
+"""The sizes of the cache and of a pass: as configured, or else as suits the back end."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from conf.errors import UserError
+from conf.schema import EngineConfig
+from serving.models.target import Target
+from serving.ops.base import PAGE
+
+WORKSPACE_BYTES = 3 << 29  # on a GPU, for activations, logits, graphs and the head's weights
+
+
+@dataclass(frozen=True)
+class Limits:
+    cache_tokens: int
+    max_requests: int
+    max_batch_tokens: int
+    prefill_chunk: int
+
+
+def limits_for(target: Target, config: EngineConfig) -> Limits:
+    limits = Limits(8192, 16, 192, 48)
+    if (device := target.backend.device).type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        room = min(free, int(total * config.memory_share) - torch.cuda.memory_reserved(device))
+        limits = Limits(cache_that_fits(target, config, room), 64, 1024, 256)
+    return replace(limits, **{key: n for key in vars(limits) if (n := getattr(config, key))})
+
+
+def bytes_per_token(target: Target) -> int:
+    """Keys and values for the target's layers and the head's one, and features in bfloat16."""
+    spec = target.spec
+    kv = (spec.layers + 1) * 2 * spec.kv_heads * spec.head_dim * target.backend.dtype.itemsize
+    return kv + 4 * spec.width * 2
+
+
+def cache_that_fits(target: Target, config: EngineConfig, room: int) -> int:
+    tokens = max(room - WORKSPACE_BYTES, 0) // bytes_per_token(target) // PAGE * PAGE
+    if tokens < (needed := config.cache_tokens or 8 * PAGE):
+        raise UserError(
+            f"beside the weights, engine.memory_share={config.memory_share} of the GPU has room for"
+            f" a cache of {tokens} tokens, not {needed}; raise it, or use weights=int8"
+        )
+    return tokens

@@ -1,0 +1,75 @@
+"""Paged keys and values on the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from serving.ops.base import PAGE, AttentionLayer, KeyValueCache, Segment
+from serving.ops.cuda.attention import attend_kernel, join_kernel, store_kernel
+from serving.ops.cuda.graphs import Graphs
+from serving.ops.cuda.plan import SPLIT, Plan, make_plan
+from serving.ops.cuda.transfer import send
+
+BLOCK = 64  # positions read at a time
+QUERIES = 64  # (row, head) pairs that share a block
+JOINED_HEADS = 4
+
+
+class CudaCache(KeyValueCache):
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, layers: Sequence[AttentionLayer], pages: int
+    ) -> None:
+        self._layers, spec = layers, layers[0]
+        sharing = spec.heads // spec.kv_heads
+        self._queries = max(QUERIES, next_power_of_2(sharing))
+        self._tile_rows = self._queries // sharing
+        self._dim = max(next_power_of_2(spec.head_dim), 16)
+        shape = (pages * PAGE, spec.kv_heads, spec.head_dim)
+        self._kv = torch.zeros((len(layers), 2, *shape), dtype=dtype, device=device)
+        self.graphs: Graphs | None = None
+
+    def plan(self, segments: Sequence[Segment]) -> Plan:
+        plan = make_plan(segments, self._tile_rows)
+        return replace(plan, numbers=send(plan.numbers, self._kv.device))
+
+    def run(self, layers: Callable[[Tensor, Plan], Tensor], x: Tensor, plan: Plan) -> Tensor:
+        self.graphs = self.graphs or Graphs(layers, x)
+        return self.graphs.run(x, plan)
+
+    def store(self, layer: int, qkv: Tensor, plan: Plan) -> None:
+        self._store(layer, qkv, plan)
+
+    def attend(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
+        spec, rows, splits = self._layers[layer], len(qkv), plan.shape.splits
+        heads, dim = spec.heads, spec.head_dim
+        queries = self._store(layer, qkv, plan)
+        sums, stats = (qkv.new_empty((rows, heads, splits, n)) for n in (dim, 2))
+        attend_kernel[(plan.shape.tiles, spec.kv_heads, splits)](
+            *(queries, *self._kv[layer], sums, stats, plan.rows, plan.tiles, plan.lists),
+            *(heads, spec.kv_heads, dim, spec.window, PAGE, SPLIT, BLOCK, self._queries, self._dim),
+            num_stages=2,
+        )
+        out = qkv.new_empty((rows, heads * dim))
+        join_kernel[(rows, cdiv(heads, JOINED_HEADS))](
+            sums, stats, out, plan.rows, splits, heads, dim, SPLIT, JOINED_HEADS, self._dim
+        )
+        return out
+
+    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
+        source, target = send(torch.tensor(pairs).T.contiguous(), self._kv.device)
+        self._kv.index_copy_(2, target, self._kv.index_select(2, source))
+
+    def _store(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
+        spec = self._layers[layer]
+        queries = self._kv.new_empty((len(qkv), spec.heads, spec.head_dim))
+        norms = [norm.weight if norm else None for norm in (spec.q_norm, spec.k_norm)]
+        store_kernel[(len(qkv),)](
+            *(qkv, queries, *self._kv[layer], spec.rotary, *norms, plan.rows, plan.lists),
+            spec.q_norm.eps if spec.q_norm else 0.0,
+            *(spec.heads, spec.kv_heads, spec.head_dim, PAGE),
+            *(next_power_of_2(spec.heads), self._dim),
+        )
+        return queries

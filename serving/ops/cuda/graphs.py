@@ -1,0 +1,51 @@
+"""Records a pass once for each shape, as launching its kernels takes longer than running them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from serving.ops.cuda.plan import Plan, Shape
+
+MOST_ROWS = 512  # a larger pass is slow enough to hide its launches
+MOST_NUMBERS = 1 << 20
+
+
+class Graphs:
+    """All graphs share their inputs, their output and their scratch memory."""
+
+    def __init__(self, layers: Callable[[Tensor, Plan], Tensor], like: Tensor) -> None:
+        self._layers = layers
+        self._x = like.new_zeros((MOST_ROWS, like.shape[1]))
+        self._numbers = like.new_zeros(MOST_NUMBERS, dtype=torch.int32)
+        self._out = like.new_empty(0)
+        self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
+        self.recorded: dict[Shape, Callable[[], object]] = {}
+
+    def run(self, x: Tensor, plan: Plan) -> Tensor:
+        shape = plan.shape
+        if shape.rows > MOST_ROWS or len(plan.numbers) > MOST_NUMBERS:
+            return self._layers(x, plan)
+        self._x[: len(x)].copy_(x)
+        self._numbers[: len(plan.numbers)].copy_(plan.numbers)
+        if shape in self.recorded:
+            self.recorded[shape]()
+        else:
+            self._run(shape)  # for real, which also compiles what the recording will launch
+            self.recorded[shape] = self._record(lambda: self._run(shape))
+        return self._out[: len(x)]
+
+    def _run(self, shape: Shape) -> None:
+        out = self._layers(self._x[: shape.rows], Plan(shape, self._numbers))
+        if not len(self._out):
+            self._out = out.new_empty((MOST_ROWS, out.shape[1]))
+        self._out[: shape.rows].copy_(out)
+
+    def _record(self, work: Callable[[], None]) -> Callable[[], object]:
+        if self._pool is None:  # CPU tensors: the same buffers and padding, with nothing to record
+            return work
+        graph = torch.cuda.CUDAGraph()
+        # Other threads use the device meanwhile, to fetch features or to prepare a head.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
