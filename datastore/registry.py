@@ -64,6 +64,9 @@ class Registry:
             run, [Metric(key, value, now, step) for key, value in metrics.items()]
         )
 
+    def attach(self, run: str, file: Path) -> None:
+        self._client.log_artifact(run, str(file))
+
     def end_run(self, run: str) -> None:
         self._client.set_terminated(run)
 

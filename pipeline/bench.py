@@ -4,17 +4,21 @@ from dataclasses import replace
 
 from conf.schema import Config
 from pipeline.report import report_path
+from pipeline.schedule import requests_needed
 from pipeline.traffic import Traffic
 
 LESSONS = 300
 
 
 def run(config: Config) -> None:
-    exam = Traffic("eval", config.eval, config.eval_limit)
+    config = replace(
+        config, clients=config.clients or (1, 4, 16), temperature=config.temperature or (0, 0.7)
+    )
+    exam = Traffic("eval", config.eval, requests_needed(config))
     # With a home that has already learned, there may be nothing more to learn.
     lessons = (
         Traffic("learn", config.learn, config.limit or LESSONS)
-        if config.learn or not config.home
+        if config.learn or config.warm_peers or not config.home
         else None
     )
     out = report_path(config.out or "report.json", [t.path for t in (exam, lessons) if t])

@@ -1,10 +1,9 @@
-"""Teaches one server, leaves another cold, and times them request by request."""
+"""Teaches one server, leaves another cold, and times them beside any peers."""
 
 import asyncio
+import json
 import logging
-import random
 import tempfile
-from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -14,62 +13,87 @@ from typing import Any
 from actors.cluster import ray_cluster
 from conf.errors import UserError
 from conf.schema import Config, MlflowConfig, RedisConfig
-from pipeline import stack
-from pipeline.client import RefusedError, connect
-from pipeline.config import redact
-from pipeline.contestants import Contestant, Ours, Peer, Run, Transformers
+from datastore.files import read_document, write_document
+from pipeline import stack, transformers_peer
+from pipeline.client import connect
+from pipeline.config import describe
+from pipeline.contest import interleave
+from pipeline.contestants import Contestant, Ours, Peer
 from pipeline.figures import summarise
-from pipeline.progress import Bar
-from pipeline.report import publish
-from pipeline.teaching import describe_learning, teach
-from pipeline.traffic import Logged, Traffic
+from pipeline.report import check_texts, publish, record
+from pipeline.schedule import cells
+from pipeline.teaching import describe_learning, teach, with_temperatures
+from pipeline.traffic import Logged, Skip, Traffic
+from serving.api.errors import ApiError
+from serving.api.schemas import Chat, Completion, parse
+from serving.api.translate import ServedModel, translate
 from serving.ops.select import usable_cores
 
 log = logging.getLogger(__name__)
 
-Skip = Callable[[str, object], None]
+Lessons = Traffic | list[Logged]
 WARM_UP = Logged("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
+UNFINISHED_FORMAT = 1
 
 
 def benchmark(
     config: Config,
-    lessons: Traffic | list[Logged],
+    lessons: Lessons,
     exam: list[Logged],
     skip_lesson: Skip,
     skip_exam: Skip,
 ) -> None:
     exam = _unseen(exam, lessons, skip_exam)
-    asyncio.run(_check_peers(config))
+    urls = [name for name in config.peers if name.startswith(("http://", "https://"))]
+    local = [name for name in dict.fromkeys(config.peers) if name not in urls]
+    urls = list(dict.fromkeys([*urls, *config.warm_peers]))
+    asyncio.run(_check_urls(urls))  # all this before the minutes of learning, not after them
     model = stack.open_model(config)
-    cold_config = replace(
-        config,
-        redis=RedisConfig(),
-        mlflow=MlflowConfig(),
-        train=replace(config.train, enabled=False),
-    )
+    for name in local:
+        transformers_peer.assistant_folder(name, model)
+    untrained = replace(config.train, enabled=False)
+    cold_config = replace(config, redis=RedisConfig(), mlflow=MlflowConfig(), train=untrained)
 
     async def contest(site: stack.Site, cold_site: stack.Site) -> dict[str, Any]:
+        unfinished, command = site.home.path / "bench.json", describe(config)
+        done = read_document(unfinished, UNFINISHED_FORMAT) or {}
         async with AsyncExitStack() as open_:
-            learned = await open_.enter_async_context(stack.start_server(config, model, site))
-            if lessons:
-                await teach(learned, lessons, len(lessons), config, skip_lesson)
+            enter = open_.enter_async_context
+            learned = await enter(stack.start_server(config, model, site))
+            servable = _servable(exam, learned.model, skip_exam)
+            if done.get("command") == command:
+                log.info("Resuming: the learning and %d tables are done", len(done["cells"]))
+            else:
+                if lessons:
+                    await teach(learned, lessons, len(lessons), config, skip_lesson)
+                done = {"command": command, "status": await learned.team.status(), "cells": []}
+                write_document(unfinished, UNFINISHED_FORMAT, done)
             await learned.team.stop_trainer()  # nothing learns while the clock runs
-            cold = await open_.enter_async_context(
-                stack.start_server(cold_config, model, cold_site)
-            )
+            cold = await enter(stack.start_server(cold_config, model, cold_site))
             await cold.team.stop_trainer()
-            to_learned, to_cold = [
-                await open_.enter_async_context(connect(server.url)) for server in (learned, cold)
-            ]
+            to_learned, to_cold = [await enter(connect(server.url)) for server in (learned, cold)]
             contestants: list[Contestant] = [
                 Ours("plain", learned, to_learned, speculation=False),
                 Ours("plain again", cold, to_cold, speculation=False),
                 Ours("cold", cold, to_cold, speculation=True),
                 Ours("learned", learned, to_learned, speculation=True),
+                *transformers_peer.load(local, model, config.engine.threads),
             ]
-            contestants += [await _peer(name, model, config, open_) for name in config.peers]
-            runs = await _interleave(contestants, exam, config.temperature, skip_exam)
-            return {"contestants": summarise(runs), "status": await learned.team.status()}
+            for url in urls:
+                contestants.append(peer := Peer(url, await enter(connect(url))))
+                await peer.introduce()
+                if url in config.warm_peers:
+                    await peer.warm(with_temperatures(lessons, config), len(lessons), skip_lesson)
+            for contestant in contestants:
+                await contestant.run(WARM_UP)
+            for cell in list(cells(config, servable))[len(done["cells"]) :]:
+                figures = summarise(await interleave(contestants, cell, skip_exam))
+                about = {key: getattr(cell, key) for key in ("clients", "temperature", "repeats")}
+                done["cells"].append(about | {"contestants": figures})
+                write_document(unfinished, UNFINISHED_FORMAT, done)
+            traces = (await learned.team.status())["traces"]  # shows that timing added none
+        unfinished.unlink()
+        return {"cells": done["cells"], "status": done["status"] | {"traces": traces}}
 
     with ExitStack() as open_:
         scratch = Path(open_.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-bench-")))
@@ -83,16 +107,20 @@ def benchmark(
         "draftloop": version("draftloop"),
         "model": config.model,
         "weights": config.weights,
+        "backend": results["status"]["engine"]["backend"],
         "threads": config.engine.threads or usable_cores(),
-        "temperature": config.temperature,
         "learned_requests": len(lessons),
-        "draft": asdict(config.draft),
-        "train": asdict(config.train),
+        **{f"draft.{key}": value for key, value in asdict(config.draft).items()},
+        **{f"train.{key}": value for key, value in asdict(config.train).items()},
     }
-    publish({"settings": settings, **results}, Path(str(config.out)))
+    report, out = {"settings": settings, **results}, Path(str(config.out))
+    publish(report, out)
+    folder = path if config.home else out.parent / "draftloop-runs"
+    record(report, out, config.mlflow.uri, folder, model.checkpoint.fingerprint)
+    check_texts(report)
 
 
-def _unseen(exam: list[Logged], lessons: Traffic | list[Logged], skip: Skip) -> list[Logged]:
+def _unseen(exam: list[Logged], lessons: Lessons, skip: Skip) -> list[Logged]:
     def question(request: Logged) -> str:
         return repr(request.body.get("messages") or request.body["prompt"])
 
@@ -106,48 +134,23 @@ def _unseen(exam: list[Logged], lessons: Traffic | list[Logged], skip: Skip) -> 
     return [request for request in exam if question(request) not in seen]
 
 
-async def _check_peers(config: Config) -> None:
-    """Before the minutes of learning, not after them."""
-    for name in config.peers:
-        if name != "transformers":
-            if not name.startswith(("http://", "https://")):
-                raise UserError(f"a peer is a URL or 'transformers', not {redact(name)!r}")
-            async with connect(name) as client:
-                await Peer(name, client).introduce()
-
-
-async def _peer(name: str, model: stack.Model, config: Config, open_: AsyncExitStack) -> Contestant:
-    if name == "transformers":
-        return Transformers(model, config.engine.threads)
-    peer = Peer(redact(name), await open_.enter_async_context(connect(name)))
-    await peer.introduce()
-    return peer
-
-
-async def _interleave(
-    contestants: list[Contestant], exam: list[Logged], temperature: float, skip: Skip
-) -> dict[str, list[Run]]:
-    """Machines drift within minutes, so each request goes to everyone, in a new order each time."""
-    runs: dict[str, list[Run]] = {contestant.name: [] for contestant in contestants}
-    for contestant in contestants:
-        await contestant.run(WARM_UP)
-    chance = random.Random(0)
-    with Bar("Timing unseen requests", len(exam)) as bar:
-        for seed, logged in enumerate(exam):
-            request = replace(
-                logged, body={"temperature": temperature, "seed": seed, **logged.body}
+def _servable(exam: list[Logged], model: ServedModel, skip: Skip) -> list[Logged]:
+    kept = []
+    for request in exam:
+        body = json.dumps(request.body).encode()
+        try:
+            translate(
+                parse(Chat, body) if "messages" in request.body else parse(Completion, body), model
             )
-            try:
-                # Ours would refuse a bad request first, and say why.
-                await contestants[0].run(replace(request, body=request.body | {"max_tokens": 1}))
-                order = chance.sample(contestants, len(contestants))
-                results = {contestant.name: await contestant.run(request) for contestant in order}
-            except RefusedError as reason:
-                skip(request.where, reason)
-            else:
-                for name, result in results.items():
-                    runs[name].append(result)
-            bar.advance()
-    if any(sum(timed.tokens > 1 for timed, _ in results) < 2 for results in runs.values()):
-        raise UserError("fewer than two eval requests got a reply long enough to time")
-    return runs
+            kept.append(request)
+        except ApiError as reason:
+            skip(request.where, reason)
+    if len(kept) < 2:
+        raise UserError("eval needs at least two requests that the server accepts")
+    return kept
+
+
+async def _check_urls(urls: list[str]) -> None:
+    for url in urls:
+        async with connect(url) as client:
+            await Peer(url, client).introduce()

@@ -21,11 +21,22 @@ class Timed:
     tokens: int
     first_token_seconds: float
     decode_seconds: float  # from the first token to the last
+    decoded: int  # the tokens that came in that time
 
 
 def connect(url: str) -> httpx.AsyncClient:
-    root = url.rstrip("/").removesuffix("/v1")
-    return httpx.AsyncClient(base_url=root, timeout=httpx.Timeout(None, connect=5), trust_env=False)
+    try:
+        root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+    except httpx.InvalidURL as error:
+        raise UserError(redact(f"{url} is not a URL: {error}")) from None
+    return httpx.AsyncClient(
+        base_url=root,
+        headers={"content-type": "application/json"},
+        timeout=httpx.Timeout(None, connect=5),
+        # A connection that idles while others are timed may be closed just as it is reused.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=False,
+    )
 
 
 def _check(response: httpx.Response) -> None:
@@ -45,9 +56,8 @@ async def send(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> N
 
 async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> Timed:
     content = json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}})
-    headers = {"content-type": "application/json"}
     pieces, arrivals, tokens, start = [], [], 0, time.perf_counter()
-    async with client.stream("POST", route, content=content, headers=headers) as response:
+    async with client.stream("POST", route, content=content) as response:
         if response.is_error:
             await response.aread()
             _check(response)
@@ -65,4 +75,7 @@ async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) ->
                     arrivals.append(now)
     if not tokens or not arrivals:
         raise UserError(redact(f"{response.url} streamed no tokens, or no count of them"))
-    return Timed("".join(pieces), tokens, arrivals[0] - start, arrivals[-1] - arrivals[0])
+    first, last = arrivals[0], arrivals[-1]
+    return Timed(
+        "".join(pieces), tokens, first - start, last - first, (tokens - 1) * (last > first)
+    )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from conf.schema import Config
 from pipeline.report import report_path
+from pipeline.schedule import requests_needed
 from pipeline.workload import demo_workload
 
 log = logging.getLogger(__name__)
@@ -14,7 +15,8 @@ LESSONS = 128
 
 def run(config: Config) -> None:
     out = report_path(config.out or "draftloop-demo.json", [])
-    lessons, exam = demo_workload(config.limit or LESSONS, config.eval_limit)
+    config = replace(config, clients=config.clients or (1,), temperature=config.temperature or (0,))
+    lessons, exam = demo_workload(config.limit or LESSONS, requests_needed(config))
     log.info("Learning from %d requests, then timing %d new ones", len(lessons), len(exam))
     from pipeline.benchmark import benchmark  # seconds of imports, after the quick checks
 

@@ -1,7 +1,9 @@
-"""A benchmark's results as a table, a JSON file and a plot."""
+"""A benchmark's results as a table, a JSON file, a plot and an MLflow run."""
 
 import json
+import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,24 @@ from rich.text import Text
 
 from conf.errors import UserError
 from datastore.files import write_atomically
+from datastore.registry import Registry
+from pipeline.config import redact
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
+HEADINGS = (
+    *(
+        "tokens\na pass",
+        "rows\na pass",
+        "decode\ntokens/s",
+        "decode\nx plain",
+        "throughput\nx plain",
+    ),
+    *("first token\nseconds", "end to end\nseconds", "peak\nGB", "same\ntext"),
+)
+COUNTS = ("tokens_per_pass", "rows_per_pass")
+SPREADS = ("speed_up", "throughput_gain", "first_token_seconds", "total_seconds")
 
 
 def report_path(name: str, inputs: list[Path]) -> Path:
@@ -27,70 +45,88 @@ def report_path(name: str, inputs: list[Path]) -> Path:
 
 
 def publish(report: dict[str, Any], out: Path) -> None:
+    from pipeline.plot import plot  # a second of imports
+
     write_atomically(out, json.dumps({"format": FORMAT, **report}, indent=2).encode())
-    contestants = report["contestants"]
-    Console(width=max(Console().width, 110)).print(_table(contestants))
-    _plot(report, out.with_suffix(".png"))
-    plain = contestants["plain"]
-    print(f"Replies that loop: {plain['looping']} of {plain['requests']}.")
+    console = Console(width=max(Console().width, 110))
+    for cell in report["cells"]:
+        print(f"\n{_title(cell)}")
+        console.print(_table(cell))
+        for name, row in cell["contestants"].items():
+            if not row["ours"]:
+                plain, learned = (_spread(row[f"{ours}_lead"]) for ours in ("plain", "learned"))
+                print(f"Decoding against {name}: plain {plain}, learned {learned}.")
+    print("Medians come with quartiles, and ratios of total speed with 95% intervals.")
+    plot(report, out.with_suffix(".png"))
     print(f"Wrote {out} and {out.with_suffix('.png')}")
-    for name, row in contestants.items():
-        if row["ours"] and row["same_text"] != row["requests"]:
-            raise UserError(f"the text of {name!r} differed from plain decoding's, which is a bug")
-    print(f"The text was identical to plain decoding's in all {plain['requests']} replies.")
 
 
-def _table(contestants: dict[str, dict[str, Any]]) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD)
-    for title in (
-        "tokens/pass",
-        "rows/pass",
-        "tokens/s",
-        "x plain (95%)",
-        "first token",
-        "same text",
-    ):
-        table.add_column(title, justify="right")
-    for name, row in contestants.items():
-        low, high = row["speed_up_interval"]
+def check_texts(report: dict[str, Any]) -> None:
+    for cell in report["cells"]:
+        for name, row in cell["contestants"].items():
+            if row["ours"] and row["same_text"] != row["requests"]:
+                raise UserError(
+                    f"the text of {name!r} differed from plain decoding's, which is a bug"
+                )
+    replies = sum(cell["contestants"]["plain"]["requests"] for cell in report["cells"])
+    print(f"The text was identical to plain decoding's in all {replies} replies.")
+
+
+def record(
+    report: dict[str, Any], out: Path, uri: str | None, home: Path, fingerprint: str
+) -> None:
+    """Metrics are named CONTESTANT/TEMPERATURE/FIGURE, and their step is the number of clients."""
+    try:
+        if not (uri or "").startswith("http"):
+            home.mkdir(exist_ok=True)
+        registry = Registry(uri, home, fingerprint)
+        run = registry.start_run("bench", report["settings"])
+        for cell in report["cells"]:
+            for name, row in cell["contestants"].items():
+                prefix = re.sub(r"\W+", "_", name)[-100:] + f"/{cell['temperature']:g}"
+                metrics = {
+                    f"{prefix}/{key}": next(iter(value.values()))
+                    if isinstance(value, dict)
+                    else value
+                    for key, value in row.items()
+                    if value is not None and key != "ours"
+                }
+                registry.log(run, cell["clients"], metrics)
+        for file in (out, out.with_suffix(".png")):
+            registry.attach(run, file)
+        registry.end_run(run)
+    except Exception as error:  # the report itself is already on disk
+        log.warning("The run could not be logged to MLflow: %s", redact(str(error)))
+    else:
+        print(f"Logged the MLflow run {run} to {redact(uri or str(home / 'mlflow'))}")
+
+
+def _spread(figure: dict[str, float], digits: int = 2, between: str = " ") -> str:
+    middle, low, high = (f"{value:.{digits}f}" for value in figure.values())
+    return f"{middle}{between}({low}-{high})"
+
+
+def _title(cell: dict[str, Any]) -> str:
+    plain = cell["contestants"]["plain"]
+    title = f"{cell['clients']} at a time, temperature {cell['temperature']:g}."
+    title += f" {plain['looping']} of {plain['requests']} replies loop."
+    if cell["repeats"] and not all(row["ours"] for row in cell["contestants"].values()):
+        title += f" The peers had seen {cell['repeats']} of the requests, as eval is too short."
+    return title
+
+
+def _table(cell: dict[str, Any]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, padding=0)
+    table.add_column(overflow="fold")
+    for heading in HEADINGS:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, row in cell["contestants"].items():
         table.add_row(
             Text(name),
-            *(
-                f"{row[key]:.2f}" if row[key] else ""
-                for key in ("tokens_per_pass", "rows_per_pass")
-            ),
-            f"{row['tokens_per_second']:.1f}",
-            f"{row['speed_up']:.2f} ({low:.2f}-{high:.2f})",
-            f"{row['first_token_seconds']:.2f} s",
+            *(f"{row[key]:.2f}" if row[key] else "" for key in COUNTS),
+            _spread(row["tokens_per_second"], 1, "\n"),
+            *(_spread(row[key], 2, "\n") for key in SPREADS),
+            f"{row['peak_bytes'] / 1e9:.2f}" if row["peak_bytes"] else "",
             f"{row['same_text']}/{row['requests']}",
         )
     return table
-
-
-def _plot(report: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    speed, gate = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
-    rows = report["contestants"]
-    bars = speed.barh(
-        [name.replace("$", r"\$") for name in rows],
-        [row["tokens_per_second"] for row in rows.values()],
-        color=["tab:blue" if name == "learned" else "silver" for name in rows],
-    )
-    speed.bar_label(bars, [f"{row['speed_up']:.2f}x" for row in rows.values()], padding=3)
-    speed.invert_yaxis()
-    speed.margins(x=0.15)
-    speed.set(title="Decoding unseen requests", xlabel="tokens per second")
-
-    candidates = report["status"]["trainer"].get("candidates", [])
-    points = [(gated["step"], gated["candidate_tokens_per_pass"]) for gated in candidates]
-    gate.plot(
-        [x for x, _ in points], [y for _, y in points], "o-", color="silver", label="candidate"
-    )
-    won = [point for point, gated in zip(points, candidates, strict=True) if gated["version"]]
-    gate.plot([x for x, _ in won], [y for _, y in won], "o", color="tab:blue", label="promoted")
-    gate.set(title="The head alone, on held-out traces", xlabel="training step")
-    gate.set_ylabel("tokens per pass")
-    gate.legend(loc="lower right")
-    figure.savefig(path, dpi=120)

@@ -1,9 +1,12 @@
 """Plays requests to a server and waits for it to learn from them, showing progress."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
+
+import httpx
 
 from conf.errors import UserError
 from conf.schema import Config
@@ -11,10 +14,11 @@ from pipeline.client import RefusedError, connect, send
 from pipeline.config import redact
 from pipeline.progress import Bar
 from pipeline.stack import Server
-from pipeline.traffic import Logged
+from pipeline.traffic import Logged, Skip
 
 WAVE = 512  # requests between bouts of training, so features are used before they are evicted
-LAST_WAVE = 32
+BATCH = 16
+LAST_WAVES = {16: 32, 4: 16, 1: 24}  # requests for each number of clients
 
 
 async def teach(
@@ -22,54 +26,54 @@ async def teach(
     requests: Iterable[Logged],
     count: int,
     config: Config,
-    skip: Callable[[str, object], None],
+    skip: Skip,
 ) -> dict[str, Any]:
     """Returns the server's status afterwards.
 
-    Most requests go in batches, which is quick. The last go one at a time, after training, so
-    that the tuner and the calibration meet the trained head at a low load.
+    Most requests go in batches, which is quick. The last go after training, so that the tuner
+    and the calibration meet the trained head at each load.
     """
     if error := (await server.team.status())["trainer"]["error"]:
         raise UserError(redact(f"the trainer cannot start: {error}"))
-    remaining, last = iter(requests), min(LAST_WAVE, count // 4)
-    bulk = count - last
-    waves = [
-        (min(WAVE, bulk - start), config.engine.max_requests) for start in range(0, bulk, WAVE)
-    ]
-    served = 0
-    for size, clients in [*waves, (last, 1)]:
-        if size:
-            with Bar(f"Serving {size} requests, {clients} at a time", size) as bar:
-                served += await _play(server, islice(remaining, size), clients, config, skip, bar)
+    remaining, batch = with_temperatures(requests, config), config.engine.max_requests or BATCH
+    scale = min(count / 4 / sum(LAST_WAVES.values()), 1)
+    last = [(int(size * scale), clients) for clients, size in LAST_WAVES.items()]
+    bulk, served = count - sum(size for size, _ in last), 0
+    async with connect(server.url) as client:
+        for waves in [*([(min(WAVE, bulk - at), batch)] for at in range(0, bulk, WAVE)), last]:
+            for size, clients in waves:
+                if size:
+                    with Bar(f"Serving {size} requests, {clients} at a time", size) as bar:
+                        served += await play(client, islice(remaining, size), clients, skip, bar)
             await _train(server)
     if not served:
         raise UserError("the server refused every request")
     return await server.team.status()
 
 
-async def _play(
-    server: Server,
-    requests: Iterator[Logged],
-    clients: int,
-    config: Config,
-    skip: Callable[[str, object], None],
-    bar: Bar,
+def with_temperatures(requests: Iterable[Logged], config: Config) -> Iterator[Logged]:
+    """Requests that give no temperature take the configured ones in turn."""
+    for request, temperature in zip(requests, cycle(config.temperature or [0]), strict=False):
+        yield replace(request, body={"temperature": temperature, **request.body})
+
+
+async def play(
+    client: httpx.AsyncClient, requests: Iterator[Logged], clients: int, skip: Skip, bar: Bar
 ) -> int:
+    """Returns how many were served."""
+
     async def one_client() -> int:
         served = 0
         for request in requests:
             try:
-                await send(
-                    client, request.route, {"temperature": config.temperature, **request.body}
-                )
+                await send(client, request.route, request.body)
                 served += 1
             except RefusedError as reason:
                 skip(request.where, reason)
             bar.advance()
         return served
 
-    async with connect(server.url) as client:
-        return sum(await asyncio.gather(*(one_client() for _ in range(clients))))
+    return sum(await asyncio.gather(*(one_client() for _ in range(clients))))
 
 
 async def _train(server: Server) -> None:

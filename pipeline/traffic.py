@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,6 +22,8 @@ DEFAULT_MAX_TOKENS = 256
 MAX_RECORD_CHARACTERS = 16 << 20
 SKIPS_NAMED = 10
 UNDECODABLE = re.compile("[\udc80-\udcff]")
+
+Skip = Callable[[str, object], None]  # takes where a request was, and why it is left out
 
 
 @dataclass(frozen=True)

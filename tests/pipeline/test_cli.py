@@ -5,7 +5,6 @@ import pytest
 
 from conf.errors import UserError
 from pipeline.config import DEFAULTS, METHODS, describe, load_config
-from pipeline.figures import loops
 from pipeline.listener import reserve_port
 from tests.models import save_tiny
 from tests.servers import draftloop, free_port
@@ -47,6 +46,8 @@ def assert_refused(result, message):
         (["serve", "prot=1"], "unknown config key 'prot'; did you mean 'port'?"),
         (["serve", "port=eighty"], "port=eighty"),
         (["serve", "draft.max_rows=0"], "draft.max_rows=0"),
+        (["bench", "clients=[1,0]"], "clients=0"),
+        (["bench", "temperature=hot"], "temperature=hot"),
         (["serve", "weights=int4"], "weights=int4"),
         (["serve", "method=magic"], "unknown method 'magic'"),
         (["serve", "port=0", "model=./nowhere"], "'./nowhere' is not a folder"),
@@ -81,8 +82,3 @@ def test_a_model_without_a_tokenizer_and_a_redis_that_is_not_there(tmp_path, tin
     result = draftloop(*common, f"model={tiny_chat}", url)
     assert_refused(result, "cannot use redis.url")
     assert "secret" not in result.stderr
-
-
-def test_looping_replies_are_recognised():
-    assert loops("Well, " + "and so it goes, " * 3 + "and s")
-    assert not loops("Well, and so it goes, and so it goes, and there it ends.")

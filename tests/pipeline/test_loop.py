@@ -1,13 +1,14 @@
 """The whole loop, on real weights, Ray, Redis, DeepSpeed and MLflow."""
 
 import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from datastore.registry import Registry
 from pipeline.workload import demo_workload
 from tests.models import SMALL
-from tests.servers import Server, draftloop, wait_for
+from tests.servers import COMMAND, Server, draftloop, environment, wait_for
 
 QUICK = ["train.min_traces=12", "train.epochs=8", "train.batch_tokens=96", "gate.hold_out=0.25"]
 
@@ -41,7 +42,7 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
         wait_for(lambda: server.status()["trainer"]["state"] == "waiting", 200, "training to end")
         sit_exam()
         before = server.status()
-        assert before["speculation"]["by_source"].keys() == {"request", "history", "head"}
+        assert before["speculation"]["by_source"].keys() == {"request", "history", "table", "head"}
         assert before["traces"]["stored"] == 40
         assert server.stop() == 0
     assert "Traceback" not in server.log
@@ -73,7 +74,7 @@ def write(path, requests):
     return path
 
 
-def test_learn_then_bench_on_that_home(tmp_path):
+def test_learn_then_bench_on_that_home(tmp_path, smol):
     lessons, exam = demo_workload(32, 3)
     traffic = write(tmp_path / "Données (mai).jsonl", lessons)
     with traffic.open("a") as file:
@@ -84,24 +85,46 @@ def test_learn_then_bench_on_that_home(tmp_path):
     assert "Skipped line 33" in learned.stderr and "Skipped line 34" in learned.stderr
     assert "promoted as version 1" in learned.stdout
 
-    exam_file = write(tmp_path / "eval.jsonl", exam)
-    bench = draftloop("bench", f"eval={exam_file}", "peers=[transformers]", *common, cwd=tmp_path)
+    peers = ["transformers", "transformers:lookup", f"transformers:assisted:{SMALL}"]
+    options = [f"eval={write(tmp_path / 'eval.jsonl', exam)}", "eval_limit=3", "clients=[1,2]"]
+    options += ["temperature=0", f"peers=[{','.join(peers)}]"]
+    bench = draftloop("bench", *options, *common, cwd=tmp_path)
     assert bench.returncode == 0, bench.stderr
     report = json.loads((tmp_path / "report.json").read_text())
-    rows = report["contestants"]
+    rows, in_pairs = (cell["contestants"] for cell in report["cells"])
     assert rows["learned"]["tokens_per_pass"] > rows["cold"]["tokens_per_pass"] >= 1
     assert rows["plain"]["tokens_per_pass"] == rows["plain"]["rows_per_pass"] == 1
+    assert rows["plain"]["peak_bytes"] > 269e6  # the weights
     assert [row["same_text"] for row in rows.values()][:4] == [3] * 4
-    assert list(rows)[4].startswith("transformers")
+    assert [row["same_text"] for row in in_pairs.values()] == [6] * 4
+    assert [name.split()[0] for name in rows][4:] == peers
     assert report["status"]["traces"]["stored"] == 32, "nothing may learn from the eval requests"
+    run = bench.stdout.split("Logged the MLflow run ")[1].split()[0]
+    client = Registry(None, tmp_path / "my home", smol.fingerprint)._client
+    assert {m.step: m.value for m in client.get_metric_history(run, "cold/0/speed_up")} == {
+        1: rows["cold"]["speed_up"]["ratio"],
+        2: in_pairs["cold"]["speed_up"]["ratio"],
+    }
 
 
-def test_demo_against_a_peer(tiny_chat, tmp_path):
+def test_an_interrupted_demo_resumes_against_a_warmed_peer(tiny_chat, tmp_path):
     with Server(tiny_chat, tmp_path / "peer", "method=plain") as peer:
-        options = [f"model={tiny_chat}", "limit=8", "eval_limit=2", f"peers=[{peer.url}/v1]"]
-        demo = draftloop("demo", *options, cwd=tmp_path)
+        options = ["demo", f"model={tiny_chat}", "limit=8", "eval_limit=2", "home=home"]
+        options += ["temperature=[0,0.7]", f"warm_peers=[{peer.url}/v1]"]
+        with subprocess.Popen([COMMAND, *options], cwd=tmp_path, env=environment()) as first:
+            try:
+                wait_for((tmp_path / "home" / "bench.json").exists, 200, "the learning")
+            finally:
+                first.terminate()
+        assert first.returncode == 130
+        demo = draftloop(*options, cwd=tmp_path)
+        assert peer.status()["traces"]["stored"] == 8 + 1 + 4  # lessons, warm-up, exam
     assert demo.returncode == 0, demo.stderr
-    assert "identical to plain decoding's in all 2 replies" in demo.stdout
+    assert "identical to plain decoding's in all 4 replies" in demo.stdout
     report = json.loads((tmp_path / "draftloop-demo.json").read_text())
-    assert report["contestants"][f"{peer.url}/v1"]["same_text"] == 2
+    assert report["status"]["traces"]["stored"] == 8, "the lessons were played twice"
+    assert [cell["contestants"][f"{peer.url}/v1"]["same_text"] for cell in report["cells"]] == [
+        2,
+        2,
+    ]
     assert (tmp_path / "draftloop-demo.png").read_bytes().startswith(b"\x89PNG")

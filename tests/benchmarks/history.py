@@ -1,0 +1,60 @@
+"""Drafting time and memory as the history grows.
+
+python -m tests.benchmarks.history REQUESTS.jsonl
+
+The file's prompts stand in for replies. Each time that they run out their tokens are renamed, so
+the history never stops meeting new text.
+"""
+
+import sys
+import time
+from itertools import count, islice
+
+import torch
+
+from conf.schema import Config, DraftConfig
+from pipeline.stack import open_model
+from serving.drafters.mixer import Mixer
+from serving.drafters.policy import grow
+from serving.drafters.suffix import HistorySource
+from serving.drafters.table import TableSource
+from serving.drafters.tree import Tree
+from serving.engine.job import Job
+from tests.benchmarks.common import bodies
+from tests.benchmarks.engine import memory
+from tests.engines import ask, spell
+
+
+def replies(file):
+    served = open_model(Config()).served
+    texts = [served.encode(body["messages"][-1]["content"], False, "") for body in bodies(file)]
+    for shift in count():
+        yield from ([(token + 997 * shift) % 49152 for token in text] for text in texts)
+
+
+def main(file):
+    draft, source, learned = DraftConfig(), replies(file), 0
+    history, table = HistorySource(draft.history_tokens), TableSource(draft.table_entries)
+    next(source)
+    idle = memory(torch.device("cpu"))
+    print("tokens seen  indexed  table entries  memory MB  drafting ms a step")
+    for goal in (30_000, 300_000, 3_000_000):
+        while learned < goal:
+            job = Job(ask([1]), spell)
+            job.tokens += (reply := next(source))
+            history.learn(job)
+            for i, token in enumerate(reply, 1):
+                table._table("default").add(tuple(job.tokens[max(i - 3, 0) : i]), {token: 1.0})
+            learned += len(reply)
+        unseen = [reply[:end] for reply in islice(source, 40) for end in range(1, len(reply))]
+        trees, mixer = [Tree(Job(ask(text, 99), spell)) for text in unseen], Mixer()
+        start = time.perf_counter()
+        while trees:
+            grow([trees.pop()], [history, table], mixer, draft.max_rows, 0.02)
+        step = (time.perf_counter() - start) / len(unseen)
+        size = (memory(torch.device("cpu")) - idle) / 1e6
+        print(f"{learned:11} {history.tokens:8} {table.entries:14} {size:10.0f} {step * 1e3:19.2f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,42 @@
+"""Perplexity in each precision, on the language reference that ships with Python.
+
+python -m tests.benchmarks.precision
+"""
+
+from pydoc_data.topics import topics
+
+import torch
+
+from serving.ops.base import PAGE, Segment
+from serving.ops.cpu import instruction_sets
+from tests.benchmarks.common import Subject
+
+WINDOW, WINDOWS = 512, 16
+
+
+def scores(subject):
+    """The loss at each token, and the token that the model liked best."""
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    tokens = subject.model.served.vocabulary.encode(text, False)
+    cache, losses, best = subject.target.new_cache(WINDOW // PAGE, WINDOW), [], []
+    for start in range(0, len(tokens) // WINDOWS * WINDOWS, len(tokens) // WINDOWS):
+        window = tokens[start : start + WINDOW + 1]
+        segment = Segment(range(WINDOW // PAGE), 0, WINDOW, WINDOW)
+        logits, _ = subject.target.forward(window[:-1], [segment], cache, range(WINDOW))
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:])))
+        best.append(logits.argmax(1))
+    return torch.stack(losses).mean().exp(), torch.cat(best)
+
+
+def main():
+    fastest, reference = instruction_sets()[0], None
+    float32 = next(name for name in instruction_sets() if name != "avx512bf16")
+    for backend, int8 in dict.fromkeys([(float32, False), (fastest, False), (fastest, True)]):
+        perplexity, best = scores(Subject(backend, int8))
+        reference = best if reference is None else reference
+        agree, name = (best == reference).float().mean(), backend + ", int8" * int8
+        print(f"{name:16} {perplexity:7.3f}, the same best token {agree:.1%}")
+
+
+if __name__ == "__main__":
+    main()
