@@ -67,9 +67,11 @@ class EngineActor:
     def idle_seconds(self) -> float:
         return self._runner.idle_seconds()
 
-    def swap(self, drafter: Drafter) -> None:
-        head = self._parts.head.prepare(drafter)
-        self._runner.between_steps(lambda: self._parts.swap(head, drafter.version))
+    def swap(self, drafter: Drafter | None) -> None:
+        head, version = (
+            (self._parts.head.prepare(drafter), drafter.version) if drafter else (None, None)
+        )
+        self._runner.between_steps(lambda: self._parts.swap(head, version))
 
     def status(self) -> dict[str, Any]:
         return self._runner.between_steps(self._parts.status)

@@ -52,6 +52,7 @@ class TrainerActor:
                         config,
                         gate,
                         serve=lambda drafter: ask(engine.swap, drafter),
+                        live=lambda: ask(engine.status)["drafter"],
                         idle_seconds=lambda: ask(engine.idle_seconds),
                     )
                 except Exception as error:  # serving does not wait for MLflow or Redis

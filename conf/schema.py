@@ -67,6 +67,7 @@ class GateConfig:
 class StoreConfig:
     trace_mb: float = bounded(128.0, 0.01)
     feature_mb: float = bounded(2048.0, 0.01)
+    versions: int = bounded(10, 1)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Config:
     host: str = "127.0.0.1"
     port: int = bounded(8000, 0, 65535)
 
-    # For learn, bench and demo.
+    # For the commands other than serve.
+    version: int | None = bounded(None, 1)
     traffic: str | None = None
     learn: str | None = None
     eval: str | None = None

@@ -60,3 +60,13 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
         yield home
     finally:
         lock.release()
+
+
+def made_for(path: Path) -> tuple[str, str]:
+    """The model's name and fingerprint. Takes no lock, so the home may be in use."""
+    manifest = read_document(path / MANIFEST, FORMAT) if path.is_dir() else None
+    if manifest is None:
+        raise UserError(
+            f"{path} is not a draftloop home; name the home or the model that was served"
+        )
+    return manifest["model"], manifest["fingerprint"]

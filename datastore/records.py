@@ -23,6 +23,7 @@ class Trace:
     prompt_length: int
     temperature: float
     seed: int
+    finished: float = 0.0  # seconds since 1970
 
 
 @dataclass

@@ -46,6 +46,9 @@ class RedisStream:
         entries = self._client.xrange(self._keys[0], f"({after}" if after else "-", "+", limit)
         return [(cursor.decode(), fields[b"data"]) for cursor, fields in entries]
 
+    def newest(self, limit: int) -> list[bytes]:
+        return [fields[b"data"] for _, fields in self._client.xrevrange(self._keys[0], count=limit)]
+
     def size(self) -> tuple[int, int]:
         entries, held = self._client.pipeline().xlen(self._keys[0]).get(self._keys[1]).execute()
         return entries, int(held or 0)

@@ -1,16 +1,19 @@
 """Drafter versions, training curves and benchmark results, in MLflow."""
 
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-CHAMPION = "champion"
+CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
+REJECTED = "rejected"  # a version's tag, holding the reason
 WEIGHTS = "model.safetensors"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -26,6 +29,7 @@ QUIET = {
 class Version:
     number: int
     run_id: str
+    made: float
     tags: dict[str, str]
 
 
@@ -43,9 +47,8 @@ class Registry:
         if uri is None:
             folder.mkdir(exist_ok=True)
             uri = f"sqlite:///{quote(str(folder / 'mlflow.db'))}"
-        self._client = MlflowClient(uri, uri)
+        self._uri, self._client = uri, MlflowClient(uri, uri)
         self.name = f"draftloop-{fingerprint}"
-        self._experiment = self._open_experiment()
 
     def start_run(self, name: str, params: Mapping[str, Any]) -> str:
         from mlflow.entities import Param
@@ -78,31 +81,93 @@ class Registry:
         if not self._registered():
             self._client.create_registered_model(self.name)
         source = f"{self._client.get_run(run).info.artifact_uri}/{path}"
-        text = {key: str(value) for key, value in tags.items()} | {"artifact": path}
+        text = {key: str(value) for key, value in tags.items() if value is not None}
+        text["artifact"] = path
         return _version(self._client.create_model_version(self.name, source, run, text))
 
-    def crown(self, version: Version) -> None:
-        self._client.set_registered_model_alias(self.name, CHAMPION, str(version.number))
-
-    def champion(self) -> Version | None:
+    def aliases(self) -> dict[str, int]:
         model = self._registered()
-        if not model or CHAMPION not in model.aliases:
-            return None
-        return _version(self._client.get_model_version_by_alias(self.name, CHAMPION))
+        return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+
+    def set_alias(self, alias: str, number: int | None) -> None:
+        if number is not None:
+            self._client.set_registered_model_alias(self.name, alias, str(number))
+        elif alias in self.aliases():
+            self._client.delete_registered_model_alias(self.name, alias)
+
+    def serving(self) -> tuple[str, int | None]:
+        """The alias that decides what is served, and its version."""
+        aliases = self.aliases()
+        alias = PINNED if PINNED in aliases else CHAMPION
+        return alias, aliases.get(alias)
+
+    def before(self, number: int) -> int | None:
+        """The newest earlier version that has not been rejected."""
+        sound = [version.number for version in self.versions() if REJECTED not in version.tags]
+        return max((each for each in sound if each < number), default=None)
+
+    def reject(self, number: int, reason: str, successor: int | None) -> None:
+        """Takes a version out of service. If it is the champion, `successor` becomes that."""
+        self._client.set_model_version_tag(self.name, str(number), REJECTED, reason[:1000])
+        aliases, held = self.aliases(), [version.number for version in self.versions()]
+        if aliases.get(CHAMPION) == number:
+            self.set_alias(CHAMPION, successor if successor in held else None)
+        if aliases.get(PINNED) == number:
+            self.set_alias(PINNED, None)
+
+    def prune(self, keep: int) -> None:
+        """Deletes all but the newest versions, those with any alias and the champion's parent."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        versions, aliases = self.versions(), self.aliases()
+        spared = {str(number) for number in aliases.values()}
+        spared |= {v.tags.get("parent", "") for v in versions if v.number == aliases.get(CHAMPION)}
+        for version in versions[:-keep]:
+            if str(version.number) in spared or "artifact" not in version.tags:
+                continue
+            self._client.delete_model_version(self.name, str(version.number))
+            if (folder := self._local_folder(version)) is not None:
+                shutil.rmtree(folder)
+            else:
+                uri = self._client.get_run(version.run_id).info.artifact_uri
+                get_artifact_repository(uri, self._uri).delete_artifacts(version.tags["artifact"])
+
+    def version(self, number: int) -> Version:
+        return _version(self._client.get_model_version(self.name, str(number)))
 
     def versions(self) -> list[Version]:
         found = self._client.search_model_versions(f"name = '{self.name}'")
         return sorted(map(_version, found), key=lambda version: version.number)
 
     def weights(self, version: Version) -> bytes:
-        path = f"{version.tags['artifact']}/{WEIGHTS}"
-        # MLflow records absolute paths, which moving a home would break.
-        if self._local and (file := self._local / version.run_id / "artifacts" / path).exists():
-            return file.read_bytes()
-        with tempfile.TemporaryDirectory() as folder:
-            return Path(self._client.download_artifacts(version.run_id, path, folder)).read_bytes()
+        """FileNotFoundError means that they are gone, and not that MLflow is out of reach."""
+        from mlflow.exceptions import MlflowException
 
-    def _open_experiment(self) -> str:
+        if local := self._local_folder(version):
+            return (local / WEIGHTS).read_bytes()
+        path = f"{version.tags['artifact']}/{WEIGHTS}"
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                file = self._client.download_artifacts(version.run_id, path, folder)
+            except MlflowException as error:
+                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                    raise FileNotFoundError(path) from error
+                raise
+            return Path(file).read_bytes()
+
+    def _local_folder(self, version: Version) -> Path | None:
+        """MLflow records absolute paths, which moving a home would break."""
+        if self._local is None:
+            return None
+        folder = self._local / version.run_id / "artifacts" / version.tags["artifact"]
+        return (
+            folder
+            if folder.is_dir() and folder.resolve().is_relative_to(self._local.resolve())
+            else None
+        )
+
+    @cached_property
+    def _experiment(self) -> str:
         location = self._local.as_uri() if self._local else None
         for attempt in count(1):
             name = self.name if attempt == 1 else f"{self.name}-{attempt}"
@@ -119,5 +184,15 @@ class Registry:
         return self._client.get_registered_model(self.name) if found else None
 
 
+def failures() -> tuple[type[Exception], ...]:
+    """What a registry raises when MLflow, its database or its files fail."""
+    from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
+
+    return MlflowException, SQLAlchemyError, OSError
+
+
 def _version(found: Any) -> Version:
-    return Version(int(found.version), found.run_id, dict(found.tags))
+    return Version(
+        int(found.version), found.run_id, found.creation_timestamp / 1000, dict(found.tags)
+    )

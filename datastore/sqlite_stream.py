@@ -44,6 +44,11 @@ class SqliteStream:
             )
             return [(str(upto), payload) for upto, payload in rows]
 
+    def newest(self, limit: int) -> list[bytes]:
+        with self._transaction() as db:
+            query = "SELECT payload FROM entries WHERE stream = ? ORDER BY upto DESC LIMIT ?"
+            return [payload for (payload,) in db.execute(query, (self._name, limit))]
+
     def size(self) -> tuple[int, int]:
         with self._transaction() as db:
             query = "SELECT count(*), total(length(payload)) FROM entries WHERE stream = ?"

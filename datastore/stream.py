@@ -9,5 +9,8 @@ class Stream(Protocol):
     def read(self, after: str | None, limit: int) -> list[tuple[str, bytes]]:
         """(cursor, payload) pairs, oldest first, from after a cursor or from the start."""
 
+    def newest(self, limit: int) -> list[bytes]:
+        """The newest first."""
+
     def size(self) -> tuple[int, int]:
         """Entries held, and the bytes of their payloads."""

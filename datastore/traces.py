@@ -50,6 +50,9 @@ class TraceStore:
     def read(self, after: str | None, limit: int = 256) -> list[tuple[str, Trace]]:
         return [(at, Trace(**decode(payload))) for at, payload in self.traces.read(after, limit)]
 
+    def newest(self, limit: int) -> list[Trace]:
+        return [Trace(**decode(payload)) for payload in self.traces.newest(limit)]
+
 
 class TraceWriter:
     """Keeps the store out of the engine's step, behind a queue that drops when it is full."""

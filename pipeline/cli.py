@@ -16,12 +16,15 @@ usage: draftloop COMMAND [KEY=VALUE ...]
   demo                                       the loop on a built-in workload, before and after
   learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
   bench   learn=FILE eval=FILE out=FILE      plain, cold and learned, side by side
+  drafters list | rollback | pin | unpin     the versions of the head, on a running server too
+  drafters export out=DIR                    the head, for vLLM or SGLang
   config                                     print every key with the value it would have
 
 model is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
 home holds all that is learned (default: under ~/.local/share/draftloop).
 """
-COMMANDS = ("serve", "demo", "learn", "bench", "config")
+COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
+DRAFTERS = ("list", "rollback", "pin", "unpin", "export")
 
 
 def main() -> None:
@@ -49,10 +52,13 @@ def main() -> None:
 def _run(command: str, overrides: list[str]) -> None:
     if command not in COMMANDS:
         raise UserError(f"unknown command {command!r}; use one of {', '.join(COMMANDS)}")
+    action = overrides[:1] if command == "drafters" else []
+    if command == "drafters" and not set(action) & set(DRAFTERS):
+        raise UserError(f"drafters needs one of {', '.join(DRAFTERS)}, before any KEY=VALUE")
     from pipeline.config import describe, load_config
 
-    config = load_config(overrides)
+    config = load_config(overrides[len(action) :])
     if command == "config":
         print(describe(config), end="")
     else:
-        importlib.import_module(f"pipeline.{command}").run(config)
+        importlib.import_module(f"pipeline.{command}").run(config, *action)

@@ -1,45 +1,99 @@
-"""The drafter being served, and its replacement by a candidate that has passed the gate."""
+"""Keeps the engine serving the version that the registry names, whoever named it."""
 
+import logging
+import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from datastore.registry import Registry
+from datastore.registry import CHAMPION, Registry, Version
 from serving.models.checkpoint import Checkpoint
-from serving.models.head import Drafter
+from serving.models.head import BadDrafterError, Drafter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Reign:
+    version: int | None = None
+    weights: dict[str, Tensor] | None = None
+
+
+def load_drafter(registry: Registry, version: Version) -> Drafter:
+    tags = version.tags
+    if not {"artifact", "target"} <= tags.keys() or not tags.get("format", "").isdigit():
+        raise BadDrafterError("draftloop did not register it")
+    try:
+        weights = registry.weights(version)
+    except FileNotFoundError:
+        raise BadDrafterError("its file is missing") from None
+    return Drafter(weights, tags["target"], version.number, int(tags["format"]))
 
 
 class Champion:
+    """Safe on any thread. `reign` is replaced whole at each change, so identity tells of one."""
+
     def __init__(
-        self, registry: Registry, checkpoint: Checkpoint, serve: Callable[[Drafter], None]
+        self, registry: Registry, checkpoint: Checkpoint, serve: Callable[[Drafter | None], None]
     ) -> None:
         self._registry, self._checkpoint, self._serve = registry, checkpoint, serve
-        self.weights: dict[str, Tensor] | None = None
-        self.version: int | None = None
+        self._lock = threading.RLock()
+        self.reign = Reign()
+        self.pinned = False
 
-    def restore(self) -> None:
-        """Serves the registry's champion, if it has one."""
-        if version := self._registry.champion():
-            weights, tags = self._registry.weights(version), version.tags
-            self._adopt(Drafter(weights, tags["target"], version.number, int(tags["format"])))
+    def follow(self) -> None:
+        """A version that cannot be served is rejected, and its alias taken back."""
+        with self._lock:
+            while True:
+                alias, number = self._registry.serving()
+                self.pinned = alias != CHAMPION
+                if number == self.reign.version:
+                    return None
+                if number is None:
+                    self._serve(None)
+                    self.reign = Reign()
+                    return None
+                try:
+                    return self._adopt(load_drafter(self._registry, self._registry.version(number)))
+                except BadDrafterError as reason:
+                    log.warning("Drafter version %d is refused: %s", number, reason)
+                    back = self.reign.version or self._registry.before(number)
+                    self._registry.reject(number, f"refused: {reason}", back)
 
     def promote(
-        self, weights: Mapping[str, Tensor], run: str, step: int, scores: Mapping[str, float]
-    ) -> None:
+        self,
+        weights: Mapping[str, Tensor],
+        beaten: Reign,
+        run: str,
+        step: int,
+        tags: Mapping[str, object],
+    ) -> Reign | None:
+        """None if the one that it beat has been replaced or pinned since."""
         drafter = Drafter.of(weights, self._checkpoint.fingerprint)
         drafter.tensors(self._checkpoint.spec, self._checkpoint.fingerprint)
-        tags = {
-            "format": drafter.format,
-            "target": drafter.target,
-            "parent": self.version,
-            **scores,
-        }
-        version = self._registry.register(run, step, drafter.weights, tags)
-        self._adopt(replace(drafter, version=version.number))
-        self._registry.crown(version)  # last: the alias names only what an engine has accepted
+        with self._lock:
+            self.follow()
+            if self.reign is not beaten or self.pinned:
+                return None
+            own = {"format": drafter.format, "target": drafter.target, "parent": beaten.version}
+            number = self._registry.register(run, step, drafter.weights, {**own, **tags}).number
+            self._adopt(replace(drafter, version=number))
+            # Last: the alias names only what an engine has accepted.
+            self._registry.set_alias(CHAMPION, number)
+            return self.reign
+
+    def depose(self, reign: Reign, reason: str, successor: int | None) -> bool:
+        with self._lock:
+            self.follow()
+            if self.reign is not reign or not reign.version or self.pinned:
+                return False
+            log.warning("Drafter version %d is rolled back: %s", reign.version, reason)
+            self._registry.reject(reign.version, reason, successor)
+            self.follow()
+            return True
 
     def _adopt(self, drafter: Drafter) -> None:
         weights = drafter.tensors(self._checkpoint.spec, self._checkpoint.fingerprint)
         self._serve(drafter)
-        self.weights, self.version = weights, drafter.version
+        self.reign = Reign(drafter.version, weights)

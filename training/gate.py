@@ -34,8 +34,11 @@ class Verdict:
 
 
 @torch.no_grad()
-def accepted_tokens(weights: Weights, teacher: Teacher, example: Example) -> int:
+def accepted_tokens(
+    weights: Weights, teacher: Teacher, example: Example, depths: int = DEPTH
+) -> int:
     """Summed over positions. Exact: the verifier accepts a draft if it equals the traced token."""
+    weights = {name: t.float() if t.is_floating_point() else t for name, t in weights.items()}
     trace, ids = example.trace, token_ids(weights)
     emitted = example.tokens[example.first + 2 :]
     noise = torch.zeros(example.size, 1)
@@ -44,7 +47,7 @@ def accepted_tokens(weights: Weights, teacher: Teacher, example: Example) -> int
         rows = [gumbels(noise_key(trace.seed, at), ids.numpy()) for at in positions]
         noise = torch.from_numpy(np.stack(rows)) * trace.temperature
     alive, total = torch.ones(example.size, dtype=torch.bool), 0
-    for depth, logits in enumerate(unroll(weights, teacher, [example], DEPTH)):
+    for depth, logits in enumerate(unroll(weights, teacher, [example], depths)):
         later, exists = ahead([example], depth)
         alive &= exists & (ids[(logits + noise[later]).argmax(1)] == emitted[later])
         total += int(alive.sum())
@@ -59,13 +62,9 @@ def judge(
     config: GateConfig,
 ) -> Verdict:
     """A paired, one-sided t-test over conversations. With no champion, the rival drafts nothing."""
-    rivals = [
-        weights and {name: t.float() if t.is_floating_point() else t for name, t in weights.items()}
-        for weights in (candidate, champion)
-    ]
     totals: dict[int, np.typing.NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
     for example in examples:
-        accepted = [accepted_tokens(w, teacher, example) if w else 0 for w in rivals]
+        accepted = [accepted_tokens(w, teacher, example) if w else 0 for w in (candidate, champion)]
         totals[example.trace.conversation] += [*accepted, example.size]
     new, old = ([1 + float(t[side] / t[2]) for t in totals.values()] or [1.0] for side in (0, 1))
     gains, count, margin = [a - b for a, b in zip(new, old, strict=True)], len(totals), math.inf

@@ -1,5 +1,6 @@
 """The learning loop: read traces, train for a round, ask the gate, promote."""
 
+import json
 import logging
 import math
 import threading
@@ -13,13 +14,14 @@ from datastore.files import read_document, write_document
 from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
 from serving.models.checkpoint import Checkpoint
-from serving.models.head import BadDrafterError, Drafter
+from serving.models.head import Drafter
 from serving.ops.memory import release_freed_memory
 from training.champion import Champion
 from training.distiller import Distiller
 from training.gate import judge
 from training.pacer import Pacer, StoppedError
 from training.replay import Example, Replay
+from training.steward import Steward
 from training.student import Student, fresh_head, tap_scale
 from training.teacher import Teacher
 
@@ -49,7 +51,8 @@ class Learner:
         mlflow_uri: str | None,
         config: TrainConfig,
         gate: GateConfig,
-        serve: Callable[[Drafter], None],
+        serve: Callable[[Drafter | None], None],
+        live: Callable[[], dict[str, Any]],
         idle_seconds: Callable[[], float],
     ) -> None:
         self._config, self._gate, self._stop = config, gate, threading.Event()
@@ -68,15 +71,15 @@ class Learner:
         self._candidates: deque[dict[str, Any]] = deque(maxlen=32)
         self._state, self._error = "waiting", ""
         self._hurry, self._caught_up = threading.Event(), threading.Event()
-        try:
-            self._champion.restore()
-        except (BadDrafterError, OSError, KeyError) as error:
-            log.warning("The registry's champion cannot be served, so is set aside: %s", error)
+        self._kept_versions = address.config.versions
+        self._student_of = self._champion.reign
+        self._registry.aliases()  # fails now if MLflow is out of reach
+        self._steward = Steward(self._champion, self._teacher, self._store, live)
 
     def status(self) -> dict[str, Any]:
         return {
             "state": self._state if self._config.enabled else "off",
-            "error": self._error or None,
+            "error": self._error or self._steward.error,
             "steps": self._progress.steps,
             "steps_owed": int(self._progress.owed),
             "training_traces": len(self._replay.training),
@@ -94,6 +97,7 @@ class Learner:
         self._stop.set()
 
     def run(self) -> None:
+        threading.Thread(target=self._steward.run, args=[self._stop], daemon=True).start()
         while not self._stop.is_set():
             hurry, rest = self._hurry.is_set(), 1
             try:
@@ -103,7 +107,7 @@ class Learner:
                     self._round()
                     self._error = ""
                     continue
-                self._state, self._error = "waiting", ""
+                self._state, self._error = "pinned" if self._champion.pinned else "waiting", ""
             except StoppedError:
                 break
             except Exception as error:  # whatever failed, start again from the champion
@@ -134,7 +138,8 @@ class Learner:
     def _round_is_due(self, hurry: bool) -> bool:
         held_out = {entry.trace.conversation for entry in self._replay.held_out}
         return (
-            self._progress.owed >= (1 if hurry else SHORTEST_ROUND)
+            not self._champion.pinned
+            and self._progress.owed >= (1 if hurry else SHORTEST_ROUND)
             and len(self._replay.training) >= self._config.min_traces
             and len(held_out) >= self._gate.min_conversations
         )
@@ -144,13 +149,18 @@ class Learner:
         self._pacer.restart()
         self._pacer.wait()
         self._run = self._run or self._registry.start_run("head", asdict(config))
-        self._distiller = distiller = self._distiller or self._new_distiller()
+        if not self._distiller or self._student_of is not self._champion.reign:
+            self._student_of = self._champion.reign  # after a rollback, what came of it goes too
+            self._distiller = self._new_distiller()
+        distiller = self._distiller
         distiller.student.set_vocabulary(self._replay.vocabulary(config.vocabulary))
         # Rounds double, so that the first drafter comes soon and later ones are worth a version.
         losses = []
         for _ in range(min(max(progress.steps, SHORTEST_ROUND), config.round_steps)):
             self._pacer.wait()
             self._read_traces()
+            if self._champion.pinned or self._student_of is not self._champion.reign:
+                return
             if progress.owed < 1 or not (batch := self._replay.batch(config.batch_tokens)):
                 break
             losses.append(distiller.step(batch))
@@ -169,13 +179,15 @@ class Learner:
         if not sample:
             raise RuntimeError("no trace still has its features; raise store.feature_mb")
         scale = tap_scale(sample, self._teacher.spec.width)
-        start = self._champion.weights or fresh_head(self._teacher, scale)
+        start = self._student_of.weights or fresh_head(self._teacher, scale)
         student = Student(self._teacher, start, scale, self._config.unroll)
         return Distiller(student, self._config.learning_rate)
 
     def _put_to_gate(self, distiller: Distiller, run: str) -> None:
         candidate, step = distiller.candidate(), self._progress.steps
-        verdict = judge(candidate, self._champion.weights, self._teacher, self._exam(), self._gate)
+        verdict = judge(
+            candidate, self._student_of.weights, self._teacher, self._exam(), self._gate
+        )
         scores = {
             "candidate_tokens_per_pass": verdict.candidate,
             "champion_tokens_per_pass": verdict.champion,
@@ -184,10 +196,15 @@ class Learner:
             **({"margin": verdict.margin} if math.isfinite(verdict.margin) else {}),
         }
         self._registry.log(run, step, scores)
+        version = None
         if verdict.promote:
-            self._champion.promote(candidate, run, step, scores)
-        version = self._champion.version if verdict.promote else None
+            settings = json.dumps({"train": asdict(self._config), "gate": asdict(self._gate)})
+            tags = {**scores, **self._replay.window(), "config": settings}
+            if reign := self._champion.promote(candidate, self._student_of, run, step, tags):
+                self._student_of, version = reign, reign.version
         self._candidates.append({"step": step, "version": version, **scores})
+        if version:
+            self._registry.prune(self._kept_versions)
 
     def _exam(self) -> Iterator[Example]:
         for example in self._replay.held_out_examples():

@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import torch
 from torch import Tensor
@@ -24,6 +25,15 @@ class Example:
     features: Tensor
     first: int
     labels: tuple[Tensor, Tensor] | None = None  # the teacher's ids and chances, from `first` on
+
+    @classmethod
+    def of(cls, trace: Trace, features: Tensor | None) -> "Example | None":
+        """None if the features have been evicted or are no use."""
+        if features is None or not features.isfinite().all():
+            return None
+        skipped = len(trace.tokens) - 1 - len(features)
+        first = max(trace.prompt_length - 1 - skipped, 0)
+        return cls(trace, torch.tensor(trace.tokens[skipped:]), features, first)
 
     @property
     def size(self) -> int:
@@ -87,6 +97,15 @@ class Replay:
     def held_out_examples(self) -> Iterator[Example]:
         return filter(None, (self._load(entry, self.held_out) for entry in list(self.held_out)))
 
+    def window(self) -> dict[str, object]:
+        """The traces that can be drawn now."""
+        times = [entry.trace.finished for entry in self.training] or [0.0]
+        first, last = (datetime.fromtimestamp(pick(times), UTC) for pick in (min, max))
+        ends = {"first_trace": first, "last_trace": last}
+        return {"traces": len(self.training)} | {
+            k: t.isoformat(timespec="seconds") for k, t in ends.items()
+        }
+
     def vocabulary(self, size: int) -> Tensor:
         """The ids most used in replies, then in prompts, then those that BPE ranks first."""
         total = self._teacher.spec.vocabulary
@@ -98,13 +117,10 @@ class Replay:
         return scores.topk(min(size, total)).indices.sort().values
 
     def _load(self, entry: Entry, shelf: list[Entry]) -> Example | None:
-        trace, features = entry.trace, self._features(entry.trace.id)
-        if features is None or not features.isfinite().all():
+        example = Example.of(entry.trace, self._features(entry.trace.id))
+        if example is None:
             shelf.remove(entry)
-            return None
-        skipped = len(trace.tokens) - 1 - len(features)
-        first = max(trace.prompt_length - 1 - skipped, 0)
-        return Example(trace, torch.tensor(trace.tokens[skipped:]), features, first)
+        return example
 
     def _window(self, example: Example, labels: tuple[Tensor, Tensor], most: int) -> Example:
         """At most `most` positions, so that a step takes about the same time whatever it draws."""

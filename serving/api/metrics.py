@@ -23,6 +23,8 @@ GAUGES = {
     "vllm:num_requests_waiting": ("engine", "waiting", "Requests in the queue"),
     "vllm:kv_cache_usage_perc": ("engine", "cache_used", "Share of the cache held, from 0 to 1"),
     "draftloop:drafter_version": ("drafter", "version", "The head being served, or 0"),
+    "draftloop:drafter_asked": ("drafter", "asked", "Next tokens that this head has had to guess"),
+    "draftloop:drafter_right": ("drafter", "right", "Those that were among its guesses"),
     "draftloop:index_tokens": ("index", "tokens", "Tokens in the index of past replies"),
 }
 STAGES = {

@@ -52,7 +52,7 @@ class HeadSource(Source):
         tensors = {name: tensor.to(backend.device) for name, tensor in tensors.items()}
         return Head(tensors, spec, backend.linears(int8=True))
 
-    def swap(self, head: Head, version: int | None) -> None:
+    def swap(self, head: Head | None, version: int | None) -> None:
         self._head, self.version = head, version
         self._built.clear()
         self._built_pages.clear()

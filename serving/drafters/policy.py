@@ -24,6 +24,8 @@ def grow(
         for i, (tree, node) in enumerate(frontier):
             opinions = {name: opinion for name, row in proposals.items() if (opinion := row[i])}
             node.candidates = mixer.score(node, opinions)
+            if node is tree.root:
+                tree.guesses = {name: opinion.chances for name, opinion in opinions.items()}
             children = [
                 node.child(candidate.token, candidate.chance, candidate.source)
                 for candidate in node.candidates

@@ -1,5 +1,6 @@
 """A draft: a tree of tokens that may follow a job's newest one."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -45,6 +46,7 @@ class Tree:
         self.grown = [self.root]  # every node considered, parents first
         self.rows = [self.root]  # those that the target will score, parents first
         self.parents = [-1]  # each row's parent row
+        self.guesses: dict[str, Container[int]] = {}  # each source's, for the token after the root
         self._children: dict[tuple[int, int], int] = {}
 
     def keep(self, nodes: list[Node]) -> None:

@@ -1,5 +1,6 @@
 """Puts an engine together from its settings."""
 
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -43,9 +44,9 @@ class Assembly:
     table: TableSource
     head: HeadSource
 
-    def swap(self, head: Head, version: int | None) -> None:
+    def swap(self, head: Head | None, version: int | None) -> None:
         if self.head.ready:  # otherwise it is the one that a restored record is about
-            self.engine.speculator.tuner.forget(self.head.name)
+            self.engine.speculator.replace(self.head.name)
         self.head.swap(head, version)
 
     def state(self) -> dict[str, Any]:
@@ -65,6 +66,7 @@ class Assembly:
 
     def status(self) -> dict[str, Any]:
         engine, scheduler, pool = self.engine, self.engine.scheduler, self.engine.cache.pool
+        guesses = engine.speculator.guesses[self.head.name]
         counts = ("prompt_tokens", "generated_tokens")
         passes = ("passes", "tokens", "drafts", "drafted", "accepted")
         return {
@@ -83,7 +85,11 @@ class Assembly:
                 "drafting_seconds": engine.speculator.drafting_seconds,
                 "by_source": dict(engine.accepted_by_source),
             },
-            "drafter": {"version": self.head.version},
+            "drafter": {
+                "version": self.head.version,
+                "asked": guesses["asked"],
+                "right": guesses["right"],
+            },
             "index": {"tokens": self.history.tokens, "table_entries": self.table.entries},
             "tuner": {
                 "pass_seconds": engine.speculator.costs.curve(),
@@ -123,6 +129,7 @@ def assemble(
             prompt_length=job.prompt_length,
             temperature=sampling.temperature,
             seed=sampling.seed,
+            finished=round(time.time(), 3),
         )
         features = cache.features((job, max(job.computed - TRACE_ROWS, 0), job.computed))
         sink(record, replace(job.acceptance, drafter_version=head.version), features)

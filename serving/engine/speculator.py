@@ -1,6 +1,7 @@
 """Drafts for a batch under the tuner's budget, and learns from how the drafts fare."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from serving.engine.readout import Readout
 from serving.engine.tuner import PLAIN, TUNERS, Arm
 
 MIN_WEIGHT = 0.02
+AUDITION = 64  # drafts that a new version is sure of: the tuner could drop a bad one unmeasured
 GLIMPSE = 16  # a source that sits out still observes one pass in this many, so it can come back
 
 
@@ -42,7 +44,9 @@ class Speculator:
         self._pool, self._config = pool, config
         self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
         self.mixer, self.tuner = Mixer(), TUNERS[config.bandit]()
-        self.drafting_seconds = 0.0
+        self.drafting_seconds, self._audition = 0.0, 0
+        # How each source does on its own, whether or not its tokens were given rows.
+        self.guesses: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     def draft(self, batch: dict[Job, int]) -> Round:
         started = time.perf_counter()
@@ -60,8 +64,12 @@ class Speculator:
         round_.prompt_seconds = self.costs.seconds(base) - round_.plain_seconds
         # A step in which a request has opted out is no fair trial of an arm.
         fair = all(job.request.speculate and job.request.learn for job in batch)
-        arms, round_.teaches_tuner = self._arms(), fair and self._config.tune
-        round_.arm = self.tuner.choose(arms, round_.load, fair) if self._config.tune else arms[0]
+        arms = self._arms()
+        round_.arm = arms[0]
+        if fair and self._audition > 0:
+            self._audition -= round_.load
+        elif self._config.tune:
+            round_.arm, round_.teaches_tuner = self.tuner.choose(arms, round_.load, fair), fair
         if round_.arm is not PLAIN:
             self._fill(round_, base)
         self.drafting_seconds += time.perf_counter() - started
@@ -93,11 +101,17 @@ class Speculator:
         tokens = [gained[tree.job] for tree in round_.drafting]
         if round_.teaches_tuner and all(tokens):
             seconds = (time.perf_counter() - round_.started) / round_.slowness
-            passes = (seconds - round_.prompt_seconds) / round_.plain_seconds
+            passes = max((seconds - round_.prompt_seconds) / round_.plain_seconds, 1)
             # A job that may not draft gains one token, as it would under any arm.
             self.tuner.observe(
                 round_.arm, round_.load, sum(tokens) + round_.load - len(tokens), passes
             )
+
+    def replace(self, source: str) -> None:
+        """A source has been swapped for another version of itself."""
+        self.tuner.forget(source)
+        self.guesses.pop(source, None)
+        self._audition = AUDITION
 
     def release(self, job: Job) -> None:
         for source in self.sources:
@@ -148,6 +162,8 @@ class Speculator:
             cut(best, round_.load, lambda rows, pairs: spent + seconds(rows, pairs))
 
     def _calibrate(self, tree: Tree, emitted: list[int]) -> None:
+        for source, tokens in tree.guesses.items():
+            self.guesses[source].update(asked=1, right=int(emitted[0] in tokens))
         node = tree.root
         for token in emitted:
             self.mixer.observe(node.candidates, token)

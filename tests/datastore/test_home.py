@@ -41,13 +41,13 @@ def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
     registry = Registry(None, home, "f1")
     run = registry.start_run("head", {"rate": 0.1})
     first = registry.register(run, 10, b"one", {"target": "f1"})
-    assert registry.champion() is None
-    registry.crown(first)
+    assert registry.serving() == ("champion", None)
+    registry.set_alias("champion", first.number)
     registry.register(run, 20, b"two", {"target": "f1"})
     assert Registry(None, home, "f1")._experiment == registry._experiment
     assert [path.name for path in tmp_path.iterdir()] == [home.name]
     moved = Registry(None, home.rename(tmp_path / "moved"), "f1")
-    assert (moved.champion().number, moved.weights(moved.champion())) == (1, b"one")
+    assert (moved.serving()[1], moved.weights(moved.version(1))) == (1, b"one")
     run = moved.start_run("head", {})
     assert moved.weights(moved.register(run, 30, b"three", {})) == b"three"
     assert not home.exists()
@@ -57,7 +57,21 @@ def test_with_a_bare_database_the_heads_stay_under_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     uri = f"sqlite:///{tmp_path}/outside.db"
     registry = Registry(uri, tmp_path / "home", "f1")
-    registry.crown(registry.register(registry.start_run("head", {}), 1, b"one", {}))
+    registry.register(registry.start_run("head", {}), 1, b"one", {})
     assert len(list((tmp_path / "home").rglob("model.safetensors"))) == 1
     elsewhere = Registry(uri, tmp_path / "other", "f1")
-    assert elsewhere.weights(elsewhere.champion()) == b"one"
+    assert elsewhere.weights(elsewhere.version(1)) == b"one"
+
+
+def test_pruning_spares_the_newest_the_aliased_and_the_way_back(tmp_path):
+    registry = Registry(None, tmp_path, "f1")
+    run = registry.start_run("head", {})
+    for number in range(1, 9):
+        registry.register(run, number, b"head", {"parent": number - 1})
+    registry.set_alias("champion", 5)
+    registry.set_alias("mine", 1)
+    registry.prune(keep=2)
+    assert [version.number for version in registry.versions()] == [1, 4, 5, 7, 8]
+    assert len(list(tmp_path.rglob("model.safetensors"))) == 5
+    registry.reject(7, "bad", 1)
+    assert (registry.before(8), registry.before(1), registry.serving()[1]) == (5, None, 5)

@@ -47,6 +47,7 @@ def test_traces_come_back_in_order_from_a_cursor_after_a_restart(open_store):
     store = open_store()
     first = store.read(None, limit=2)
     assert [t for _, t in first + store.read(first[-1][0])] == [trace(n) for n in range(5)]
+    assert store.newest(2) == [trace(4), trace(3)]
     assert torch.equal(store.features.get("t3"), FEATURES * 3)
     stats = decode(store.stats.read(None, 9)[4][1])
     assert (stats["trace"], stats["passes"], stats["by_source"]) == ("t4", 4, {"head": 2})

@@ -48,7 +48,9 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
     assert "Traceback" not in server.log
 
     registry = Registry(None, home, smol.fingerprint)
-    champion = registry.champion()
+    champion = registry.version(registry.serving()[1])
+    assert int(champion.tags["traces"]) >= 12 and champion.tags["last_trace"] > "2026"
+    assert json.loads(champion.tags["config"])["train"]["epochs"] == 8
     assert champion.number == before["drafter"]["version"]
     assert len(registry._client.get_metric_history(champion.run_id, "loss")) >= 4
     scores = registry._client.get_metric_history(champion.run_id, "candidate_tokens_per_pass")
@@ -60,13 +62,31 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
     ):
         wait_for(lambda: server.status()["trainer"].get("training_traces"), 60, "the trainer")
         after = server.status()
-        for key in ("drafter", "index", "traces"):
+        assert after["drafter"]["version"] == champion.number
+        for key in ("index", "traces"):
             assert after[key] == before[key]
         for key in ("steps", "steps_owed"):
             assert after["trainer"][key] == before["trainer"][key]
         assert after["tuner"]["arms"] == before["tuner"]["arms"] != {}
         sit_exam()
         assert server.status()["speculation"]["by_source"]["head"]
+
+        def drafters(*arguments, serves):
+            result = draftloop("drafters", *arguments, f"home={home}", cwd=tmp_path)
+            wait_for(lambda: server.status()["drafter"]["version"] == serves, 30, arguments)
+            assert server.chat(exam[3]) == plain[3]
+            return result.stdout + result.stderr
+
+        newest = champion.number
+        drafters("rollback", serves=newest - 1 or None)
+        drafters("pin", f"version={newest}", serves=newest)
+        assert "is pinned" in drafters("rollback", serves=newest)
+        assert "there is no version 99" in drafters("pin", "version=99", serves=newest)
+        assert "pinned, rolled back by hand" in drafters("list", serves=newest)
+        drafters("export", "out=my head", serves=newest)
+        assert (tmp_path / "my head" / "model.safetensors").exists()
+        assert "not an empty folder" in drafters("export", "out=my head", serves=newest)
+        drafters("unpin", serves=newest - 1 or None)
 
 
 def write(path, requests):

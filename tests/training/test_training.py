@@ -1,4 +1,3 @@
-import random
 import threading
 import time
 from dataclasses import replace
@@ -6,48 +5,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from conf.schema import DraftConfig, GateConfig
+from conf.schema import GateConfig
 from serving.drafters import head_tree
 from serving.drafters.source import Opinion
 from serving.ops.quantise import round_trip
 from tests.engines import Bench, ask, drafter_of, random_head
-from training.distiller import Distiller
+from tests.training.lessons import HEAD_ONLY, replay_of, traffic
 from training.gate import judge
 from training.pacer import Pacer, StoppedError
-from training.replay import Replay
-from training.student import Student, fresh_head, tap_scale
 from training.teacher import Teacher
 from training.unroll import unroll
-
-HEAD_ONLY = DraftConfig(("head",), tune=False)
-
-
-def traffic(count, seed, **options):
-    chance = random.Random(seed)
-    return [ask(chance.choices(range(4), k=5), 24, seed=i, **options) for i in range(count)]
-
-
-def replay_of(bench, hold_out):
-    features = {trace.id: rows for trace, _, rows in bench.traces}
-    replay = Replay(Teacher(bench.checkpoint), features.get, hold_out)
-    for trace, _, _ in bench.traces:
-        replay.add(trace)
-    return replay, features
-
-
-@pytest.fixture(scope="module")
-def trained(tiny):
-    bench, teacher = Bench(tiny, draft=HEAD_ONLY), Teacher(tiny)
-    bench.run(*traffic(300, 0, learn=True))
-    replay, _ = replay_of(bench, 0.15)
-    scale = tap_scale(replay.batch(500), tiny.spec.width)
-    student = Student(teacher, fresh_head(teacher, scale), scale, 3)
-    student.set_vocabulary(replay.vocabulary(96))
-    distiller = Distiller(student, 1e-2)
-    untrained = distiller.candidate()
-    for _ in range(250):
-        distiller.step(replay.batch(128))
-    return bench, replay, untrained, distiller.candidate()
 
 
 def test_a_distilled_head_saves_passes_and_changes_no_text(tiny, trained):

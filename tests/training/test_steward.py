@@ -1,0 +1,126 @@
+"""Promotion and rollback, between a real engine, a real store and a real registry."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conf.schema import DraftConfig, StoreConfig
+from datastore.registry import Registry
+from datastore.traces import StoreAddress, TraceStore
+from serving.engine.costs import CostModel
+from serving.models.head import Drafter
+from tests.engines import Bench, drafter_of, random_head
+from tests.training.lessons import traffic
+from training.champion import Champion
+from training.steward import Steward
+from training.teacher import Teacher
+
+
+class Loop:
+    def __init__(self, checkpoint, home):
+        self.bench, self.served = Bench(checkpoint, draft=DraftConfig(("head",), max_rows=4)), []
+        self.bench.engine.speculator.costs = CostModel([1, 99], [1, 1])
+        self.registry = Registry(None, home, checkpoint.fingerprint)
+        self.run = self.registry.start_run("head", {})
+        self.store = TraceStore(StoreAddress(home, None, checkpoint.fingerprint, StoreConfig()))
+        self.start()
+
+    def start(self):
+        checkpoint = self.bench.checkpoint
+        self.champion = Champion(self.registry, checkpoint, self.serve)
+        self.steward = Steward(self.champion, Teacher(checkpoint), self.store, self.live)
+
+    def serve(self, drafter):
+        self.served.append(drafter and drafter.version)
+        self.bench.swap(drafter, drafter.version) if drafter else self.bench.parts.swap(None, None)
+
+    def live(self):
+        return self.bench.parts.status()["drafter"]
+
+    def promote(self, weights, beaten=None):
+        step = len(self.registry.versions())
+        return self.champion.promote(weights, beaten or self.champion.reign, self.run, step, {})
+
+    def force(self, drafter, alias="champion"):
+        """Past the gate, as someone might in MLflow."""
+        tags, step = {"format": 1, "target": drafter.target}, len(self.registry.versions())
+        version = self.registry.register(self.run, step, drafter.weights, tags)
+        self.registry.set_alias(alias, version.number)
+        return version
+
+    def play(self, requests):
+        self.steward.check()
+        for request in requests:
+            assert self.bench.run(replace(request, learn=True)) == [self.bench.plain(request)]
+            self.store.add(*self.bench.traces.pop())
+            self.steward.check()
+
+
+@pytest.fixture(scope="module")
+def blank_registry(tmp_path_factory):
+    """Making MLflow's tables takes seconds."""
+    Registry(None, home := tmp_path_factory.mktemp("blank"), "none").aliases()
+    return home
+
+
+@pytest.fixture
+def loop(tiny, trained, blank_registry, tmp_path):
+    loop = Loop(tiny, shutil.copytree(blank_registry, tmp_path / "home"))
+    loop.promote(trained[3])
+    loop.steward.check()
+    return loop
+
+
+def test_a_harmful_head_forced_past_the_gate_is_rolled_back_within_50_requests(tiny, loop):
+    loop.play(traffic(10, 5))
+    loop.force(drafter_of(tiny, random_head(tiny)))
+    loop.play(traffic(50, 6))
+    assert loop.served == [1, 2, 1] and loop.registry.serving() == ("champion", 1)
+    assert "live tokens" in loop.registry.version(2).tags["rejected"]
+
+
+def test_a_sound_head_that_is_served_wrongly_is_rolled_back_too(tiny, trained, loop):
+    loop.promote(trained[3])
+    loop.bench.swap(drafter_of(tiny, random_head(tiny)), 2)
+    loop.play(traffic(50, 6))
+    assert loop.served == [1, 2, 1]
+
+
+def test_a_shift_in_traffic_is_not_blamed_on_the_new_head(trained, loop):
+    loop.promote(trained[3])
+    hot = traffic(30, 7, temperature=1, logit_bias=dict.fromkeys(range(90, 101), 30.0))
+    loop.play(hot)
+    assert loop.live()["right"] < 0.2 * loop.live()["asked"] and loop.served == [1, 2]
+
+
+def test_a_head_that_cannot_be_served_never_is(tiny, trained, loop, tmp_path):
+    good = drafter_of(tiny, trained[3])
+    bad = {
+        "not finite": drafter_of(tiny, trained[3] | {"norm.weight": torch.full((64,), torch.nan)}),
+        "damaged": replace(good, weights=good.weights[:-9]),
+        "trained for model other": Drafter(good.weights, "other"),
+        "missing": good,
+    }
+    for (reason, drafter), alias in zip(bad.items(), ["champion", "pinned"] * 2, strict=True):
+        version = loop.force(drafter, alias)
+        if reason == "missing":
+            shutil.rmtree(next(tmp_path.rglob(version.tags["artifact"])))
+        loop.steward.check()
+        assert reason in loop.registry.version(version.number).tags["rejected"]
+        assert loop.served == [1] and loop.registry.aliases() == {"champion": 1}
+    loop.force(bad["damaged"])
+    loop.start()  # a restart finds the newest that it can serve
+    assert loop.served == [1, 1]
+
+
+def test_neither_the_gate_nor_the_watch_overrules_an_operator(tiny, trained, loop):
+    beaten = loop.champion.reign
+    loop.registry.reject(1, "rolled back by hand", None)
+    assert loop.promote(trained[3], beaten) is None
+    assert loop.promote(trained[3]).version == 2
+    loop.force(drafter_of(tiny, random_head(tiny)), "pinned")
+    loop.play(traffic(20, 6))
+    assert loop.promote(trained[3]) is None
+    assert loop.served == [1, None, 2, 3]

@@ -1,0 +1,96 @@
+"""Follows the registry, and rolls a new head back if its live acceptance has collapsed."""
+
+import logging
+import threading
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from scipy import stats
+
+from datastore.traces import TraceStore
+from training.champion import Champion, Reign
+from training.gate import accepted_tokens
+from training.replay import Example
+from training.teacher import Teacher
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2
+PROBATION = 2000  # guesses, after which a head is left alone
+COLLAPSE = 0.5  # of the acceptance that the head before it would have had
+FLOOR = 0.05  # stands in for that where there was none
+DOUBT = 0.001
+TRACES = 3, 8  # the fewest and the most that are replayed
+
+
+class Steward:
+    """The new head is judged as it is served, so a fault in serving counts. The old one is replayed
+    on the same requests, so a shift in traffic, which both would suffer, does not."""
+
+    def __init__(
+        self,
+        champion: Champion,
+        teacher: Teacher,
+        store: TraceStore,
+        live: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._champion, self._teacher, self._store, self._live = champion, teacher, store, live
+        self._rival: Reign | None = None  # None once the probation is over
+        self._last_before: str | None = None
+        self._judged = (0, "")
+        self.error: str | None = None
+        self._attempt(champion.follow)
+        self._watched = champion.reign
+
+    def run(self, stop: threading.Event) -> None:
+        """On its own thread, since the trainer may be giving way to requests for a long time."""
+        while not stop.wait(POLL_SECONDS):
+            self._attempt(self.check)
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            self.error = None
+        except Exception as failure:  # the head in service stays, until MLflow or Redis is back
+            error = f"{type(failure).__name__}: {failure}"
+            if error != self.error:
+                log.warning("The drafter cannot be kept up to date for now: %s", error)
+            self.error = error
+
+    def check(self) -> None:
+        self._champion.follow()
+        reign = self._champion.reign
+        if reign is not self._watched:
+            self._last_before = next((trace.id for trace in self._store.newest(1)), None)
+            self._rival, self._watched = self._watched if reign.version else None, reign
+        if self._rival is None or self._champion.pinned:
+            return
+        live = self._live()
+        asked, right = live["asked"], live["right"]
+        suspect = live["version"] == reign.version and _is_below(right, asked, COLLAPSE)
+        expected = self._rivals_acceptance(self._rival, asked) if suspect else None
+        if expected and _is_below(right, asked, COLLAPSE * expected):
+            reason = f"it guessed {right} of {asked} live tokens, where {expected:.0%} were due"
+            if self._champion.depose(reign, reason, self._rival.version):
+                self._watched, self._rival = self._champion.reign, None
+        if asked >= PROBATION:
+            self._rival = None
+
+    def _rivals_acceptance(self, rival: Reign, asked: int) -> float | None:
+        """None if there is too little to go on, or nothing new since the last time."""
+        newest = self._store.newest(TRACES[1])
+        traces = list(takewhile(lambda trace: trace.id != self._last_before, newest))
+        if len(traces) < TRACES[0] or self._judged == (asked, traces[0].id):
+            return None
+        self._judged = asked, traces[0].id
+        if rival.weights is None:
+            return FLOOR
+        found = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
+        examples = [example for example in found if example and example.size > 0]
+        accepted = sum(accepted_tokens(rival.weights, self._teacher, e, 1) for e in examples)
+        return accepted / max(sum(example.size for example in examples), 1)
+
+
+def _is_below(right: int, asked: int, rate: float) -> bool:
+    return bool(stats.binom.cdf(right, asked, rate) < DOUBT)
