@@ -29,7 +29,7 @@ class EngineConfig:
     max_batch_tokens: int | None = bounded(None, 1)
     prefill_chunk: int | None = bounded(None, 1)
     prefix_cache: bool = True
-    stream_ms: float = bounded(40.0, 0, 1000)
+    stream_ms: float = bounded(80.0, 0, 1000)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
 REJECTED = "rejected"  # a version's tag, holding the reason
+MISSING = "RESOURCE_DOES_NOT_EXIST"
 WEIGHTS = "model.safetensors"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -150,7 +151,7 @@ class Registry:
             try:
                 file = self._client.download_artifacts(version.run_id, path, folder)
             except MlflowException as error:
-                if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                if error.error_code == MISSING:
                     raise FileNotFoundError(path) from error
                 raise
             return Path(file).read_bytes()
@@ -180,8 +181,14 @@ class Registry:
         return self._client.create_experiment(name, location)
 
     def _registered(self) -> Any:
-        found = self._client.search_registered_models(f"name = '{self.name}'")
-        return self._client.get_registered_model(self.name) if found else None
+        from mlflow.exceptions import MlflowException
+
+        try:
+            return self._client.get_registered_model(self.name)
+        except MlflowException as error:
+            if error.error_code == MISSING:
+                return None
+            raise
 
 
 def failures() -> tuple[type[Exception], ...]:

@@ -46,7 +46,7 @@ class Assembly:
 
     def swap(self, head: Head | None, version: int | None) -> None:
         if self.head.ready:  # otherwise it is the one that a restored record is about
-            self.engine.speculator.replace(self.head.name)
+            self.engine.speculator.renew(self.head.name)
         self.head.swap(head, version)
 
     def state(self) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Engine:
 
     def step(self) -> list[Event]:
         batch = self.scheduler.schedule()
-        round_ = self.speculator.draft(batch)
+        round_ = self.speculator.draft(batch, self.scheduler.load)
         segments, features, readouts = self._run_target(batch, round_)
         paths = {job: self._verify(tree, readouts[job]) for job, tree in round_.trees.items()}
         kept = {job: _kept(segment, paths.get(job, [])) for job, segment in segments.items()}

@@ -18,6 +18,11 @@ class Scheduler:
         self.preemptions = 0
         self.reused_tokens = 0
 
+    @property
+    def load(self) -> int:
+        """The jobs that will share a pass once their prompts are in."""
+        return min(len(self.running) + len(self.waiting), self._limits.max_requests)
+
     def schedule(self) -> dict[Job, int]:
         for job in list(self.running):
             while job in self.running and not self._pool.reserve(job, len(job.tokens)):

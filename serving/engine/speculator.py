@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -28,11 +28,11 @@ class Round:
     trees: dict[Job, Tree]  # for every job that reaches its newest token in this pass
     started: float
     drafting: list[Tree] = field(default_factory=list)
-    load: int = 0  # decoding jobs
+    load: int = 0
     arm: Arm = PLAIN
     teaches_tuner: bool = False
-    plain_seconds: float = 0.0  # modelled, of a pass for the decoding jobs with no drafts
-    prompt_seconds: float = 0.0  # what the prompts add to that
+    plain_seconds: float = 0.0  # modelled, of a pass with one row for each job of the load
+    prompt_seconds: float = 0.0  # what it adds that some are still in their prompts
     slowness: float = 1.0  # of this pass, against the model
 
 
@@ -48,7 +48,8 @@ class Speculator:
         # How each source does on its own, whether or not its tokens were given rows.
         self.guesses: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    def draft(self, batch: dict[Job, int]) -> Round:
+    def draft(self, batch: dict[Job, int], load: int) -> Round:
+        """`load` also counts jobs that are yet to decode: drafts delay them just the same."""
         started = time.perf_counter()
         for job in batch:
             if not job.decoding:  # new or preempted: what the sources hold for it is gone
@@ -59,15 +60,15 @@ class Speculator:
         )
         if not round_.drafting:
             return round_
-        decoding, base = {job: 1 for job in batch if job.decoding}, work_of(batch)
-        round_.load, round_.plain_seconds = len(decoding), self.costs.seconds(work_of(decoding))
+        decoding, base = work_of({job: 1 for job in batch if job.decoding}), work_of(batch)
+        round_.load, round_.plain_seconds = load, self.costs.seconds(replace(decoding, rows=load))
         round_.prompt_seconds = self.costs.seconds(base) - round_.plain_seconds
         # A step in which a request has opted out is no fair trial of an arm.
         fair = all(job.request.speculate and job.request.learn for job in batch)
         arms = self._arms()
         round_.arm = arms[0]
         if fair and self._audition > 0:
-            self._audition -= round_.load
+            self._audition -= len(round_.drafting)
         elif self._config.tune:
             round_.arm, round_.teaches_tuner = self.tuner.choose(arms, round_.load, fair), fair
         if round_.arm is not PLAIN:
@@ -102,12 +103,12 @@ class Speculator:
         if round_.teaches_tuner and all(tokens):
             seconds = (time.perf_counter() - round_.started) / round_.slowness
             passes = max((seconds - round_.prompt_seconds) / round_.plain_seconds, 1)
-            # A job that may not draft gains one token, as it would under any arm.
+            # A job that did not draft counts for one token, under any arm.
             self.tuner.observe(
                 round_.arm, round_.load, sum(tokens) + round_.load - len(tokens), passes
             )
 
-    def replace(self, source: str) -> None:
+    def renew(self, source: str) -> None:
         """A source has been swapped for another version of itself."""
         self.tuner.forget(source)
         self.guesses.pop(source, None)

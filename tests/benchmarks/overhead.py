@@ -2,16 +2,19 @@
 
 python -m tests.benchmarks.overhead REQUESTS.jsonl [COUNT]
 
-The tuner is off, so that both make the very same passes.
+The tuner is off, so that both make the very same passes. The server's processes are stopped during
+the bare engine's turns, so that their background work is charged to the server alone.
 """
 
 import asyncio
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from conf.schema import DraftConfig
 from pipeline.client import connect, stream
@@ -19,10 +22,23 @@ from pipeline.figures import speed_up
 from tests.benchmarks.common import Subject, bodies
 from tests.engines import Bench
 from tests.models import DEFAULT
-from tests.servers import Server, wait_for
+from tests.servers import Server, alive, wait_for
 
 
-async def compare(subject, bare, url, traffic):
+@contextmanager
+def stopped(processes):
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+async def compare(subject, bare, server, traffic):
+    family = [psutil.Process(server.process.pid), *alive(server.children())]
+
     async def served(body):
         timed = await stream(client, "/v1/chat/completions", body)
         return timed.text
@@ -31,13 +47,14 @@ async def compare(subject, bare, url, traffic):
         return bare.run(subject.request(body | {"stream": True}))[0].text
 
     totals = {served: [], direct: []}
-    async with connect(url) as client:
+    async with connect(server.url) as client:
         for i, body in enumerate(traffic):
             texts = set()
             for run in [served, direct][:: (-1) ** i]:
-                start = time.perf_counter()
-                texts.add(await run(body))
-                totals[run].append((1, time.perf_counter() - start))
+                with stopped(family if run is direct else []):
+                    start = time.perf_counter()
+                    texts.add(await run(body))
+                    totals[run].append((1, time.perf_counter() - start))
             assert len(texts) == 1
     return speed_up(*map(np.array, totals.values()))
 
@@ -54,7 +71,7 @@ def main(file, count=24):
         wait_for(lambda: server.status()["trainer"]["state"] == "off", 60, "the trainer")
         for speculation, part in ((False, traffic[:count]), (True, traffic[count:])):
             part = [body | {"temperature": 0, "speculation": speculation} for body in part]
-            found = asyncio.run(compare(subject, bare, server.url, part))
+            found = asyncio.run(compare(subject, bare, server, part))
             line = "speculation {}: {ratio:.3f} ({low:.3f}-{high:.3f}) of the bare engine's speed"
             print(line.format(speculation, **found))
         assert server.status()["traces"]["stored"] == len(traffic)

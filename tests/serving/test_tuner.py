@@ -92,6 +92,20 @@ def test_the_engine_buys_rows_only_where_they_are_cheap(tiny, curve, drafts):
     assert bool(bench.counted(request)[1]["accepted"]) == drafts
 
 
+@pytest.mark.parametrize(("queued", "drafts"), [(0, True), (15, False)])
+def test_doubtful_rows_are_not_bought_while_prompts_wait(tiny, queued, drafts):
+    bench = Bench(tiny, draft=DraftConfig(), prefill_chunk=8)
+    engine, first = bench.engine, ask([1, 2, 3], 30)
+    bench.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # chances of about a half
+    engine.speculator.costs = CostModel([1, 8, 48], [1, 1, 6])
+    engine.add(first)
+    engine.step()
+    for _ in range(queued):
+        engine.add(ask([5] * 50))
+    engine.step()
+    assert bool(engine.counts["drafted"]) == drafts
+
+
 def test_a_failed_step_fails_its_requests_and_not_the_next(tiny):
     bench = Bench(tiny)
     bench.use(Oracle({}, 3))  # raises KeyError
