@@ -33,12 +33,16 @@ class Verdict:
     promote: bool
 
 
+def in_float32(weights: Weights) -> Weights:
+    """As `accepted_tokens` takes them. A copy of the whole head, so make one for many examples."""
+    return {name: t.float() if t.is_floating_point() else t for name, t in weights.items()}
+
+
 @torch.no_grad()
 def accepted_tokens(
     weights: Weights, teacher: Teacher, example: Example, depths: int = DEPTH
 ) -> int:
     """Summed over positions. Exact: the verifier accepts a draft if it equals the traced token."""
-    weights = {name: t.float() if t.is_floating_point() else t for name, t in weights.items()}
     trace, ids = example.trace, token_ids(weights)
     emitted = example.tokens[example.first + 2 :]
     noise = torch.zeros(example.size, 1)
@@ -62,9 +66,10 @@ def judge(
     config: GateConfig,
 ) -> Verdict:
     """A paired, one-sided t-test over conversations. With no champion, the rival drafts nothing."""
+    rivals = [weights and in_float32(weights) for weights in (candidate, champion)]
     totals: dict[int, np.typing.NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
     for example in examples:
-        accepted = [accepted_tokens(w, teacher, example) if w else 0 for w in (candidate, champion)]
+        accepted = [accepted_tokens(w, teacher, example) if w else 0 for w in rivals]
         totals[example.trace.conversation] += [*accepted, example.size]
     new, old = ([1 + float(t[side] / t[2]) for t in totals.values()] or [1.0] for side in (0, 1))
     gains, count, margin = [a - b for a, b in zip(new, old, strict=True)], len(totals), math.inf

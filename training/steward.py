@@ -10,7 +10,7 @@ from scipy import stats
 
 from datastore.traces import TraceStore
 from training.champion import Champion, Reign
-from training.gate import accepted_tokens
+from training.gate import accepted_tokens, in_float32
 from training.replay import Example
 from training.teacher import Teacher
 
@@ -88,7 +88,8 @@ class Steward:
             return FLOOR
         found = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
         examples = [example for example in found if example and example.size > 0]
-        accepted = sum(accepted_tokens(rival.weights, self._teacher, e, 1) for e in examples)
+        weights = in_float32(rival.weights)
+        accepted = sum(accepted_tokens(weights, self._teacher, e, 1) for e in examples)
         return accepted / max(sum(example.size for example in examples), 1)
 
 
