@@ -15,8 +15,7 @@ from datastore.traces import StoreAddress, TraceStore, TraceWriter
 from serving.engine.build import assemble
 from serving.engine.messages import Request
 from serving.engine.runner import Runner
-from serving.models.checkpoint import Checkpoint
-from serving.models.head import Drafter
+from serving.models.drafter import Blueprint, Drafter
 from serving.models.target import Target
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend
@@ -29,7 +28,7 @@ SAVE_SECONDS = 30
 class EngineActor:
     def start(
         self,
-        checkpoint: Checkpoint,
+        blueprint: Blueprint,
         tokenizer: str,
         int8: bool,
         config: EngineConfig,
@@ -40,14 +39,12 @@ class EngineActor:
     ) -> None:
         self._home, self._store = home, TraceStore(address)
         self._writer = TraceWriter(self._store)
-        backend = select_backend(config, checkpoint.spec.head_dim)
+        backend = select_backend(config, (checkpoint := blueprint.target).spec.head_dim)
         target, decode = (
             Target(checkpoint, backend, int8=int8),
             Tokenizer.from_str(tokenizer).decode,
         )
-        self._parts = assemble(
-            target, checkpoint.fingerprint, decode, config, draft, self._writer.offer
-        )
+        self._parts = assemble(target, blueprint, decode, config, draft, self._writer.offer)
         if state := home.read_engine_state():
             self._parts.restore(state)
         release_freed_memory()
@@ -68,10 +65,10 @@ class EngineActor:
         return self._runner.idle_seconds()
 
     def swap(self, drafter: Drafter | None) -> None:
-        head, version = (
-            (self._parts.head.prepare(drafter), drafter.version) if drafter else (None, None)
-        )
-        self._runner.between_steps(lambda: self._parts.swap(head, version))
+        version = drafter.version if drafter else None
+        if version != self._parts.learned.version:  # a restarted trainer does not know
+            prepared = self._parts.learned.prepare(drafter)
+            self._runner.between_steps(lambda: self._parts.swap(prepared, version))
 
     def status(self) -> dict[str, Any]:
         return self._runner.between_steps(self._parts.status)

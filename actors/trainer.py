@@ -8,12 +8,31 @@ from typing import Any
 
 import ray
 
+from actors.worker import hire
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces import StoreAddress
-from serving.models.checkpoint import Checkpoint
+from serving.models.drafter import Blueprint, Drafter
 from training.learner import RETRY_SECONDS, Learner
 
 log = logging.getLogger(__name__)
+
+
+class RemoteEngine:
+    def __init__(self, actor: Any, started: list[Any]) -> None:
+        self._actor, self._started = actor, started  # in a list, or Ray would wait for it
+
+    def serve(self, drafter: Drafter | None) -> None:
+        self._ask(self._actor.swap, drafter)
+
+    def live(self) -> dict[str, Any]:
+        return self._ask(self._actor.status)["drafter"]
+
+    def idle_seconds(self) -> float:
+        return self._ask(self._actor.idle_seconds)
+
+    def _ask(self, method: Any, *arguments: Any) -> Any:
+        ray.get(self._started)
+        return ray.get(method.remote(*arguments))
 
 
 class TrainerActor:
@@ -23,48 +42,35 @@ class TrainerActor:
         os.chdir(user_folder)
         self._learner: Learner | None = None
         self._error: str | None = None
-        self._tried, self._stop = threading.Event(), threading.Event()
-        self._thread: threading.Thread | None = None
+        self._tried, self._stop, self._ended = (threading.Event() for _ in range(3))
 
-    def start(
+    def run(
         self,
-        engine: Any,
-        engine_started: list[Any],
-        checkpoint: Checkpoint,
+        engine: RemoteEngine,
+        blueprint: Blueprint,
         address: StoreAddress,
         mlflow_uri: str | None,
         config: TrainConfig,
         gate: GateConfig,
     ) -> None:
-        """Returns once the champion is being served, or the first try at that has failed."""
-
-        def ask(method: Any, *arguments: Any) -> Any:
-            ray.get(engine_started)
-            return ray.get(method.remote(*arguments))
-
-        def learn() -> None:
-            while self._learner is None and not self._stop.is_set():
-                try:
-                    self._learner = Learner(
-                        checkpoint,
-                        address,
-                        mlflow_uri,
-                        config,
-                        gate,
-                        serve=lambda drafter: ask(engine.swap, drafter),
-                        live=lambda: ask(engine.status)["drafter"],
-                        idle_seconds=lambda: ask(engine.idle_seconds),
-                    )
-                except Exception as error:  # serving does not wait for MLflow or Redis
-                    self._error = f"{type(error).__name__}: {error}"
-                    log.warning("The trainer cannot start, and will try again: %s", self._error)
-                self._tried.set()
-                self._stop.wait(0 if self._learner else RETRY_SECONDS)
+        """Until `stop`. If it raises, only a new process can go on."""
+        peers = [hire() for _ in range(config.workers - 1) if config.enabled]
+        while self._learner is None and not self._stop.is_set():
+            try:
+                self._learner = Learner(blueprint, address, mlflow_uri, config, gate, engine, peers)
+            except Exception as error:  # serving does not wait for MLflow or Redis
+                self._error = f"{type(error).__name__}: {error}"
+                log.warning("The trainer cannot start, and will try again: %s", self._error)
+            self._tried.set()
+            self._stop.wait(0 if self._learner else RETRY_SECONDS)
+        try:
             if self._learner:
                 self._learner.run()
+        finally:
+            self._ended.set()
 
-        self._thread = threading.Thread(target=learn, name="learner", daemon=True)
-        self._thread.start()
+    def ready(self) -> None:
+        """Returns once the champion is being served, or the first try at that has failed."""
         self._tried.wait()
 
     def status(self) -> dict[str, Any]:
@@ -79,6 +85,6 @@ class TrainerActor:
 
     def stop(self) -> None:
         self._stop.set()
-        if self._learner and self._thread:
+        if self._learner:
             self._learner.stop()
-            self._thread.join()
+            self._ended.wait()

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from conf.errors import UserError
 
-SourceName = Literal["request", "history", "table", "head"]
+SourceName = Literal["request", "history", "table", "head", "model"]
+LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 
 
 def bounded(default: Any, low: float, high: float | None = None) -> Any:
@@ -41,6 +42,10 @@ class DraftConfig:
     history_tokens: int = bounded(262144, 2)
     table_entries: int = bounded(131072, 2)
     head_depth: int = bounded(4, 1, 16)
+    model: str | None = None
+    model_depth: int = bounded(8, 1, 32)
+    confidence: float = bounded(0.4, 0, 1)
+    mapping: Literal["ngram", "direct", "string"] = "ngram"
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,19 @@ class TrainConfig:
     round_steps: int = bounded(300, 1)
     batch_tokens: int = bounded(96, 1)
     learning_rate: float = bounded(2.5e-4, 0, 1)
+    loss: LossName = "forward_kl"
+    sharpness: float = bounded(2.0, 1, 16)
+    patience: int = bounded(1200, 1)
+    workers: int = bounded(1, 1, 64)
+    zero: int = bounded(1, 0, 2)
+    # For the head.
     unroll: int = bounded(3, 1, 8)
     vocabulary: int = bounded(4096, 2)
+    start: str | None = None
+    adapters: int = bounded(0, 0, 64)
+    route: Literal["topic", "tenant"] = "topic"
+    # For a small model.
+    lora_rank: int = bounded(32, 0, 1024)
 
 
 @dataclass(frozen=True)
@@ -95,6 +111,8 @@ class Config:
 
     # For the commands other than serve.
     version: int | None = bounded(None, 1)
+    adapter: int | None = bounded(None, 1)
+    follow: bool = False
     traffic: str | None = None
     learn: str | None = None
     eval: str | None = None
@@ -120,3 +138,12 @@ class Config:
             for value in getattr(self, key):
                 if not low <= value <= high:
                     raise UserError(f"{key}={value}: it must be from {low} to {high}")
+        sources = self.draft.sources
+        if "model" in sources and not self.draft.model:
+            raise UserError("draft.model=NAME is needed: the small model that is to draft")
+        if self.draft.model and ("model" not in sources or "head" in sources):
+            raise UserError(
+                "draft.model drafts in place of the head; add method=osd or method=omnidraft"
+            )
+        if self.draft.model and (self.train.start or self.train.adapters):
+            raise UserError("train.start and train.adapters are for the head, not for draft.model")

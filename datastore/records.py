@@ -25,6 +25,10 @@ class Trace:
     seed: int
     finished: float = 0.0  # seconds since 1970
 
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
 
 @dataclass
 class Acceptance:

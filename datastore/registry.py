@@ -35,7 +35,7 @@ class Version:
 
 
 class Registry:
-    """One experiment and one registered model for each target. A run is one trainer's life."""
+    """One experiment and one registered model for each blueprint. A run is one trainer's life."""
 
     def __init__(self, uri: str | None, home: Path, fingerprint: str) -> None:
         os.environ.update(QUIET)  # read on import
@@ -112,9 +112,15 @@ class Registry:
         self._client.set_model_version_tag(self.name, str(number), REJECTED, reason[:1000])
         aliases, held = self.aliases(), [version.number for version in self.versions()]
         if aliases.get(CHAMPION) == number:
-            self.set_alias(CHAMPION, successor if successor in held else None)
+            self.crown(successor if successor in held else None)
         if aliases.get(PINNED) == number:
             self.set_alias(PINNED, None)
+
+    def crown(self, number: int | None) -> None:
+        """Makes a version the champion, even one that was rejected."""
+        if number and REJECTED in self.version(number).tags:
+            self._client.delete_model_version_tag(self.name, str(number), REJECTED)
+        self.set_alias(CHAMPION, number)
 
     def prune(self, keep: int) -> None:
         """Deletes all but the newest versions, those with any alias and the champion's parent."""

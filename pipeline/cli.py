@@ -15,12 +15,14 @@ usage: draftloop COMMAND [KEY=VALUE ...]
   serve   model=NAME port=8000 home=DIR      serve, and learn from the traffic
   demo                                       the loop on a built-in workload, before and after
   learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
+          follow=true out=DIR                keep reading it, and export each champion
   bench   learn=FILE eval=FILE out=FILE      plain, cold and learned, side by side
-  drafters list | rollback | pin | unpin     the versions of the head, on a running server too
-  drafters export out=DIR                    the head, for vLLM or SGLang
+  drafters list | rollback | pin | unpin     the drafter's versions, on a running server too
+  drafters export out=DIR                    the drafter, for vLLM or SGLang
   config                                     print every key with the value it would have
 
 model is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
+method=osd or method=omnidraft, with draft.model=NAME, drafts with a small model.
 home holds all that is learned (default: under ~/.local/share/draftloop).
 """
 COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")

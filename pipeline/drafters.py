@@ -1,9 +1,7 @@
 """`draftloop drafters`: reads and moves the registry's aliases, which a running server follows."""
 
-import os
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -13,24 +11,28 @@ from rich.text import Text
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.home import made_for
-from datastore.registry import CHAMPION, PINNED, REJECTED, Registry, Version, failures
+from datastore.registry import PINNED, REJECTED, Registry, Version, failures
 from pipeline.config import redact
+from pipeline.paths import absolute, output_path
 
 
 def run(config: Config, action: str) -> None:
     if action not in ("rollback", "pin", "export") and config.version:
         raise UserError(f"drafters {action} takes no version")
-    if config.home:
-        home = Path(config.home).expanduser().resolve()
-    else:
+    if action != "export" and config.adapter:
+        raise UserError(f"drafters {action} takes no adapter")
+    home = absolute(config.home) if config.home else None
+    if home:
+        model, fingerprint = made_for(home)
+        config = replace(config, model=model) if config.model == Config.model else config
+    if not home or config.draft.model:
         from pipeline import stack  # seconds of imports
 
-        home = stack.home_path(config, stack.open_model(config))
-    model, fingerprint = made_for(home)
+        opened = stack.open_model(config)
+        made_for(home := stack.home_path(config, opened))
+        fingerprint = opened.blueprint.fingerprint
     if not config.mlflow.uri and not (home / "mlflow").is_dir():
         raise UserError(f"home {home} has no registry; give the mlflow.uri that it was served with")
-    if config.model == Config.model:
-        config = replace(config, model=model)
     actions = {
         "list": _list,
         "rollback": _rollback,
@@ -89,7 +91,7 @@ def _rollback(registry: Registry, config: Config) -> None:
     if current:
         registry.reject(current, "rolled back by hand", successor)
     else:
-        registry.set_alias(CHAMPION, successor)
+        registry.crown(successor)
     print(f"Version {successor} is the champion." if successor else "There is now no champion.")
 
 
@@ -106,22 +108,15 @@ def _unpin(registry: Registry, _: Config) -> None:
 
 def _export(registry: Registry, config: Config) -> None:
     if config.out is None:
-        raise UserError("out=DIR is needed: a new or empty folder for the head")
-    out = Path(config.out).expanduser().resolve()
+        raise UserError("out=DIR is needed: a new or empty folder for the drafter")
+    out = output_path(config.out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"out={config.out} exists and is not an empty folder")
-    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
-        raise UserError(f"out={config.out}: {out.parent} is not a folder that can be written")
     version = _chosen(registry, config)
-    from serving.models.head import BadDrafterError  # seconds of imports
-    from serving.models.loading import open_checkpoint
-    from training.champion import load_drafter
-    from training.export import export_head
+    from pipeline.stack import open_model  # seconds of imports
+    from training.courses import course_for
+    from training.export import export
 
-    target = open_checkpoint(config.model)
-    try:
-        tensors = load_drafter(registry, version).tensors(target.spec, target.fingerprint)
-    except BadDrafterError as reason:
-        raise UserError(f"version {version.number} cannot be exported: {reason}") from None
-    export_head(tensors, target, out)
+    course = course_for(open_model(config).blueprint, config.train)
+    export(course, registry, version, out, config.adapter)
     print(f"Wrote version {version.number} to {out}")

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from conf.errors import UserError
 from datastore.files import write_atomically
 from datastore.registry import Registry
 from pipeline.config import redact
+from pipeline.paths import output_path
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,9 @@ SPREADS = ("speed_up", "throughput_gain", "first_token_seconds", "total_seconds"
 
 
 def report_path(name: str, inputs: list[Path]) -> Path:
-    """Checked before the run, so that its results have somewhere to go."""
-    path = Path(name).expanduser().resolve()
+    path = output_path(name)
     if path.is_dir() or path.suffix == ".png" or path in inputs:
         raise UserError(f"out={name} must name a JSON file that is not an input")
-    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise UserError(f"out={name}: {path.parent} is not a folder that can be written")
     return path
 
 

@@ -18,11 +18,14 @@ from datastore.redis_server import find_server, private_redis
 from datastore.redis_stream import check_reachable
 from datastore.traces import StoreAddress
 from pipeline.listener import reserve_port, url_of
+from pipeline.paths import absolute
 from serving.api.server import serve_http
 from serving.api.translate import ServedModel
 from serving.api.vocabulary import Vocabulary
 from serving.models.checkpoint import Checkpoint
+from serving.models.drafter import Blueprint
 from serving.models.loading import open_checkpoint
+from training.head_folder import find_head, read_head
 
 if TYPE_CHECKING:
     from actors.team import Team
@@ -34,8 +37,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Model:
-    checkpoint: Checkpoint
+    blueprint: Blueprint
     served: ServedModel
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.blueprint.target
 
 
 @dataclass(frozen=True)
@@ -59,12 +66,25 @@ def open_model(config: Config) -> Model:
     ends = {*checkpoint.eos, vocabulary.eos}
     eos = frozenset(token for token in ends if token is not None and token < spec.vocabulary)
     served = ServedModel(config.model, vocabulary, spec.vocabulary, spec.context, eos)
-    return Model(checkpoint, served)
+    return Model(_blueprint(config, checkpoint, vocabulary), served)
+
+
+def _blueprint(config: Config, target: Checkpoint, vocabulary: Vocabulary) -> Blueprint:
+    if config.draft.model:
+        small = open_checkpoint(config.draft.model, drafter=True)
+        return Blueprint(
+            target, small, (vocabulary.serialise(), Vocabulary(small.folder).serialise())
+        )
+    if config.train.start:
+        blueprint = Blueprint(target, start=find_head(config.train.start))
+        read_head(blueprint)
+        return blueprint
+    return Blueprint(target)
 
 
 def home_path(config: Config, model: Model) -> Path:
     if config.home:
-        return Path(config.home).expanduser().resolve()
+        return absolute(config.home)
     data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
     name = re.sub(r"[^\w.-]", "-", Path(config.model).resolve().name)
     return data.resolve() / "draftloop" / f"{name}-{model.checkpoint.fingerprint[:8]}"
@@ -94,7 +114,7 @@ async def start_server(
 
     tokenizer = model.served.vocabulary.serialise()
     with reserved or reserve_port("127.0.0.1", 0) as listener:
-        async with start_team(model.checkpoint, tokenizer, config, site.home, site.address) as team:
+        async with start_team(model.blueprint, tokenizer, config, site.home, site.address) as team:
             context = (await team.engine_status())["engine"]["context"]  # the cache may limit it
             served = replace(model.served, context=context)
             async with serve_http(team, served, listener):

@@ -10,6 +10,7 @@ import httpx
 
 from conf.errors import UserError
 from conf.schema import Config
+from pipeline.bookmark import Bookmark
 from pipeline.client import RefusedError, connect, send
 from pipeline.config import redact
 from pipeline.progress import Bar
@@ -27,11 +28,12 @@ async def teach(
     count: int,
     config: Config,
     skip: Skip,
+    bookmark: Bookmark | None = None,
 ) -> dict[str, Any]:
     """Returns the server's status afterwards.
 
     Most requests go in batches, which is quick. The last go after training, so that the tuner
-    and the calibration meet the trained head at each load.
+    and the calibration meet the trained drafter at each load.
     """
     if error := (await server.team.status())["trainer"]["error"]:
         raise UserError(redact(f"the trainer cannot start: {error}"))
@@ -44,9 +46,10 @@ async def teach(
             for size, clients in waves:
                 if size:
                     with Bar(f"Serving {size} requests, {clients} at a time", size) as bar:
-                        served += await play(client, islice(remaining, size), clients, skip, bar)
+                        wave = islice(remaining, size)
+                        served += await play(client, wave, clients, skip, bar, bookmark)
             await _train(server)
-    if not served:
+    if count and not served and not (bookmark and bookmark.played):
         raise UserError("the server refused every request")
     return await server.team.status()
 
@@ -58,9 +61,15 @@ def with_temperatures(requests: Iterable[Logged], config: Config) -> Iterator[Lo
 
 
 async def play(
-    client: httpx.AsyncClient, requests: Iterator[Logged], clients: int, skip: Skip, bar: Bar
+    client: httpx.AsyncClient,
+    requests: Iterator[Logged],
+    clients: int,
+    skip: Skip,
+    bar: Bar,
+    bookmark: Bookmark | None = None,
 ) -> int:
     """Returns how many were served."""
+    requests = bookmark.track(requests) if bookmark else requests
 
     async def one_client() -> int:
         served = 0
@@ -71,25 +80,26 @@ async def play(
             except RefusedError as reason:
                 skip(request.where, reason)
             bar.advance()
+            if bookmark:
+                bookmark.finish(request)
         return served
 
     return sum(await asyncio.gather(*(one_client() for _ in range(clients))))
 
 
 async def _train(server: Server) -> None:
-    async def trainer() -> dict[str, Any]:
-        return (await server.team.status())["trainer"]
-
+    trainer = server.team.trainer_status
     caught_up = asyncio.ensure_future(server.team.catch_up())
     try:
         await asyncio.wait([caught_up], timeout=2.5)
         status = await trainer()
         if not caught_up.done():
-            with Bar("Training the head", status.get("steps_owed", 0)) as bar:
+            with Bar("Training the drafter", status.get("steps_owed", 0)) as bar:
                 while not caught_up.done():
                     await asyncio.wait([caught_up], timeout=1)
                     before, status = status, await trainer()
-                    bar.advance((status["steps"] or 0) - (before["steps"] or 0))
+                    if status["steps"] and before["steps"] is not None:
+                        bar.advance(max(status["steps"] - before["steps"], 0))
         await caught_up
     finally:
         caught_up.cancel()
@@ -106,13 +116,15 @@ def describe_learning(status: dict[str, Any]) -> str:
         for gated in trainer.get("candidates", [])
     ]
     if lines:
-        lines.insert(0, "Candidates at the gate (tokens per pass of the head alone, held out):")
+        lines.insert(0, "Candidates at the gate (tokens per pass of the drafter alone, held out):")
     elif version is None and trainer["state"] == "waiting":
         lines.append(
-            f"Too few requests to train a head: {trainer['training_traces']} to learn from and"
+            f"Too few requests to train a drafter: {trainer['training_traces']} to learn from and"
             f" {trainer['held_out_traces']} held out (train.min_traces, gate.min_conversations)."
         )
-    head = "no head" if version is None else f"head version {version}"
+    if trainer.get("asleep"):
+        lines.append("Learning has reached a plateau, and waits for more or other traffic.")
+    drafter = "no trained drafter" if version is None else f"version {version}"
     return "\n".join(
-        [*lines, f"Drafting with {head} and {status['index']['tokens']} indexed tokens."]
+        [*lines, f"Drafting with {drafter} and {status['index']['tokens']} indexed tokens."]
     )

@@ -1,27 +1,24 @@
-"""Reads requests from a log: JSON lines or one JSON array, in UTF-8 or UTF-16, gzipped or not."""
+"""Turns a log's records into requests, whichever of the usual formats it has."""
 
-import gzip
-import io
-import json
+import hashlib
 import logging
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from conf.errors import UserError
+from pipeline import logs
 
 log = logging.getLogger(__name__)
 
 # Logs hold all sorts of keys. These decide what the model writes.
 KEPT = ("messages", "prompt", "max_tokens", "max_completion_tokens", "temperature", "top_p", "stop")
+SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")}
 DEFAULT_MAX_TOKENS = 256
-MAX_RECORD_CHARACTERS = 16 << 20
 SKIPS_NAMED = 10
-UNDECODABLE = re.compile("[\udc80-\udcff]")
 
 Skip = Callable[[str, object], None]  # takes where a request was, and why it is left out
 
@@ -30,6 +27,7 @@ Skip = Callable[[str, object], None]  # takes where a request was, and why it is
 class Logged:
     where: str  # such as "line 7"
     body: dict[str, Any]
+    place: str = ""  # a digest of the log's requests up to and including this one
 
     @property
     def route(self) -> str:
@@ -39,98 +37,80 @@ class Logged:
 class Traffic:
     """Reads the file afresh each time, so memory does not grow with it."""
 
-    def __init__(self, key: str, name: str | None, limit: int | None) -> None:
+    def __init__(self, key: str, name: str | None, limit: int | None, follow: bool = False) -> None:
         if name is None:
             raise UserError(f"{key}=FILE is needed: a log with one JSON request on each line")
-        self.path, self._limit = Path(name).expanduser().resolve(), limit
+        self.path, self._follow = Path(name).expanduser().absolute(), follow
         self.skipped = 0
         if not self.path.is_file():
             raise UserError(f"{key}: {name} is not a file")
-        self.count = sum(1 for _ in islice(self._read(report=True), limit))
-        if not self.count:
+        if follow:
+            logs.check_followable(self.path)
+        self.count = sum(1 for _ in islice(self._present(self.skip), limit))
+        if not self.count and (self.skipped or not follow):
             raise UserError(f"{key}: {name} holds no usable request")
 
     def __len__(self) -> int:
         return self.count
 
     def __iter__(self) -> Iterator[Logged]:
-        return islice(self._read(report=False), self.count)
+        return islice(self._present(lambda *_: None), self.count)
+
+    def arrivals(self) -> Iterator[Logged | None]:
+        """The requests after those counted, for ever. None means that there is no more yet."""
+        passed = 0
+
+        def skip(where: str, reason: object) -> None:
+            if passed >= self.count:
+                self.skip(where, reason)
+
+        while True:
+            for request in _requests(logs.growing(self.path), skip):
+                if request is None or passed >= self.count:
+                    yield request
+                passed = passed + 1 if request else self.count  # it may have been rotated since
 
     def skip(self, where: str, reason: object) -> None:
         self.skipped += 1
         if self.skipped <= SKIPS_NAMED:
             log.warning("Skipped %s of %s: %s", where, self.path.name, reason)
 
-    def _read(self, report: bool) -> Iterator[Logged]:
+    def _present(self, skip: Skip) -> Iterator[Logged]:
+        source = logs.growing(self.path) if self._follow else logs.records(self.path)
+        for request in _requests(source, skip):
+            if request is None:
+                return
+            yield request
+
+
+def _requests(records: Iterable[logs.Record | None], skip: Skip) -> Iterator[Logged | None]:
+    place = ""
+    for record in records:
+        if record is None:
+            yield None
+            continue
         try:
-            with _open(self.path) as text:
-                for where, record in _records(text):
-                    try:
-                        yield Logged(where, _request(record))
-                    except ValueError as reason:
-                        if report:
-                            self.skip(where, reason)
-        except (OSError, EOFError, UnicodeError, zlib.error) as error:
-            raise UserError(f"cannot read {self.path}: {error}") from None
-
-
-def _open(path: Path) -> TextIO:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    raw = gzip.GzipFile(path) if zipped else path.open("rb")
-    encoding = json.detect_encoding(raw.peek(4)[:4])
-    return io.TextIOWrapper(raw, encoding, errors="surrogateescape")
-
-
-def _records(text: TextIO) -> Iterator[tuple[str, Any]]:
-    """Each record, or the ValueError that reading it gave."""
-    opening = text.read(4096)
-    text.seek(0)
-    # An array of objects, or objects printed over several lines.
-    if re.match(r"\s*(\[\s*\{|\{\s*\n)", opening):
-        yield from _values(text)
-        return
-    for number, line in enumerate(text, 1):
-        if line := line.strip().lstrip("\ufeff"):  # joined files keep their byte-order marks
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                record = ValueError(f"not JSON ({getattr(error, 'msg', 'too deep')})")
-            yield f"line {number}", ValueError("not UTF-8") if UNDECODABLE.search(line) else record
-
-
-def _values(text: TextIO) -> Iterator[tuple[str, Any]]:
-    decoder, buffer, line = json.JSONDecoder(), "", 1
-    while True:
-        start = len(buffer) - len(buffer.lstrip("[], \t\n"))
-        try:
-            record, end = decoder.raw_decode(buffer, start)
-        except (ValueError, RecursionError):
-            if len(buffer) < MAX_RECORD_CHARACTERS and (more := text.read(max(len(buffer), 8192))):
-                buffer += more
-                continue
-            if start < len(buffer):
-                line += buffer.count("\n", 0, start)
-                yield f"everything from line {line}", ValueError("not JSON")
-            return
-        where = line + buffer.count("\n", 0, start)
-        undecodable = UNDECODABLE.search(buffer, start, end)
-        yield f"line {where}", ValueError("not UTF-8") if undecodable else record
-        line += buffer.count("\n", 0, end)
-        buffer = buffer[end:]
+            body = _request(record[1])
+        except ValueError as reason:
+            skip(record[0], reason)
+            continue
+        place = hashlib.sha256(f"{place}{body!a}".encode()).hexdigest()[:24]
+        yield Logged(record[0], body, place)
 
 
 def _request(record: Any) -> dict[str, Any]:
     if isinstance(record, ValueError):
         raise record
-    if isinstance(record, dict) and isinstance(record.get("body"), dict):  # OpenAI's batch format
-        record = record["body"]
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
+    if isinstance(record.get("body"), dict):  # OpenAI's batch format
+        record = record["body"]
+    elif "custom_id" in record and ("response" in record or "error" in record):
+        raise ValueError("a batch's output holds no request; give its input file")
     body = {key: record[key] for key in KEPT if record.get(key) is not None}
-    if isinstance(body.get("messages"), list):
+    if isinstance(turns := body.get("messages", record.get("conversations")), list):
         body.pop("prompt", None)
-        messages = body["messages"] = [_message(message) for message in body["messages"]]
+        messages = body["messages"] = [_message(message) for message in turns]
         # Drafters learn what the served model writes, so a logged answer is written again.
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -143,7 +123,10 @@ def _request(record: Any) -> dict[str, Any]:
 
 
 def _message(message: Any) -> dict[str, Any]:
+    if isinstance(message, dict) and "role" not in message:  # ShareGPT
+        message = {"role": message.get("from"), "content": message.get("value")}
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError("a message has no role")
+    role = message["role"].strip().lower()
     kept = {key: message[key] for key in ("content", "name") if key in message}
-    return {"role": message["role"].strip().lower(), **kept}
+    return {"role": SHAREGPT_ROLES.get(role, role), **kept}

@@ -9,7 +9,8 @@ from conf.schema import DraftConfig, EngineConfig
 from serving.drafters.source import Opinion, Source
 from serving.engine.build import assemble
 from serving.engine.messages import Request, Sampling
-from serving.models.head import Drafter, head_shapes
+from serving.models.drafter import Blueprint, Drafter
+from serving.models.head import head_shapes
 from serving.models.target import Target
 from serving.ops.select import select_backend
 
@@ -29,22 +30,25 @@ class Reply:
 
 
 class Bench:
-    def __init__(self, checkpoint, decode=spell, draft=None, int8=False, on=None, **settings):
+    def __init__(
+        self, checkpoint, decode=spell, draft=None, int8=False, on=None, blueprint=None, **settings
+    ):
         config = EngineConfig(
             **{"cache_tokens": 2048, "backend": "cpu", "threads": 2, "stream_ms": 0, **settings}
         )
         target = on or Target(checkpoint, select_backend(config, 16), int8=int8)
         self.checkpoint, self.traces, self.chunks = checkpoint, [], []
+        self.blueprint = blueprint or Blueprint(checkpoint)
         draft = draft or DraftConfig(tune=False, max_rows=16)
         sink = lambda *trace: self.traces.append(trace)  # noqa: E731
-        self.parts = assemble(target, checkpoint.fingerprint, decode, config, draft, sink)
+        self.parts = assemble(target, self.blueprint, decode, config, draft, sink)
         self.engine = self.parts.engine
 
     def use(self, *sources):
         self.engine.speculator.sources = sources
 
     def swap(self, drafter, version=1):
-        self.parts.swap(self.parts.head.prepare(drafter), version)
+        self.parts.swap(self.parts.learned.prepare(drafter), version)
 
     def run(self, *requests, between_steps=lambda: None):
         replies = {request.id: Reply([]) for request in requests}

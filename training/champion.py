@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from datastore.registry import CHAMPION, Registry, Version
-from serving.models.checkpoint import Checkpoint
-from serving.models.head import BadDrafterError, Drafter
+from serving.models.drafter import BadDrafterError, Blueprint, Drafter
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +34,9 @@ class Champion:
     """Safe on any thread. `reign` is replaced whole at each change, so identity tells of one."""
 
     def __init__(
-        self, registry: Registry, checkpoint: Checkpoint, serve: Callable[[Drafter | None], None]
+        self, registry: Registry, blueprint: Blueprint, serve: Callable[[Drafter | None], None]
     ) -> None:
-        self._registry, self._checkpoint, self._serve = registry, checkpoint, serve
+        self._registry, self._blueprint, self._serve = registry, blueprint, serve
         self._lock = threading.RLock()
         self.reign = Reign()
         self.pinned = False
@@ -70,8 +69,8 @@ class Champion:
         tags: Mapping[str, object],
     ) -> Reign | None:
         """None if the one that it beat has been replaced or pinned since."""
-        drafter = Drafter.of(weights, self._checkpoint.fingerprint)
-        drafter.tensors(self._checkpoint.spec, self._checkpoint.fingerprint)
+        self._blueprint.check(weights)  # before it takes a version's number
+        drafter = Drafter.of(weights, self._blueprint.fingerprint)
         with self._lock:
             self.follow()
             if self.reign is not beaten or self.pinned:
@@ -94,6 +93,6 @@ class Champion:
             return True
 
     def _adopt(self, drafter: Drafter) -> None:
-        weights = drafter.tensors(self._checkpoint.spec, self._checkpoint.fingerprint)
+        weights = self._blueprint.open(drafter)
         self._serve(drafter)
         self.reign = Reign(drafter.version, weights)

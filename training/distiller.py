@@ -1,64 +1,144 @@
-"""Optimises a student with DeepSpeed."""
+"""One worker's part in optimising a drafter with DeepSpeed. All workers make the same calls."""
 
 import logging
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
+from training.course import Course, Tensors
 from training.replay import Example
-from training.student import Student
 
 WARM_UP_STEPS = 20
 AVERAGING = 0.98
+MOMENTS = ("exp_avg", "exp_avg_sq")
+BUCKET = 1 << 22  # numbers in one exchange; DeepSpeed's own default takes 2 GB
+PATIENCE = timedelta(minutes=10)  # for a worker that hangs
+
+# A drafter in training. "trained" and "fixed" are its course's. A checkpoint also has "average"
+# and the MOMENTS. They are whole tensors, so any number of workers can take them up.
+State = dict[str, Tensors]
+
+
+def join(rank: int, size: int, meeting: str) -> None:
+    """Once in a process's life. The workers meet through a file, and talk over loopback."""
+    os.environ.update(
+        DS_ACCELERATOR="cpu",
+        LOCAL_RANK="0",
+        RANK=str(rank),
+        WORLD_SIZE=str(size),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    if not distributed.is_initialized():
+        stores: Any = distributed
+        store = stores.FileStore(meeting, size) if size > 1 else stores.HashStore()
+        distributed.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE
+        )
 
 
 def _deepspeed() -> Any:
-    """DeepSpeed on its CPU accelerator, as the only rank, listening on loopback alone."""
-    os.environ.update(
-        DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo"
-    )
-    if not distributed.is_initialized():
-        store = distributed.HashStore()  # type: ignore[attr-defined]
-        distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     import deepspeed
 
-    # Otherwise it compiles a shared-memory all-reduce at start, which one rank has no use for.
+    # Otherwise it compiles a shared-memory all-reduce at start, which needs ninja and a compiler.
     deepspeed.ops.__compatible_ops__.clear()
     return deepspeed
+
+
+class Student(nn.Module):
+    def __init__(self, course: Course, trained: Tensors) -> None:
+        super().__init__()
+        self._course, self.names = course, sorted(trained)
+        self.weights = nn.ParameterList(trained[name].clone() for name in self.names)
+
+    def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self.names, tensors, strict=True))
+
+    def forward(self, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
+        if not examples:
+            return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
+        return self._course.loss(self.named(list(self.weights)), fixed, examples)
 
 
 class Distiller:
     """The rate is constant, as traffic never ends. Candidates are a running average of the
     weights, which stands in for the decay that a finite run would end with."""
 
-    def __init__(self, student: Student, learning_rate: float) -> None:
-        self.student, self._steps = student, 0
-        self._average = [weight.detach().clone() for weight in student.weights]
-        optimiser = torch.optim.AdamW(
-            student.parameters(), learning_rate, (0.9, 0.95), weight_decay=0, fused=True
+    def __init__(self, course: Course, state: State, steps: int) -> None:
+        self.fixed, self.steps, self._rate = state["fixed"], steps, course.config.learning_rate
+        self._student = student = Student(course, state["trained"])
+        self._size, self._first = distributed.get_world_size(), distributed.get_rank() == 0
+        self._zero = course.config.zero if self._size > 1 else 0
+        start = state.get("average", state["trained"])
+        self._average = [start[name].clone() for name in student.names if self._first]
+        self._optimiser = torch.optim.AdamW(
+            student.parameters(), 0, (0.9, 0.95), weight_decay=0, fused=True
         )
+        zero = {"stage": self._zero, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
         self._engine, *_ = _deepspeed().initialize(
             model=student,
-            optimizer=optimiser,
-            lr_scheduler=torch.optim.lr_scheduler.LinearLR(optimiser, 0.05, 1, WARM_UP_STEPS),
-            config={"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0},
+            optimizer=self._optimiser,
+            config={
+                "train_micro_batch_size_per_gpu": 1,
+                "gradient_clipping": 1.0,
+                "zero_optimization": zero,
+            },
         )
-        self._engine.enable_backward_allreduce = False  # two copies of every gradient, for one rank
+        if self._size == 1:
+            self._engine.enable_backward_allreduce = False  # two copies of every gradient
+        if MOMENTS[0] in state:
+            self._restore(state)
 
-    def step(self, examples: Sequence[Example]) -> float:
-        loss = self._engine(examples)
-        if not loss.isfinite():
+    def step(self, examples: Sequence[Example], positions: int) -> float:
+        """Returns the mean loss. `positions` counts those of every worker's examples."""
+        loss = self._engine(self.fixed, examples) / positions
+        distributed.all_reduce(total := loss.detach().clone())
+        if not total.isfinite():
             raise FloatingPointError("the training loss is not finite")
+        self.steps += 1
+        self._descend(loss * self._size, self._rate * min(self.steps / WARM_UP_STEPS, 1))
+        for average, weight in zip(self._average, self._student.weights, strict=False):
+            average.lerp_(weight.detach(), max(1 - AVERAGING, 4 / (self.steps + 3)))
+        return total.item()
+
+    def revise(self, fixed: Tensors) -> None:
+        self.fixed = fixed
+
+    def average(self) -> Tensors:
+        """Only the first worker has it."""
+        return self._student.named(self._average)
+
+    def state(self) -> State | None:
+        """After a step. Every worker helps to gather it, and the first returns it."""
+        weights, named = list(self._student.weights), self._student.named
+        gather = _deepspeed().utils.safe_get_full_optimizer_state
+        moments: State = {
+            key: named(
+                [gather(w, key) if self._zero else self._optimiser.state[w][key] for w in weights]
+            )
+            for key in MOMENTS
+        }
+        if not self._first:
+            return None
+        trained = named([weight.detach() for weight in weights])
+        return {"trained": trained, "fixed": self.fixed, "average": self.average(), **moments}
+
+    def _descend(self, loss: Tensor, rate: float) -> None:
+        self._optimiser.param_groups[0]["lr"] = rate
         self._engine.backward(loss)
         self._engine.step()
-        self._steps += 1
-        for average, weight in zip(self._average, self.student.weights, strict=True):
-            average.lerp_(weight.detach(), max(1 - AVERAGING, 4 / (self._steps + 3)))
-        return loss.item()
 
-    def candidate(self) -> dict[str, Tensor]:
-        return self.student.export(self._average)
+    def _restore(self, state: State) -> None:
+        self._descend(self._engine(self.fixed, []), 0)  # the moments exist only after a step
+        for name, weight in self._student.named(list(self._student.weights)).items():
+            for key in MOMENTS:
+                if self._zero:
+                    _deepspeed().utils.safe_set_full_optimizer_state(weight, state[key][name], key)
+                else:
+                    self._optimiser.state[weight][key].copy_(state[key][name])
+        for own in self._optimiser.state.values():
+            own["step"].fill_(self.steps)

@@ -2,86 +2,89 @@
 
 import json
 import logging
-import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, Protocol
 
 from conf.schema import GateConfig, TrainConfig
-from datastore.files import read_document, write_document
 from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
-from serving.models.checkpoint import Checkpoint
-from serving.models.head import Drafter
+from serving.models.drafter import Blueprint, Drafter
 from serving.ops.memory import release_freed_memory
-from training.champion import Champion
-from training.distiller import Distiller
+from training.agenda import Agenda
+from training.champion import Champion, Reign
+from training.checkpoints import Checkpoints
+from training.course import Tensors
+from training.courses import course_for
+from training.crew import Crew, CrewLostError, Peer
 from training.gate import judge
+from training.head_folder import read_head
 from training.pacer import Pacer, StoppedError
 from training.replay import Example, Replay
 from training.steward import Steward
-from training.student import Student, fresh_head, tap_scale
-from training.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
-PROGRESS_FORMAT = 1
 SHORTEST_ROUND = 32  # steps
-MOST_OWED = 4096  # steps; a trainer that has fallen further behind forgives the rest
 LOG_EVERY = 8
 RETRY_SECONDS = 10
 
 
-@dataclass
-class Progress:
-    steps: int = 0
-    owed: float = 0.0  # steps that the traces so far have earned and not had
-    last_trace: str | None = None
+class Engine(Protocol):
+    def serve(self, drafter: Drafter | None) -> None: ...
+
+    def live(self) -> dict[str, Any]:
+        """The `drafter` part of its status."""
+
+    def idle_seconds(self) -> float: ...
 
 
 class Learner:
-    """Each trace earns the steps that pass over it `epochs` times. With none owed, it sleeps."""
-
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        blueprint: Blueprint,
         address: StoreAddress,
         mlflow_uri: str | None,
         config: TrainConfig,
         gate: GateConfig,
-        serve: Callable[[Drafter | None], None],
-        live: Callable[[], dict[str, Any]],
-        idle_seconds: Callable[[], float],
+        engine: Engine,
+        peers: Sequence[Peer] = (),
     ) -> None:
-        self._config, self._gate, self._stop = config, gate, threading.Event()
-        self._store = TraceStore(address)
-        self._registry = Registry(mlflow_uri, address.home, checkpoint.fingerprint)
-        self._champion = Champion(self._registry, checkpoint, serve)
-        self._teacher = Teacher(checkpoint)
-        self._replay = Replay(self._teacher, self._store.features.get, gate.hold_out)
-        self._pacer = Pacer(idle_seconds, config.share, self._stop)
-        self._progress_file = address.home / "trainer.json"
-        self._saved = Progress(**read_document(self._progress_file, PROGRESS_FORMAT) or {})
-        self._progress = Progress(self._saved.steps)
+        self._config, self._gate, self._peers = config, gate, peers
+        self._course, self._store = course_for(blueprint, config), TraceStore(address)
+        self._registry = Registry(mlflow_uri, address.home, blueprint.fingerprint)
+        self._champion = Champion(self._registry, blueprint, engine.serve)
+        self._replay = Replay(self._course.teacher, self._store.features.get, gate.hold_out)
+        self._stop, self._hurry, self._caught_up = (threading.Event() for _ in range(3))
+        self._pacer = Pacer(engine.idle_seconds, config.share, self._stop)
+        (folder := address.home / "trainer").mkdir(exist_ok=True)
+        self._agenda = Agenda(folder / f"{blueprint.fingerprint}.json", config)
+        self._checkpoints = Checkpoints(folder / f"{blueprint.fingerprint}.safetensors", config)
         self._cursor: str | None = None
-        self._distiller: Distiller | None = None
+        self._crew: Crew | None = None
+        self._student_of: Reign | None = None  # None until the crew has a drafter to train
         self._run: str | None = None
         self._candidates: deque[dict[str, Any]] = deque(maxlen=32)
         self._state, self._error = "waiting", ""
-        self._hurry, self._caught_up = threading.Event(), threading.Event()
         self._kept_versions = address.config.versions
-        self._student_of = self._champion.reign
         self._registry.aliases()  # fails now if MLflow is out of reach
-        self._steward = Steward(self._champion, self._teacher, self._store, live)
+        self._steward = Steward(self._champion, self._course, self._store, engine.live)
+        self._known = self._champion.reign
+        if not self._known.version and not self._steward.error:
+            engine.serve(None)  # an earlier trainer may have left one there
 
     def status(self) -> dict[str, Any]:
+        progress = self._agenda.progress
         return {
             "state": self._state if self._config.enabled else "off",
             "error": self._error or self._steward.error,
-            "steps": self._progress.steps,
-            "steps_owed": int(self._progress.owed),
+            "steps": progress.steps,
+            "steps_owed": int(progress.owed),
+            "asleep": self._agenda.asleep,
+            "drift": self._agenda.drift.score,
+            "shifts": progress.shifts,
             "training_traces": len(self._replay.training),
             "held_out_traces": len(self._replay.held_out),
             "candidates": list(self._candidates),
@@ -97,116 +100,149 @@ class Learner:
         self._stop.set()
 
     def run(self) -> None:
+        """Until it is stopped, or raises CrewLostError."""
         threading.Thread(target=self._steward.run, args=[self._stop], daemon=True).start()
-        while not self._stop.is_set():
-            hurry, rest = self._hurry.is_set(), 1
-            try:
-                self._read_traces()
-                if self._round_is_due(hurry):
-                    self._state = "training"
-                    self._round()
-                    self._error = ""
-                    continue
-                self._state, self._error = "pinned" if self._champion.pinned else "waiting", ""
-            except StoppedError:
-                break
-            except Exception as error:  # whatever failed, start again from the champion
-                self._state, self._error = "failing", f"{type(error).__name__}: {error}"
-                log.warning("Learning failed, and will be tried again: %s", self._error)
-                self._distiller, rest = None, RETRY_SECONDS
-            if hurry:
-                self._hurry.clear()
-                self._caught_up.set()
-            self._stop.wait(rest)
-        self._caught_up.set()
-        if self._run:
-            self._registry.end_run(self._run)
+        try:
+            while not self._stop.is_set():
+                hurry = self._hurry.is_set()
+                if (rest := self._turn(hurry)) and hurry:
+                    self._hurry.clear()
+                    self._caught_up.set()
+                self._stop.wait(rest)
+            self._caught_up.set()
+        finally:
+            if self._crew:
+                self._crew.close()
+            if self._run:
+                self._registry.end_run(self._run)
+
+    def _turn(self, hurry: bool) -> float:
+        """Returns the seconds to rest."""
+        try:
+            self._read_traces()
+            if self._known is not self._champion.reign:  # a rollback leaves something to win back
+                self._known = self._champion.reign
+                self._agenda.wake()
+            work = self._due(hurry)
+            self._state = "training" if work else "pinned" if self._champion.pinned else "waiting"
+            if work:
+                self._pacer.restart()
+                self._pacer.wait()
+                self._run = self._run or self._registry.start_run("drafter", asdict(self._config))
+                work(self._run)
+                release_freed_memory()
+            self._error = ""
+            return 0 if work else 1
+        except StoppedError:
+            return 0
+        except CrewLostError:
+            raise
+        except Exception as error:  # whatever failed, start again from the checkpoint
+            self._state, self._error = "failing", f"{type(error).__name__}: {error}"
+            log.warning("Learning failed, and will be tried again: %s", self._error)
+            if isinstance(error, FloatingPointError):
+                self._checkpoints.discard()
+            self._student_of = None
+            return RETRY_SECONDS
 
     def _read_traces(self) -> None:
-        progress, config = self._progress, self._config
-        while config.enabled and (entries := self._store.read(self._cursor)):
+        while self._config.enabled and (entries := self._store.read(self._cursor)):
             for self._cursor, trace in entries:
-                earned = self._replay.add(trace) * config.epochs / config.batch_tokens
-                progress.owed, progress.last_trace = (
-                    min(progress.owed + earned, MOST_OWED),
-                    trace.id,
-                )
-                if trace.id == self._saved.last_trace:  # an earlier process trained up to here
-                    progress.owed = self._saved.owed
+                self._agenda.add(trace, self._replay.add(trace))
             self._replay.forget_evicted(self._store.features.has)
 
-    def _round_is_due(self, hurry: bool) -> bool:
+    def _due(self, hurry: bool) -> Callable[[str], None] | None:
+        progress, start = self._agenda.progress, self._course.blueprint.start
         held_out = {entry.trace.conversation for entry in self._replay.held_out}
+        if self._champion.pinned or len(held_out) < self._gate.min_conversations:
+            return None
+        if start and progress.start_tried != str(start):
+            return self._try_start
+        earned = progress.owed >= (1 if hurry else SHORTEST_ROUND) and not self._agenda.asleep
         return (
-            not self._champion.pinned
-            and self._progress.owed >= (1 if hurry else SHORTEST_ROUND)
-            and len(self._replay.training) >= self._config.min_traces
-            and len(held_out) >= self._gate.min_conversations
+            self._round
+            if earned and len(self._replay.training) >= self._config.min_traces
+            else None
         )
 
-    def _round(self) -> None:
-        config, progress = self._config, self._progress
-        self._pacer.restart()
-        self._pacer.wait()
-        self._run = self._run or self._registry.start_run("head", asdict(config))
-        if not self._distiller or self._student_of is not self._champion.reign:
-            self._student_of = self._champion.reign  # after a rollback, what came of it goes too
-            self._distiller = self._new_distiller()
-        distiller = self._distiller
-        distiller.student.set_vocabulary(self._replay.vocabulary(config.vocabulary))
+    def _try_start(self, run: str) -> None:
+        blueprint = self._course.blueprint
+        weights, exam = read_head(blueprint), self._replay.held_out_examples()
+        self._put_to_gate(weights, exam, self._champion.reign, run, origin="train.start")
+        self._agenda.progress.start_tried = str(blueprint.start)
+        self._agenda.save()
+
+    def _round(self, run: str) -> None:
+        crew = self._crew = self._crew or Crew(self._course, self._peers)
+        reign = self._champion.reign
+        if self._student_of is not reign:  # after a rollback, what came of that version goes too
+            if saved := self._checkpoints.load(reign.version):
+                crew.begin(*saved)
+            else:
+                trained, fixed = self._course.begin(reign.weights, self._replay)
+                crew.begin({"trained": trained, "fixed": fixed})
+            self._student_of = reign
+        crew.revise(self._course.revise(crew.distiller.fixed, self._replay))
+        try:
+            if not self._train(crew, run):
+                return
+            candidate = self._course.weights(crew.distiller.average(), crew.distiller.fixed)
+            exam = self._course.tune(candidate, self._replay, self._pacer.wait)
+            if promoted := self._put_to_gate(candidate, exam, reign, run):
+                self._student_of = promoted
+            else:
+                self._agenda.refused()
+        except StoppedError:
+            pass
+        self._save(crew)
+
+    def _train(self, crew: Crew, run: str) -> bool:
+        """False if the champion has changed meanwhile."""
+        config, progress, losses = self._config, self._agenda.progress, []
+        share = -(-config.batch_tokens // crew.size)
         # Rounds double, so that the first drafter comes soon and later ones are worth a version.
-        losses = []
         for _ in range(min(max(progress.steps, SHORTEST_ROUND), config.round_steps)):
             self._pacer.wait()
             self._read_traces()
             if self._champion.pinned or self._student_of is not self._champion.reign:
-                return
-            if progress.owed < 1 or not (batch := self._replay.batch(config.batch_tokens)):
+                return False
+            fixed = crew.distiller.fixed
+            batches = [self._course.batch(fixed, self._replay, share) for _ in range(crew.size)]
+            if progress.owed < 1 or not all(batches):
                 break
-            losses.append(distiller.step(batch))
-            progress.steps += 1
-            progress.owed -= 1
+            losses.append(crew.step(batches))
+            self._agenda.stepped()
             if len(losses) == LOG_EVERY:
-                self._registry.log(self._run, progress.steps, {"loss": sum(losses) / LOG_EVERY})
+                self._registry.log(run, progress.steps, {"loss": sum(losses) / LOG_EVERY})
                 losses.clear()
                 release_freed_memory()
-        self._put_to_gate(distiller, self._run)
-        write_document(self._progress_file, PROGRESS_FORMAT, asdict(progress))
-        release_freed_memory()
+            if self._checkpoints.due:
+                self._save(crew)
+        return True
 
-    def _new_distiller(self) -> Distiller:
-        sample = self._replay.batch(4 * self._config.batch_tokens)
-        if not sample:
-            raise RuntimeError("no trace still has its features; raise store.feature_mb")
-        scale = tap_scale(sample, self._teacher.spec.width)
-        start = self._student_of.weights or fresh_head(self._teacher, scale)
-        student = Student(self._teacher, start, scale, self._config.unroll)
-        return Distiller(student, self._config.learning_rate)
+    def _save(self, crew: Crew) -> None:
+        if self._student_of and crew.distiller.steps:
+            self._checkpoints.save(crew.state, crew.distiller.steps, self._student_of.version)
+        self._agenda.save()
 
-    def _put_to_gate(self, distiller: Distiller, run: str) -> None:
-        candidate, step = distiller.candidate(), self._progress.steps
-        verdict = judge(
-            candidate, self._student_of.weights, self._teacher, self._exam(), self._gate
-        )
-        scores = {
-            "candidate_tokens_per_pass": verdict.candidate,
-            "champion_tokens_per_pass": verdict.champion,
-            "held_out_conversations": verdict.conversations,
-            "promoted": int(verdict.promote),
-            **({"margin": verdict.margin} if math.isfinite(verdict.margin) else {}),
-        }
-        self._registry.log(run, step, scores)
-        version = None
+    def _put_to_gate(
+        self, candidate: Tensors, exam: Iterable[Example], rival: Reign, run: str, **tags: str
+    ) -> Reign | None:
+        replayers = map(self._course.replayer, (candidate, rival.weights))
+        verdict = judge(next(replayers), next(replayers), self._paced(exam), self._gate)
+        step, scores, reign = self._agenda.progress.steps, verdict.scores(), None
+        self._registry.log(run, step, {**scores, "drift": self._agenda.drift.score})
         if verdict.promote:
             settings = json.dumps({"train": asdict(self._config), "gate": asdict(self._gate)})
-            tags = {**scores, **self._replay.window(), "config": settings}
-            if reign := self._champion.promote(candidate, self._student_of, run, step, tags):
-                self._student_of, version = reign, reign.version
-        self._candidates.append({"step": step, "version": version, **scores})
-        if version:
+            about = {**scores, **(tags or self._replay.window()), "config": settings}
+            reign = self._champion.promote(candidate, rival, run, step, about)
+        self._candidates.append({"step": step, "version": reign and reign.version, **scores})
+        if reign:
+            self._agenda.wake()
             self._registry.prune(self._kept_versions)
+        return reign
 
-    def _exam(self) -> Iterator[Example]:
-        for example in self._replay.held_out_examples():
+    def _paced(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
             self._pacer.wait()
             yield example

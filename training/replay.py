@@ -25,6 +25,7 @@ class Example:
     features: Tensor
     first: int
     labels: tuple[Tensor, Tensor] | None = None  # the teacher's ids and chances, from `first` on
+    adapter: int = 0
 
     @classmethod
     def of(cls, trace: Trace, features: Tensor | None) -> "Example | None":
@@ -94,8 +95,9 @@ class Replay:
                 positions -= examples[-1].size
         return examples
 
-    def held_out_examples(self) -> Iterator[Example]:
-        return filter(None, (self._load(entry, self.held_out) for entry in list(self.held_out)))
+    def held_out_examples(self, wanted: Callable[[Trace], bool] = bool) -> Iterator[Example]:
+        entries = [entry for entry in self.held_out if wanted(entry.trace)]
+        return filter(None, (self._load(entry, self.held_out) for entry in entries))
 
     def window(self) -> dict[str, object]:
         """The traces that can be drawn now."""

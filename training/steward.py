@@ -1,4 +1,4 @@
-"""Follows the registry, and rolls a new head back if its live acceptance has collapsed."""
+"""Follows the registry, and rolls a new drafter back if its live acceptance has collapsed."""
 
 import logging
 import threading
@@ -10,32 +10,31 @@ from scipy import stats
 
 from datastore.traces import TraceStore
 from training.champion import Champion, Reign
-from training.gate import accepted_tokens, in_float32
+from training.course import Course
 from training.replay import Example
-from training.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2
-PROBATION = 2000  # guesses, after which a head is left alone
-COLLAPSE = 0.5  # of the acceptance that the head before it would have had
+PROBATION = 2000  # guesses, after which a drafter is left alone
+COLLAPSE = 0.5  # of the acceptance that the drafter before it would have had
 FLOOR = 0.05  # stands in for that where there was none
 DOUBT = 0.001
 TRACES = 3, 8  # the fewest and the most that are replayed
 
 
 class Steward:
-    """The new head is judged as it is served, so a fault in serving counts. The old one is replayed
-    on the same requests, so a shift in traffic, which both would suffer, does not."""
+    """The new drafter is judged as it is served, so a fault in serving counts. The old one is
+    replayed on the same requests, so a shift in traffic, which both would suffer, does not."""
 
     def __init__(
         self,
         champion: Champion,
-        teacher: Teacher,
+        course: Course,
         store: TraceStore,
         live: Callable[[], dict[str, Any]],
     ) -> None:
-        self._champion, self._teacher, self._store, self._live = champion, teacher, store, live
+        self._champion, self._course, self._store, self._live = champion, course, store, live
         self._rival: Reign | None = None  # None once the probation is over
         self._last_before: str | None = None
         self._judged = (0, "")
@@ -52,7 +51,7 @@ class Steward:
         try:
             work()
             self.error = None
-        except Exception as failure:  # the head in service stays, until MLflow or Redis is back
+        except Exception as failure:  # the drafter in service stays, until MLflow or Redis is back
             error = f"{type(failure).__name__}: {failure}"
             if error != self.error:
                 log.warning("The drafter cannot be kept up to date for now: %s", error)
@@ -84,13 +83,11 @@ class Steward:
         if len(traces) < TRACES[0] or self._judged == (asked, traces[0].id):
             return None
         self._judged = asked, traces[0].id
-        if rival.weights is None:
-            return FLOOR
         found = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
         examples = [example for example in found if example and example.size > 0]
-        weights = in_float32(rival.weights)
-        accepted = sum(accepted_tokens(weights, self._teacher, e, 1) for e in examples)
-        return accepted / max(sum(example.size for example in examples), 1)
+        replay, size = self._course.replayer(rival.weights), sum(e.size for e in examples)
+        rate = sum(replay(example, 1) for example in examples) / max(size, 1)
+        return rate if rival.weights else max(rate, FLOOR)
 
 
 def _is_below(right: int, asked: int, rate: float) -> bool:

@@ -11,7 +11,6 @@ TOP = 16
 class Teacher:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.spec = spec = checkpoint.spec
-        self.fingerprint = checkpoint.fingerprint
         self.embedding = checkpoint.tensor("model.embed_tokens.weight")
         self.output = checkpoint.tensor(spec.output_name)
         self.norm = Norm(checkpoint.tensor("model.norm.weight").float(), spec.eps)

@@ -4,49 +4,21 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from serving.models.head import Head
-from serving.ops.base import AttentionLayer, Norm
+from serving.ops.base import AttentionLayer
 from serving.ops.reference import split_heads
+from training.backend import PlainLinear, attend
 from training.replay import Example
 from training.teacher import Teacher
 
 
-class PlainLinear:
-    """The back ends' linear layer, on weights that stay the caller's and take gradients."""
-
-    def __init__(
-        self,
-        *weights: Tensor,
-        bias: Tensor | None = None,
-        norm: Norm | None = None,
-        gated: bool = False,
-    ) -> None:
-        assert bias is None
-        self._weights, self._norm, self._gated = weights, norm, gated
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = len(x)
-        # torch compiles a bfloat16 product for each new shape, so keep the shapes few.
-        x = functional.pad(self._norm(x) if self._norm else x, (0, 0, 0, -rows % 32))
-        parts = [functional.linear(x, weight)[:rows] for weight in self._weights]
-        out = functional.silu(parts[0]) * parts[1] if self._gated else torch.cat(parts, 1).float()
-        return out if residual is None else residual + out
-
-
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, first: int) -> Tensor:
-    """For one example. `keys` are the true rows', then each earlier depth's, one for each query.
-
-    Written out, as torch's fused attention is several times slower backwards on a CPU.
-    """
+    """For one example. `keys` are the true rows', then each earlier depth's, one for each query."""
     count = len(queries)
     true = torch.ones(count, first + count).tril(first)
     own = torch.eye(count).repeat(1, (len(keys) - first) // count - 1)
-    grouped = queries.unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys)
-    weights = (scores + torch.cat([true, own], 1).log()).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+    return attend(queries, keys, values, torch.cat([true, own], 1))
 
 
 def ahead(examples: Sequence[Example], depth: int) -> tuple[Tensor, Tensor]:
@@ -75,6 +47,7 @@ def unroll(
     asked = positions >= torch.tensor(firsts).repeat_interleave(torch.tensor(lengths))
     embeddings = teacher.embedding[torch.cat([e.tokens[1:-1] for e in examples])].float()
     taps = torch.cat([example.features[:-1, : 3 * spec.width] for example in examples])
+    adapters = torch.tensor([e.adapter for e in examples]).repeat_interleave(torch.tensor(sizes))
 
     states = head.fuse(taps.float())
     queries, *true = split_heads(layer, head.qkv(embeddings, states), positions)
@@ -90,7 +63,6 @@ def unroll(
                 tuple(map(torch.cat, zip(old, new.split(sizes), strict=True)))
                 for old, new in zip((keys, values), drafted, strict=True)
             )
-        with torch.autocast("cpu", enabled=False):  # too small and varied to gain from bfloat16
-            attended = torch.cat(list(map(_attend, queries.split(sizes), keys, values, firsts)))
-        states = head.advance(states, attended)
+        attended = torch.cat(list(map(_attend, queries.split(sizes), keys, values, firsts)))
+        states = head.advance(states, attended, adapters if head.router else None)
         yield head.logits(states)

@@ -91,7 +91,8 @@ def create_app(service: Service, model: ServedModel) -> FastAPI:
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        text = metrics.render(await service.engine_status())
+        trainer = await service.trainer_status(seconds=1)
+        text = metrics.render({**await service.engine_status(), "trainer": trainer})
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/admin/status")

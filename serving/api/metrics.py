@@ -17,15 +17,24 @@ COUNTERS = {
     "vllm:spec_decode_num_drafts": ("speculation", "drafts", "Drafts verified"),
     "vllm:spec_decode_num_draft_tokens": ("speculation", "drafted", "Tokens drafted"),
     "vllm:spec_decode_num_accepted_tokens": ("speculation", "accepted", "Drafted tokens accepted"),
+    "draftloop:trainer_steps": ("trainer", "steps", "Training steps"),
+    "draftloop:trainer_restarts": ("trainer", "restarts", "Trainer processes replaced"),
+    "draftloop:traffic_shifts": ("trainer", "shifts", "Times that the traffic became another kind"),
 }
 GAUGES = {
     "vllm:num_requests_running": ("engine", "running", "Requests in the batch"),
     "vllm:num_requests_waiting": ("engine", "waiting", "Requests in the queue"),
     "vllm:kv_cache_usage_perc": ("engine", "cache_used", "Share of the cache held, from 0 to 1"),
-    "draftloop:drafter_version": ("drafter", "version", "The head being served, or 0"),
-    "draftloop:drafter_asked": ("drafter", "asked", "Next tokens that this head has had to guess"),
+    "draftloop:drafter_version": ("drafter", "version", "The version being served, or 0"),
+    "draftloop:drafter_asked": (
+        "drafter",
+        "asked",
+        "Next tokens that this version has had to guess",
+    ),
     "draftloop:drafter_right": ("drafter", "right", "Those that were among its guesses"),
     "draftloop:index_tokens": ("index", "tokens", "Tokens in the index of past replies"),
+    "draftloop:traffic_drift": ("trainer", "drift", "About 1 on steady traffic; over 6 is a shift"),
+    "draftloop:trainer_asleep": ("trainer", "asleep", "1 while learning rests on a plateau"),
 }
 STAGES = {
     "request_queue_time": ("queued",),
@@ -65,13 +74,15 @@ class Metrics:
             for stages, histogram in self._latencies.items():
                 histogram.observe(sum(getattr(event.timing, stage) for stage in stages))
 
-    def render(self, engine_status: dict[str, Any]) -> bytes:
-        self._status = engine_status
+    def render(self, status: dict[str, Any]) -> bytes:
+        self._status = status
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         for kind, table in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
             for name, (section, key, description) in table.items():
+                if section == "trainer" and "drift" not in self._status[section]:
+                    continue  # it is starting or unreachable, and a zero would read as a reset
                 family = kind(name, description, labels=LABELS)
                 family.add_metric(self._labels, self._status[section][key] or 0)
                 yield family

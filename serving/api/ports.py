@@ -20,4 +20,7 @@ class Service(Protocol):
     async def engine_status(self) -> dict[str, Any]:
         """The part of `status` that waits for no store and no trainer."""
 
+    async def trainer_status(self, seconds: float) -> dict[str, Any]:
+        """Says that the trainer is unreachable, if it takes longer."""
+
     async def status(self) -> dict[str, Any]: ...

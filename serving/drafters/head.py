@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from serving.drafters.source import Source
+from serving.drafters.source import LearnedSource
 from serving.engine.cache import TargetCache
 from serving.engine.job import Job
-from serving.models.head import Drafter, Head
+from serving.models.drafter import Blueprint, Drafter
+from serving.models.head import Head
 from serving.models.target import Target
 from serving.ops.base import PAGE, AttentionLayer, Segment
 
@@ -15,7 +16,7 @@ CHILDREN = 4
 CATCH_UP_ROWS = 512
 
 
-class HeadSource(Source):
+class HeadSource(LearnedSource[Head | None]):
     """Its cache uses the target's page numbers. The row for token i, which reads the features of
     token i - 1, is stored at index i. A page then depends only on its prefix and can be shared,
     and index 0 is never used.
@@ -25,19 +26,23 @@ class HeadSource(Source):
     """
 
     name = "head"
-    cost = 2
 
     def __init__(
-        self, target: Target, cache: TargetCache, fingerprint: str, depth: int, scratch_slots: int
+        self,
+        target: Target,
+        cache: TargetCache,
+        blueprint: Blueprint,
+        depth: int,
+        scratch_slots: int,
     ) -> None:
-        self._target, self._cache, self._fingerprint = target, cache, fingerprint
+        self._target, self._cache, self._blueprint = target, cache, blueprint
         self._depth, self.scratch_slots = depth, scratch_slots
         spec = target.spec
         rotary = spec.rotary(cache.context + scratch_slots).to(target.backend.device)
         layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
         self._kv = target.backend.cache([layer], cache.pool.size)
         self._head: Head | None = None
-        self.version: int | None = None
+        self._adapter_of: dict[Job, int] = {}
         self._built: dict[Job, int] = {}  # indices below this hold true features
         self._built_pages: dict[int, int] = {}  # full page -> its serial when it was built
 
@@ -45,20 +50,31 @@ class HeadSource(Source):
     def ready(self) -> bool:
         return self._head is not None
 
-    def prepare(self, drafter: Drafter) -> Head:
-        """Checks and packs a drafter. Safe on any thread, while steps go on."""
+    def prepare(self, drafter: Drafter | None) -> Head | None:
+        if drafter is None:
+            return None
         spec, backend = self._target.spec, self._target.backend
-        tensors = drafter.tensors(spec, self._fingerprint)
+        tensors = self._blueprint.open(drafter)
         tensors = {name: tensor.to(backend.device) for name, tensor in tensors.items()}
         return Head(tensors, spec, backend.linears(int8=True))
 
-    def swap(self, head: Head | None, version: int | None) -> None:
-        self._head, self.version = head, version
+    def swap(self, prepared: Head | None, version: int | None) -> None:
+        self._head, self.version = prepared, version
+        self._adapter_of.clear()
         self._built.clear()
         self._built_pages.clear()
 
     def release(self, job: Job) -> None:
         self._built.pop(job, None)
+        self._adapter_of.pop(job, None)
+
+    def _adapters(self, head: Head, jobs: Sequence[Job]) -> Tensor | None:
+        if head.router is None:
+            return None
+        for job in jobs:
+            if job not in self._adapter_of:
+                self._adapter_of[job] = head.router.adapter(job.request.tenant, job.request.prompt)
+        return self._target.backend.upload([self._adapter_of[job] for job in jobs])
 
     def _missing_rows(
         self, head: Head, jobs: Sequence[Job]

@@ -12,7 +12,7 @@ from serving.drafters.tree import Node, Tree
 from serving.engine.cache import TargetCache
 from serving.engine.job import Job
 from serving.engine.noise import seed_key
-from serving.models.head import Head
+from serving.models.drafter import Blueprint
 from serving.models.target import Target
 from serving.ops.base import Segment
 from serving.ops.cuda.backend import CudaBackend, Download
@@ -35,9 +35,9 @@ class ChainHead(HeadSource):
     a few alternatives at each depth. The next step's `propose` only reads the result."""
 
     def __init__(
-        self, target: Target, cache: TargetCache, fingerprint: str, depth: int, max_rows: int
+        self, target: Target, cache: TargetCache, blueprint: Blueprint, depth: int, max_rows: int
     ) -> None:
-        super().__init__(target, cache, fingerprint, depth, max_rows + depth)
+        super().__init__(target, cache, blueprint, depth, max_rows + depth)
         assert isinstance(target.backend, CudaBackend)
         self._backend = target.backend
         self._chains: dict[Job, Chain] = {}
@@ -64,7 +64,10 @@ class ChainHead(HeadSource):
         qkv = head.qkv(self._target.embed(drawn.gather(0, path.flatten())), states)
         attended = self._kv.attend(0, qkv, self._kv.plan(_runs(jobs, 0, longest)))
         last = torch.arange(len(jobs), device=backend.device) * longest + gained - 1
-        states = head.advance(states.index_select(0, last), attended.index_select(0, last))
+        adapters = self._adapters(head, jobs)
+        states = head.advance(
+            states.index_select(0, last), attended.index_select(0, last), adapters
+        )
 
         seeds = backend.upload([seed_key(job.sampling.seed) for job in jobs])
         heat = backend.send(torch.tensor([job.sampling.temperature for job in jobs]))
@@ -75,7 +78,8 @@ class ChainHead(HeadSource):
             if depth:
                 plan = self._kv.plan(_runs(jobs, longest + depth - 1, 1))
                 plan.rewind(longest - gained)
-                states = self._follow(head, tokens[-1][:, 0], states, plan)
+                qkv = head.qkv(self._target.embed(tokens[-1][:, 0]), states)
+                states = head.advance(states, self._kv.attend(0, qkv, plan), adapters)
             logits = head.logits(states)
             ranks = perturb(logits, seeds, position + depth, heat, head.token_ids)
             best = ranks.topk(min(CHILDREN, len(head.token_ids))).indices
@@ -102,10 +106,6 @@ class ChainHead(HeadSource):
             path.append(following.gather(0, path[-1]))
         return torch.stack(path, 1)
 
-    def _follow(self, head: Head, tokens: Tensor, states: Tensor, plan: object) -> Tensor:
-        qkv = head.qkv(self._target.embed(tokens), states)
-        return head.advance(states, self._kv.attend(0, qkv, plan))
-
     def _opinion(self, node: Node) -> Opinion | None:
         chain = self._chains.get(node.job)
         if not chain or node.depth >= self._depth:
@@ -113,8 +113,7 @@ class ChainHead(HeadSource):
         if chain.length + chain.gained.array[chain.index] != len(node.job.tokens):
             return None  # the head has sat out a step since
         tokens = chain.tokens.array[chain.index].tolist()
-        branch = node.context[len(node.context) - node.depth :]
-        if any(token != best for token, (best, *_) in zip(branch, tokens, strict=False)):
+        if any(token != best for token, (best, *_) in zip(node.branch, tokens, strict=False)):
             return None
         chances = chain.chances.array[chain.index, node.depth].tolist()
         found = {t: c for t, c in zip(tokens[node.depth], chances, strict=True) if c > 0.002}

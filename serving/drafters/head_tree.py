@@ -15,6 +15,7 @@ from serving.drafters.tree import Node
 from serving.engine.cache import TargetCache
 from serving.engine.job import Job
 from serving.engine.noise import gumbels, noise_key
+from serving.models.drafter import Blueprint
 from serving.models.head import Head
 from serving.models.target import Target
 from serving.ops.base import Segment
@@ -33,8 +34,10 @@ class Draft:
 
 
 class TreeHead(HeadSource):
-    def __init__(self, target: Target, cache: TargetCache, fingerprint: str, depth: int) -> None:
-        super().__init__(target, cache, fingerprint, depth, WIDTH * (depth - 1))
+    def __init__(
+        self, target: Target, cache: TargetCache, blueprint: Blueprint, depth: int
+    ) -> None:
+        super().__init__(target, cache, blueprint, depth, WIDTH * (depth - 1))
         self._drafts: dict[Job, Draft] = {}
 
     def release(self, job: Job) -> None:
@@ -57,10 +60,11 @@ class TreeHead(HeadSource):
         return [opinions.get(node) for node in nodes]
 
     def _start(self, head: Head, roots: Sequence[Node]) -> Tensor:
-        states, qkv, segments = self._missing_rows(head, [root.job for root in roots])
+        states, qkv, segments = self._missing_rows(head, jobs := [root.job for root in roots])
         attended = self._kv.attend(0, qkv, self._kv.plan(segments))
         last = self._target.backend.upload([n - 1 for n in accumulate(s.count for s in segments)])
-        states = head.advance(states.index_select(0, last), attended.index_select(0, last))
+        states, attended = states.index_select(0, last), attended.index_select(0, last)
+        states = head.advance(states, attended, self._adapters(head, jobs))
         for root, state in zip(roots, states, strict=True):
             end = len(root.job.tokens)
             self._drafts[root.job] = Draft(end, rows={root: (end - 1, state)})
@@ -95,7 +99,8 @@ class TreeHead(HeadSource):
             segments.append(Segment(job.pages, start, count, draft.trunk, draft.parents, first=1))
         states = torch.stack(inputs)
         qkv = head.qkv(self._target.embed([node.token for node in nodes]), states)
-        states = head.advance(states, self._kv.attend(0, qkv, self._kv.plan(segments)))
+        attended = self._kv.attend(0, qkv, self._kv.plan(segments))
+        states = head.advance(states, attended, self._adapters(head, [node.job for node in nodes]))
         for node, index, state in zip(nodes, indices, states, strict=True):
             self._drafts[node.job].rows[node] = (index, state)
         return states

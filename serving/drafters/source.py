@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -11,6 +12,9 @@ from serving.drafters.tree import Node, Tree
 from serving.engine.job import Job
 from serving.engine.noise import gumbel, noise_key
 from serving.engine.readout import Readout
+from serving.models.drafter import Drafter
+
+Prepared = TypeVar("Prepared")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,3 +64,25 @@ class Source(ABC):
 
     def learn(self, job: Job) -> None:  # noqa: B027
         """The job has ended, and allows learning from its reply."""
+
+    def state(self) -> Any:
+        """What it has learned by itself, as JSON's types, or None."""
+        return None
+
+    def restore(self, state: Any) -> None:  # noqa: B027
+        """Takes what `state` gave in an earlier process."""
+
+
+class LearnedSource(Source, Generic[Prepared]):
+    """One whose weights come from the trainer."""
+
+    cost = 2
+    version: int | None = None
+
+    @abstractmethod
+    def prepare(self, drafter: Drafter | None) -> Prepared:
+        """Checks and packs a version, or the lack of one. Safe on any thread, while steps go on."""
+
+    @abstractmethod
+    def swap(self, prepared: Prepared, version: int | None) -> None:
+        """Between two steps."""

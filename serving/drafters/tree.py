@@ -30,6 +30,11 @@ class Node:
     def next_position(self) -> int:
         return len(self.job.tokens) + self.depth
 
+    @property
+    def branch(self) -> tuple[int, ...]:
+        """The drafted tokens down to this node."""
+        return (*self.parent.branch, self.token) if self.parent else ()
+
     def text(self) -> list[int]:
         """The job's tokens, then the branch down to this node."""
         return [*self.parent.text(), self.token] if self.parent else self.job.tokens

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Acceptance, Trace
-from serving.drafters.head import HeadSource
 from serving.drafters.head_tree import TreeHead
-from serving.drafters.source import Source
+from serving.drafters.model import ModelSource
+from serving.drafters.source import LearnedSource, Source
 from serving.drafters.suffix import HistorySource, RequestSource
 from serving.drafters.table import TableSource
 from serving.engine.cache import TargetCache
@@ -26,7 +26,7 @@ from serving.engine.sampler import sample_on_host
 from serving.engine.scheduler import Scheduler
 from serving.engine.speculator import Speculator
 from serving.engine.text import Decode
-from serving.models.head import Head
+from serving.models.drafter import Blueprint
 from serving.models.target import Target
 from serving.ops.base import PAGE, Segment
 
@@ -42,18 +42,20 @@ class Assembly:
     engine: Engine
     history: HistorySource
     table: TableSource
-    head: HeadSource
+    learned: LearnedSource[Any]
 
-    def swap(self, head: Head | None, version: int | None) -> None:
-        if self.head.ready:  # otherwise it is the one that a restored record is about
-            self.engine.speculator.renew(self.head.name)
-        self.head.swap(head, version)
+    def swap(self, prepared: object, version: int | None) -> None:
+        # Otherwise it is the one that a restored record is about.
+        if self.learned.version or self.engine.counts["passes"]:
+            self.engine.speculator.renew(self.learned.name)
+        self.learned.swap(prepared, version)
 
     def state(self) -> dict[str, Any]:
         speculator = self.engine.speculator
         return {
             "history": self.history.state(),
             "table": self.table.state(),
+            self.learned.name: self.learned.state(),
             "mixer": speculator.mixer.state(),
             "tuner": speculator.tuner.state(),
         }
@@ -61,12 +63,13 @@ class Assembly:
     def restore(self, state: dict[str, Any]) -> None:
         self.history.restore(state["history"])
         self.table.restore(state["table"])
+        self.learned.restore(state.get(self.learned.name) or {})
         self.engine.speculator.mixer.restore(state["mixer"])
         self.engine.speculator.tuner.restore(state["tuner"])
 
     def status(self) -> dict[str, Any]:
         engine, scheduler, pool = self.engine, self.engine.scheduler, self.engine.cache.pool
-        guesses = engine.speculator.guesses[self.head.name]
+        guesses = engine.speculator.guesses[self.learned.name]
         counts = ("prompt_tokens", "generated_tokens")
         passes = ("passes", "tokens", "drafts", "drafted", "accepted")
         return {
@@ -86,7 +89,7 @@ class Assembly:
                 "by_source": dict(engine.accepted_by_source),
             },
             "drafter": {
-                "version": self.head.version,
+                "version": self.learned.version,
                 "asked": guesses["asked"],
                 "right": guesses["right"],
             },
@@ -100,7 +103,7 @@ class Assembly:
 
 def assemble(
     target: Target,
-    fingerprint: str,
+    blueprint: Blueprint,
     decode: Decode,
     config: EngineConfig,
     draft: DraftConfig,
@@ -110,8 +113,8 @@ def assemble(
     pool = PagePool(limits.cache_tokens // PAGE, config.prefix_cache)
     cache = TargetCache(target, pool, min(target.spec.context, pool.size * PAGE))
     history, table = HistorySource(draft.history_tokens), TableSource(draft.table_entries)
-    head, sampler = _for_backend(target, cache, fingerprint, draft)
-    available: list[Source] = [RequestSource(), history, table, head]
+    learned, sampler = _learned(target, cache, blueprint, draft), _sampler(target)
+    available: list[Source] = [RequestSource(), history, table, learned]
     sources = [source for source in available if source.name in draft.sources]
 
     def blank_pass(rows: int, cached: int) -> None:
@@ -132,23 +135,31 @@ def assemble(
             finished=round(time.time(), 3),
         )
         features = cache.features((job, max(job.computed - TRACE_ROWS, 0), job.computed))
-        sink(record, replace(job.acceptance, drafter_version=head.version), features)
+        sink(record, replace(job.acceptance, drafter_version=learned.version), features)
 
     speculator = Speculator(sources, pool, CostModel.measure(blank_pass, cache.context), draft)
     scheduler, interval = Scheduler(pool, limits), config.stream_ms / 1000
     engine = Engine(target, cache, scheduler, speculator, sampler, decode, trace, interval)
-    return Assembly(engine, history, table, head)
+    return Assembly(engine, history, table, learned)
 
 
-def _for_backend(
-    target: Target, cache: TargetCache, fingerprint: str, draft: DraftConfig
-) -> tuple[HeadSource, Sampler]:
+def _learned(
+    target: Target, cache: TargetCache, blueprint: Blueprint, draft: DraftConfig
+) -> LearnedSource[Any]:
+    if blueprint.small:
+        return ModelSource(blueprint, target.backend, cache.pool, draft)
     if target.backend.name != "cuda":
-        return TreeHead(target, cache, fingerprint, draft.head_depth), sample_on_host
-    from serving.drafters.head_chain import ChainHead  # these need triton
-    from serving.engine.device_sampler import DeviceSampler
+        return TreeHead(target, cache, blueprint, draft.head_depth)
+    from serving.drafters.head_chain import ChainHead  # needs triton
+
+    return ChainHead(target, cache, blueprint, draft.head_depth, draft.max_rows)
+
+
+def _sampler(target: Target) -> Sampler:
+    if target.backend.name != "cuda":
+        return sample_on_host
+    from serving.engine.device_sampler import DeviceSampler  # these need triton
     from serving.ops.cuda.backend import CudaBackend
 
     assert isinstance(target.backend, CudaBackend)
-    head = ChainHead(target, cache, fingerprint, draft.head_depth, draft.max_rows)
-    return head, DeviceSampler(target.backend)
+    return DeviceSampler(target.backend)

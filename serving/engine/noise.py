@@ -44,10 +44,14 @@ def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x
 
 
-def gumbels(key: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+def hashes(key: int, tokens: NDArray[np.int64]) -> NDArray[np.uint64]:
     x = _scramble(tokens.astype(np.uint64) * np.uint64(_STEP) + np.uint64(key))
-    x ^= x >> np.uint64(31)
-    return -np.log(-np.log(((x >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52))
+    return x ^ x >> np.uint64(31)
+
+
+def gumbels(key: int, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+    bits = hashes(key, tokens) >> np.uint64(12)
+    return -np.log(-np.log((bits.view(np.int64) + 0.5) * 2.0**-52))
 
 
 @cache

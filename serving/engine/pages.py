@@ -2,9 +2,20 @@
 
 from collections.abc import Hashable
 from itertools import count
+from typing import Protocol
 
-from serving.engine.job import Job
+from serving.engine.messages import Request
 from serving.ops.base import PAGE
+
+
+class Holder(Protocol):
+    """A job, or its shadow in a small model's cache."""
+
+    request: Request
+    tokens: list[int]
+    pages: list[int]
+    prefix: list[Hashable]
+    computed: int
 
 
 class PagePool:
@@ -16,7 +27,7 @@ class PagePool:
     def __init__(self, pages: int, share_prefixes: bool) -> None:
         self.size = pages
         self.serials = [0] * pages  # changes whenever a page is given new content
-        self._share = share_prefixes
+        self.shares_prefixes = share_prefixes
         self._next_serial = count(1)
         self._holders = [0] * pages
         self._blank = list(reversed(range(pages)))
@@ -28,7 +39,7 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def reuse_prefix(self, job: Job) -> None:
+    def reuse_prefix(self, job: Holder) -> None:
         """Gives a job without pages every known page before its last token."""
         while job.computed + PAGE < len(job.tokens):
             page = self._page_of.get(self._next_key(job))
@@ -40,7 +51,7 @@ class PagePool:
             job.prefix.append(self.serials[page])
             job.computed += PAGE
 
-    def reserve(self, job: Job, slots: int) -> bool:
+    def reserve(self, job: Holder, slots: int) -> bool:
         """Grows a job to this many slots, or changes nothing."""
         missing = -(-slots // PAGE) - len(job.pages)
         if missing > self.available:
@@ -51,15 +62,15 @@ class PagePool:
             job.pages.append(page)
         return True
 
-    def publish(self, job: Job) -> None:
+    def publish(self, job: Holder) -> None:
         """Offers the pages that a job has filled with verified tokens to later jobs."""
-        while self._share and len(job.prefix) < job.computed // PAGE:
+        while self.shares_prefixes and len(job.prefix) < job.computed // PAGE:
             key, own = self._next_key(job), job.pages[len(job.prefix)]
             if self._page_of.setdefault(key, own) == own:
                 self._key_of[own] = key
             job.prefix.append(self.serials[self._page_of[key]])
 
-    def release(self, job: Job) -> None:
+    def release(self, job: Holder) -> None:
         for page in reversed(job.pages):  # so that a prefix is evicted from its end
             self._holders[page] -= 1
             if self._holders[page] == 0 and page in self._key_of:
@@ -73,7 +84,7 @@ class PagePool:
         del self._idle[page], self._page_of[self._key_of.pop(page)]
         return page
 
-    def _next_key(self, job: Job) -> Hashable:
+    def _next_key(self, job: Holder) -> Hashable:
         before = job.prefix[-1] if job.prefix else (job.request.tenant, job.request.cache_salt)
         start = len(job.prefix) * PAGE
         return before, tuple(job.tokens[start : start + PAGE])

@@ -2,25 +2,35 @@
 
 A row pairs a state (the target's fused features at one token, or the head's own output) with the
 embedding of the next token, and predicts the token after that.
+
+An adapter is a few more neurons in the MLP, which are switched on for one kind of traffic. So rows
+with different adapters share a pass and a cache, and one adapter exports as a wider MLP.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 from torch import Tensor
 
 from serving.models.spec import ModelSpec
+from serving.models.topics import ADAPTERS, Router, topic_shapes
 from serving.ops.base import LinearMaker, Norm
 
-FORMAT = 1
+ADAPTER_WIDTH = 64
+MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # along which each has the neurons
 
 
-def head_shapes(spec: ModelSpec, vocabulary: int, mlp_width: int) -> dict[str, tuple[int, ...]]:
+def head_shapes(
+    spec: ModelSpec, vocabulary: int, mlp_width: int, adapters: int = 0
+) -> dict[str, tuple[int, ...]]:
     width, queries, keys = spec.width, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    neurons = adapters * ADAPTER_WIDTH
+    adapted = {
+        f"adapters.{name}.weight": (width, neurons) if axis else (neurons, width)
+        for name, axis in MLP_AXES.items()
+    }
     return {
+        **(adapted | topic_shapes(adapters) if adapters else {}),
         "fc.weight": (width, 3 * width),
         "midlayer.input_layernorm.weight": (width,),
         "midlayer.hidden_norm.weight": (width,),
@@ -38,52 +48,22 @@ def head_shapes(spec: ModelSpec, vocabulary: int, mlp_width: int) -> dict[str, t
     }
 
 
-class BadDrafterError(ValueError):
-    pass
-
-
-@dataclass(frozen=True)
-class Drafter:
-    """A head as it is stored and sent."""
-
-    weights: bytes  # safetensors
-    target: str  # the fingerprint of the model that it was trained for
-    version: int | None = None
-    format: int = FORMAT
-
-    @classmethod
-    def of(cls, tensors: Mapping[str, Tensor], target: str) -> "Drafter":
-        return cls(save(dict(tensors)), target)
-
-    def tensors(self, spec: ModelSpec, fingerprint: str) -> dict[str, Tensor]:
-        """All the weights, checked, or BadDrafterError."""
-        if self.format != FORMAT:
-            raise BadDrafterError(f"it has format {self.format}, and this draftloop reads {FORMAT}")
-        if self.target != fingerprint:
-            raise BadDrafterError(f"it was trained for model {self.target}, not {fingerprint}")
-        try:
-            tensors = load(self.weights)
-        except SafetensorError as error:
-            raise BadDrafterError(f"its file is damaged: {error}") from None
-        vocabulary = tensors.get("d2t", torch.empty(0)).numel()
-        mlp_width = tensors.get("midlayer.mlp.up_proj.weight", torch.empty(0)).numel() // spec.width
-        shapes = head_shapes(spec, max(vocabulary, 1), max(mlp_width, 1))
-        if odd := sorted(shapes.keys() ^ tensors.keys()):
-            raise BadDrafterError(f"it is not a head: {odd[0]} is missing or unknown")
-        for name, tensor in tensors.items():
-            if tensor.shape != shapes[name] or tensor.is_floating_point() == (name == "d2t"):
-                raise BadDrafterError(f"{name} has the wrong shape or type")
-            if not tensor.isfinite().all():
-                raise BadDrafterError(f"{name} is not finite")
-        ids = token_ids(tensors)
-        if ids.min() < 0 or ids.max() >= spec.vocabulary:
-            raise BadDrafterError("its vocabulary reaches outside the target's")
-        return tensors
-
-
 def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:
     """The target's id for each of the head's outputs."""
     return tensors["d2t"] + torch.arange(len(tensors["d2t"]), device=tensors["d2t"].device)
+
+
+def mlp_weights(tensors: Mapping[str, Tensor], adapters: range) -> dict[str, Tensor]:
+    """The MLP's weights, widened by these adapters, which count from 1."""
+    start, size = (adapters.start - 1) * ADAPTER_WIDTH, len(adapters) * ADAPTER_WIDTH
+    weights = {}
+    for part, axis in MLP_AXES.items():
+        weight = tensors[name := f"midlayer.mlp.{part}.weight"]
+        if adapters:
+            extra = tensors[f"adapters.{part}.weight"].narrow(axis, start, size)
+            weight = torch.cat([weight, extra], axis)
+        weights[name] = weight
+    return weights
 
 
 class Head:
@@ -102,18 +82,27 @@ class Head:
         self._state_norm = norm(layer("hidden_norm"))
         self._qkv = make(*(layer(f"self_attn.{part}_proj") for part in "qkv"))
         self._attention_out = make(layer("self_attn.o_proj"))
-        self._gate_up = make(
-            layer("mlp.gate_proj"),
-            layer("mlp.up_proj"),
-            norm=norm(layer("post_attention_layernorm")),
-            gated=True,
+        count = len(tensors.get(ADAPTERS, ()))
+        gate, up, down = mlp_weights(tensors, range(1, count + 1)).values()
+        self._gate_up = make(gate, up, norm=norm(layer("post_attention_layernorm")), gated=True)
+        self._down = make(down)
+        self.router = Router(tensors) if count else None
+        owners = torch.zeros(len(up), dtype=torch.int64, device=up.device)
+        owners[len(up) - count * ADAPTER_WIDTH :] = (
+            torch.arange(count * ADAPTER_WIDTH) // ADAPTER_WIDTH + 1
         )
-        self._down = make(layer("mlp.down_proj"))
+        self._switches = torch.stack(
+            [(owners == 0) | (owners == i) for i in range(count + 1)]
+        ).float()
         self.logits = make(tensors["lm_head.weight"], norm=norm(tensors["norm.weight"]))
 
     def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self._qkv(torch.cat([self._embedding_norm(embeddings), self._state_norm(states)], 1))
 
-    def advance(self, states: Tensor, attended: Tensor) -> Tensor:
+    def advance(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
+        """`adapters` has one for each row, if there is a router."""
         states = self._attention_out(attended, states)
-        return self._down(self._gate_up(states), states)
+        neurons = self._gate_up(states)
+        if adapters is not None:
+            neurons = neurons * self._switches.index_select(0, adapters)
+        return self._down(neurons, states)

@@ -14,30 +14,33 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from conf.errors import UserError
 from serving.models.checkpoint import Checkpoint
+from serving.models.gpt2 import Gpt2Spec
 from serving.models.spec import ModelSpec
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+GPT2 = "GPT2LMHeadModel"
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors"]
 
 
-def open_checkpoint(model: str) -> Checkpoint:
+def open_checkpoint(model: str, *, drafter: bool = False) -> Checkpoint:
     """Downloads only if the model is not on disk, and the weights only if they are supported."""
+    known = (*ARCHITECTURES, GPT2) if drafter else ARCHITECTURES
     folder = Path(model).expanduser()
     if folder.is_dir():
-        return _inspect(folder.resolve())
+        return _inspect(folder.resolve(), known)
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise UserError(f"model {model!r} is not a folder")
     with contextlib.suppress(UserError):  # another program may have cached only part of it
-        folder = _snapshot(model, SMALL_FILES + WEIGHT_FILES, local_files_only=True)
+        folder = snapshot(model, SMALL_FILES + WEIGHT_FILES, local_files_only=True)
         if (folder / "tokenizer_config.json").exists():
-            return _inspect(folder)
-    _read_spec(_snapshot(model, SMALL_FILES))
-    return _inspect(_snapshot(model, SMALL_FILES + WEIGHT_FILES))
+            return _inspect(folder, known)
+    _read_spec(snapshot(model, SMALL_FILES), known)
+    return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES), known)
 
 
-def _snapshot(model: str, files: list[str], local_files_only: bool = False) -> Path:
+def snapshot(model: str, files: list[str], local_files_only: bool = False) -> Path:
     try:
         found = snapshot_download(
             model, allow_patterns=files, ignore_patterns="*/*", local_files_only=local_files_only
@@ -50,7 +53,7 @@ def _snapshot(model: str, files: list[str], local_files_only: bool = False) -> P
     return Path(str(found))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -60,13 +63,11 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_spec(folder: Path) -> ModelSpec:
-    raw = _read_json(folder / "config.json")
+def _read_spec(folder: Path, known: tuple[str, ...]) -> ModelSpec:
+    raw = read_json(folder / "config.json")
     architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
-    if architecture not in ARCHITECTURES:
-        raise UserError(
-            f"the architecture {architecture} is not supported; use {', '.join(ARCHITECTURES)}"
-        )
+    if architecture not in known:
+        raise UserError(f"the architecture {architecture} is not supported; use {', '.join(known)}")
     if quantisation := raw.get("quantization_config") or raw.get("quantization"):
         raise UserError(
             f"quantised checkpoints ({quantisation.get('quant_method', 'unnamed method')}) are not"
@@ -76,6 +77,11 @@ def _read_spec(folder: Path) -> ModelSpec:
         config = AutoConfig.for_model(**raw)
     except Exception as error:  # each config class validates in its own way
         raise UserError(f"{folder / 'config.json'} is not valid: {error}") from None
+    if architecture == GPT2:
+        usual = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
+        if config.activation_function != "gelu_new" or not usual:
+            raise UserError("only GPT-2's own activation and attention scaling are supported")
+        return Gpt2Spec.of(config)
     if config.hidden_act != "silu" or raw.get("rope_interleaved"):
         raise UserError("only the silu activation and non-interleaved rope are supported")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -110,18 +116,20 @@ def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 
-def _inspect(folder: Path) -> Checkpoint:
-    spec = _read_spec(folder)
+def _inspect(folder: Path, known: tuple[str, ...]) -> Checkpoint:
+    spec = _read_spec(folder, known)
     index = folder / "model.safetensors.index.json"
-    shards = _read_json(index).get("weight_map", {}).values() if index.exists() else None
-    files: dict[str, str] = {}
+    shards = read_json(index).get("weight_map", {}).values() if index.exists() else None
+    files: dict[str, tuple[str, str]] = {}
     shapes, samples = spec.tensor_shapes(), {}
     for shard in sorted(set(shards or ["model.safetensors"])):
         try:
             with safe_open(folder / shard, "pt") as file:
-                files |= dict.fromkeys(file.keys(), shard)
-                for name in shapes.keys() & file.keys():
-                    samples[name] = _sample(name, file.get_slice(name), shapes[name])
+                for stored in file.keys():  # noqa: SIM118
+                    files[name := spec.own_name(stored)] = shard, stored
+                    if shape := shapes.get(name):
+                        shape = shape[::-1] if spec.is_transposed(name) else shape
+                        samples[name] = _sample(name, file.get_slice(stored), shape)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read safetensors weights {folder / shard}: {error}") from None
     if missing := sorted(shapes.keys() - files.keys()):
@@ -142,6 +150,6 @@ def _sample(name: str, tensor: Any, shape: tuple[int, ...]) -> bytes:
 def _eos(folder: Path) -> frozenset[int]:
     ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists() and (found := _read_json(path).get("eos_token_id")) is not None:
+        if path.exists() and (found := read_json(path).get("eos_token_id")) is not None:
             ids.update(found if isinstance(found, list) else [found])
     return frozenset(ids)

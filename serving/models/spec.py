@@ -67,3 +67,11 @@ class ModelSpec:
     @property
     def output_name(self) -> str:
         return "model.embed_tokens.weight" if self.tied else "lm_head.weight"
+
+    def own_name(self, stored: str) -> str:
+        """Ours, for a tensor's name in a file."""
+        return stored
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether a file holds it as [inputs, outputs]."""
+        return False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serving.models.checkpoint import Checkpoint
+from serving.models.checkpoint import Weights
 from serving.ops.base import AttentionLayer, Backend, KeyValueCache, Linear, Norm, Segment
 
 
@@ -21,19 +21,18 @@ class Layer:
 
 
 class Target:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, *, int8: bool = False) -> None:
+    def __init__(self, checkpoint: Weights, backend: Backend, *, int8: bool = False) -> None:
         self.spec = spec = checkpoint.spec
         self.backend = backend
         make = backend.linears(int8=int8)
 
         def norm(name: str) -> Norm:
-            weight = checkpoint.tensor(f"{name}.weight")
-            return Norm(weight.to(backend.device, torch.float32, copy=True), spec.eps)
+            return Norm(backend.hold(checkpoint.tensor(f"{name}.weight")).float(), spec.eps)
 
         def linear(*names: str, norm: Norm | None = None, gated: bool = False) -> Linear:
             weights = [checkpoint.tensor(f"{name}.weight") for name in names]
             bias = None
-            if f"{names[0]}.bias" in checkpoint.files:
+            if f"{names[0]}.bias" in checkpoint:
                 bias = torch.cat([checkpoint.tensor(f"{name}.bias") for name in names])
             return make(*weights, bias=bias, norm=norm, gated=gated)
 
@@ -54,9 +53,7 @@ class Target:
                 )
             )
             self._qk_norms.append([norm(f"{attention}.{p}_norm") for p in "qk" if spec.qk_norm])
-        self._embedding = checkpoint.tensor("model.embed_tokens.weight").to(
-            backend.device, copy=True
-        )
+        self._embedding = backend.hold(checkpoint.tensor("model.embed_tokens.weight"))
 
     def new_cache(self, pages: int, context: int) -> KeyValueCache:
         spec, rotary = self.spec, self.spec.rotary(context).to(self.backend.device)

@@ -116,6 +116,10 @@ class Backend(Protocol):
         """As int64 on the device, without waiting for it."""
         return torch.from_numpy(np.array(numbers, np.int64))
 
+    def hold(self, tensor: Tensor) -> Tensor:
+        """A weight, on the device and no longer tied to its file."""
+        return tensor.to(self.device, copy=True)
+
     def synchronise(self) -> None:
         """Waits for all the work that is queued."""
         return

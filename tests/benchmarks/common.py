@@ -1,5 +1,6 @@
-"""What the benchmarks of the default model share."""
+"""What the benchmarks share."""
 
+from functools import cached_property
 from itertools import islice
 
 from conf.schema import Config, EngineConfig
@@ -12,11 +13,17 @@ from serving.ops.select import select_backend
 
 
 class Subject:
-    def __init__(self, backend="auto", int8=False):
-        self.model = open_model(Config())
+    def __init__(self, backend="auto", int8=False, config=None):
+        self.model, self._backend, self._int8 = open_model(config or Config()), backend, int8
         self.checkpoint, self.vocabulary = self.model.checkpoint, self.model.served.vocabulary
-        backend = select_backend(EngineConfig(backend), self.checkpoint.spec.head_dim)
-        self.target = Target(self.checkpoint, backend, int8=int8)
+
+    @cached_property
+    def backend(self):
+        return select_backend(EngineConfig(self._backend), self.checkpoint.spec.head_dim)
+
+    @cached_property
+    def target(self):
+        return Target(self.checkpoint, self.backend, int8=self._int8)
 
     def request(self, body):
         """As the endpoint would hand it to the engine."""

@@ -18,7 +18,7 @@ from tests.engines import Bench, drafter_of, random_head
 REQUESTS = {1: 16, 4: 48, 16: 128}
 
 
-def duel(engines, queues, clients):
+def duel(engines, queues, clients, decoding_only=False):
     """The seconds that each engine takes for its requests."""
     seconds, queues = [0.0] * len(engines), [list(reversed(queue)) for queue in queues]
     before = [engine.counts["generated_tokens"] for engine in engines]
@@ -27,8 +27,9 @@ def duel(engines, queues, clients):
         start = time.perf_counter()
         while queues[i] and len(engines[i].jobs) < clients:
             engines[i].add(queues[i].pop())
+        counted = not decoding_only or all(job.decoding for job in engines[i].jobs.values())
         engines[i].step()
-        seconds[i] += time.perf_counter() - start
+        seconds[i] += (time.perf_counter() - start) * counted
     return seconds
 
 

@@ -1,9 +1,12 @@
 import gzip
 import json
+import tracemalloc
+from itertools import takewhile
 
 import pytest
 
 from conf.errors import UserError
+from pipeline.bookmark import Bookmark
 from pipeline.traffic import Traffic
 
 BODIES = [
@@ -25,6 +28,19 @@ FILES = {
     "loose types and extra keys": LINES.replace('"user"', '"User ", "weight": 1')
     .replace(": 9}", ': "9.0"}')
     .encode(),
+    "sharegpt": json.dumps(
+        [
+            {
+                "max_tokens": 9,
+                "conversations": [
+                    {"from": "human", "value": b["messages"][0]["content"]},
+                    {"from": "bard", "value": "x"},
+                ],
+            }
+            for b in BODIES
+        ]
+    ).encode(),
+    "specforge": LINES.replace('"messages"', '"conversations"').encode(),
     "with answers": "\n".join(
         json.dumps(body | {"id": 1, "messages": [*body["messages"], ANSWER]}) for body in BODIES
     ).encode(),
@@ -56,3 +72,73 @@ def test_broken_lines_are_skipped_counted_and_named(tmp_path, caplog):
 def test_a_file_with_nothing_usable_is_an_error(tmp_path, content):
     with pytest.raises(UserError, match=r"no usable request|cannot read"):
         read(tmp_path, content)
+
+
+def test_a_broken_entry_costs_an_array_only_that_entry(tmp_path, caplog):
+    text = json.dumps([BODIES[0], {"prompt": "cut"}, *BODIES[1:]], indent=2).replace(
+        '"cut"', '"cut'
+    )
+    traffic = read(tmp_path, text.encode())
+    assert [request.body for request in traffic] == BODIES
+    assert caplog.messages == ["Skipped line 11 of log: not JSON"]
+
+
+def test_a_batchs_output_and_embeddings_are_named_for_what_they_are(tmp_path, caplog):
+    lines = [{"custom_id": "a", "response": {}}, {"url": "/v1/embeddings", "body": {"input": "a"}}]
+    assert (
+        len(read(tmp_path, "".join(f"{json.dumps(x)}\n" for x in lines).encode() + FILES["clean"]))
+        == 3
+    )
+    assert "give its input file" in caplog.messages[0] and "no prompt" in caplog.messages[1]
+
+
+@pytest.mark.parametrize(
+    "content", [FILES["clean"] * 300, json.dumps(BODIES * 300).encode()], ids=["lines", "array"]
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, content):
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read(tmp_path, content)) == 900
+        assert tracemalloc.get_traced_memory()[1] < 1.5e6 < len(content) / 4
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_followed_log_may_grow_by_any_piece_and_be_rotated(tmp_path, encoding):
+    content, log = LINES.encode(encoding), tmp_path / "log"
+    log.write_bytes(content[: (middle := len(content) // 2 | 1)])
+    traffic = Traffic("traffic", str(log), None, follow=True)
+    arrivals = traffic.arrivals()
+
+    def new():
+        return [request.body for request in takewhile(bool, arrivals)]
+
+    assert ([request.body for request in traffic], new()) == (BODIES[:1], [])
+    with log.open("ab") as file:
+        file.write(content[middle:])
+    assert (new(), new()) == (BODIES[1:], [])
+    log.rename(tmp_path / "log.1")
+    assert new() == []
+    log.write_bytes(content)
+    assert new() == BODIES
+    log.write_text('{"prompt": "emptied", "max_tokens": 1}\n')
+    assert (new(), traffic.skipped) == ([{"prompt": "emptied", "max_tokens": 1}], 0)
+    log.write_bytes(FILES["gzip"])
+    with pytest.raises(UserError, match="follow=true needs"):
+        Traffic("traffic", str(log), None, follow=True)
+
+
+def test_a_bookmark_knows_a_log_by_its_requests_and_waits_for_unfinished_ones(tmp_path):
+    def played(content):
+        return Bookmark(tmp_path / "mark", read(tmp_path, content)).played
+
+    traffic = read(tmp_path, FILES["clean"])
+    bookmark = Bookmark(tmp_path / "mark", traffic)
+    first, second, third = bookmark.track(traffic)
+    for request, expected in ((third, 0), (first, 1), (second, 3)):
+        bookmark.finish(request)
+        bookmark.save()
+        assert played(FILES["clean"]) == expected
+    assert played(FILES["gzip"]) == played(FILES["clean"] * 2) == 3
+    assert played(b'{"prompt": "other"}\n' + FILES["clean"]) == 0

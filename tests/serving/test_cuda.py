@@ -208,7 +208,7 @@ class WholeEngine(Case):
 
         def root_opinions(backend):
             bench, seen = self.bench(backend, head_depth=2, max_rows=8), {}
-            head, propose = bench.parts.head, bench.parts.head.propose
+            head, propose = bench.parts.learned, bench.parts.learned.propose
 
             def note(nodes):
                 for node, opinion in zip(nodes, propose(nodes), strict=True):

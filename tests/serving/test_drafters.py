@@ -15,7 +15,7 @@ from serving.drafters.suffix_index import SuffixIndex
 from serving.drafters.table import TokenTable
 from serving.drafters.tree import Tree
 from serving.engine.job import Job
-from serving.models.head import BadDrafterError, Drafter
+from serving.models.drafter import BadDrafterError, Drafter
 from tests.engines import Bench, ask, drafter_of, random_head, spell
 
 PROMPT = list(range(3, 43))
@@ -112,15 +112,15 @@ def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept
 
 
 def head_opinions(bench, request):
-    seen, propose = [], bench.parts.head.propose
+    seen, propose = [], bench.parts.learned.propose
 
     def recording(nodes):
         seen.append(propose(nodes))
         return seen[-1]
 
-    bench.parts.head.propose = recording
+    bench.parts.learned.propose = recording
     bench.run(request)
-    del bench.parts.head.propose
+    del bench.parts.learned.propose
     assert any(seen)
     return seen
 
@@ -147,7 +147,7 @@ def test_a_bad_drafter_is_refused_whole(tiny):
         "damaged": Drafter(drafter_of(tiny, good).weights[:-9], tiny.fingerprint),
         "trained for model other": Drafter.of(good, "other"),
         "format 2": replace(drafter_of(tiny, good), format=2),
-        "not a head": drafter_of(tiny, {name: tiny.tensor(name) for name in tiny.files}),
+        "is (missing|unknown)": drafter_of(tiny, {name: tiny.tensor(name) for name in tiny.files}),
         "wrong shape": drafter_of(tiny, good | {"fc.weight": torch.zeros(64, 64)}),
         "not finite": drafter_of(tiny, good | {"norm.weight": torch.full((64,), torch.nan)}),
         "outside the target's": drafter_of(tiny, good | {"d2t": good["d2t"] + 60}),
@@ -158,5 +158,5 @@ def test_a_bad_drafter_is_refused_whole(tiny):
     for reason, drafter in bad.items():
         with pytest.raises(BadDrafterError, match=reason):
             bench.swap(drafter, 8)
-    assert bench.parts.head.version == 7
+    assert bench.parts.learned.version == 7
     assert head_opinions(bench, ask(PROMPT)) == before

@@ -59,7 +59,9 @@ def reference(checkpoint, tokens, dtype=torch.float32):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_architecture_agrees_with_transformers(tmp_path, variant):
     checkpoint = open_checkpoint(str(save_tiny(tmp_path, **VARIANTS[variant])))
-    assert len(set(checkpoint.files.values())) > 1, "the checkpoint should be sharded"
+    assert len({shard for shard, _ in checkpoint.files.values()}) > 1, (
+        "the checkpoint should be sharded"
+    )
     tokens = torch.randint(101, (90,)).tolist()
     expected = reference(checkpoint, tokens).logits[0]
     for backend in (FLOAT32, "torch"):
@@ -101,7 +103,7 @@ def test_what_would_run_wrongly_is_refused(tiny, tmp_path, change, message):
 
 
 def test_a_truncated_shard_is_named(tiny, tmp_path):
-    shard = shutil.copytree(tiny.folder, tmp_path / "model") / min(tiny.files.values())
+    shard = shutil.copytree(tiny.folder, tmp_path / "model") / min(tiny.files.values())[0]
     shard.write_bytes(shard.read_bytes()[:-10])
     with pytest.raises(UserError, match=shard.name):
         open_checkpoint(str(shard.parent))
@@ -110,7 +112,7 @@ def test_a_truncated_shard_is_named(tiny, tmp_path):
 def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny, tmp_path):
     shutil.copy(tiny.folder / "config.json", tmp_path)
     tensors = {
-        k: v for name in tiny.files.values() for k, v in load_file(tiny.folder / name).items()
+        k: v for name, _ in tiny.files.values() for k, v in load_file(tiny.folder / name).items()
     }
     save_file(tensors, tmp_path / "model.safetensors")
     assert open_checkpoint(str(tmp_path)).fingerprint == tiny.fingerprint

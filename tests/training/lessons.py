@@ -2,8 +2,11 @@
 
 import random
 
-from conf.schema import DraftConfig
+from conf.schema import DraftConfig, TrainConfig
+from serving.models.drafter import Blueprint
 from tests.engines import ask
+from training.crew import Crew
+from training.head_course import HeadCourse
 from training.replay import Replay
 from training.teacher import Teacher
 
@@ -21,3 +24,21 @@ def replay_of(bench, hold_out):
     for trace, _, _ in bench.traces:
         replay.add(trace)
     return replay, features
+
+
+def crew_for(course, replay, start=None):
+    trained, fixed = course.begin(start, replay)
+    (crew := Crew(course)).begin({"trained": trained, "fixed": course.revise(fixed, replay)})
+    return crew
+
+
+def distil(course, replay, steps, start=None):
+    crew = crew_for(course, replay, start)
+    for _ in range(steps):
+        crew.step([course.batch(crew.distiller.fixed, replay, 128)])
+    return course.weights(crew.distiller.average(), crew.distiller.fixed)
+
+
+def head_course(checkpoint, **settings):
+    config = TrainConfig(**{"learning_rate": 1e-2, "vocabulary": 96, **settings})
+    return HeadCourse(Blueprint(checkpoint), config)

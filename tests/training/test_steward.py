@@ -10,12 +10,11 @@ from conf.schema import DraftConfig, StoreConfig
 from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
 from serving.engine.costs import CostModel
-from serving.models.head import Drafter
+from serving.models.drafter import Drafter
 from tests.engines import Bench, drafter_of, random_head
-from tests.training.lessons import traffic
+from tests.training.lessons import head_course, traffic
 from training.champion import Champion
 from training.steward import Steward
-from training.teacher import Teacher
 
 
 class Loop:
@@ -29,8 +28,8 @@ class Loop:
 
     def start(self):
         checkpoint = self.bench.checkpoint
-        self.champion = Champion(self.registry, checkpoint, self.serve)
-        self.steward = Steward(self.champion, Teacher(checkpoint), self.store, self.live)
+        self.champion = Champion(self.registry, self.bench.blueprint, self.serve)
+        self.steward = Steward(self.champion, head_course(checkpoint), self.store, self.live)
 
     def serve(self, drafter):
         self.served.append(drafter and drafter.version)
@@ -124,3 +123,11 @@ def test_neither_the_gate_nor_the_watch_overrules_an_operator(tiny, trained, loo
     loop.play(traffic(20, 6))
     assert loop.promote(trained[3]) is None
     assert loop.served == [1, None, 2, 3]
+
+
+def test_a_rejected_version_that_is_crowned_again_is_no_longer_skipped(trained, loop):
+    loop.promote(trained[3])
+    loop.registry.reject(2, "rolled back by hand", 1)
+    loop.registry.reject(1, "rolled back by hand", 2)
+    assert loop.promote(trained[3], loop.champion.reign) is not None
+    assert loop.registry.before(3) == 2

@@ -10,7 +10,7 @@ from serving.drafters import head_tree
 from serving.drafters.source import Opinion
 from serving.ops.quantise import round_trip
 from tests.engines import Bench, ask, drafter_of, random_head
-from tests.training.lessons import HEAD_ONLY, replay_of, traffic
+from tests.training.lessons import HEAD_ONLY, head_course, replay_of, traffic
 from training.gate import judge
 from training.pacer import Pacer, StoppedError
 from training.teacher import Teacher
@@ -32,7 +32,8 @@ def test_the_gate_promotes_only_a_clear_winner(tiny, trained):
     _, replay, untrained, head = trained
 
     def promotes(candidate, champion, config=GateConfig()):  # noqa: B008
-        return judge(candidate, champion, Teacher(tiny), replay.held_out_examples(), config).promote
+        rivals = map(head_course(tiny).replayer, (candidate, champion))
+        return judge(*rivals, replay.held_out_examples(), config).promote
 
     assert promotes(head, None) and promotes(head, untrained)
     assert not promotes(head, head) and not promotes(untrained, head)

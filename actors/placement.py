@@ -1,0 +1,13 @@
+"""Where actors run."""
+
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+
+def spawn(actor: type, *arguments: Any, threads: int = 16) -> Any:
+    """On this node, where the model's folder and home are. With one thread, calls keep order."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    options = {"num_cpus": 0, "max_concurrency": threads, "scheduling_strategy": here}
+    return ray.remote(**options)(actor).remote(*arguments)

@@ -1,0 +1,18 @@
+"""Paths as people type them."""
+
+import os
+from pathlib import Path
+
+from conf.errors import UserError
+
+
+def absolute(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
+def output_path(text: str) -> Path:
+    """Checked before the work, and not after it."""
+    out = absolute(text)
+    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
+        raise UserError(f"out={text}: {out.parent} is not a folder that can be written")
+    return out

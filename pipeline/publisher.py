@@ -1,0 +1,86 @@
+"""Exports each champion to a folder, for a server that is not ours."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import shutil
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from conf.errors import UserError
+from conf.schema import Config
+from datastore.registry import Registry, failures
+from pipeline.config import redact
+from serving.models.drafter import Blueprint
+from training.courses import course_for
+from training.export import export
+
+if TYPE_CHECKING:
+    from actors.team import Team
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2
+LATEST = "latest"
+
+
+class Publisher:
+    """`out/vN` is version N, and the link `out/latest` follows the one being served."""
+
+    def __init__(self, config: Config, blueprint: Blueprint, home: Path, out: Path | None) -> None:
+        self._config, self._blueprint, self._home, self._out = config, blueprint, home, out
+        self._published: int | None = None
+
+    @contextlib.asynccontextmanager
+    async def following(self, team: "Team") -> AsyncIterator[None]:
+        ending = asyncio.Event()
+
+        async def check() -> None:
+            version = (await team.engine_status())["drafter"]["version"]
+            if self._out and version and version != self._published:
+                await asyncio.to_thread(self._publish, self._out, version)
+
+        async def keep_checking() -> None:
+            while self._out and not ending.is_set():
+                try:
+                    await check()
+                except UserError as error:  # a full disk must not end the learning
+                    log.warning("%s", error)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(ending.wait(), POLL_SECONDS)
+
+        checking = asyncio.create_task(keep_checking())
+        try:
+            yield
+        finally:
+            ending.set()
+            await asyncio.wait([checking])
+        await check()
+
+    def _publish(self, out: Path, number: int) -> None:
+        config, folder = self._config, out / f"v{number}"
+        try:
+            out.mkdir(exist_ok=True)
+            registry = Registry(config.mlflow.uri, self._home, self._blueprint.fingerprint)
+            version, course = registry.version(number), course_for(self._blueprint, config.train)
+            if folder.exists() and folder.stat().st_mtime < version.made:
+                raise UserError(f"{folder} is another home's export; choose another out")
+            if not folder.exists():
+                export(course, registry, version, folder)
+            (link := out / f".{LATEST}").unlink(missing_ok=True)
+            link.symlink_to(folder.name)
+            link.replace(out / LATEST)
+            held = {f"v{each.number}" for each in registry.versions()}
+            for old in out.iterdir():  # they are pruned as the registry's are
+                if (
+                    re.fullmatch(r"v\d+", old.name)
+                    and int(old.name[1:]) < number
+                    and old.name not in held
+                ):
+                    shutil.rmtree(old)
+        except failures() as error:
+            raise UserError(redact(f"version {number} was not exported: {error}")) from None
+        self._published = number
+        log.info("Exported version %d to %s", number, folder)

@@ -1,0 +1,51 @@
+"""A tokenizer's tokens as bytes, which is the only form in which two vocabularies compare."""
+
+import re
+
+from tokenizers import Tokenizer
+
+# Byte-level BPE writes each byte as a visible character: itself, or the next one from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+
+
+class Speller:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self._added = set(tokenizer.get_added_tokens_decoder())
+
+    def __call__(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token) or ""  # a padded output row has no token
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return bytes(BYTE_OF[character] for character in piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+
+class Lexicon:
+    def __init__(self, tokenizer: str, size: int) -> None:
+        self._tokenizer = Tokenizer.from_str(tokenizer)
+        self.spellings = list(map(Speller(self._tokenizer), range(size)))
+        self.ids = {text: token for token, text in enumerate(self.spellings) if text}
+
+    def spell(self, tokens: tuple[int, ...]) -> bytes:
+        return b"".join(self.spellings[token] for token in tokens)
+
+    def split(self, text: bytes) -> tuple[int, ...]:
+        """As the tokenizer would, unless that changes the bytes: it may add a space, normalise, or
+        meet half a character. Then by the longest token at each place."""
+        encoded = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
+        tokens = tuple(token for token in encoded.ids if token < len(self.spellings))
+        if self.spell(tokens) == text:
+            return tokens
+        tokens = ()
+        while text:
+            size = next((n for n in range(len(text), 0, -1) if text[:n] in self.ids), 0)
+            tokens += (self.ids[text[:size]],) if size else ()
+            text = text[size or 1 :]
+        return tokens

@@ -1,0 +1,29 @@
+"""Run by test_workers.py, since a process joins only one group of workers in its life."""
+
+import pickle
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from actors.cluster import ray_cluster
+from training.crew import Crew
+from training.head_course import HeadCourse
+
+
+def main(file):
+    blueprint, config, state, steps, pairs = pickle.loads(Path(file).read_bytes())
+    with ray_cluster(None):
+        from actors.worker import hire
+
+        crew, results = Crew(course := HeadCourse(blueprint, config), [hire()]), []
+        for stage in range(3):
+            course.config = replace(config, zero=stage)
+            crew._call("join", [(rank, 2, "", blueprint, course.config) for rank in range(2)])
+            crew.begin(state, steps)
+            results.append(([crew.step(pair) for pair in pairs], crew.state()))
+        crew.close()
+    Path(file).write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,67 @@
+"""A target's greedy traces of a request log, made once, and a trainer to learn from them."""
+
+import tempfile
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+from conf.schema import DraftConfig, StoreConfig
+from datastore.records import Acceptance
+from datastore.traces import StoreAddress, TraceStore
+from tests.benchmarks.common import bodies
+from tests.engines import Bench
+from training.learner import Learner
+from training.replay import Example
+
+
+def recorded(subject, cache, file, count):
+    """The first `count` to finish, as examples. Those that `cache` lacks are generated."""
+    folder = Path(cache, subject.checkpoint.fingerprint, Path(file).stem)
+    folder.mkdir(parents=True, exist_ok=True)
+    store = TraceStore(StoreAddress(folder, None, subject.checkpoint.fingerprint, StoreConfig()))
+    if missing := bodies(file, count)[store.traces.size()[0] :]:
+        bench = Bench(
+            subject.checkpoint, draft=DraftConfig(()), on=subject.target, cache_tokens=8192
+        )
+        bench.run(*(subject.request(body | {"temperature": 0}) for body in missing))
+        for trace in bench.traces:
+            store.add(*trace)
+    return [Example.of(trace, store.features.get(trace.id)) for _, trace in store.read(None, count)]
+
+
+class Offline:
+    """The real learner and gate, beside an engine that is always idle."""
+
+    def __init__(self, blueprint, config, home):
+        address = StoreAddress(home, None, blueprint.target.fingerprint, config.store)
+        self.store, self.drafter = TraceStore(address), None
+        self.learner = Learner(blueprint, address, None, config.train, config.gate, self)
+
+    def serve(self, drafter):
+        self.drafter = drafter
+
+    def live(self):
+        return {"version": None, "asked": 0, "right": 0}
+
+    def idle_seconds(self):
+        return 60
+
+    def teach(self, examples):
+        for example in examples:
+            self.store.add(example.trace, Acceptance(), example.features)
+        self.learner.catch_up()
+        status = self.learner.status()
+        assert not status["error"], status["error"]
+        return status
+
+
+@contextmanager
+def offline(blueprint, config):
+    with tempfile.TemporaryDirectory() as home:
+        trainer = Offline(blueprint, config, Path(home))
+        (thread := threading.Thread(target=trainer.learner.run)).start()
+        try:
+            yield trainer
+        finally:
+            trainer.learner.stop()
+            thread.join()

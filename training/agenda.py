@@ -1,0 +1,67 @@
+"""How much training the traffic has earned, and whether more of it is still worth the time."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from conf.schema import TrainConfig
+from datastore.files import read_document, write_document
+from datastore.records import Trace
+from training.drift import Drift
+from training.replay import MAX_TRAINING
+
+FORMAT = 1
+MOST_OWED = 4096  # steps; a trainer that has fallen further behind forgives the rest
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    owed: float = 0.0  # steps that the traces so far have earned and not had
+    traces: int = 0
+    last_trace: str | None = None
+    fruitless: int = 0  # steps since the last promotion or waking
+    wake_at: int | None = None  # on a plateau: the number of traces that ends it
+    shifts: int = 0
+    start_tried: str | None = None
+
+
+class Agenda:
+    """Each trace earns the steps that pass over it `epochs` times. After `patience` steps with no
+    promotion the trainer sleeps, until the traffic shifts or there is twice as much of it."""
+
+    def __init__(self, file: Path, config: TrainConfig) -> None:
+        self._file, self._config, self.drift = file, config, Drift()
+        self._saved = Progress(**read_document(file, FORMAT) or {})
+        self.progress = replace(self._saved)
+
+    @property
+    def asleep(self) -> bool:
+        return self.progress.wake_at is not None
+
+    def add(self, trace: Trace, positions: int) -> None:
+        progress, shifted = self.progress, self.drift.add(trace)
+        earned = positions * self._config.epochs / self._config.batch_tokens
+        progress.owed, progress.last_trace = min(progress.owed + earned, MOST_OWED), trace.id
+        progress.traces += 1
+        progress.shifts += shifted
+        if shifted or progress.traces == progress.wake_at:
+            self.wake()
+        if trace.id == self._saved.last_trace:  # an earlier process has accounted for all so far
+            vars(progress).update(vars(self._saved))
+
+    def stepped(self) -> None:
+        self.progress.steps += 1
+        self.progress.fruitless += 1
+        self.progress.owed -= 1
+
+    def refused(self) -> None:
+        """The gate has turned a candidate down."""
+        progress = self.progress
+        if progress.fruitless >= self._config.patience:
+            progress.wake_at = progress.traces + min(progress.traces, MAX_TRAINING)
+
+    def wake(self) -> None:
+        self.progress.fruitless, self.progress.wake_at = 0, None
+
+    def save(self) -> None:
+        write_document(self._file, FORMAT, asdict(self.progress))

@@ -1,0 +1,67 @@
+"""The file from which a trainer that was stopped or killed goes on."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from conf.schema import TrainConfig
+from training.distiller import State
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+LEAST_SECONDS = 60  # between two of them in a round
+MOST_SHARE = 0.03  # of the time, for writing them
+
+
+class Checkpoints:
+    """One counts only for the champion that it descends from, and for the same shapes. Without
+    it nothing is lost but the steps since that champion."""
+
+    def __init__(self, file: Path, config: TrainConfig) -> None:
+        self._file, self._config, self._due = file, config, time.monotonic() + LEAST_SECONDS
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def save(self, gather: Callable[[], State], steps: int, champion: int | None) -> None:
+        started, partial = time.monotonic(), self._file.with_suffix(".partial")
+        tensors = {
+            f"{part}/{name}": tensor.contiguous()
+            for part, tensors in gather().items()
+            for name, tensor in tensors.items()
+        }
+        save_file(tensors, partial, {"steps": str(steps), "of": self._origin(champion)})
+        partial.replace(self._file)
+        now = time.monotonic()
+        self._due = now + max((now - started) / MOST_SHARE, LEAST_SECONDS)
+
+    def load(self, champion: int | None) -> tuple[State, int] | None:
+        """The state, and the optimiser's steps."""
+        state: dict[str, dict] = {"fixed": {}}  # type: ignore[type-arg]
+        try:
+            with safe_open(self._file, "pt") as file:
+                if (about := file.metadata() or {}).get("of") != self._origin(champion):
+                    return None
+                for key in file.keys():  # noqa: SIM118
+                    part, _, name = key.partition("/")
+                    state.setdefault(part, {})[name] = file.get_tensor(key).clone()
+        except FileNotFoundError:
+            return None
+        except SafetensorError as error:
+            log.warning("Training goes on from the champion: its checkpoint is damaged (%s)", error)
+            return None
+        return dict(state), int(about["steps"])
+
+    def discard(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+    def _origin(self, champion: int | None) -> str:
+        shapes = {"adapters": self._config.adapters, "lora_rank": self._config.lora_rank}
+        return json.dumps({"format": FORMAT, "champion": champion, **shapes})

@@ -1,0 +1,11 @@
+"""The course for each kind of drafter."""
+
+from conf.schema import TrainConfig
+from serving.models.drafter import Blueprint
+from training.course import Course
+from training.head_course import HeadCourse
+from training.model_course import ModelCourse
+
+
+def course_for(blueprint: Blueprint, config: TrainConfig) -> Course:
+    return (ModelCourse if blueprint.small else HeadCourse)(blueprint, config)

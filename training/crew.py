@@ -1,0 +1,93 @@
+"""Runs a distiller on every worker in step. The first worker is this process."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from conf.schema import TrainConfig
+from serving.models.drafter import Blueprint
+from training.course import Course, Tensors
+from training.courses import course_for
+from training.distiller import Distiller, State, join
+from training.replay import Example
+
+# Starts a call to one of a Worker's methods in another process, and returns what waits for it.
+Peer = Callable[..., Callable[[], object]]
+
+
+class CrewLostError(Exception):
+    """The workers are out of step. A process joins only one group, so all must start anew."""
+
+
+class Worker:
+    def __init__(self, course: Course | None = None) -> None:
+        self._course = course
+
+    def join(
+        self, rank: int, size: int, meeting: str, blueprint: Blueprint, config: TrainConfig
+    ) -> None:
+        self._course = self._course if rank == 0 else course_for(blueprint, config)
+        join(rank, size, meeting)
+
+    def begin(self, state: State, steps: int) -> None:
+        assert self._course is not None
+        self.distiller = Distiller(self._course, state, steps)
+
+    def revise(self, fixed: Tensors) -> None:
+        self.distiller.revise(fixed)
+
+    def step(self, examples: Sequence[Example], positions: int, threads: int) -> float:
+        torch.set_num_threads(threads)
+        return self.distiller.step(examples, positions)
+
+    def state(self) -> State | None:
+        return self.distiller.state()
+
+
+class Crew:
+    """Examples and state travel in the calls, so the other workers need no store and no home."""
+
+    def __init__(self, course: Course, peers: Sequence[Peer] = ()) -> None:
+        self._own, self._peers, self.size = Worker(course), peers, 1 + len(peers)
+        self._files = ExitStack()
+        meeting = self._files.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-"))
+        shared = self.size, f"{meeting}/workers", course.blueprint, course.config
+        self._call("join", [(rank, *shared) for rank in range(self.size)])
+
+    @property
+    def distiller(self) -> Distiller:
+        return self._own.distiller
+
+    def begin(self, state: State, steps: int = 0) -> None:
+        self._call("begin", [(state, steps)] * self.size)
+
+    def revise(self, fixed: Tensors) -> None:
+        self._call("revise", [(fixed,)] * self.size)
+
+    def step(self, batches: Sequence[Sequence[Example]]) -> float:
+        """One batch for each worker, none of them empty."""
+        positions = sum(example.size for batch in batches for example in batch)
+        threads = max(torch.get_num_threads() // self.size, 1)
+        return self._call("step", [(batch, positions, threads) for batch in batches])
+
+    def state(self) -> State:
+        return self._call("state", [()] * self.size)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
+        own, *others = arguments
+        try:
+            waits = [peer(method, *each) for peer, each in zip(self._peers, others, strict=True)]
+            result = getattr(self._own, method)(*own)
+            for wait in waits:
+                wait()
+        except Exception as error:
+            if not self._peers or isinstance(error, FloatingPointError):  # all raise that together
+                raise
+            raise CrewLostError(f"a training worker failed: {error}") from error
+        return result
