@@ -1,14 +1,17 @@
 """The training workers after the first, which is the trainer's own process."""
 
+import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import ray
-from torch import distributed
 
 from actors.placement import spawn
 from training.crew import Peer, Worker
+
+log = logging.getLogger(__name__)
 
 
 class WorkerActor:
@@ -21,10 +24,8 @@ class WorkerActor:
         except FloatingPointError:
             raise
         except Exception:
-            if distributed.is_initialized():  # so that the others fail now, and do not wait
-                distributed.destroy_process_group()
-                ray.actor.exit_actor()
-            raise
+            log.exception("A training worker failed")
+            os._exit(1)  # so that the others fail now, and do not wait for it
 
 
 def hire() -> Peer:

@@ -1,7 +1,6 @@
 """Teaches one server, leaves another cold, and times them beside any peers."""
 
 import asyncio
-import json
 import logging
 import tempfile
 from contextlib import AsyncExitStack, ExitStack
@@ -18,15 +17,14 @@ from pipeline import stack, transformers_peer
 from pipeline.client import connect
 from pipeline.config import describe
 from pipeline.contest import interleave
-from pipeline.contestants import Contestant, Ours, Peer
+from pipeline.contestants import Contestant, Ours, Peer, as_engine_request
 from pipeline.figures import summarise
 from pipeline.report import check_texts, publish, record
 from pipeline.schedule import cells
 from pipeline.teaching import describe_learning, teach, with_temperatures
 from pipeline.traffic import Logged, Skip, Traffic
 from serving.api.errors import ApiError
-from serving.api.schemas import Chat, Completion, parse
-from serving.api.translate import ServedModel, translate
+from serving.api.translate import ServedModel
 from serving.ops.select import usable_cores
 
 log = logging.getLogger(__name__)
@@ -137,11 +135,8 @@ def _unseen(exam: list[Logged], lessons: Lessons, skip: Skip) -> list[Logged]:
 def _servable(exam: list[Logged], model: ServedModel, skip: Skip) -> list[Logged]:
     kept = []
     for request in exam:
-        body = json.dumps(request.body).encode()
         try:
-            translate(
-                parse(Chat, body) if "messages" in request.body else parse(Completion, body), model
-            )
+            as_engine_request(request, model)
             kept.append(request)
         except ApiError as reason:
             skip(request.where, reason)

@@ -1,5 +1,6 @@
 """The servers that a benchmark times, behind one call."""
 
+import json
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -16,6 +17,16 @@ from pipeline.progress import Bar
 from pipeline.stack import Server
 from pipeline.teaching import BATCH, play
 from pipeline.traffic import Logged, Skip
+from serving.api.schemas import Chat, Completion, parse
+from serving.api.translate import ServedModel, translate
+from serving.engine.messages import Request
+
+
+def as_engine_request(request: Logged, model: ServedModel) -> Request:
+    """As the endpoint would make it, or ApiError."""
+    body = json.dumps(request.body).encode()
+    parsed = parse(Chat, body) if "messages" in request.body else parse(Completion, body)
+    return translate(parsed, model)[0]
 
 
 class Contestant(ABC):

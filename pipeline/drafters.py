@@ -58,10 +58,11 @@ def _chosen(registry: Registry, config: Config) -> Version:
     return versions[number]
 
 
-def _list(registry: Registry, _: Config) -> None:
+def _list(registry: Registry, config: Config) -> None:
     aliases, versions = registry.aliases(), registry.versions()
     if not versions:
-        print("No drafter has been promoted yet.")
+        kind = "version of draft.model" if config.draft.model else "head"
+        print(f"No {kind} has been promoted yet.")
         return
     table = Table("version", "made", "parent", "traces", "tokens a pass", "", box=box.SIMPLE_HEAD)
     for version in versions:

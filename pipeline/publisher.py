@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import shutil
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from datastore.registry import Registry, failures
 from pipeline.config import redact
 from serving.models.drafter import Blueprint
 from training.courses import course_for
-from training.export import export
+from training.export import export, origin
 
 if TYPE_CHECKING:
     from actors.team import Team
@@ -43,11 +42,13 @@ class Publisher:
                 await asyncio.to_thread(self._publish, self._out, version)
 
         async def keep_checking() -> None:
+            last = ""
             while self._out and not ending.is_set():
                 try:
                     await check()
                 except UserError as error:  # a full disk must not end the learning
-                    log.warning("%s", error)
+                    if str(error) != last:
+                        log.warning("%s", last := str(error))
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(ending.wait(), POLL_SECONDS)
 
@@ -65,19 +66,21 @@ class Publisher:
             out.mkdir(exist_ok=True)
             registry = Registry(config.mlflow.uri, self._home, self._blueprint.fingerprint)
             version, course = registry.version(number), course_for(self._blueprint, config.train)
-            if folder.exists() and folder.stat().st_mtime < version.made:
-                raise UserError(f"{folder} is another home's export; choose another out")
             if not folder.exists():
                 export(course, registry, version, folder)
+            elif origin(folder) != (version.run_id, number):
+                raise UserError(f"{folder} is not this home's export; choose another out")
             (link := out / f".{LATEST}").unlink(missing_ok=True)
             link.symlink_to(folder.name)
             link.replace(out / LATEST)
-            held = {f"v{each.number}" for each in registry.versions()}
-            for old in out.iterdir():  # they are pruned as the registry's are
+            held = {each.number for each in registry.versions()}
+            for old in out.iterdir():  # ours go when the registry has pruned them
+                found = origin(old)
                 if (
-                    re.fullmatch(r"v\d+", old.name)
-                    and int(old.name[1:]) < number
-                    and old.name not in held
+                    found
+                    and old.name == f"v{found[1]}"
+                    and found[1] < number
+                    and found[1] not in held
                 ):
                     shutil.rmtree(old)
         except failures() as error:

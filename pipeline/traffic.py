@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ class Traffic:
             raise UserError(f"{key}: {name} is not a file")
         if follow:
             logs.check_followable(self.path)
-        self.count = sum(1 for _ in islice(self._present(self.skip), limit))
+        self._unread = self._read(self.skip)
+        self.count = sum(1 for _ in islice(takewhile(bool, self._unread), limit))
         if not self.count and (self.skipped or not follow):
             raise UserError(f"{key}: {name} holds no usable request")
 
@@ -54,33 +55,21 @@ class Traffic:
         return self.count
 
     def __iter__(self) -> Iterator[Logged]:
-        return islice(self._present(lambda *_: None), self.count)
+        return islice(filter(None, takewhile(bool, self._read(lambda *_: None))), self.count)
 
     def arrivals(self) -> Iterator[Logged | None]:
         """The requests after those counted, for ever. None means that there is no more yet."""
-        passed = 0
-
-        def skip(where: str, reason: object) -> None:
-            if passed >= self.count:
-                self.skip(where, reason)
-
         while True:
-            for request in _requests(logs.growing(self.path), skip):
-                if request is None or passed >= self.count:
-                    yield request
-                passed = passed + 1 if request else self.count  # it may have been rotated since
+            yield from self._unread
+            self._unread = self._read(self.skip)  # the log has been rotated
 
     def skip(self, where: str, reason: object) -> None:
         self.skipped += 1
         if self.skipped <= SKIPS_NAMED:
             log.warning("Skipped %s of %s: %s", where, self.path.name, reason)
 
-    def _present(self, skip: Skip) -> Iterator[Logged]:
-        source = logs.growing(self.path) if self._follow else logs.records(self.path)
-        for request in _requests(source, skip):
-            if request is None:
-                return
-            yield request
+    def _read(self, skip: Skip) -> Iterator[Logged | None]:
+        return _requests((logs.growing if self._follow else logs.records)(self.path), skip)
 
 
 def _requests(records: Iterable[logs.Record | None], skip: Skip) -> Iterator[Logged | None]:

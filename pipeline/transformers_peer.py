@@ -14,11 +14,9 @@ from transformers.utils.logging import disable_progress_bar
 from conf.errors import UserError
 from pipeline.client import Timed
 from pipeline.config import redact
-from pipeline.contestants import Contestant
+from pipeline.contestants import Contestant, as_engine_request
 from pipeline.stack import Model
 from pipeline.traffic import Logged
-from serving.api.schemas import Chat, Completion
-from serving.api.translate import translate
 from serving.models.loading import open_checkpoint
 from serving.ops.select import usable_cores
 
@@ -67,8 +65,7 @@ class Transformers(Contestant):
         return os.getpid()
 
     async def run(self, request: Logged) -> Timed:
-        body = (Chat if "messages" in request.body else Completion).model_validate(request.body)
-        ours = translate(body, self._served)[0]
+        ours = as_engine_request(request, self._served)
         sampling = ours.sampling
         options: dict[str, Any] = {"eos_token_id": list(sampling.stop_tokens) or None}
         if sampling.temperature:

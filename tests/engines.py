@@ -12,7 +12,7 @@ from serving.engine.messages import Request, Sampling
 from serving.models.drafter import Blueprint, Drafter
 from serving.models.head import head_shapes
 from serving.models.target import Target
-from serving.ops.select import select_backend
+from serving.ops.select import select_backend, usable_cores
 
 IDS = map(str, itertools.count())
 
@@ -34,7 +34,13 @@ class Bench:
         self, checkpoint, decode=spell, draft=None, int8=False, on=None, blueprint=None, **settings
     ):
         config = EngineConfig(
-            **{"cache_tokens": 2048, "backend": "cpu", "threads": 2, "stream_ms": 0, **settings}
+            **{
+                "cache_tokens": 2048,
+                "backend": "cpu",
+                "threads": min(usable_cores(), 2),
+                "stream_ms": 0,
+                **settings,
+            }
         )
         target = on or Target(checkpoint, select_backend(config, 16), int8=int8)
         self.checkpoint, self.traces, self.chunks = checkpoint, [], []

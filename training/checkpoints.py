@@ -8,6 +8,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from conf.schema import TrainConfig
 from training.distiller import State
@@ -44,7 +45,7 @@ class Checkpoints:
 
     def load(self, champion: int | None) -> tuple[State, int] | None:
         """The state, and the optimiser's steps."""
-        state: dict[str, dict] = {"fixed": {}}  # type: ignore[type-arg]
+        state: dict[str, dict[str, Tensor]] = {"fixed": {}}
         try:
             with safe_open(self._file, "pt") as file:
                 if (about := file.metadata() or {}).get("of") != self._origin(champion):

@@ -26,15 +26,15 @@ class Worker:
     def __init__(self, course: Course | None = None) -> None:
         self._course = course
 
-    def join(
-        self, rank: int, size: int, meeting: str, blueprint: Blueprint, config: TrainConfig
-    ) -> None:
-        self._course = self._course if rank == 0 else course_for(blueprint, config)
+    def enrol(self, blueprint: Blueprint, config: TrainConfig) -> None:
+        self._course = self._course or course_for(blueprint, config)
+
+    def join(self, rank: int, size: int, meeting: str) -> None:
         join(rank, size, meeting)
 
-    def begin(self, state: State, steps: int) -> None:
+    def begin(self, state: State, steps: int, zero: int) -> None:
         assert self._course is not None
-        self.distiller = Distiller(self._course, state, steps)
+        self.distiller = Distiller(self._course, state, steps, zero)
 
     def revise(self, fixed: Tensors) -> None:
         self.distiller.revise(fixed)
@@ -54,15 +54,17 @@ class Crew:
         self._own, self._peers, self.size = Worker(course), peers, 1 + len(peers)
         self._files = ExitStack()
         meeting = self._files.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-"))
-        shared = self.size, f"{meeting}/workers", course.blueprint, course.config
-        self._call("join", [(rank, *shared) for rank in range(self.size)])
+        # Apart from joining, which would wait a long time for a worker that is already dead.
+        self._call("enrol", [(course.blueprint, course.config)] * self.size)
+        self._call("join", [(rank, self.size, f"{meeting}/workers") for rank in range(self.size)])
 
     @property
     def distiller(self) -> Distiller:
         return self._own.distiller
 
-    def begin(self, state: State, steps: int = 0) -> None:
-        self._call("begin", [(state, steps)] * self.size)
+    def begin(self, state: State, steps: int = 0, zero: int = 0) -> None:
+        """`zero` is the ZeRO stage, which one worker has no use for."""
+        self._call("begin", [(state, steps, zero if self._peers else 0)] * self.size)
 
     def revise(self, fixed: Tensors) -> None:
         self._call("revise", [(fixed,)] * self.size)

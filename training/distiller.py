@@ -68,24 +68,28 @@ class Distiller:
     """The rate is constant, as traffic never ends. Candidates are a running average of the
     weights, which stands in for the decay that a finite run would end with."""
 
-    def __init__(self, course: Course, state: State, steps: int) -> None:
+    def __init__(self, course: Course, state: State, steps: int, zero: int) -> None:
         self.fixed, self.steps, self._rate = state["fixed"], steps, course.config.learning_rate
         self._student = student = Student(course, state["trained"])
         self._size, self._first = distributed.get_world_size(), distributed.get_rank() == 0
-        self._zero = course.config.zero if self._size > 1 else 0
+        self._zero = zero
         start = state.get("average", state["trained"])
         self._average = [start[name].clone() for name in student.names if self._first]
         self._optimiser = torch.optim.AdamW(
             student.parameters(), 0, (0.9, 0.95), weight_decay=0, fused=True
         )
-        zero = {"stage": self._zero, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
+        sharding = {
+            "stage": self._zero,
+            "reduce_bucket_size": BUCKET,
+            "allgather_bucket_size": BUCKET,
+        }
         self._engine, *_ = _deepspeed().initialize(
             model=student,
             optimizer=self._optimiser,
             config={
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_clipping": 1.0,
-                "zero_optimization": zero,
+                "zero_optimization": sharding,
             },
         )
         if self._size == 1:

@@ -4,10 +4,13 @@ import tempfile
 from pathlib import Path
 
 from conf.errors import UserError
+from datastore.files import read_document, write_document
 from datastore.registry import Registry, Version
 from serving.models.drafter import BadDrafterError
 from training.champion import load_drafter
 from training.course import Course
+
+LABEL, FORMAT = "draftloop.json", 1
 
 
 def export(
@@ -21,4 +24,12 @@ def export(
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         (folder := Path(scratch, "drafter")).mkdir()
         course.export(weights, folder, adapter)
+        about = {"drafter": registry.name, "run": version.run_id, "version": version.number}
+        write_document(folder / LABEL, FORMAT, about)
         folder.rename(out)
+
+
+def origin(folder: Path) -> tuple[str, int] | None:
+    """The run and the version that a folder is the export of, if it is one."""
+    about = read_document(folder / LABEL, FORMAT) if folder.is_dir() else None
+    return (about["run"], about["version"]) if about else None

@@ -176,11 +176,10 @@ class Learner:
         crew = self._crew = self._crew or Crew(self._course, self._peers)
         reign = self._champion.reign
         if self._student_of is not reign:  # after a rollback, what came of that version goes too
-            if saved := self._checkpoints.load(reign.version):
-                crew.begin(*saved)
-            else:
+            if (saved := self._checkpoints.load(reign.version)) is None:
                 trained, fixed = self._course.begin(reign.weights, self._replay)
-                crew.begin({"trained": trained, "fixed": fixed})
+                saved = {"trained": trained, "fixed": fixed}, 0
+            crew.begin(*saved, self._config.zero)
             self._student_of = reign
         crew.revise(self._course.revise(crew.distiller.fixed, self._replay))
         try:

@@ -65,6 +65,9 @@ class ModelCourse(Course):
                 trained[name] = torch.zeros(shape) if name.endswith(UP) else merged.tensor(name)
         return in_float32(trained), {}
 
+    def batch(self, fixed: Tensors, replay: Replay, positions: int) -> list[Example]:
+        return replay.batch(positions, whole=True)  # a part of a reply costs its whole prompt
+
     def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
         """OmniDraft's hybrid: the chosen divergence where a token is one piece, and the pieces'
         likelihood where it is several. With one vocabulary, only the first is left."""

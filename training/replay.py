@@ -82,17 +82,21 @@ class Replay:
             while shelf and not is_stored(shelf[0].trace.id):
                 del shelf[0]
 
-    def batch(self, positions: int) -> list[Example]:
-        """Less used traces are favoured, so new traffic catches up and old is not forgotten."""
+    def batch(self, positions: int, *, whole: bool = False) -> list[Example]:
+        """Less used traces are favoured, so new traffic catches up and old is not forgotten.
+
+        With `whole`, the last reply is not cut to fit, so the size is right only on average.
+        """
         examples: list[Example] = []
-        while positions > 0 and self.training:
+        left = positions
+        while self.training and left > (examples[-1].size / 2 if whole and examples else 0):
             entry = min(self._random.choices(self.training, k=3), key=lambda entry: entry.uses)
             if example := self._load(entry, self.training):
                 entry.uses += 1
                 if entry.labels is None:
                     entry.labels = self._teacher.top_tokens(example.features[example.first + 1 :])
-                examples.append(self._window(example, entry.labels, positions))
-                positions -= examples[-1].size
+                examples.append(self._window(example, entry.labels, positions if whole else left))
+                left -= examples[-1].size
         return examples
 
     def held_out_examples(self, wanted: Callable[[Trace], bool] = bool) -> Iterator[Example]:

@@ -117,7 +117,7 @@ class ChainHead(HeadSource):
             return None
         chances = chain.chances.array[chain.index, node.depth].tolist()
         found = {t: c for t, c in zip(tokens[node.depth], chances, strict=True) if c > 0.002}
-        return Opinion(found, node.depth) if found else None
+        return Opinion(found, node.depth) if found or not node.depth else None
 
 
 def _runs(jobs: Sequence[Job], offset: int, count: int) -> list[Segment]:

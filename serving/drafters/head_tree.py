@@ -106,10 +106,10 @@ class TreeHead(HeadSource):
         return states
 
 
-def _opinion(node: Node, logits: NDArray[np.float32], ids: NDArray[np.int64]) -> Opinion | None:
+def _opinion(node: Node, logits: NDArray[np.float32], ids: NDArray[np.int64]) -> Opinion:
     peak, sampling = logits.max(), node.job.sampling
     if not np.isfinite(peak):
-        return None
+        return Opinion({})  # counts as a miss
     scores = logits - peak
     chances = np.exp(scores)
     chances /= chances.sum()

@@ -100,7 +100,7 @@ class ModelSource(LearnedSource[Loaded]):
             self._outlines = {job: self._outline(job, steps) for job, steps in chains.items()}
         found = (self._outlines.get(node.job, {}).get(node.branch) for node in nodes)
         return [
-            Opinion(chances, node.depth) if chances else None
+            None if chances is None else Opinion(chances, node.depth)
             for node, chances in zip(nodes, found, strict=True)
         ]
 

@@ -76,7 +76,8 @@ def by_text(steps: Sequence[Step], bridge: Bridge) -> Outline:
     chain = tuple(next(iter(step)) for step in steps)
     tokens = bridge.target.split(bridge.small.spell(chain))
     starts = [0, *accumulate(len(bridge.small.spellings[piece]) for piece in chain)]
-    outline, start = {}, 0
+    outline: Outline = {(): {}}
+    start = 0
     for i, token in enumerate(tokens):
         end = start + len(bridge.target.spellings[token])
         own = [steps[at][piece] for at, piece in enumerate(chain) if start <= starts[at] < end]

@@ -19,7 +19,7 @@ from serving.engine.readout import Readout
 from serving.engine.tuner import PLAIN, TUNERS, Arm
 
 MIN_WEIGHT = 0.02
-AUDITION = 64  # drafts that a new version is sure of: the tuner could drop a bad one unmeasured
+AUDITION = 256  # drafts that a new version is sure of: the tuner could drop a bad one unmeasured
 GLIMPSE = 16  # a source that sits out still observes one pass in this many, so it can come back
 
 

@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from actors.cluster import ray_cluster
@@ -15,11 +14,9 @@ def main(file):
     with ray_cluster(None):
         from actors.worker import hire
 
-        crew, results = Crew(course := HeadCourse(blueprint, config), [hire()]), []
+        crew, results = Crew(HeadCourse(blueprint, config), [hire()]), []
         for stage in range(3):
-            course.config = replace(config, zero=stage)
-            crew._call("join", [(rank, 2, "", blueprint, course.config) for rank in range(2)])
-            crew.begin(state, steps)
+            crew.begin(state, steps, stage)
             results.append(([crew.step(pair) for pair in pairs], crew.state()))
         crew.close()
     Path(file).write_bytes(pickle.dumps(results))

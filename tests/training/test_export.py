@@ -12,6 +12,8 @@ from tests.engines import random_head
 from tests.models import save_tiny
 from tests.training.lessons import distil, head_course
 from training.head_folder import read_head, write_head
+from training.teacher import Teacher
+from training.unroll import unroll
 
 ROPE = {"rope_type": "linear", "factor": 4.0}
 
@@ -70,3 +72,24 @@ def test_a_published_head_is_a_starting_point_and_keeps_its_own_output_layer(
     (tmp_path / "config.json").write_text('{"norm_before_residual": true}')
     with pytest.raises(UserError, match="sets norm_before_residual"):
         read_head(blueprint)
+
+
+def test_speculators_converts_the_folder_and_drafts_the_same(tiny, served, tmp_path):
+    """Runs only where that package is installed: it pins an older transformers than ours."""
+    converter = pytest.importorskip("speculators.convert.eagle.eagle3_converter").Eagle3Converter()
+    from speculators.models.eagle3.core import Eagle3DraftModel, create_float_mask
+
+    head, example = random_head(tiny), next(served[1].held_out_examples())
+    write_head(head, tiny, tmp_path)
+    converter.convert(tmp_path, tmp_path / "theirs", str(tiny.folder), validate=False)
+    theirs, logits = Eagle3DraftModel.from_pretrained(tmp_path / "theirs").float(), []
+    theirs._load_verifier_weights(overwrite_embed_tokens=True)  # it would leave them unset
+    theirs._create_mask_fn = create_float_mask
+    theirs._attn_impl = theirs.layers[0].self_attn.config._attn_implementation = "eager"
+    theirs.lm_head.register_forward_hook(lambda module, inputs, out: logits.append(out[0]))
+    tokens = example.tokens[None, 1:-1]
+    with torch.no_grad():
+        theirs(example.features[None, :-1, :192].float(), tokens, tokens * 0, ttt_steps=1)
+    (ours,) = unroll(head, Teacher(tiny), [example], 1)
+    assert torch.equal(theirs.d2t, head["d2t"])
+    torch.testing.assert_close(logits[0][example.first :], ours, atol=1e-3, rtol=1e-3)

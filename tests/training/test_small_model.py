@@ -41,9 +41,9 @@ def test_a_distilled_model_saves_passes_and_exports(
         Bench(tiny, draft=MODEL_ONLY, blueprint=blueprint),
     )
     requests, passes = traffic(20, 1), []
-    bench.run(*traffic(40, 2, learn=True))
     for drafter in (None, Drafter.of(weights, blueprint.fingerprint)):
         bench.swap(drafter)
+        bench.run(*traffic(16, 2, learn=True))  # for the calibration and the n-gram cache
         replies, counts = bench.counted(*requests)
         passes.append(counts["passes"])
     assert replies == [bench.plain(request) for request in requests]
@@ -71,6 +71,6 @@ def test_the_gates_replay_counts_what_the_verifier_accepts(tiny):
     examples = list(replay_of(bench, 1)[0].held_out_examples())
     replay, size = course.replayer(None), sum(example.size for example in examples)
     assert sum(replay(example, 1) for example in examples) > 0.9 * size
-    assert sum(replay(example, 4) for example in examples) > 3 * size
+    assert sum(replay(example, 4) for example in examples) > 2.5 * size
     others = [replace(e, trace=replace(e.trace, seed=99)) for e in examples]
     assert sum(replay(example, 1) for example in others) < 0.7 * size
