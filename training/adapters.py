@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
-from sklearn.cluster import KMeans
-from sklearn.metrics import silhouette_score
 from torch import Tensor
 
 from datastore.records import Trace
@@ -99,6 +97,9 @@ class Adapters:
             busiest = Counter(tenants.tolist()).most_common(self._count)
             groups = [tenants == tenant for tenant, _ in busiest]
         else:
+            from sklearn.cluster import KMeans  # a second, which most trainers need not spend
+            from sklearn.metrics import silhouette_score
+
             best, groups = DISTINCT, []
             most = min(self._count, len(np.unique(points, axis=0)), len(points) // FEWEST)
             for count in range(2, most + 1):

@@ -76,13 +76,13 @@ class WholeTexts(KeyValueCache):
         raise NotImplementedError
 
 
-@torch.autocast("cpu", enabled=False)  # too small and varied to gain from bfloat16
 def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
     """Written out, as torch's fused attention is several times slower backwards on a CPU."""
-    grouped = queries.unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys)
-    weights = (scores + visible.float().log()).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+    with torch.autocast("cpu", enabled=False):  # too small and varied to gain from bfloat16
+        grouped = queries.unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys)
+        weights = (scores + visible.float().log()).softmax(-1)
+        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 
 class TrainingBackend(Backend):

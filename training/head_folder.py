@@ -1,5 +1,6 @@
 """A head as the EAGLE-3 folder that vLLM and SGLang load, and that others publish."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +10,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig
 
 from conf.errors import UserError
 from serving.models.checkpoint import Checkpoint
 from serving.models.drafter import BadDrafterError, Blueprint
 from serving.models.head import mlp_weights, token_ids
-from serving.models.loading import read_json, snapshot
+from serving.models.hub import read_json, snapshot
 from serving.models.topics import ADAPTERS
 
 # Each changes the head's equations.
@@ -43,7 +43,11 @@ def find_head(name: str) -> Path:
         return folder.resolve()
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise UserError(f"train.start={name} is not a folder")
-    return snapshot(name, ["config.json", "model.safetensors"])
+    files = ["config.json", "model.safetensors"]
+    with contextlib.suppress(UserError):  # as with a model, a copy on disk needs no network
+        if ((folder := snapshot(name, files, local_files_only=True)) / files[1]).exists():
+            return folder
+    return snapshot(name, files)
 
 
 def read_head(blueprint: Blueprint) -> dict[str, Tensor]:
@@ -68,8 +72,10 @@ def read_head(blueprint: Blueprint) -> dict[str, Tensor]:
 
 def _config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str, Any]:
     """With no tap ids: the two servers number them differently, and both default to ours."""
+    from transformers import AutoConfig  # seconds, which a trainer seldom needs to spend
+
     spec = target.spec
-    theirs = AutoConfig.for_model(**json.loads((target.folder / "config.json").read_bytes()))
+    theirs = AutoConfig.for_model(**read_json(target.folder / "config.json"))
     rope = dict(theirs.rope_parameters)
     return {
         "architectures": ["LlamaForCausalLMEagle3"],

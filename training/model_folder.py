@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from serving.models.checkpoint import Checkpoint
-from serving.models.loading import SMALL_FILES
+from serving.models.hub import SMALL_FILES
 from serving.models.small import Changed
 
 

@@ -2,12 +2,10 @@
 
 import contextlib
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -15,13 +13,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from conf.errors import UserError
 from serving.models.checkpoint import Checkpoint
 from serving.models.gpt2 import Gpt2Spec
+from serving.models.hub import SMALL_FILES, WEIGHT_FILES, read_json, snapshot
 from serving.models.spec import ModelSpec
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 GPT2 = "GPT2LMHeadModel"
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHT_FILES = ["model*.safetensors"]
 
 
 def open_checkpoint(model: str, *, drafter: bool = False) -> Checkpoint:
@@ -38,29 +35,6 @@ def open_checkpoint(model: str, *, drafter: bool = False) -> Checkpoint:
             return _inspect(folder, known)
     _read_spec(snapshot(model, SMALL_FILES), known)
     return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES), known)
-
-
-def snapshot(model: str, files: list[str], local_files_only: bool = False) -> Path:
-    try:
-        found = snapshot_download(
-            model, allow_patterns=files, ignore_patterns="*/*", local_files_only=local_files_only
-        )
-    except Exception as error:  # the hub client raises its transport's errors as well as its own
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"model {model!r} is not a folder, and cannot be fetched from the hub: {reason}"
-        ) from None
-    return Path(str(found))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object")
-    return content
 
 
 def _read_spec(folder: Path, known: tuple[str, ...]) -> ModelSpec:

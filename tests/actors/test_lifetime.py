@@ -53,7 +53,7 @@ def test_serving_outlives_its_trainer_and_redis_but_not_its_engine(tiny_chat, tm
         server.actor("redis-server").kill()
         assert server.chat(HI) == text
         wait_for(lambda: server.status()["traces"]["dropped"], 60, "a dropped trace")
-        assert server.status()["trainer"]["state"] == "unreachable"
+        wait_for(lambda: server.status()["trainer"]["restarts"], 60, "a new trainer")
 
         family, engine = server.children(), server.actor("EngineActor")
         engine.suspend()
