@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -73,6 +73,9 @@ class Registry:
 
     def end_run(self, run: str) -> None:
         self._client.set_terminated(run)
+
+    def has_run(self, run: str) -> bool:
+        return bool(run) and _unless_missing(self._client.get_run, run) is not None
 
     def register(self, run: str, step: int, weights: bytes, tags: Mapping[str, object]) -> Version:
         path = f"step-{step}"
@@ -187,14 +190,18 @@ class Registry:
         return self._client.create_experiment(name, location)
 
     def _registered(self) -> Any:
-        from mlflow.exceptions import MlflowException
+        return _unless_missing(self._client.get_registered_model, self.name)
 
-        try:
-            return self._client.get_registered_model(self.name)
-        except MlflowException as error:
-            if error.error_code == MISSING:
-                return None
-            raise
+
+def _unless_missing(get: Callable[[str], Any], key: str) -> Any:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return get(key)
+    except MlflowException as error:
+        if error.error_code == MISSING:
+            return None
+        raise
 
 
 def failures() -> tuple[type[Exception], ...]:

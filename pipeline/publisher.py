@@ -73,17 +73,17 @@ class Publisher:
             (link := out / f".{LATEST}").unlink(missing_ok=True)
             link.symlink_to(folder.name)
             link.replace(out / LATEST)
-            held = {each.number for each in registry.versions()}
-            for old in out.iterdir():  # ours go when the registry has pruned them
-                found = origin(old)
-                if (
-                    found
-                    and old.name == f"v{found[1]}"
-                    and found[1] < number
-                    and found[1] not in held
-                ):
-                    shutil.rmtree(old)
+            _prune(out, registry)
         except failures() as error:
             raise UserError(redact(f"version {number} was not exported: {error}")) from None
         self._published = number
         log.info("Exported version %d to %s", number, folder)
+
+
+def _prune(out: Path, registry: Registry) -> None:
+    """Removes the exports of versions that this registry has pruned, and nothing else."""
+    held = {version.number for version in registry.versions()}
+    for folder in out.glob("v*"):
+        run, number = origin(folder) or ("", 0)
+        if folder.name == f"v{number}" and number not in held and registry.has_run(run):
+            shutil.rmtree(folder)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from pipeline.bookmark import Bookmark
 from pipeline.client import connect
 from pipeline.progress import Bar
 from pipeline.publisher import Publisher
-from pipeline.traffic import Logged, Traffic
+from pipeline.traffic import Traffic
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +59,7 @@ async def _follow(
     arrivals = traffic.arrivals()
     async with connect(server.url) as client:
         while True:
-            present: Iterator[Logged] = filter(
-                None, takewhile(bool, islice(arrivals, teaching.WAVE))
-            )
+            present = islice(filter(None, takewhile(bool, arrivals)), teaching.WAVE)
             if wave := await asyncio.to_thread(list, present):
                 lessons = teaching.with_temperatures(wave, config)
                 with Bar(f"Serving {len(wave)} new requests", len(wave)) as bar:

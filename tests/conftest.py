@@ -7,6 +7,10 @@ from serving.models.loading import open_checkpoint
 from tests.models import SMALL, save_tiny
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    # Each takes its own cores: kernels that spin would waste the others' time.
+    count, cpus = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus[int(worker.removeprefix("gw")) :: count] or cpus)
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +27,13 @@ def tiny_gpt2(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return open_checkpoint(SMALL)
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory, smol):
+    """Like `tiny_chat`, but it barely looks past the last token, so it is easy to learn."""
+    folder = tmp_path_factory.mktemp("parrot")
+    return save_tiny(folder, tokenizer=smol.folder, initializer_range=0.004, gain=300)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,9 @@ GPT2 = "distilbert/distilgpt2"
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def save_tiny(folder, kind="llama", dtype=torch.bfloat16, seed=0, tokenizer=None, **overrides):
+def save_tiny(
+    folder, kind="llama", dtype=torch.bfloat16, seed=0, tokenizer=None, gain=1, **overrides
+):
     settings = {
         "vocab_size": AutoConfig.from_pretrained(tokenizer).vocab_size if tokenizer else 101,
         "hidden_size": 64,
@@ -31,6 +33,7 @@ def save_tiny(folder, kind="llama", dtype=torch.bfloat16, seed=0, tokenizer=None
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start at constants, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) * 0.2
+    model.lm_head.weight.data *= gain
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     if tokenizer:
         for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -1,5 +1,6 @@
 """The real command, in processes of its own."""
 
+import json
 import os
 import signal
 import socket
@@ -13,6 +14,8 @@ import openai
 import psutil
 
 COMMAND = str(Path(sys.executable).with_name("draftloop"))
+QUICK = ["train.min_traces=12", "train.epochs=8", "train.batch_tokens=96", "gate.hold_out=0.25"]
+UNTUNED = "draft.tune=false"  # which sources a tuner uses depends on the speed of the machine
 
 
 def environment(**extra):
@@ -26,6 +29,11 @@ def draftloop(*arguments, cwd=None, timeout=500):
     return subprocess.run(
         command, capture_output=True, text=True, cwd=cwd, timeout=timeout, env=environment()
     )
+
+
+def write(path, requests):
+    path.write_text("".join(json.dumps(r.body | {"max_tokens": 24}) + "\n" for r in requests))
+    return path
 
 
 def free_port():

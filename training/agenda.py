@@ -10,6 +10,7 @@ from training.drift import Drift
 from training.replay import MAX_TRAINING
 
 FORMAT = 1
+SHORTEST_ROUND = 32  # steps
 MOST_OWED = 4096  # steps; a trainer that has fallen further behind forgives the rest
 
 
@@ -19,6 +20,7 @@ class Progress:
     owed: float = 0.0  # steps that the traces so far have earned and not had
     traces: int = 0
     last_trace: str | None = None
+    unjudged: int = 0  # steps since the last candidate
     fruitless: int = 0  # steps since the last promotion or waking
     wake_at: int | None = None  # on a plateau: the number of traces that ends it
     shifts: int = 0
@@ -51,13 +53,28 @@ class Agenda:
 
     def stepped(self) -> None:
         self.progress.steps += 1
+        self.progress.unjudged += 1
         self.progress.fruitless += 1
         self.progress.owed -= 1
 
-    def refused(self) -> None:
-        """The gate has turned a candidate down."""
+    def has_work(self, hurry: bool) -> bool:
+        """In a hurry, even a few steps are worth a round, or just the gate that a stop cut off."""
         progress = self.progress
-        if progress.fruitless >= self._config.patience:
+        return not self.asleep and (
+            progress.owed >= SHORTEST_ROUND
+            or (hurry and (progress.owed >= 1 or progress.unjudged > 0))
+        )
+
+    def round_steps(self) -> int:
+        """Rounds double, so the first drafter comes soon and later ones are worth a version."""
+        return min(max(self.progress.steps, SHORTEST_ROUND), self._config.round_steps)
+
+    def judged(self, promoted: bool) -> None:
+        progress = self.progress
+        progress.unjudged = 0
+        if promoted:
+            self.wake()
+        elif progress.fruitless >= self._config.patience:
             progress.wake_at = progress.traces + min(progress.traces, MAX_TRAINING)
 
     def wake(self) -> None:

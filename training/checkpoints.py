@@ -38,8 +38,12 @@ class Checkpoints:
             for part, tensors in gather().items()
             for name, tensor in tensors.items()
         }
-        save_file(tensors, partial, {"steps": str(steps), "of": self._origin(champion)})
-        partial.replace(self._file)
+        try:
+            save_file(tensors, partial, {"steps": str(steps), "of": self._origin(champion)})
+            partial.replace(self._file)
+        except (OSError, SafetensorError) as error:  # a full disk need not cost the round
+            log.warning("The trainer's checkpoint was not saved: %s", error)
+            partial.unlink(missing_ok=True)
         now = time.monotonic()
         self._due = now + max((now - started) / MOST_SHARE, LEAST_SECONDS)
 

@@ -27,7 +27,6 @@ from training.steward import Steward
 
 log = logging.getLogger(__name__)
 
-SHORTEST_ROUND = 32  # steps
 LOG_EVERY = 8
 RETRY_SECONDS = 10
 
@@ -158,12 +157,8 @@ class Learner:
             return None
         if start and progress.start_tried != str(start):
             return self._try_start
-        earned = progress.owed >= (1 if hurry else SHORTEST_ROUND) and not self._agenda.asleep
-        return (
-            self._round
-            if earned and len(self._replay.training) >= self._config.min_traces
-            else None
-        )
+        enough = len(self._replay.training) >= self._config.min_traces
+        return self._round if enough and self._agenda.has_work(hurry) else None
 
     def _try_start(self, run: str) -> None:
         blueprint = self._course.blueprint
@@ -187,10 +182,7 @@ class Learner:
                 return
             candidate = self._course.weights(crew.distiller.average(), crew.distiller.fixed)
             exam = self._course.tune(candidate, self._replay, self._pacer.wait)
-            if promoted := self._put_to_gate(candidate, exam, reign, run):
-                self._student_of = promoted
-            else:
-                self._agenda.refused()
+            self._student_of = self._put_to_gate(candidate, exam, reign, run) or reign
         except StoppedError:
             pass
         self._save(crew)
@@ -199,8 +191,7 @@ class Learner:
         """False if the champion has changed meanwhile."""
         config, progress, losses = self._config, self._agenda.progress, []
         share = -(-config.batch_tokens // crew.size)
-        # Rounds double, so that the first drafter comes soon and later ones are worth a version.
-        for _ in range(min(max(progress.steps, SHORTEST_ROUND), config.round_steps)):
+        for _ in range(self._agenda.round_steps()):
             self._pacer.wait()
             self._read_traces()
             if self._champion.pinned or self._student_of is not self._champion.reign:
@@ -227,8 +218,8 @@ class Learner:
     def _put_to_gate(
         self, candidate: Tensors, exam: Iterable[Example], rival: Reign, run: str, **tags: str
     ) -> Reign | None:
-        replayers = map(self._course.replayer, (candidate, rival.weights))
-        verdict = judge(next(replayers), next(replayers), self._paced(exam), self._gate)
+        new, old = map(self._course.replayer, (candidate, rival.weights))
+        verdict = judge(new, old, self._paced(exam), self._gate)
         step, scores, reign = self._agenda.progress.steps, verdict.scores(), None
         self._registry.log(run, step, {**scores, "drift": self._agenda.drift.score})
         if verdict.promote:
@@ -236,8 +227,8 @@ class Learner:
             about = {**scores, **(tags or self._replay.window()), "config": settings}
             reign = self._champion.promote(candidate, rival, run, step, about)
         self._candidates.append({"step": step, "version": reign and reign.version, **scores})
+        self._agenda.judged(promoted=reign is not None)
         if reign:
-            self._agenda.wake()
             self._registry.prune(self._kept_versions)
         return reign
 

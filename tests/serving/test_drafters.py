@@ -148,7 +148,7 @@ def test_a_bad_drafter_is_refused_whole(tiny):
         "trained for model other": Drafter.of(good, "other"),
         "format 2": replace(drafter_of(tiny, good), format=2),
         "is (missing|unknown)": drafter_of(tiny, {name: tiny.tensor(name) for name in tiny.files}),
-        "wrong shape": drafter_of(tiny, good | {"fc.weight": torch.zeros(64, 64)}),
+        "fc.weight has shape": drafter_of(tiny, good | {"fc.weight": torch.zeros(64, 64)}),
         "not finite": drafter_of(tiny, good | {"norm.weight": torch.full((64,), torch.nan)}),
         "outside the target's": drafter_of(tiny, good | {"d2t": good["d2t"] + 60}),
     }

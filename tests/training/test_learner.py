@@ -50,13 +50,15 @@ def test_a_plateau_outlasts_a_restart_and_ends_when_the_traffic_has_doubled(tmp_
     for each in traces[:10]:
         first.add(each, 96)
     first.stepped()
-    first.refused()
+    first.progress.owed -= 58.5
+    assert first.has_work(hurry=True) and not first.has_work(hurry=False), "only the gate is left"
+    first.judged(promoted=False)
     first.save()
     second, asleep = Agenda(tmp_path / "file", TrainConfig()), []
     for each in traces:
         second.add(each, 96)
         asleep.append(second.asleep)
-    assert asleep[9:] == [True] * 10 + [False] and second.progress.owed == 20 * 6 - 1
+    assert asleep[9:] == [True] * 10 + [False] and second.progress.owed == 10 * 6 + 0.5
 
 
 def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(tiny, trained, tmp_path):

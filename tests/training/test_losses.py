@@ -45,3 +45,8 @@ def test_every_loss_leads_to_the_teacher_even_with_a_top_token_missing(name):
     torch.testing.assert_close(
         logits.softmax(1)[0, [7, 3]], torch.tensor([0.6, 0.3]), atol=0.05, rtol=0
     )
+
+
+def test_sharpening_does_not_underflow():
+    buckets = sharpen(torch.tensor([[4e-5, 1e-5]]), 16)
+    assert buckets[0, 0] > 0.999 and buckets.sum() == pytest.approx(1)

@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from conf.schema import DraftConfig, StoreConfig
+from conf.errors import UserError
+from conf.schema import Config, DraftConfig, StoreConfig
 from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
+from pipeline.publisher import Publisher
 from serving.engine.costs import CostModel
 from serving.models.drafter import Drafter
 from tests.engines import Bench, drafter_of, random_head
@@ -131,3 +133,19 @@ def test_a_rejected_version_that_is_crowned_again_is_no_longer_skipped(trained, 
     loop.registry.reject(1, "rolled back by hand", 2)
     assert loop.promote(trained[3], loop.champion.reign) is not None
     assert loop.registry.before(3) == 2
+
+
+def test_exports_follow_the_champion_and_only_our_own_are_pruned(trained, loop, tmp_path):
+    out = tmp_path / "out"
+    publisher = Publisher(Config(), loop.bench.blueprint, tmp_path / "home", out)
+    publisher._publish(out, 1)
+    (out / "v7").mkdir()
+    shutil.copytree(out / "v1", out / "v2")
+    for _ in range(3):
+        loop.promote(trained[3])
+    with pytest.raises(UserError, match="not this home's export"):
+        publisher._publish(out, 2)
+    loop.registry.prune(1)
+    publisher._publish(out, 4)
+    assert sorted(path.name for path in out.iterdir()) == ["latest", "v2", "v4", "v7"]
+    assert (out / "latest" / "model.safetensors").resolve().parent == out / "v4"
