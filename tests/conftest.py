@@ -11,6 +11,12 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     # Each takes its own cores: kernels that spin would waste the others' time.
     count, cpus = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cpus[int(worker.removeprefix("gw")) :: count] or cpus)
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file first, so that both workers end together."""
+    items.sort(key=lambda item: item.path.name != "test_loop.py")
 
 
 @pytest.fixture(scope="session")
