@@ -58,7 +58,9 @@ class Publisher:
         finally:
             ending.set()
             await asyncio.wait([checking])
-        await check()
+            if self._out and team.healthy:  # the last champion too, even after a signal
+                await team.stop_trainer()
+                await check()
 
     def _publish(self, out: Path, number: int) -> None:
         config, folder = self._config, out / f"v{number}"

@@ -118,4 +118,11 @@ def _message(message: Any) -> dict[str, Any]:
         raise ValueError("a message has no role")
     role = message["role"].strip().lower()
     kept = {key: message[key] for key in ("content", "name") if key in message}
+    if isinstance(kept.get("content"), list):  # parts may carry marks such as cache_control
+        kept["content"] = [
+            {"type": "text", "text": part["text"]}
+            if isinstance(part, dict) and "text" in part
+            else part
+            for part in kept["content"]
+        ]
     return {"role": SHAREGPT_ROLES.get(role, role), **kept}

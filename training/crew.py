@@ -91,5 +91,6 @@ class Crew:
         except Exception as error:
             if not self._peers or isinstance(error, FloatingPointError):  # all raise that together
                 raise
-            raise CrewLostError(f"a training worker failed: {error}") from error
+            reason = str(error).partition("\n")[0]
+            raise CrewLostError(f"a training worker failed: {reason}") from error
         return result

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -42,6 +43,7 @@ def join(rank: int, size: int, meeting: str) -> None:
 
 def _deepspeed() -> Any:
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # ZeRO's own call
     import deepspeed
 
     # Otherwise it compiles a shared-memory all-reduce at start, which needs ninja and a compiler.

@@ -49,6 +49,7 @@ class ModelCourse(Course):
         super().__init__(blueprint, config)
         assert blueprint.small is not None
         self._small, self._bridge = blueprint.small, blueprint.bridge
+        self._piece_of = torch.tensor(self._bridge.piece_of)
         self._frozen = cache(lambda name: self._small.tensor(name).float())
 
     def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
@@ -83,7 +84,7 @@ class ModelCourse(Course):
             for example, text in zip(examples, texts, strict=True)
         ]
         ids, chances = (torch.cat(parts)[whole] for parts in zip(*labels, strict=True))
-        outputs = torch.from_numpy(self._bridge.piece_of)[ids]
+        outputs = self._piece_of[ids]
         buckets = sharpen(chances, self.config.sharpness)
         buckets[:, :-1] *= outputs >= 0
         buckets = functional.normalize(buckets, p=1)

@@ -142,3 +142,12 @@ def test_a_bookmark_knows_a_log_by_its_requests_and_waits_for_unfinished_ones(tm
         assert played(FILES["clean"]) == expected
     assert played(FILES["gzip"]) == played(FILES["clean"] * 2) == 3
     assert played(b'{"prompt": "other"}\n' + FILES["clean"]) == 0
+
+
+def test_content_parts_keep_only_what_the_endpoint_takes(tmp_path):
+    message = {
+        "role": "user",
+        "content": [{"type": "input_text", "text": "a", "cache_control": {}}],
+    }
+    (request,) = read(tmp_path, json.dumps({"messages": [message]}).encode())
+    assert request.body["messages"][0]["content"] == [{"type": "text", "text": "a"}]
