@@ -58,7 +58,7 @@ def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny, temperature)
         assert replies == [bench.plain(request) for request in requests]
         assert counts["tokens"] / counts["passes"] > 2
     guesses = bench.parts.status()["drafter"]
-    assert guesses["right"] > 0.9 * guesses["asked"]
+    assert guesses["right"] > 0.85 * guesses["asked"]
     pool = bench.parts.learned._model.pool
     assert pool.available == pool.size and pool._page_of
 

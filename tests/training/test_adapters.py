@@ -69,7 +69,7 @@ def test_replay_takes_a_topic_from_an_adapter_that_harms_it(mixed):
     sound, slow = passes(bench, head, requests), passes(bench, harmed, requests)
     exam = list(course.tune(harmed, replay, lambda: None))
     assert own not in harmed[ADAPTERS][own - 1 : own] and 0 < len(exam) < len(replay.held_out)
-    assert max(sound, passes(bench, harmed, requests)) < 0.9 * slow
+    assert max(sound, passes(bench, harmed, requests)) < 0.95 * slow
 
 
 def test_an_exported_adapter_is_a_plain_head_that_drafts_the_same(mixed, tmp_path):

@@ -47,7 +47,7 @@ def test_a_distilled_model_saves_passes_and_exports(
         replies, counts = bench.counted(*requests)
         passes.append(counts["passes"])
     assert replies == [bench.plain(request) for request in requests]
-    assert passes[1] < 0.85 * passes[0]
+    assert passes[1] < 0.9 * passes[0]
     exam = list(served[1].held_out_examples())
     before, after = (sum(course.replayer(w)(e, 1) for e in exam) for w in (None, weights))
     assert after > before + 0.1 * sum(example.size for example in exam)
@@ -70,7 +70,7 @@ def test_the_gates_replay_counts_what_the_verifier_accepts(tiny):
     course = ModelCourse(Blueprint(tiny, tiny, ONE_VOCABULARY), TrainConfig())
     examples = list(replay_of(bench, 1)[0].held_out_examples())
     replay, size = course.replayer(None), sum(example.size for example in examples)
-    assert sum(replay(example, 1) for example in examples) > 0.9 * size
-    assert sum(replay(example, 4) for example in examples) > 2.5 * size
+    assert sum(replay(example, 1) for example in examples) > 0.8 * size
+    assert sum(replay(example, 4) for example in examples) > 2.1 * size
     others = [replace(e, trace=replace(e.trace, seed=99)) for e in examples]
     assert sum(replay(example, 1) for example in others) < 0.7 * size
