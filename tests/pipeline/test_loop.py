@@ -3,6 +3,7 @@
 import json
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from datastore.registry import Registry
@@ -33,6 +34,7 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
 
         plain = [server.chat(body, speculation=False) for body in exam]
         sit_exam()
+        server.chat(lessons[0])  # alone: the tuner learns nothing beside a request that opts out
         promoted = threading.Event()
 
         def keep_busy():
@@ -41,7 +43,7 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
 
         busy = pool.submit(keep_busy)  # so the swap happens under a request, and never when idle
         try:
-            list(pool.map(server.chat, lessons))
+            list(pool.map(server.chat, lessons[1:]))
             wait_for(lambda: server.status()["drafter"]["version"], 300, "a promotion")
         finally:
             promoted.set()
@@ -67,7 +69,11 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
         Server(SMALL, home, *QUICK, "train.min_traces=1000", UNTUNED) as server,
         ThreadPoolExecutor(6) as pool,
     ):
-        wait_for(lambda: server.status()["trainer"].get("training_traces"), 60, "the trainer")
+        read = before["trainer"]["training_traces"]
+        wait_for(
+            lambda: server.status()["trainer"].get("training_traces") == read, 60, "the traces"
+        )
+        time.sleep(1)  # for any held-out ones after those
         after = server.status()
         assert after["drafter"]["version"] == champion.number
         for key in ("index", "traces"):
