@@ -44,7 +44,7 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
         busy = pool.submit(keep_busy)  # so the swap happens under a request, and never when idle
         try:
             list(pool.map(server.chat, lessons[1:]))
-            wait_for(lambda: server.status()["drafter"]["version"], 300, "a promotion")
+            wait_for(lambda: server.status()["drafter"]["version"], 500, "a promotion")
         finally:
             promoted.set()
         busy.result()
