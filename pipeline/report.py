@@ -36,7 +36,7 @@ SPREADS = ("speed_up", "throughput_gain", "first_token_seconds", "total_seconds"
 
 def report_path(name: str, inputs: list[Path]) -> Path:
     path = output_path(name)
-    if path.is_dir() or path.suffix == ".png" or path in inputs:
+    if path.is_dir() or path.suffix == ".png" or path in map(Path.resolve, inputs):
         raise UserError(f"out={name} must name a JSON file that is not an input")
     return path
 

@@ -88,3 +88,10 @@ def test_a_model_without_a_tokenizer_and_a_redis_that_is_not_there(tmp_path, tin
     result = draftloop(*common, f"model={tiny_chat}", url)
     assert_refused(result, "cannot use redis.url")
     assert "secret" not in result.stderr
+
+
+def test_a_report_never_overwrites_an_input_named_through_a_link(tmp_path):
+    (tmp_path / "log").write_text('{"prompt": "a"}\n')
+    (tmp_path / "link").symlink_to("log")
+    result = draftloop("bench", "eval=link", "out=log", "home=home", cwd=tmp_path)
+    assert_refused(result, "not an input")
