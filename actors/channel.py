@@ -36,11 +36,10 @@ class Sender:
         self._socket.sendall(LENGTH.pack(len(message)) + message)
 
 
-async def receive(connection: socket.socket) -> AsyncIterator[Event]:
+async def receive(connection: socket.socket) -> AsyncIterator[list[Event]]:
     """Ends when the sender's process does."""
     reader, writer = await asyncio.open_unix_connection(sock=connection)
     with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
         while True:
             (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-            for event in pickle.loads(await reader.readexactly(length)):
-                yield event
+            yield pickle.loads(await reader.readexactly(length))

@@ -2,134 +2,107 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 
 from actors import channel
-from actors.engine import EngineActor
-from actors.placement import spawn
+from actors.engine import EngineSetup
+from actors.eraser import Eraser
+from actors.keeper import Keeper
 from actors.supervisor import Supervisor, briefly
-from actors.trainer import RemoteEngine
-from conf.errors import UserError
-from conf.schema import Config
-from datastore.home import Home
-from datastore.traces import StoreAddress
+from actors.trainer import RemoteEngine, TrainerSetup
 from serving.api.ports import UnavailableError
-from serving.engine.messages import Event, Request
-from serving.models.drafter import Blueprint
 
-CHAMPION_SECONDS = 20  # how long serving waits for the trainer to bring the last drafter
-ENGINE_GONE = "the engine's process has ended"
+CHAMPION_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
+RESEAT_SECONDS = 5  # and for a running one to give it to a new engine
 
 
 class Team:
-    def __init__(self, engine: Any, trainer: Supervisor, events: AsyncIterator[Event]) -> None:
-        self._engine, self._trainer = engine, trainer
-        self._inboxes: dict[str, asyncio.Queue[Event]] = {}
-        self._aborts: set[asyncio.Task[None]] = set()
-        self.running = asyncio.create_task(self._deliver(events))  # ends if the engine does
+    def __init__(self, engine: Keeper, trainer: Supervisor, eraser: Eraser) -> None:
+        self._engine, self._trainer, self._eraser = engine, trainer, eraser
+        self.generate, self.abandon, self.erase = engine.generate, engine.abandon, eraser.erase
+        self._known: dict[str, Any] = {}
+        self._asking = asyncio.Lock()  # so that no number of scrapes can take the engine's threads
+        self.running = asyncio.create_task(self._run())  # ends if there is no engine to be had
 
     @property
-    def healthy(self) -> bool:
-        return not self.running.done()
-
-    async def generate(self, requests: list[Request]) -> AsyncGenerator[Event]:
-        if not self.healthy:
-            raise UnavailableError(ENGINE_GONE)
-        inbox: asyncio.Queue[Event] = asyncio.Queue()
-        open_ids = {request.id for request in requests}
-        self._inboxes |= dict.fromkeys(open_ids, inbox)
-        submitted = asyncio.ensure_future(self._ask_engine("submit", requests))
-        try:
-            await asyncio.shield(submitted)
-            while open_ids:
-                event = await inbox.get()
-                if event.finish:
-                    open_ids.discard(event.id)
-                yield event
-        finally:
-            for request in requests:
-                del self._inboxes[request.id]
-            if open_ids:
-                self._aborts.add(task := asyncio.create_task(self._abort(submitted, open_ids)))
-                task.add_done_callback(self._aborts.discard)
+    def trouble(self) -> str | None:
+        return self._engine.trouble
 
     async def engine_status(self) -> dict[str, Any]:
-        return await self._ask_engine("status")
+        self._known |= (status := await self._engine.ask("status"))
+        return status
 
     async def engine_pid(self) -> int:
-        return await self._ask_engine("pid")
+        return await self._engine.ask("pid")
 
     async def trainer_status(self, seconds: float = 5) -> dict[str, Any]:
         return await self._trainer.status(seconds)
 
-    async def status(self) -> dict[str, Any]:
-        trainer, traces = await self.trainer_status(), await self._ask_engine("trace_status")
-        return {**await self.engine_status(), "traces": traces, "trainer": trainer}
+    async def status(self, seconds: float = 5) -> dict[str, Any]:
+        trainer, _ = await asyncio.gather(self.trainer_status(seconds), self.refresh(seconds))
+        status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
+        status["engine"] = status["engine"] | {"restarts": self._engine.restarts}
+        status["parts"] = {
+            "engine": self.trouble,
+            "traces": status["traces"]["error"],
+            "home": status.pop("save_error", None),
+            "trainer": trainer["error"],
+            "registry": trainer.get("registry_error"),
+            "erasure": self._eraser.trouble,
+        }
+        return status
+
+    async def refresh(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError, UnavailableError):
+            async with asyncio.timeout(seconds), self._asking:
+                if not self.trouble:
+                    await self.engine_status()
+                    self._known |= await self._engine.ask("storage", seconds / 2)
 
     async def catch_up(self) -> None:
         """Returns once the trainer has learned what it can from the requests so far."""
-        await self._ask_engine("save")
+        await self._engine.ask("save")
+        await self._eraser.finish()
         await self._trainer.catch_up()
 
     async def stop_trainer(self) -> None:
         """Ends learning, and frees the trainer's memory. The engine serves on."""
+        self._eraser.stop()
         await self._trainer.stop()
 
     async def stop(self) -> None:
         await self.stop_trainer()
-        await briefly("engine", self._engine.save)
+        if not self.trouble:
+            await briefly("engine", self._engine.actor.save)
         self.running.cancel()
 
-    async def _ask_engine(self, method: str, *arguments: Any) -> Any:
+    async def _run(self) -> None:
         try:
-            return await getattr(self._engine, method).remote(*arguments)
-        except RayTaskError:
-            raise
-        except RayError:
-            raise UnavailableError(ENGINE_GONE) from None
-
-    async def _abort(self, submitted: "asyncio.Future[None]", ids: set[str]) -> None:
-        await asyncio.wait([submitted])  # the actor's threads keep no order of their own
-        with contextlib.suppress(UnavailableError):
-            await self._ask_engine("abort", list(ids))
-
-    async def _deliver(self, events: AsyncIterator[Event]) -> None:
-        async for event in events:
-            if inbox := self._inboxes.get(event.id):
-                inbox.put_nowait(event)
-        for id_, inbox in self._inboxes.items():
-            inbox.put_nowait(Event(id_, finish="error", error=ENGINE_GONE))
+            while True:
+                await self._engine.listen()
+                await self._engine.restart()
+                await self._trainer.wait_for("reseat", RESEAT_SECONDS)
+        finally:
+            self._engine.end()
 
 
 @contextlib.asynccontextmanager
-async def start_team(
-    blueprint: Blueprint, tokenizer: str, config: Config, home: Home, address: StoreAddress
-) -> AsyncIterator[Team]:
+async def start_team(serving: EngineSetup, learning: TrainerSetup) -> AsyncIterator[Team]:
     with contextlib.ExitStack() as ending:
-        ending.callback(ray.kill, engine := spawn(EngineActor))
-        with channel.listen() as listener:
-            settings = config.weights == "int8", config.engine, config.draft
-            loaded = engine.start.remote(
-                blueprint, tokenizer, *settings, home, address, listener.getsockname()
-            )
-            learning = config.mlflow.uri, config.train, config.gate
-            trainer = Supervisor(RemoteEngine(engine, [loaded]), blueprint, address, *learning)
-            ending.callback(trainer.kill)
-            try:
-                await loaded
-            except RayError as error:
-                cause = (
-                    getattr(error, "cause", None) or "its process ended; is there enough memory?"
-                )
-                raise UserError(f"the engine could not start: {cause}") from None
-            connection, _ = listener.accept()
-        await trainer.ready(CHAMPION_SECONDS)
-        team = Team(engine, trainer, channel.receive(connection))
+        engine = Keeper(serving, ending.enter_context(channel.listen()))
+        ending.callback(ray.kill, engine.actor)
+        trainer = Supervisor(RemoteEngine(engine.actor), learning)
+        ending.callback(trainer.kill)
+        eraser = Eraser(serving.home, engine, trainer)
+        ending.callback(eraser.stop)
+        await engine.start()
+        await trainer.wait_for("ready", CHAMPION_SECONDS)
+        team = Team(engine, trainer, eraser)
         try:
+            await team.engine_status()
             yield team
         finally:
             await team.stop()

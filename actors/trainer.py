@@ -3,23 +3,36 @@
 import logging
 import os
 import threading
+import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from actors.worker import hire
+from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces import StoreAddress
 from serving.models.drafter import Blueprint, Drafter
+from training.erasure import retire
 from training.learner import RETRY_SECONDS, Learner
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class TrainerSetup:
+    blueprint: Blueprint
+    address: StoreAddress
+    mlflow_uri: str | None
+    train: TrainConfig
+    gate: GateConfig
+
+
 class RemoteEngine:
-    def __init__(self, actor: Any, started: list[Any]) -> None:
-        self._actor, self._started = actor, started  # in a list, or Ray would wait for it
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
 
     def serve(self, drafter: Drafter | None) -> None:
         self._ask(self._actor.swap, drafter)
@@ -31,8 +44,8 @@ class RemoteEngine:
         return self._ask(self._actor.idle_seconds)
 
     def _ask(self, method: Any, *arguments: Any) -> Any:
-        ray.get(self._started)
-        return ray.get(method.remote(*arguments))
+        """Of this engine or the next."""
+        return ray.get(method.options(max_task_retries=2).remote(*arguments))
 
 
 class TrainerActor:
@@ -42,25 +55,26 @@ class TrainerActor:
         os.chdir(user_folder)
         self._learner: Learner | None = None
         self._error: str | None = None
-        self._tried, self._stop, self._ended = (threading.Event() for _ in range(3))
+        self._tried_at = time.monotonic()
+        self._tried, self._retired, self._stop, self._ended = (threading.Event() for _ in range(4))
 
-    def run(
-        self,
-        engine: RemoteEngine,
-        blueprint: Blueprint,
-        address: StoreAddress,
-        mlflow_uri: str | None,
-        config: TrainConfig,
-        gate: GateConfig,
-    ) -> None:
+    def run(self, engine: RemoteEngine, setup: TrainerSetup, retiring: list[str]) -> None:
         """Until `stop`. If it raises, only a new process can go on."""
-        peers = [hire() for _ in range(config.workers - 1) if config.enabled]
+        blueprint, address, uri = setup.blueprint, setup.address, setup.mlflow_uri
+        peers = [hire() for _ in range(setup.train.workers - 1) if setup.train.enabled]
         while self._learner is None and not self._stop.is_set():
+            self._tried_at = time.monotonic()
             try:
-                self._learner = Learner(blueprint, address, mlflow_uri, config, gate, engine, peers)
+                if retiring:
+                    retire(retiring, uri, address.home, address.fingerprint)
+                self._learner = Learner(
+                    blueprint, address, uri, setup.train, setup.gate, engine, peers
+                )
+                self._retired.set()
             except Exception as error:  # serving does not wait for MLflow or Redis
-                self._error = f"{type(error).__name__}: {error}"
-                log.warning("The trainer cannot start, and will try again: %s", self._error)
+                if summary(error) != self._error:
+                    log.warning("The trainer cannot start, and will try again: %s", summary(error))
+                self._error = summary(error)
             self._tried.set()
             self._stop.wait(0 if self._learner else RETRY_SECONDS)
         try:
@@ -73,10 +87,23 @@ class TrainerActor:
         """Returns once the champion is being served, or the first try at that has failed."""
         self._tried.wait()
 
+    def retired(self) -> None:
+        self._retired.wait()
+
+    def reseat(self) -> None:
+        self._tried.wait()
+        if self._learner:
+            self._learner.reseat()
+
     def status(self) -> dict[str, Any]:
         if self._learner:
             return self._learner.status()
-        return {"state": "failing" if self._error else "starting", "error": self._error, "steps": 0}
+        return {
+            "state": "failing" if self._error else "starting",
+            "error": self._error,
+            "steps": 0,
+            "silent_seconds": time.monotonic() - self._tried_at if self._error else None,
+        }
 
     def catch_up(self) -> None:
         self._tried.wait()

@@ -11,9 +11,27 @@ from conf.errors import UserError
 SourceName = Literal["request", "history", "table", "head", "model"]
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 
+DEFAULT_TENANT = "default"
+SECRETS = ("api.key", "api.admin_key")
+
 
 def bounded(default: Any, low: float, high: float | None = None) -> Any:
     return field(default=default, metadata={"ge": low} | ({} if high is None else {"le": high}))
+
+
+@dataclass(frozen=True)
+class ApiConfig:
+    key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    keys_file: str | None = None
+    open: bool = False
+    names: tuple[str, ...] = ()
+    chat_template: str | None = None
+    tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"
+    max_body_mb: float = bounded(16.0, 0.001)
+    max_queue: int = bounded(1024, 1)
+    client_seconds: float = bounded(30.0, 0.1, 86400)
+    drain_seconds: float = bounded(20.0, 0)
 
 
 @dataclass(frozen=True)
@@ -24,6 +42,8 @@ class EngineConfig:
     threads: int | None = bounded(None, 1, 256)
     exact: bool = True
     memory_share: float = bounded(0.8, 0.01, 1)
+    context: int | None = bounded(None, 2)
+    stuck_seconds: float = bounded(120.0, 3)
     # Unset, these four suit the back end: see serving/engine/limits.py.
     cache_tokens: int | None = bounded(None, 128)
     max_requests: int | None = bounded(None, 1)
@@ -51,6 +71,7 @@ class DraftConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     enabled: bool = True
+    stuck_seconds: float = bounded(600.0, 3)
     share: float = bounded(0.1, 0, 1)
     min_traces: int = bounded(48, 1)
     epochs: float = bounded(6.0, 0.1)
@@ -83,7 +104,12 @@ class GateConfig:
 class StoreConfig:
     trace_mb: float = bounded(128.0, 0.01)
     feature_mb: float = bounded(2048.0, 0.01)
+    days: float = bounded(30.0, 1e-5, 36500)
     versions: int = bounded(10, 1)
+
+    @property
+    def seconds(self) -> float:
+        return self.days * 86400
 
 
 @dataclass(frozen=True)
@@ -104,6 +130,7 @@ class MlflowConfig:
 @dataclass(frozen=True)
 class Config:
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    revision: str | None = None
     weights: Literal["checkpoint", "int8"] = "checkpoint"
     home: str | None = None
     host: str = "127.0.0.1"
@@ -124,6 +151,7 @@ class Config:
     peers: tuple[str, ...] = ()
     warm_peers: tuple[str, ...] = ()
 
+    api: ApiConfig = ApiConfig()
     engine: EngineConfig = EngineConfig()
     draft: DraftConfig = DraftConfig()
     train: TrainConfig = TrainConfig()

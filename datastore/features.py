@@ -1,6 +1,7 @@
 """The target's features for recent traces: too large for Redis, so files beside it."""
 
 from collections import deque
+from collections.abc import Collection
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -42,6 +43,19 @@ class FeatureStore:
 
     def has(self, key: str) -> bool:
         return self._path(key).exists()
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        self._files = None
+        for path, _ in self._scan():
+            if path.name.removesuffix(SUFFIX) not in keys:
+                path.unlink()
+
+    def expire(self, before: float) -> None:
+        self._files = None
+        for path, _ in self._scan():
+            if path.stat().st_mtime >= before:
+                break
+            path.unlink()
 
     def _path(self, key: str) -> Path:
         if not key.isalnum():

@@ -11,12 +11,15 @@ from datastore.records import check_format
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
     partial = path.with_name(path.name + ".partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_document(path: Path, version: int, content: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from datastore.files import read_document, write_document
 
 FORMAT = 1
 ENGINE_STATE_FORMAT = 1
+ERASURES_FORMAT = 1
 MANIFEST = "home.json"
 NOT_CONTENT = {"lock", f"{MANIFEST}.partial", "lost+found"}
 
@@ -24,11 +25,28 @@ class Home:
     path: Path
     store: StoreKind  # where traces go when there is no redis.url
 
+    @property
+    def bookmarks(self) -> Path:
+        """How far `learn` has got in each log. Logs are the default tenant's."""
+        return self.path / "logs.json"
+
     def read_engine_state(self) -> dict[str, Any] | None:
         return read_document(self.path / "engine.json", ENGINE_STATE_FORMAT)
 
     def write_engine_state(self, state: dict[str, Any]) -> None:
         write_document(self.path / "engine.json", ENGINE_STATE_FORMAT, state)
+
+    def read_erasures(self) -> list[str]:
+        """The tenants whose erasure was asked for and has not finished."""
+        return (read_document(self.path / "erasures.json", ERASURES_FORMAT) or {}).get(
+            "tenants", []
+        )
+
+    def write_erasures(self, tenants: list[str]) -> None:
+        if tenants:
+            write_document(self.path / "erasures.json", ERASURES_FORMAT, {"tenants": tenants})
+        else:
+            (self.path / "erasures.json").unlink(missing_ok=True)
 
 
 @contextmanager
@@ -56,7 +74,10 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
                 f" differ from those of {model}); choose another home"
             )
         home = Home(path, manifest["store"])
-        home.read_engine_state()  # refuse a damaged one before anything starts
+        (
+            home.read_engine_state(),
+            home.read_erasures(),
+        )  # refuse a damaged one before anything starts
         yield home
     finally:
         lock.release()

@@ -24,6 +24,7 @@ class Trace:
     temperature: float
     seed: int
     finished: float = 0.0  # seconds since 1970
+    shared: bool = True  # otherwise only its tenant's own adapter may learn from it
 
     @property
     def prompt(self) -> list[int]:
@@ -43,7 +44,7 @@ class Acceptance:
     drafter_version: int | None = None
 
 
-def encode(record: Trace | Acceptance, **extra: str) -> bytes:
+def encode(record: Trace | Acceptance, **extra: object) -> bytes:
     return json.dumps({"format": FORMAT, **extra, **asdict(record)}, separators=(",", ":")).encode()
 
 

@@ -1,10 +1,12 @@
 """A private Redis or Valkey server, on a Unix socket, with its data under home."""
 
 import ctypes
+import logging
 import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +19,19 @@ from redis.retry import Retry
 
 from conf.errors import UserError
 
+log = logging.getLogger(__name__)
+
 PR_SET_PDEATHSIG = 1
 START_SECONDS = 30
+STUCK_SECONDS = 60
+POLL_SECONDS = 2
+OPTIONS = {
+    "port": "0",
+    "save": "",
+    "appendonly": "yes",
+    "aof-use-rdb-preamble": "no",  # a snapshot would keep the bytes of deleted entries
+    "loglevel": "warning",
+}
 
 
 def find_server() -> str | None:
@@ -27,18 +40,56 @@ def find_server() -> str | None:
 
 @contextmanager
 def private_redis(folder: Path) -> Iterator[str]:
-    """Yields its URL. Call from the main thread: the server ends when the calling thread does."""
+    """Yields its URL. One that ends or sticks is replaced."""
     program = find_server()
     if program is None:
         raise UserError(
             f"this home keeps its traces in {folder}; install Redis or Valkey to use it"
         )
     folder.mkdir(exist_ok=True)
-    log, prctl = folder / "server.log", ctypes.CDLL(None).prctl
     # Not under home, nor TMPDIR, as a socket's path is limited to 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as run, log.open("w") as out:
-        socket = f"{run}/redis.sock"
-        options = {"port": "0", "unixsocket": socket, "appendonly": "yes", "save": ""}
+    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as run:
+        socket, tried, stop = f"{run}/redis.sock", threading.Event(), threading.Event()
+        keeper = threading.Thread(target=_keep, args=(program, folder, socket, tried, stop))
+        keeper.start()
+        try:
+            tried.wait(START_SECONDS)
+            yield f"unix://{quote(socket)}"
+        finally:
+            stop.set()
+            keeper.join()
+
+
+def _keep(
+    program: str, folder: Path, socket: str, tried: threading.Event, stop: threading.Event
+) -> None:
+    failures = 0
+    while not stop.is_set():
+        try:
+            with _running(program, folder, socket) as server:
+                answered = time.monotonic()
+                while server.poll() is None and time.monotonic() - answered < STUCK_SECONDS:
+                    if (ready := _is_ready(socket)) is not None:
+                        answered = time.monotonic()
+                    if ready:
+                        failures = 0
+                        tried.set()
+                    if stop.wait(POLL_SECONDS if ready else 0.05):
+                        return
+            cause = f"see {folder / 'server.log'}"
+        except OSError as error:
+            cause = str(error)
+        if not failures:
+            log.warning("The private Redis is being restarted: %s", cause)
+        tried.set()
+        stop.wait(min(failures := failures + 1, 10))
+
+
+@contextmanager
+def _running(program: str, folder: Path, socket: str) -> Iterator["subprocess.Popen[bytes]"]:
+    """The server also ends if the calling thread does."""
+    prctl, options = ctypes.CDLL(None).prctl, OPTIONS | {"unixsocket": socket}
+    with (folder / "server.log").open("w") as out:
         server = subprocess.Popen(
             [program, *(word for key, value in options.items() for word in (f"--{key}", value))],
             cwd=folder,
@@ -48,25 +99,26 @@ def private_redis(folder: Path) -> Iterator[str]:
             process_group=0,  # Ctrl-C must not stop it before the last traces are written
             preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
         )
+    try:
+        yield server
+    finally:
+        server.terminate()
         try:
-            _await_start(server, socket, log)
-            yield f"unix://{quote(socket)}"
-        finally:
-            server.terminate()
-            try:
-                server.wait(10)
-            except subprocess.TimeoutExpired:
-                server.kill()
-                server.wait()
+            server.wait(10)
+        except subprocess.TimeoutExpired:
+            server.kill()
+            server.wait()
 
 
-def _await_start(server: "subprocess.Popen[bytes]", socket: str, log: Path) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            with redis.Redis(unix_socket_path=socket, retry=Retry(NoBackoff(), 0)) as client:
-                client.dbsize()  # fails while the data is still loading
-            return
-        except redis.RedisError:
-            time.sleep(0.05)
-    raise UserError(f"the private Redis did not start; see {log}")
+def _is_ready(socket: str) -> bool | None:
+    """False while it loads its data or is busy, and None if it does not answer."""
+    try:
+        with redis.Redis(
+            unix_socket_path=socket, socket_timeout=2, retry=Retry(NoBackoff(), 0)
+        ) as client:
+            client.dbsize()
+    except (redis.BusyLoadingError, redis.ResponseError):
+        return False
+    except redis.RedisError:
+        return None
+    return True

@@ -1,10 +1,11 @@
 """A stream on Redis Streams."""
 
+import time
 from typing import Any
 
 import redis
 
-from conf.errors import UserError
+from conf.errors import UserError, redact
 
 # MAXLEN counts entries, so the bytes are counted in a second key, in the same atomic step.
 APPEND = """
@@ -19,6 +20,24 @@ while held > tonumber(ARGV[2]) do
     held = redis.call('DECRBY', KEYS[2], #oldest[2][2])
 end
 """
+TRIM = """
+for _, entry in ipairs(redis.call('XRANGE', KEYS[1], '-', ARGV[1])) do
+    redis.call('XDEL', KEYS[1], entry[1])
+    redis.call('DECRBY', KEYS[2], #entry[2][2])
+end
+"""
+# XDEL only flags an entry, and its bytes would be in every dump. So the others are copied.
+PURGE = """
+local entries, held = redis.call('XRANGE', KEYS[1], '-', '+'), 0
+redis.call('DEL', KEYS[1])
+for _, entry in ipairs(entries) do
+    if not string.find(entry[2][2], ARGV[1], 1, true) then
+        redis.call('XADD', KEYS[1], entry[1], 'data', entry[2][2])
+        held = held + #entry[2][2]
+    end
+end
+redis.call('SET', KEYS[2], held)
+"""
 
 
 def connect(url: str) -> Any:
@@ -29,8 +48,23 @@ def check_reachable(url: str) -> None:
     try:
         with connect(url) as client:
             client.ping()
-    except (redis.RedisError, ValueError) as error:  # not the URL itself: it may hold a password
-        raise UserError(f"cannot use redis.url: {error}") from None
+    except (redis.RedisError, ValueError) as error:
+        raise UserError(redact(f"cannot use redis.url: {error}")) from None
+
+
+def compact(url: str) -> None:
+    """Rewrites a server's log of commands, which holds all that was ever added."""
+
+    def settle() -> dict[str, Any]:
+        while (state := client.info("persistence"))["aof_rewrite_in_progress"]:
+            time.sleep(0.05)
+        return state
+
+    with connect(url) as client:
+        settle()
+        client.bgrewriteaof()
+        if settle()["aof_last_bgrewrite_status"] != "ok":
+            raise OSError("the private Redis could not rewrite its file")
 
 
 class RedisStream:
@@ -48,6 +82,12 @@ class RedisStream:
 
     def newest(self, limit: int) -> list[bytes]:
         return [fields[b"data"] for _, fields in self._client.xrevrange(self._keys[0], count=limit)]
+
+    def trim(self, cursor: str) -> None:
+        self._client.eval(TRIM, 2, *self._keys, cursor)
+
+    def purge(self, mark: bytes) -> None:
+        self._client.eval(PURGE, 2, *self._keys, mark)
 
     def size(self) -> tuple[int, int]:
         entries, held = self._client.pipeline().xlen(self._keys[0]).get(self._keys[1]).execute()

@@ -1,10 +1,12 @@
 """Drafter versions, training curves and benchmark results, in MLflow."""
 
+import copy
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -12,10 +14,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from filelock import FileLock
+
+from conf.schema import DEFAULT_TENANT
+
 CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
 REJECTED = "rejected"  # a version's tag, holding the reason
 MISSING = "RESOURCE_DOES_NOT_EXIST"
-WEIGHTS = "model.safetensors"
+WEIGHTS, STEP = "model.safetensors", "step-"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -33,21 +39,25 @@ class Version:
     made: float
     tags: dict[str, str]
 
+    @property
+    def tenants(self) -> set[str]:
+        """Those that it or any of its ancestors learned from or was judged on."""
+        return set(self.tags.get("tenants", DEFAULT_TENANT).split(",")) - {""}
+
 
 class Registry:
     """One experiment and one registered model for each blueprint. A run is one trainer's life."""
 
     def __init__(self, uri: str | None, home: Path, fingerprint: str) -> None:
         os.environ.update(QUIET)  # read on import
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # of silence; its own is 120
         from mlflow import MlflowClient
 
         folder = home / "mlflow"
         # A tracking server stores artifacts itself. A bare database does not.
         served = uri is not None and uri.startswith(("http://", "https://", "databricks"))
         self._local = None if served else folder / "artifacts"
-        if uri is None:
-            folder.mkdir(exist_ok=True)
-            uri = f"sqlite:///{quote(str(folder / 'mlflow.db'))}"
+        uri = uri or _own_database(folder)
         self._uri, self._client = uri, MlflowClient(uri, uri)
         self.name = f"draftloop-{fingerprint}"
 
@@ -78,7 +88,7 @@ class Registry:
         return bool(run) and _unless_missing(self._client.get_run, run) is not None
 
     def register(self, run: str, step: int, weights: bytes, tags: Mapping[str, object]) -> Version:
-        path = f"step-{step}"
+        path = f"{STEP}{step}"
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, WEIGHTS).write_bytes(weights)
             self._client.log_artifacts(run, folder, path)
@@ -127,20 +137,39 @@ class Registry:
 
     def prune(self, keep: int) -> None:
         """Deletes all but the newest versions, those with any alias and the champion's parent."""
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
         versions, aliases = self.versions(), self.aliases()
         spared = {str(number) for number in aliases.values()}
         spared |= {v.tags.get("parent", "") for v in versions if v.number == aliases.get(CHAMPION)}
         for version in versions[:-keep]:
-            if str(version.number) in spared or "artifact" not in version.tags:
-                continue
-            self._client.delete_model_version(self.name, str(version.number))
-            if (folder := self._local_folder(version)) is not None:
-                shutil.rmtree(folder)
-            else:
-                uri = self._client.get_run(version.run_id).info.artifact_uri
-                get_artifact_repository(uri, self._uri).delete_artifacts(version.tags["artifact"])
+            if str(version.number) not in spared and "artifact" in version.tags:
+                self.delete(version)
+
+    def delete(self, version: Version) -> None:
+        self._client.delete_model_version(self.name, str(version.number))
+        if (folder := self._local_folder(version)) is not None:
+            shutil.rmtree(folder)
+        elif "artifact" in version.tags:
+            self._artifacts(version.run_id).delete_artifacts(version.tags["artifact"])
+
+    def delete_weights_except(self, spared: Container[tuple[str, str | None]]) -> None:
+        """`spared` has the run and the artifact of each."""
+        if self._local:
+            for folder in self._local.glob(f"*/artifacts/{STEP}*"):
+                if (folder.parents[1].name, folder.name) not in spared:
+                    shutil.rmtree(folder)
+            return
+        for run in self._client.search_runs([self._experiment], max_results=50000):
+            for entry in (artifacts := self._artifacts(run.info.run_id)).list_artifacts():
+                if entry.path.startswith(STEP) and (run.info.run_id, entry.path) not in spared:
+                    artifacts.delete_artifacts(entry.path)
+
+    def family(self) -> list["Registry"]:
+        """This one, and those of the small models that have drafted for its target."""
+        found = self._client.search_registered_models(f"name LIKE '{self.name}-%'", 1000)
+        others = [copy.copy(self) for _ in found]
+        for registry, model in zip(others, found, strict=True):
+            registry.name = model.name
+        return [self, *others]
 
     def version(self, number: int) -> Version:
         return _version(self._client.get_model_version(self.name, str(number)))
@@ -165,9 +194,14 @@ class Registry:
                 raise
             return Path(file).read_bytes()
 
+    def _artifacts(self, run: str) -> Any:
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        return get_artifact_repository(self._client.get_run(run).info.artifact_uri, self._uri)
+
     def _local_folder(self, version: Version) -> Path | None:
         """MLflow records absolute paths, which moving a home would break."""
-        if self._local is None:
+        if self._local is None or "artifact" not in version.tags:
             return None
         folder = self._local / version.run_id / "artifacts" / version.tags["artifact"]
         return (
@@ -191,6 +225,26 @@ class Registry:
 
     def _registered(self) -> Any:
         return _unless_missing(self._client.get_registered_model, self.name)
+
+
+def _own_database(folder: Path) -> str:
+    """MLflow makes its tables in many transactions, and could never open what a kill left. So they
+    are made elsewhere first."""
+    from mlflow import MlflowClient
+
+    def uri(file: Path) -> str:
+        return f"sqlite:///{quote(str(file))}"
+
+    if not (database := folder / "mlflow.db").exists():
+        folder.mkdir(exist_ok=True)
+        with FileLock(folder / "lock"):
+            for stale in folder.glob("new-*"):
+                stale.unlink()
+            if not database.exists():
+                new = folder / f"new-{uuid.uuid4().hex}.db"  # MLflow remembers each URI
+                MlflowClient(uri(new), uri(new)).search_registered_models()
+                new.replace(database)
+    return uri(database)
 
 
 def _unless_missing(get: Callable[[str], Any], key: str) -> Any:

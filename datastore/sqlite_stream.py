@@ -15,13 +15,10 @@ HEADS = "CREATE TABLE IF NOT EXISTS heads (stream TEXT PRIMARY KEY, upto INTEGER
 class SqliteStream:
     def __init__(self, path: Path, name: str, max_bytes: int) -> None:
         self._path, self._name, self._max_bytes = path, name, max_bytes
-        with self._transaction() as db:
-            db.execute(SCHEMA)
-            db.execute(HEADS)
-            db.execute("INSERT OR IGNORE INTO heads VALUES (?, 0)", (name,))
 
     def append(self, payload: bytes) -> None:
         with self._transaction() as db:
+            db.execute("INSERT OR IGNORE INTO heads VALUES (?, 0)", (self._name,))
             advance = "UPDATE heads SET upto = upto + ? WHERE stream = ?"
             db.execute(advance, (len(payload), self._name))
             (upto,) = db.execute(
@@ -49,6 +46,16 @@ class SqliteStream:
             query = "SELECT payload FROM entries WHERE stream = ? ORDER BY upto DESC LIMIT ?"
             return [payload for (payload,) in db.execute(query, (self._name, limit))]
 
+    def trim(self, cursor: str) -> None:
+        with self._transaction() as db:
+            query = "DELETE FROM entries WHERE stream = ? AND upto <= ?"
+            db.execute(query, (self._name, int(cursor)))
+
+    def purge(self, mark: bytes) -> None:
+        with self._transaction() as db:
+            query = "DELETE FROM entries WHERE stream = ? AND instr(payload, ?)"
+            db.execute(query, (self._name, mark))
+
     def size(self) -> tuple[int, int]:
         with self._transaction() as db:
             query = "SELECT count(*), total(length(payload)) FROM entries WHERE stream = ?"
@@ -59,4 +66,5 @@ class SqliteStream:
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         """A connection each time, so any thread or process may call."""
         with closing(sqlite3.connect(self._path, timeout=10)) as db, db:
+            db.executescript(f"PRAGMA secure_delete = ON; {SCHEMA}; {HEADS}")
             yield db

@@ -12,5 +12,11 @@ class Stream(Protocol):
     def newest(self, limit: int) -> list[bytes]:
         """The newest first."""
 
+    def trim(self, cursor: str) -> None:
+        """Drops the entries up to and including this one."""
+
+    def purge(self, mark: bytes) -> None:
+        """Drops the entries that hold these bytes. Cursors stay valid."""
+
     def size(self) -> tuple[int, int]:
         """Entries held, and the bytes of their payloads."""

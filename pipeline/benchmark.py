@@ -24,7 +24,7 @@ from pipeline.schedule import cells
 from pipeline.teaching import describe_learning, teach, with_temperatures
 from pipeline.traffic import Logged, Skip, Traffic
 from serving.api.errors import ApiError
-from serving.api.translate import ServedModel
+from serving.api.served import ServedModel
 from serving.ops.select import usable_cores
 
 log = logging.getLogger(__name__)

@@ -5,14 +5,16 @@ import logging
 import os
 import signal
 import sys
+import textwrap
 from importlib.metadata import version
 
 from conf.errors import UserError
+from pipeline import flags
 
 USAGE = """\
 usage: draftloop COMMAND [KEY=VALUE ...]
 
-  serve   model=NAME port=8000 home=DIR      serve, and learn from the traffic
+  serve   MODEL --port 8000 home=DIR         serve, and learn from the traffic
   demo                                       the loop on a built-in workload, before and after
   learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
           follow=true out=DIR                keep reading it, and export each champion
@@ -21,9 +23,12 @@ usage: draftloop COMMAND [KEY=VALUE ...]
   drafters export out=DIR                    the drafter, for vLLM or SGLang
   config                                     print every key with the value it would have
 
-model is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
+MODEL, or model=, is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
 method=osd or method=omnidraft, with draft.model=NAME, drafts with a small model.
 home holds all that is learned (default: under ~/.local/share/draftloop).
+
+Any key is also a flag (--draft.max-rows 8), and --config FILE.yaml reads many.
+These of vLLM's flags are understood (docs/configuration.md has the details):
 """
 COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
 DRAFTERS = ("list", "rollback", "pin", "unpin", "export")
@@ -32,9 +37,10 @@ DRAFTERS = ("list", "rollback", "pin", "unpin", "export")
 def main() -> None:
     arguments = sys.argv[1:]
     if not arguments or {"-h", "--help"} & set(arguments):
-        print(USAGE, end="")
+        listed = textwrap.wrap(flags.listed(), 90, break_on_hyphens=False)
+        print(USAGE + "\n".join(f"  {line}" for line in listed))
         sys.exit(0 if arguments else 2)
-    if arguments == ["--version"]:
+    if arguments[0] in ("-v", "--version"):
         print(f"draftloop {version('draftloop')}")
         return
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
@@ -57,9 +63,9 @@ def _run(command: str, overrides: list[str]) -> None:
     action = overrides[:1] if command == "drafters" else []
     if command == "drafters" and not set(action) & set(DRAFTERS):
         raise UserError(f"drafters needs one of {', '.join(DRAFTERS)}, before any KEY=VALUE")
-    from pipeline.config import describe, load_config
+    from pipeline.config import DEFAULTS, describe, load_config
 
-    config = load_config(overrides[len(action) :])
+    config = load_config(flags.overrides(overrides[len(action) :], DEFAULTS))
     if command == "config":
         print(describe(config), end="")
     else:

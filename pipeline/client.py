@@ -7,8 +7,7 @@ from typing import Any
 
 import httpx
 
-from conf.errors import UserError
-from pipeline.config import redact
+from conf.errors import UserError, redact
 
 
 class RefusedError(Exception):

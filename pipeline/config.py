@@ -1,20 +1,20 @@
 """Composes the config with Hydra, from overrides as people type them."""
 
 import difflib
-import re
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import resources
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 from pydantic import TypeAdapter, ValidationError
 
-from conf.errors import UserError
-from conf.schema import Config
+from conf.errors import UserError, redact
+from conf.schema import SECRETS, Config
 
 DOLLAR = "\0"  # stands in for "$", which OmegaConf would read as an interpolation
 
@@ -42,7 +42,7 @@ def _override(argument: str) -> str:
     """Every value reaches Hydra as quoted text, and the schema gives it its type afterwards."""
     key, equals, value = argument.partition("=")
     if not equals:
-        raise UserError(f"expected KEY=VALUE, not {argument!r}")
+        raise UserError(redact(f"expected KEY=VALUE, not {argument!r}"))
     if key == "method":
         if value not in METHODS:
             raise UserError(f"unknown method {value!r}; use one of {', '.join(METHODS)}")
@@ -77,13 +77,11 @@ def load_config(arguments: list[str]) -> Config:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         key = ".".join(part for part in error["loc"] if isinstance(part, str))
-        raise UserError(f"{key}={error['input']}: {error['msg']}") from None
-
-
-def redact(text: str) -> str:
-    """Hides the credentials of any URL in the text."""
-    return re.sub(r"(?<=://)[^/\s]*@|(?<=password=)[^&\s]*", "***", text)
+        raise UserError(redact(f"{key}={error['input']}: {error['msg']}")) from None
 
 
 def describe(config: Config) -> str:
-    return redact(OmegaConf.to_yaml(asdict(config)))
+    values = asdict(config)
+    for section, name in (key.split(".") for key in SECRETS):
+        values[section][name] = values[section][name] and "***"
+    return redact(yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

@@ -10,15 +10,15 @@ from dataclasses import replace
 
 import httpx
 
-from conf.errors import UserError
+from conf.errors import UserError, redact
 from pipeline.client import Timed, stream
-from pipeline.config import redact
 from pipeline.progress import Bar
 from pipeline.stack import Server
 from pipeline.teaching import BATCH, play
 from pipeline.traffic import Logged, Skip
 from serving.api.schemas import Chat, Completion, parse
-from serving.api.translate import ServedModel, translate
+from serving.api.served import ServedModel
+from serving.api.translate import translate
 from serving.engine.messages import Request
 
 

@@ -8,11 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from conf.errors import UserError
+from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.home import made_for
 from datastore.registry import PINNED, REJECTED, Registry, Version, failures
-from pipeline.config import redact
 from pipeline.paths import absolute, output_path
 
 
@@ -64,7 +63,9 @@ def _list(registry: Registry, config: Config) -> None:
         kind = "version of draft.model" if config.draft.model else "head"
         print(f"No {kind} has been promoted yet.")
         return
-    table = Table("version", "made", "parent", "traces", "tokens a pass", "", box=box.SIMPLE_HEAD)
+    table = Table(
+        "version", "made", "parent", "traces", "tenants", "tokens a pass", "", box=box.SIMPLE_HEAD
+    )
     for version in versions:
         tags = version.tags
         notes = [alias for alias, number in aliases.items() if number == version.number]
@@ -74,11 +75,12 @@ def _list(registry: Registry, config: Config) -> None:
             f"{datetime.fromtimestamp(version.made):%Y-%m-%d %H:%M}",
             tags.get("parent", ""),
             tags.get("traces", ""),
+            ", ".join(sorted(version.tenants)),
             " against ".join(f"{float(score):.2f}" for score in scores if score),
             ", ".join(filter(None, [*notes, tags.get(REJECTED)])),
         )
         table.add_row(*map(Text, cells))
-    Console(width=max(Console().width, 110)).print(table)
+    Console(width=max(Console().width, 120)).print(table)
 
 
 def _rollback(registry: Registry, config: Config) -> None:

@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from conf.errors import UserError
+from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.registry import Registry, failures
-from pipeline.config import redact
 from serving.models.drafter import Blueprint
 from training.courses import course_for
 from training.export import export, origin
@@ -58,7 +57,7 @@ class Publisher:
         finally:
             ending.set()
             await asyncio.wait([checking])
-            if self._out and team.healthy:  # the last champion too, even after a signal
+            if self._out and not team.running.done():  # the last champion too, even after a signal
                 await team.stop_trainer()
                 await check()
 

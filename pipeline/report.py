@@ -11,10 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from conf.errors import UserError
+from conf.errors import UserError, redact
 from datastore.files import write_atomically
 from datastore.registry import Registry
-from pipeline.config import redact
 from pipeline.paths import output_path
 
 log = logging.getLogger(__name__)

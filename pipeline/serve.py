@@ -7,6 +7,7 @@ import logging
 
 from actors.cluster import ray_cluster
 from conf.errors import UserError
+from conf.keys import Keyring
 from conf.schema import Config
 from pipeline.listener import reserve_port
 
@@ -14,22 +15,25 @@ log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> None:
-    reserved = reserve_port(config.host, config.port)
-    if not ipaddress.ip_address(reserved.getsockname()[0]).is_loopback:
-        log.warning("Listening beyond loopback: anyone who reaches the port can use this server")
+    keys, reserved = Keyring(config.api), reserve_port(config.host, config.port)
+    local = ipaddress.ip_address(reserved.getsockname()[0]).is_loopback
+    if not (local or keys.required or config.api.open):
+        raise UserError(
+            f"host={config.host} would let anyone who reaches the port use this server;"
+            " set api.key or api.keys_file, or else api.open=true"
+        )
     from pipeline import stack  # seconds of imports, which a busy port need not wait for
 
     model = stack.open_model(config)
 
     async def serve(site: stack.Site) -> None:
-        async with stack.start_server(config, model, site, reserved) as server:
+        async with stack.start_server(config, model, site, reserved, keys) as server:
             log.info("Serving %s at %s/v1, with home %s", config.model, server.url, site.home.path)
             await asyncio.shield(server.team.running)
-        raise UserError("the engine's process ended unexpectedly; is there enough memory?")
 
     with (
         contextlib.suppress(KeyboardInterrupt),
-        stack.open_site(config, model, stack.home_path(config, model)) as site,
+        stack.open_site(config, model, stack.home_path(config, model), resuming=True) as site,
         ray_cluster(config.ray.address),
     ):
         stack.run_until_signalled(serve(site))

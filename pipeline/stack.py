@@ -12,16 +12,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from conf.schema import Config
-from datastore.home import Home, open_home
+from conf.documents import read_text
+from conf.errors import UserError
+from conf.keys import Keyring
+from conf.schema import ApiConfig, Config
+from datastore.home import MANIFEST, Home, open_home
 from datastore.redis_server import find_server, private_redis
 from datastore.redis_stream import check_reachable
 from datastore.traces import StoreAddress
 from pipeline.listener import reserve_port, url_of
 from pipeline.paths import absolute
+from serving.api.chat import ChatTemplate
+from serving.api.served import ServedModel
 from serving.api.server import serve_http
-from serving.api.translate import ServedModel
 from serving.api.vocabulary import Vocabulary
+from serving.engine.grammar import Grammars
 from serving.models.checkpoint import Checkpoint
 from serving.models.drafter import Blueprint
 from serving.models.loading import open_checkpoint
@@ -61,11 +66,25 @@ class Server:
 
 
 def open_model(config: Config) -> Model:
-    checkpoint = open_checkpoint(config.model)
+    checkpoint = open_checkpoint(config.model, config.revision)
     spec, vocabulary = checkpoint.spec, Vocabulary(checkpoint.folder)
     ends = {*checkpoint.eos, vocabulary.eos}
     eos = frozenset(token for token in ends if token is not None and token < spec.vocabulary)
-    served = ServedModel(config.model, vocabulary, spec.vocabulary, spec.context, eos)
+    if (config.engine.context or 0) > spec.context:
+        raise UserError(f"engine.context is more than the model's own {spec.context} tokens")
+    template = config.api.chat_template
+    if template and "{" not in template:
+        template = read_text(Path(template), "api.chat_template")
+    served = ServedModel(
+        config.model,
+        config.api.names or (config.model,),
+        vocabulary,
+        ChatTemplate(vocabulary, template, config.api.tool_format),
+        Grammars(vocabulary.serialise(), spec.vocabulary, sorted(eos)),
+        spec.vocabulary,
+        spec.context,
+        eos,
+    )
     return Model(_blueprint(config, checkpoint, vocabulary), served)
 
 
@@ -91,10 +110,16 @@ def home_path(config: Config, model: Model) -> Path:
 
 
 @contextmanager
-def open_site(config: Config, model: Model, path: Path) -> Iterator[Site]:
+def open_site(config: Config, model: Model, path: Path, resuming: bool = False) -> Iterator[Site]:
+    """With `resuming`, a Redis out of reach is a mistake only if the home is new."""
     fingerprint, url = model.checkpoint.fingerprint, config.redis.url
-    if url:
-        check_reachable(url)
+    try:
+        if url:
+            check_reachable(url)
+    except UserError as error:
+        if not (resuming and (path / MANIFEST).exists()):
+            raise
+        log.warning("Serving without traces for now: %s", error)
     with ExitStack() as stack:
         opening = open_home(path, config.model, fingerprint, "redis" if find_server() else "sqlite")
         home = stack.enter_context(opening)
@@ -102,22 +127,41 @@ def open_site(config: Config, model: Model, path: Path) -> Iterator[Site]:
             url = stack.enter_context(private_redis(path / "redis"))
         elif not url:
             log.info("Traces go to the embedded SQLite store: this home was made without Redis")
-        yield Site(home, StoreAddress(path, url, fingerprint, config.store))
+        yield Site(home, StoreAddress(path, url, fingerprint, config.store, not config.redis.url))
 
 
 @asynccontextmanager
 async def start_server(
-    config: Config, model: Model, site: Site, reserved: socket.socket | None = None
+    config: Config,
+    model: Model,
+    site: Site,
+    reserved: socket.socket | None = None,
+    keys: Keyring | None = None,
 ) -> AsyncIterator[Server]:
-    """Needs `ray_cluster`. Without a socket, it takes any free port on loopback."""
-    from actors.team import start_team  # imports ray, which the cluster must configure first
+    """Needs `ray_cluster`. Without a socket, it is the command's own, on any port of loopback."""
+    from actors.engine import (
+        EngineSetup,  # these import ray, which the cluster must configure first
+    )
+    from actors.team import start_team
+    from actors.trainer import TrainerSetup
 
-    tokenizer = model.served.vocabulary.serialise()
+    blueprint, api = model.blueprint, config.api if reserved else ApiConfig(max_queue=1 << 20)
+    serving = EngineSetup(
+        blueprint,
+        model.served.vocabulary.serialise(),
+        tuple(sorted(model.served.eos)),
+        config.weights == "int8",
+        config.engine,
+        config.draft,
+        site.home,
+        site.address,
+    )
+    learning = TrainerSetup(blueprint, site.address, config.mlflow.uri, config.train, config.gate)
     with reserved or reserve_port("127.0.0.1", 0) as listener:
-        async with start_team(model.blueprint, tokenizer, config, site.home, site.address) as team:
+        async with start_team(serving, learning) as team:
             context = (await team.engine_status())["engine"]["context"]  # the cache may limit it
             served = replace(model.served, context=context)
-            async with serve_http(team, served, listener):
+            async with serve_http(team, served, listener, api, keys):
                 yield Server(url_of(listener), team, served)
 
 

@@ -43,7 +43,7 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
         stack.open_site(config, model, path) as site,
         ray_cluster(config.ray.address),
     ):
-        bookmark = Bookmark(path / "logs.json", traffic)
+        bookmark = Bookmark(site.home.bookmarks, traffic)
         if bookmark.played:
             log.info("Resuming after the %d requests that this home has had", bookmark.played)
         try:

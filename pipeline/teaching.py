@@ -12,7 +12,6 @@ from conf.errors import UserError
 from conf.schema import Config
 from pipeline.bookmark import Bookmark
 from pipeline.client import RefusedError, connect, send
-from pipeline.config import redact
 from pipeline.progress import Bar
 from pipeline.stack import Server
 from pipeline.traffic import Logged, Skip
@@ -35,8 +34,8 @@ async def teach(
     Most requests go in batches, which is quick. The last go after training, so that the tuner
     and the calibration meet the trained drafter at each load.
     """
-    if error := (await server.team.status())["trainer"]["error"]:
-        raise UserError(redact(f"the trainer cannot start: {error}"))
+    if (trainer := await server.team.trainer_status())["state"] == "failing":
+        raise UserError(f"the trainer cannot start: {trainer['error']}")
     remaining, batch = with_temperatures(requests, config), config.engine.max_requests or BATCH
     scale = min(count / 4 / sum(LAST_WAVES.values()), 1)
     last = [(int(size * scale), clients) for clients, size in LAST_WAVES.items()]
@@ -103,8 +102,8 @@ async def _train(server: Server) -> None:
         await caught_up
     finally:
         caught_up.cancel()
-    if error := (await trainer())["error"]:
-        raise UserError(redact(f"training failed: {error}"))
+    if error := (status := await trainer())["error"] or status.get("registry_error"):
+        raise UserError(f"training failed: {error}")
 
 
 def describe_learning(status: dict[str, Any]) -> str:

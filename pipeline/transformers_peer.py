@@ -11,9 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
-from conf.errors import UserError
+from conf.errors import UserError, redact
 from pipeline.client import Timed
-from pipeline.config import redact
 from pipeline.contestants import Contestant, as_engine_request
 from pipeline.stack import Model
 from pipeline.traffic import Logged

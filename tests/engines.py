@@ -31,7 +31,15 @@ class Reply:
 
 class Bench:
     def __init__(
-        self, checkpoint, decode=spell, draft=None, int8=False, on=None, blueprint=None, **settings
+        self,
+        checkpoint,
+        decode=spell,
+        draft=None,
+        int8=False,
+        on=None,
+        blueprint=None,
+        grammars=None,
+        **settings,
     ):
         config = EngineConfig(
             **{
@@ -47,7 +55,7 @@ class Bench:
         self.blueprint = blueprint or Blueprint(checkpoint)
         draft = draft or DraftConfig(tune=False, max_rows=16)
         sink = lambda *trace: self.traces.append(trace)  # noqa: E731
-        self.parts = assemble(target, self.blueprint, decode, config, draft, sink)
+        self.parts = assemble(target, self.blueprint, decode, config, draft, sink, grammars)
         self.engine = self.parts.engine
 
     def use(self, *sources):
@@ -60,7 +68,7 @@ class Bench:
         replies = {request.id: Reply([]) for request in requests}
         self.chunks = []
         for request in requests:
-            self.engine.add(request)
+            self.engine.add(self.engine.prepare(request))
         while self.engine.jobs:
             for event in self.engine.step():
                 reply = replies[event.id]

@@ -61,13 +61,16 @@ def alive(processes):
 
 
 class Server:
-    def __init__(self, model, home, *overrides, wrapper=(), command=COMMAND, cwd=None, env=None):
+    def __init__(
+        self, model, home, *overrides, wrapper=(), prefix=(), command=COMMAND, cwd=None, env=None
+    ):
+        """A `wrapper` stays as the server's parent, and a `prefix` becomes the server."""
         self.model, self.home, port = str(model), home, free_port()
         self.url, self._log = f"http://127.0.0.1:{port}", home.with_suffix(".log")
         arguments = ["serve", f"model={model}", f"home={home}", f"port={port}", *overrides]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*wrapper, command, *arguments],
+                [*wrapper, *prefix, command, *arguments],
                 stdout=log,
                 stderr=log,
                 cwd=cwd or home.parent,

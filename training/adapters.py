@@ -1,6 +1,7 @@
 """Finds the kinds of traffic, trains an adapter for each, and lets replay choose among them."""
 
 import random
+import statistics
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -29,7 +30,8 @@ OWN_PRIOR = 1.0  # the log-weight that a topic's own adapter starts ahead by
 
 
 class Adapters:
-    """Topic i trains adapter i + 1, together with the base."""
+    """Topic i trains adapter i + 1, together with the base. A topic is within one tenant, and an
+    adapter stays with the tenant that first had it. Their centres tell tenants apart."""
 
     def __init__(self, count: int, route: str) -> None:
         self._count, self._route, self._random = count, route, random.Random(0)
@@ -46,8 +48,11 @@ class Adapters:
         found = np.array([group.mean(0) / np.linalg.norm(group.mean(0)) for group in groups])
         before = old.get(CENTRES, torch.zeros(self._count, SIZE)).numpy()
         likeness = found.reshape(-1, SIZE) @ before.T
-        centres, reaches = np.zeros_like(before), np.full(self._count, UNUSED, np.float32)
+        likeness[(likeness < ANY_PROMPT) & before.any(1)] = -1  # another tenant's
+        centres, reaches = before.copy(), np.full(self._count, UNUSED, np.float32)
         for new, slot in zip(*linear_sum_assignment(likeness, maximize=True), strict=True):
+            if likeness[new, slot] < 0:
+                continue
             centres[slot] = found[new]
             nearly_all = np.quantile(groups[new] @ found[new], 0.02) - 0.02
             reaches[slot] = ANY_PROMPT if self._route == "tenant" else nearly_all
@@ -64,7 +69,7 @@ class Adapters:
         router = Router(fixed)
         return [
             replace(example, adapter=router.adapter(example.trace.tenant, example.trace.prompt))
-            if self._random.random() > ALONE
+            if self._random.random() > ALONE or not example.trace.shared
             else example
             for example in examples
         ]
@@ -88,12 +93,14 @@ class Adapters:
         log_weights = (
             OWN_PRIOR * np.eye(self._count, self._count + 1, 1) - HEDGE_RATE * self._losses
         )
+        centres = candidate[CENTRES].float().numpy()
+        log_weights[:, 1:][centres @ centres.T < ANY_PROMPT] = -np.inf  # another tenant's
         candidate[ADAPTERS] = torch.from_numpy(experts[log_weights[:, experts].argmax(1)])
         return replay.held_out_examples(lambda trace: not _chooses(trace))
 
     def _groups(self, traces: list[Trace], points: NDArray[np.float32]) -> list[NDArray[np.bool]]:
+        tenants = np.array([trace.tenant for trace in traces])
         if self._route == "tenant":
-            tenants = np.array([trace.tenant for trace in traces])
             busiest = Counter(tenants.tolist()).most_common(self._count)
             groups = [tenants == tenant for tenant, _ in busiest]
         else:
@@ -106,6 +113,7 @@ class Adapters:
                 labels = KMeans(count, n_init=3, random_state=0).fit_predict(points)
                 if (score := silhouette_score(points, labels)) > best:
                     best, groups = score, [labels == label for label in range(count)]
+            groups = [g & (tenants == statistics.mode(tenants[g])) for g in groups]
         return [members for members in groups if members.sum() >= FEWEST]
 
 

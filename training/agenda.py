@@ -24,6 +24,8 @@ class Progress:
     fruitless: int = 0  # steps since the last promotion or waking
     wake_at: int | None = None  # on a plateau: the number of traces that ends it
     shifts: int = 0
+    promoted: int = 0
+    declined: int = 0
     start_tried: str | None = None
 
 
@@ -72,6 +74,8 @@ class Agenda:
     def judged(self, promoted: bool) -> None:
         progress = self.progress
         progress.unjudged = 0
+        progress.promoted += promoted
+        progress.declined += not promoted
         if promoted:
             self.wake()
         elif progress.fruitless >= self._config.patience:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -39,7 +39,15 @@ class Champion:
         self._registry, self._blueprint, self._serve = registry, blueprint, serve
         self._lock = threading.RLock()
         self.reign = Reign()
-        self.pinned = False
+        self.pinned, self.rollbacks = False, 0
+
+    def reseat(self) -> None:
+        """For a new engine. It waits for no lock, as a hung MLflow may be holding that."""
+        served = None
+        while served is not self.reign:
+            served = self.reign
+            drafter = served.weights and Drafter.of(served.weights, self._blueprint.fingerprint)
+            self._serve(replace(drafter, version=served.version) if drafter else None)
 
     def follow(self) -> None:
         """A version that cannot be served is rejected, and its alias taken back."""
@@ -67,6 +75,7 @@ class Champion:
         run: str,
         step: int,
         tags: Mapping[str, object],
+        tenants: Collection[str],
     ) -> Reign | None:
         """None if the one that it beat has been replaced or pinned since."""
         self._blueprint.check(weights)  # before it takes a version's number
@@ -76,6 +85,8 @@ class Champion:
             if self.reign is not beaten or self.pinned:
                 return None
             own = {"format": drafter.format, "target": drafter.target, "parent": beaten.version}
+            inherited = self._registry.version(beaten.version).tenants if beaten.version else set()
+            own["tenants"] = ",".join(sorted({*tenants, *inherited}))
             number = self._registry.register(run, step, drafter.weights, {**own, **tags}).number
             self._adopt(replace(drafter, version=number))
             # Last: the alias names only what an engine has accepted.
@@ -89,6 +100,7 @@ class Champion:
                 return False
             log.warning("Drafter version %d is rolled back: %s", reign.version, reason)
             self._registry.reject(reign.version, reason, successor)
+            self.rollbacks += 1
             self.follow()
             return True
 

@@ -3,14 +3,14 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from conf.schema import TrainConfig
+from conf.schema import DEFAULT_TENANT, TrainConfig
 from training.distiller import State
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,10 @@ class Checkpoints:
     def due(self) -> bool:
         return time.monotonic() >= self._due
 
-    def save(self, gather: Callable[[], State], steps: int, champion: int | None) -> None:
+    def save(
+        self, gather: Callable[[], State], steps: int, champion: int | None, tenants: Iterable[str]
+    ) -> None:
+        about = {"steps": str(steps), "of": self._origin(champion), "tenants": ",".join(tenants)}
         started, partial = time.monotonic(), self._file.with_suffix(".partial")
         tensors = {
             f"{part}/{name}": tensor.contiguous()
@@ -39,7 +42,7 @@ class Checkpoints:
             for name, tensor in tensors.items()
         }
         try:
-            save_file(tensors, partial, {"steps": str(steps), "of": self._origin(champion)})
+            save_file(tensors, partial, about)
             partial.replace(self._file)
         except (OSError, SafetensorError) as error:  # a full disk need not cost the round
             log.warning("The trainer's checkpoint was not saved: %s", error)
@@ -47,8 +50,8 @@ class Checkpoints:
         now = time.monotonic()
         self._due = now + max((now - started) / MOST_SHARE, LEAST_SECONDS)
 
-    def load(self, champion: int | None) -> tuple[State, int] | None:
-        """The state, and the optimiser's steps."""
+    def load(self, champion: int | None) -> tuple[State, int, list[str]] | None:
+        """The state, the optimiser's steps, and the tenants that it has learned from."""
         state: dict[str, dict[str, Tensor]] = {"fixed": {}}
         try:
             with safe_open(self._file, "pt") as file:
@@ -62,7 +65,7 @@ class Checkpoints:
         except SafetensorError as error:
             log.warning("Training goes on from the champion: its checkpoint is damaged (%s)", error)
             return None
-        return dict(state), int(about["steps"])
+        return dict(state), int(about["steps"]), about.get("tenants", DEFAULT_TENANT).split(",")
 
     def discard(self) -> None:
         self._file.unlink(missing_ok=True)

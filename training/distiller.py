@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ def join(rank: int, size: int, meeting: str) -> None:
         )
 
 
+@cache
 def _deepspeed() -> Any:
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # ZeRO's own call

@@ -39,7 +39,7 @@ class HeadCourse(Course):
         self._adapters = Adapters(config.adapters, config.route)
 
     def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
-        sample = replay.batch(4 * self.config.batch_tokens)
+        sample = replay.sample(4 * self.config.batch_tokens)
         if not sample:
             raise RuntimeError("no trace still has its features; raise store.feature_mb")
         taps = torch.cat([e.features[e.first :, : 3 * self.teacher.spec.width] for e in sample])
@@ -69,6 +69,22 @@ class HeadCourse(Course):
         return self._adapters.assign(fixed, replay.batch(positions))
 
     def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
+        """A private trace reaches only the adapter that it is routed to."""
+        own = {
+            name: t if name.startswith("adapters.") else t.detach() for name, t in trained.items()
+        }
+        shared, private = (
+            [e for e in examples if e.trace.shared == side] for side in (True, False)
+        )
+        if not private:
+            return self._loss(trained, fixed, shared)
+        # Every worker must give every weight a gradient.
+        nothing = torch.stack([tensor.sum() for tensor in trained.values()]).sum() * 0
+        return self._loss(own, fixed, private) + (
+            self._loss(trained, fixed, shared) if shared else nothing
+        )
+
+    def _loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
         config, scale, vocabulary = self.config, fixed[SCALE], token_ids(fixed)
         labels = [example.labels for example in examples if example.labels]
         ids, chances = (torch.cat(parts) for parts in zip(*labels, strict=True))

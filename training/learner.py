@@ -3,11 +3,13 @@
 import json
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, Protocol
 
+from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
@@ -19,6 +21,7 @@ from training.checkpoints import Checkpoints
 from training.course import Tensors
 from training.courses import course_for
 from training.crew import Crew, CrewLostError, Peer
+from training.erasure import STATE_FOLDER
 from training.gate import judge
 from training.head_folder import read_head
 from training.pacer import Pacer, StoppedError
@@ -58,7 +61,7 @@ class Learner:
         self._replay = Replay(self._course.teacher, self._store.features.get, gate.hold_out)
         self._stop, self._hurry, self._caught_up = (threading.Event() for _ in range(3))
         self._pacer = Pacer(engine.idle_seconds, config.share, self._stop)
-        (folder := address.home / "trainer").mkdir(exist_ok=True)
+        (folder := address.home / STATE_FOLDER).mkdir(exist_ok=True)
         self._agenda = Agenda(folder / f"{blueprint.fingerprint}.json", config)
         self._checkpoints = Checkpoints(folder / f"{blueprint.fingerprint}.safetensors", config)
         self._cursor: str | None = None
@@ -78,7 +81,9 @@ class Learner:
         progress = self._agenda.progress
         return {
             "state": self._state if self._config.enabled else "off",
-            "error": self._error or self._steward.error,
+            "error": self._error or None,
+            "registry_error": self._steward.error,
+            "silent_seconds": time.monotonic() - self._pacer.last_seen,
             "steps": progress.steps,
             "steps_owed": int(progress.owed),
             "asleep": self._agenda.asleep,
@@ -86,6 +91,8 @@ class Learner:
             "shifts": progress.shifts,
             "training_traces": len(self._replay.training),
             "held_out_traces": len(self._replay.held_out),
+            "decisions": {"promoted": progress.promoted, "declined": progress.declined},
+            "rollbacks": self._champion.rollbacks,
             "candidates": list(self._candidates),
         }
 
@@ -94,6 +101,9 @@ class Learner:
         self._caught_up.clear()
         self._hurry.set()
         self._caught_up.wait()
+
+    def reseat(self) -> None:
+        self._champion.reseat()
 
     def stop(self) -> None:
         self._stop.set()
@@ -118,6 +128,7 @@ class Learner:
     def _turn(self, hurry: bool) -> float:
         """Returns the seconds to rest."""
         try:
+            self._pacer.restart()
             self._read_traces()
             if self._known is not self._champion.reign:  # a rollback leaves something to win back
                 self._known = self._champion.reign
@@ -137,8 +148,9 @@ class Learner:
         except CrewLostError:
             raise
         except Exception as error:  # whatever failed, start again from the checkpoint
-            self._state, self._error = "failing", f"{type(error).__name__}: {error}"
-            log.warning("Learning failed, and will be tried again: %s", self._error)
+            if summary(error) != self._error:
+                log.warning("Learning failed, and will be tried again: %s", summary(error))
+            self._state, self._error = "failing", summary(error)
             if isinstance(error, FloatingPointError):
                 self._checkpoints.discard()
             self._student_of = None
@@ -147,7 +159,8 @@ class Learner:
     def _read_traces(self) -> None:
         while self._config.enabled and (entries := self._store.read(self._cursor)):
             for self._cursor, trace in entries:
-                self._agenda.add(trace, self._replay.add(trace))
+                usable = trace.shared or self._config.adapters
+                self._agenda.add(trace, self._replay.add(trace) if usable else 0)
             self._replay.forget_evicted(self._store.features.has)
 
     def _due(self, hurry: bool) -> Callable[[str], None] | None:
@@ -157,7 +170,7 @@ class Learner:
             return None
         if start and progress.start_tried != str(start):
             return self._try_start
-        enough = len(self._replay.training) >= self._config.min_traces
+        enough = len(self._replay.shared) >= self._config.min_traces
         return self._round if enough and self._agenda.has_work(hurry) else None
 
     def _try_start(self, run: str) -> None:
@@ -173,8 +186,10 @@ class Learner:
         if self._student_of is not reign:  # after a rollback, what came of that version goes too
             if (saved := self._checkpoints.load(reign.version)) is None:
                 trained, fixed = self._course.begin(reign.weights, self._replay)
-                saved = {"trained": trained, "fixed": fixed}, 0
-            crew.begin(*saved, self._config.zero)
+                saved = {"trained": trained, "fixed": fixed}, 0, []
+            state, steps, tenants = saved
+            self._replay.tenants.update(tenants)
+            crew.begin(state, steps, self._config.zero)
             self._student_of = reign
         crew.revise(self._course.revise(crew.distiller.fixed, self._replay))
         try:
@@ -212,7 +227,8 @@ class Learner:
 
     def _save(self, crew: Crew) -> None:
         if self._student_of and crew.distiller.steps:
-            self._checkpoints.save(crew.state, crew.distiller.steps, self._student_of.version)
+            steps, version = crew.distiller.steps, self._student_of.version
+            self._checkpoints.save(crew.state, steps, version, self._replay.tenants)
         self._agenda.save()
 
     def _put_to_gate(
@@ -225,8 +241,9 @@ class Learner:
         if verdict.promote:
             settings = json.dumps({"train": asdict(self._config), "gate": asdict(self._gate)})
             about = {**scores, **(tags or self._replay.window()), "config": settings}
-            reign = self._champion.promote(candidate, rival, run, step, about)
-        self._candidates.append({"step": step, "version": reign and reign.version, **scores})
+            reign = self._champion.promote(candidate, rival, run, step, about, self._replay.tenants)
+        outcome = {"time": time.time(), "step": step, "version": reign and reign.version}
+        self._candidates.append(outcome | scores)
         self._agenda.judged(promoted=reign is not None)
         if reign:
             self._registry.prune(self._kept_versions)

@@ -26,17 +26,18 @@ class Pacer:
         self._idle_seconds, self._stop = idle_seconds, stop
         self._rest_per_second = 1 / share - 1 if share else math.inf
         self._cores = usable_cores()
-        self._resumed = time.monotonic()
+        self._resumed = self.last_seen = time.monotonic()
 
     def restart(self) -> None:
         """The time until now was not spent working."""
-        self._resumed = time.monotonic()
+        self._resumed = self.last_seen = time.monotonic()
 
     def wait(self) -> None:
         """Call before each short piece of work."""
         now = time.monotonic()
         deadline = now + max(now - self._resumed, 1e-6) * self._rest_per_second
         while (busy := self._idle_seconds() < QUIET_SECONDS) and time.monotonic() < deadline:
+            self.last_seen = time.monotonic()
             if self._stop.wait(min(POLL_SECONDS, deadline - time.monotonic())):
                 break
         if self._stop.is_set():

@@ -62,13 +62,19 @@ class Replay:
         self._teacher, self._features, self._hold_out = teacher, features, hold_out
         self.training: list[Entry] = []
         self.held_out: list[Entry] = []
+        self.tenants: set[str] = set()  # of all the traces that it has ever held
         self._random = random.Random(0)
+
+    @property
+    def shared(self) -> list[Entry]:
+        return [entry for entry in self.training if entry.trace.shared]
 
     def add(self, trace: Trace) -> int:
         """Returns the number of positions that it adds to learn from."""
         positions = len(trace.tokens) - trace.prompt_length - 1
         if positions < 1:
             return 0
+        self.tenants.add(trace.tenant)
         if is_held_out(trace.conversation, self._hold_out):
             self.held_out = [*self.held_out[1 - MAX_HELD_OUT :], Entry(trace)]
             return 0
@@ -99,6 +105,15 @@ class Replay:
                 left -= examples[-1].size
         return examples
 
+    def sample(self, positions: int) -> list[Example]:
+        """Of the shared traces, without labels."""
+        examples: list[Example] = []
+        for entry in self._random.sample(shared := self.shared, len(shared)):
+            if sum(example.size for example in examples) >= positions:
+                break
+            examples += filter(None, [self._load(entry, self.training)])
+        return examples
+
     def held_out_examples(self, wanted: Callable[[Trace], bool] = bool) -> Iterator[Example]:
         entries = [entry for entry in self.held_out if wanted(entry.trace)]
         return filter(None, (self._load(entry, self.held_out) for entry in entries))
@@ -116,7 +131,7 @@ class Replay:
         """The ids most used in replies, then in prompts, then those that BPE ranks first."""
         total = self._teacher.spec.vocabulary
         scores = torch.linspace(0.01, 0, total, dtype=torch.float64)
-        for trace in (entry.trace for entry in self.training):
+        for trace in (entry.trace for entry in self.shared):
             weights = torch.ones(len(trace.tokens), dtype=torch.float64)
             weights[: trace.prompt_length] = 0.2
             scores.index_add_(0, torch.tensor(trace.tokens), weights)

@@ -8,6 +8,7 @@ from typing import Any
 
 from scipy import stats
 
+from conf.errors import summary
 from datastore.traces import TraceStore
 from training.champion import Champion, Reign
 from training.course import Course
@@ -52,8 +53,8 @@ class Steward:
             work()
             self.error = None
         except Exception as failure:  # the drafter in service stays, until MLflow or Redis is back
-            error = f"{type(failure).__name__}: {failure}"
-            if error != self.error:
+            error = summary(failure)
+            if not self.error:
                 log.warning("The drafter cannot be kept up to date for now: %s", error)
             self.error = error
 

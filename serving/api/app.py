@@ -1,102 +1,123 @@
-"""The routes."""
+"""The routes that clients use."""
 
 import asyncio
+import re
 import time
-from typing import Any
+from contextlib import ExitStack
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from serving.api import openapi
+from serving.api.access import Door
+from serving.api.admin import Admin
 from serving.api.errors import ApiError
 from serving.api.generation import GenerationResponse
 from serving.api.metrics import Metrics
 from serving.api.ports import Service, UnavailableError
 from serving.api.replies import Reply
-from serving.api.schemas import B, Chat, Completion, Detokenize, Tokenize, parse
-from serving.api.translate import ServedModel, translate
-
-MAX_BODY_BYTES = 16 << 20
-
-
-async def _read(request: Request, kind: type[B]) -> B:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise ApiError(f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
-    return parse(kind, bytes(body))
+from serving.api.schemas import (
+    Chat,
+    Completion,
+    Detokenize,
+    Json,
+    TokenizeChat,
+    TokenizeText,
+    parse,
+)
+from serving.api.served import ServedModel
+from serving.api.translate import translate
 
 
-async def _as_openai_error(_: Request, error: Exception) -> Response:
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
     if isinstance(error, HTTPException):
-        error = ApiError(error.detail, status=error.status_code)
-    elif isinstance(error, ClientDisconnect):
-        error = ApiError("the body was cut short")
-    elif not isinstance(error, ApiError):
-        error = ApiError(str(error), status=503 if isinstance(error, UnavailableError) else 500)
-    return JSONResponse(error.body(), error.status)
+        return ApiError(error.detail, status=error.status_code)
+    if isinstance(error, ClientDisconnect):
+        return ApiError("the body was cut short")
+    if isinstance(error, UnavailableError):
+        return ApiError(str(error), status=503)
+    return ApiError(f"{type(error).__name__}: {error}", status=500)
 
 
-def create_app(service: Service, model: ServedModel) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # the interactive docs would load scripts from the internet
+def create_app(service: Service, model: ServedModel, door: Door, admin: Admin) -> FastAPI:
+    # The interactive docs would load scripts from the internet.
+    app = FastAPI(title="draftloop", docs_url=None, redoc_url=None, redirect_slashes=False)
     metrics, started = Metrics(model.name), int(time.time())
+
+    async def refuse(_: Request, failure: Exception) -> Response:
+        metrics.failed((error := _as_api_error(failure)).status)
+        response = error.response()
+        response.headers.update(getattr(failure, "headers", None) or {})
+        return response
+
     for kind in (ApiError, HTTPException, ClientDisconnect, UnavailableError, Exception):
-        app.add_exception_handler(kind, _as_openai_error)
+        app.add_exception_handler(kind, refuse)
 
-    async def generate(body: Chat | Completion) -> Response:
-        requests = await asyncio.to_thread(translate, body, model)
-        reply = Reply(body, model, requests)
-        return GenerationResponse(body, service.generate(requests), reply, metrics)
+    async def generate(request: Request, kind: type[Chat] | type[Completion]) -> Response:
+        tenant = door.tenant(request)
+        with ExitStack() as places:
+            places.enter_context(door.queue(1))
+            content = await door.body(request)
+            body = parse(Chat, content) if kind is Chat else parse(Completion, content)
+            requests = await asyncio.to_thread(translate, body, model, tenant)
+            places.enter_context(door.queue(len(requests), besides=1))
+            reply, events = Reply(body, model, requests), service.generate(requests)
+            return GenerationResponse(body, events, reply, metrics, places.pop_all())
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", openapi_extra=openapi.takes(Chat, keyed=True))
     async def chat(request: Request) -> Response:
-        return await generate(await _read(request, Chat))
+        return await generate(request, Chat)
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", openapi_extra=openapi.takes(Completion, keyed=True))
     async def complete(request: Request) -> Response:
-        return await generate(await _read(request, Completion))
+        return await generate(request, Completion)
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        entry = {"id": model.name, "object": "model", "created": started, "owned_by": "draftloop"}
-        return {
-            "object": "list",
-            "data": [{**entry, "root": model.name, "max_model_len": model.context}],
-        }
+    @app.get("/v1/models", openapi_extra=openapi.takes(keyed=True))
+    async def models(request: Request) -> Json:
+        door.tenant(request)
+        about = {"object": "model", "created": started, "owned_by": "draftloop", "root": model.root}
+        about["max_model_len"] = model.context
+        return {"object": "list", "data": [{"id": name, **about} for name in model.names]}
 
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> dict[str, Any]:
-        body = await _read(request, Tokenize)
-        model.check_name(body.model)
-        tokens = await asyncio.to_thread(
-            model.encode, body.prompt, body.add_special_tokens, "prompt"
-        )
+    @app.get("/v1/models/{name:path}", openapi_extra=openapi.takes(keyed=True))
+    async def one_model(request: Request, name: str) -> Json:
+        listed = (await models(request))["data"]
+        model.check_name(name)
+        return next((entry for entry in listed if entry["id"] == name), listed[0])
+
+    @app.post("/tokenize", openapi_extra=openapi.takes(TokenizeText, TokenizeChat))
+    async def tokenize(request: Request) -> Json:
+        if re.search(rb'(?<!\\)"messages"\s*:', content := await door.body(request)):
+            model.check_name((chat := parse(TokenizeChat, content)).model)
+            tokens = await asyncio.to_thread(model.encode_chat, chat)
+        else:
+            model.check_name((text := parse(TokenizeText, content)).model)
+            special = text.add_special_tokens
+            tokens = await asyncio.to_thread(model.encode, text.prompt, special, "prompt")
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
 
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> dict[str, Any]:
-        body = await _read(request, Detokenize)
+    @app.post("/detokenize", openapi_extra=openapi.takes(Detokenize))
+    async def detokenize(request: Request) -> Json:
+        body = parse(Detokenize, await door.body(request))
         model.check_name(body.model)
         model.check_tokens(body.tokens, "tokens")
         return {"prompt": await asyncio.to_thread(model.vocabulary.decode, body.tokens)}
 
     @app.get("/health")
     async def health() -> Response:
-        if not service.healthy:
-            raise UnavailableError("the engine is not running")
-        return Response()
+        return (
+            ApiError(trouble, status=503).response() if (trouble := service.trouble) else Response()
+        )
 
     @app.get("/metrics")
     async def prometheus() -> Response:
-        trainer = await service.trainer_status(seconds=1)
-        text = metrics.render({**await service.engine_status(), "trainer": trainer})
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(await admin.status(1)), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/admin/status")
-    async def status() -> Response:
-        return JSONResponse({"model": model.name, **await service.status()})
-
+    app.include_router(admin.router())
+    openapi.describe(app)
     return app

@@ -2,6 +2,14 @@
 
 from typing import Any
 
+from starlette.responses import JSONResponse
+
+HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+
 
 class ApiError(Exception):
     def __init__(
@@ -15,3 +23,6 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}
         }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, HEADERS.get(self.status))

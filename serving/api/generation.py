@@ -2,59 +2,68 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from serving.api.errors import ApiError
 from serving.api.metrics import Metrics
-from serving.api.ports import UnavailableError
-from serving.api.replies import Json, Reply
-from serving.api.schemas import Generation
+from serving.api.replies import Reply
+from serving.api.schemas import Generation, Json
 from serving.engine.messages import Event
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+STATUSES = {"refused": 400, "lost": 503}
 
 
 class GenerationResponse(Response):
     """Nothing is sent before the first token, so an early failure still gets its status code."""
 
     def __init__(
-        self, body: Generation, events: AsyncGenerator[Event], reply: Reply, metrics: Metrics
+        self,
+        body: Generation,
+        events: AsyncGenerator[Event],
+        reply: Reply,
+        metrics: Metrics,
+        places: ExitStack,
     ) -> None:
         super().__init__()
         self._body, self._events, self._reply, self._metrics = body, events, reply, metrics
-        self._streaming = False
+        self._places, self._streaming = places, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        async with asyncio.TaskGroup() as group:
-            answer = group.create_task(self._answer(scope, receive, send))
-            watch = group.create_task(hang_up())
-            answer.add_done_callback(lambda _: watch.cancel())
-            watch.add_done_callback(lambda _: answer.cancel())
+        with self._places:
+            async with asyncio.TaskGroup() as group:
+                answer = group.create_task(self._answer(scope, receive, send))
+                watch = group.create_task(hang_up())
+                answer.add_done_callback(lambda _: watch.cancel())
+                watch.add_done_callback(lambda _: answer.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         options, choices = self._body.stream_options, []
+        last: dict[str, float] = {}
         try:
             async with aclosing(self._events) as events:
                 async for event in events:
-                    self._metrics.observe(event)
                     if event.error:
-                        raise ApiError(event.error, status=500)
+                        raise ApiError(event.error, status=STATUSES.get(str(event.finish), 500))
+                    before, last[event.id] = last.get(event.id), time.monotonic()
+                    self._metrics.observe(event, before and last[event.id] - before)
                     choices.append(self._reply.choice(event))
                     if self._body.stream:
                         chunk = self._reply.wrap([choices.pop()], options.continuous_usage_stats)
                         await self._send_event(send, chunk)
-        except (ApiError, UnavailableError) as failure:
-            error = failure if isinstance(failure, ApiError) else ApiError(str(failure), status=503)
+        except ApiError as error:
+            self._metrics.failed(error.status)
             if not self._streaming:
-                return await JSONResponse(error.body(), error.status)(scope, receive, send)
+                return await error.response()(scope, receive, send)
             await self._send_event(send, error.body())
         else:
             if not self._body.stream:

@@ -2,13 +2,13 @@
 
 import time
 import uuid
-from typing import Any
 
-from serving.api.schemas import Chat, Completion
-from serving.api.translate import ServedModel
+from serving.api.formats import callable_tools, may_talk_first
+from serving.api.schemas import Chat, Completion, Json
+from serving.api.served import ServedModel
+from serving.api.tools import CallReader
 from serving.engine.messages import Event, Request
 
-Json = dict[str, Any]
 LOGPROB_FLOOR = -9999.0
 
 
@@ -21,12 +21,26 @@ class Reply:
         self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
         self._completion_tokens = 0
         self._offsets: dict[str, int] = {}  # characters so far, for each choice that has begun
+        self._echoes: dict[str, str] = {}
+        self._readers: dict[str, CallReader] = {}
+        if isinstance(body, Completion) and body.echo:
+            given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+            for i, request in enumerate(requests):
+                text = given[min(i // body.n, len(given) - 1)]
+                typed = isinstance(text, str)
+                self._echoes[request.id] = (
+                    str(text) if typed else model.vocabulary.decode(request.prompt)
+                )
+        elif callable_tools(body):
+            form = model.template.tool_format
+            talks = may_talk_first(body, form)
+            self._readers = {request.id: CallReader(form, talks) for request in requests}
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = {
             "id": ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex,
             "object": chat_object if self._chat else "text_completion",
             "created": int(time.time()),
-            "model": model.name,
+            "model": body.model or model.name,
         }
 
     def wrap(self, choices: list[Json], usage: bool) -> Json:
@@ -42,14 +56,25 @@ class Reply:
         self._completion_tokens += len(event.tokens)
         role = {} if event.id in self._offsets else {"role": "assistant"}
         self._offsets.setdefault(event.id, 0)
-        content: Json = {"text": event.text}
+        content: Json = {"text": self._echoes.pop(event.id, "") + event.text}
+        finish: str | None = event.finish
         if self._chat:
-            content = {"delta" if self._stream else "message": {**role, "content": event.text}}
+            message: Json = {**role, "content": event.text}
+            if reader := self._readers.get(event.id):
+                message |= self._with_calls(*reader.push(event.text, bool(finish)))
+                finish = "tool_calls" if finish == "stop" and reader.complete else finish
+            content = {"delta" if self._stream else "message": message}
         logprobs = None
         if event.logprobs:
             logprobs = self._chat_logprobs(event) if self._chat else self._text_logprobs(event)
         index = self._index[event.id]
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": event.finish}
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish}
+
+    def _with_calls(self, text: str, calls: list[Json]) -> Json:
+        if self._stream:
+            return {"content": text or None} | ({"tool_calls": calls} if calls else {})
+        whole = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+        return {"content": text or None, "tool_calls": whole} if calls else {"content": text}
 
     def _entry(self, token: int, logprob: float) -> Json:
         raw = self._model.vocabulary.token_bytes(token)

@@ -2,17 +2,40 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from serving.api.errors import ApiError
 
 MAX_CHOICES = 128
+MAX_ENTRIES = 4096  # of an object; each bad one would get an error of its own
+MAX_NESTING = 200  # pydantic's own
 
+T = TypeVar("T")
+
+
+def _few(data: Any) -> Any:
+    if isinstance(data, dict) and len(data) > MAX_ENTRIES:
+        raise ValueError(f"it has over {MAX_ENTRIES} entries")
+    return data
+
+
+Json = dict[str, Any]
+Many = Annotated[list[T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Alternatives = Annotated[int, Field(ge=0, le=20, strict=True)]
+Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+Choices = Annotated[Many[str], Field(min_length=1)]
 
 
 class Body(BaseModel):
@@ -21,16 +44,46 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_default(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(_few(data), dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class Echoed(Body):
+    """Clients send replies back whole, so other keys are allowed while they are empty."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _nothing_else(self) -> "Echoed":
+        if used := [key for key, value in (self.model_extra or {}).items() if value]:
+            raise ValueError(f"{used[0]} is not supported")
+        return self
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: Literal[False] = False
 
 
-class TextFormat(Body):
-    type: Literal["text"]
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    content: Json = Field({}, alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Body):
+    json_schema: Json | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
 
 
 class Generation(Body):
@@ -47,16 +100,26 @@ class Generation(Body):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: Annotated[list[Stop], Field(max_length=16)] | Stop = []
-    stop_token_ids: list[TokenId] = []
+    logit_bias: Annotated[Biases, BeforeValidator(_few)] = {}
+    stop: Annotated[Many[Stop], Field(max_length=16)] | Stop = []
+    stop_token_ids: Annotated[Many[TokenId], Field(max_length=MAX_ENTRIES)] = []
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = Field(0, ge=0)
-    response_format: TextFormat | None = None
-    user: str | None = None  # the caller's own label, with no effect on the reply
-    cache_salt: str = ""
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    cache_salt: str = Field("", max_length=1024)
     speculation: bool = True
     learn: bool = True
+    user: str | None = None  # the caller's own label, with no effect on the reply
+    # Clients write these out at the values that ask for nothing.
+    skip_special_tokens: Literal[True] = True
+    use_beam_search: Literal[False] = False
+    length_penalty: float = Field(1.0, ge=1, le=1)
+    priority: Literal[0] = 0
 
 
 class TextPart(Body):
@@ -64,53 +127,110 @@ class TextPart(Body):
     text: str
 
 
-class Message(BaseModel):
-    """Clients send replies back whole, so other keys are allowed while they are empty."""
+Text = Many[TextPart] | str
 
-    model_config = ConfigDict(extra="allow")
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart] | str
+
+def text_of(content: Text | None) -> str:
+    return content if isinstance(content, str) else "\n".join(p.text for p in content or [])
+
+
+class CalledFunction(Echoed):
+    name: str
+    arguments: str
+    parsed_arguments: Any = None  # the openai client's own copy of them
+
+
+class ToolCall(Echoed):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int = 0
+
+
+class Message(Echoed):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text | None = None
     name: str | None = None
+    tool_calls: Many[ToolCall] = []
+    tool_call_id: str | None = None
+    parsed: Any = None  # the openai client's own copy of the content
 
     @model_validator(mode="after")
-    def _nothing_else(self) -> "Message":
-        if used := [key for key, value in (self.model_extra or {}).items() if value]:
-            raise ValueError(f"{used[0]} is not supported")
+    def _says_something(self) -> "Message":
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant makes tool_calls")
+        if self.content is None and not self.tool_calls:
+            raise ValueError("it has no content")
         return self
 
-    def for_template(self) -> dict[str, str]:
-        content = self.content
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-            **({"name": self.name} if self.name else {}),
-        }
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
 
 
-class Chat(Generation):
-    messages: list[Message] = Field(min_length=1)
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: Text
+
+
+class Conversation(Body):
+    """What goes into the chat template."""
+
+    messages: Many[Message] = Field(min_length=1)
+    tools: Many[Tool] = Field([], max_length=128)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    add_special_tokens: bool = False
+
+
+class Chat(Generation, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["none"] = "none"
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    prediction: Prediction | None = None
+    # More labels.
+    metadata: Json | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    # More that ask for nothing.
+    store: Literal[False] = False
+    echo: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: Many[Literal["text"]] = ["text"]
 
 
 class Completion(Generation):
-    prompt: str | list[TokenId] | list[str] | list[list[TokenId]]
+    prompt: str | Many[TokenId] | Many[str] | Many[Many[TokenId]]
     logprobs: Alternatives | None = None
-    echo: Literal[False] = False
+    echo: bool = False
+    add_special_tokens: bool = True
     best_of: Literal[1] = 1
 
 
-class Tokenize(Body):
+class TokenizeText(Body):
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
+class TokenizeChat(Conversation):
+    model: str | None = None
+
+
 class Detokenize(Body):
     model: str | None = None
-    tokens: list[TokenId]
+    tokens: Many[TokenId]
 
 
 B = TypeVar("B", bound=Body)
@@ -121,8 +241,10 @@ def parse(kind: type[B], body: bytes) -> B:
         return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as invalid:
         # Of a union's branches, the one that got furthest says the most.
-        error = max(invalid.errors(), key=lambda error: len(error["loc"]))
+        error = max(invalid.errors(include_input=False), key=lambda error: len(error["loc"]))
     branches = ("str", "constrained-str")
-    path = [str(key) for key in error["loc"] if key not in branches and "[" not in str(key)]
+    path = [str(key)[:64] for key in error["loc"] if key not in branches and "[" not in str(key)]
     reason = "this field is not supported" if error["type"] == "extra_forbidden" else error["msg"]
-    raise ApiError(f"{'.'.join(path) or 'body'}: {reason}", path[0] if path else None)
+    if "recursion limit" in reason:
+        reason = f"it is nested over {MAX_NESTING} deep"
+    raise ApiError(f"{'.'.join(path) or 'body'}: {reason[:300]}", path[0] if path else None)

@@ -3,62 +3,62 @@
 import hashlib
 import secrets
 import uuid
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 
+from conf.keys import Tenant
 from serving.api.errors import ApiError
-from serving.api.schemas import MAX_CHOICES, Chat, Completion, Generation
-from serving.api.vocabulary import Vocabulary
+from serving.api.formats import grammar_of
+from serving.api.schemas import MAX_CHOICES, Chat, Completion, Generation, text_of
+from serving.api.served import ServedModel
+from serving.engine.grammar import GrammarError
 from serving.engine.messages import Request, Sampling
 from serving.engine.noise import noise_key
 
 COMPLETION_TOKENS = 16  # OpenAI's default
 COLDEST = 1e-5  # a lower temperature is greedy
+ANYONE = Tenant()
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    name: str
-    vocabulary: Vocabulary
-    size: int  # of the model's output, which may be padded beyond the tokenizer's
-    context: int
-    eos: frozenset[int]
-
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            message = f"the model {name!r} is not served here; {self.name!r} is"
-            raise ApiError(message, "model", 404, "model_not_found")
-
-    def check_tokens(self, tokens: Iterable[int], param: str) -> None:
-        if (largest := max(tokens, default=0)) >= self.size:
-            raise ApiError(f"{param}: token {largest} is outside the vocabulary", param)
-
-    def encode(self, text: str, special: bool, param: str) -> list[int]:
-        if len(text) > self.context * self.vocabulary.longest_token:
-            raise self.too_long(f"{len(text)} characters", param)
-        return self.vocabulary.encode(text, special)
-
-    def too_long(self, what: str, param: str) -> ApiError:
-        message = f"this model's maximum context length is {self.context} tokens; {what} exceed it"
-        return ApiError(message, param, code="context_length_exceeded")
-
-
-def translate(body: Chat | Completion, model: ServedModel) -> list[Request]:
+def translate(
+    body: Chat | Completion, model: ServedModel, tenant: Tenant = ANYONE
+) -> list[Request]:
     """One request for each choice, in the order of the choices' indices."""
     model.check_name(body.model)
     model.check_tokens(body.logit_bias, "logit_bias")
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
+    prediction: list[int] = []
     if isinstance(body, Chat):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        messages = [message.for_template() for message in body.messages]
-        prompt = model.encode(model.vocabulary.render_chat(messages), False, "messages")
-        opening = next((m["content"] for m in messages if m["role"] == "user"), "")
-        return _choices(body, model, prompt, _digest(opening))
+        if body.prediction:
+            prediction = model.encode(text_of(body.prediction.content), False, "prediction")
+        opening = next((text_of(m.content) for m in body.messages if m.role == "user"), "")
+        prompts = [(model.encode_chat(body), opening)]
+        logprobs = body.top_logprobs if body.logprobs else None
+    else:
+        if body.echo and body.logprobs is not None:
+            raise ApiError("echo cannot go with logprobs: a prompt's are not computed", "echo")
+        prompts = [(prompt, str(prompt)) for prompt in _prompts(body, model)]
+        logprobs = body.logprobs
+    limits = [_max_tokens(body, model, prompt) for prompt, _ in prompts]
+    sampling = _sampling(body, model, logprobs)
     return [
-        request
-        for prompt in _prompts(body, model)
-        for request in _choices(body, model, prompt, _digest(str(prompt)))
+        Request(
+            uuid.uuid4().hex,
+            prompt,
+            replace(sampling, max_tokens=limit, seed=seed),
+            stream=body.stream,
+            speculate=body.speculation,
+            learn=body.learn and tenant.learning != "off",
+            tenant=tenant.name,
+            shared=tenant.learning == "shared",
+            conversation=_digest(opening),
+            cache_salt=body.cache_salt,
+            continues_prompt=isinstance(body, Completion) or body.continue_final_message,
+            prediction=tuple(prediction[: model.context]),
+        )
+        for (prompt, opening), limit in zip(prompts, limits, strict=True)
+        for seed in _seeds(body)
     ]
 
 
@@ -68,7 +68,8 @@ def _prompts(body: Completion, model: ServedModel) -> list[list[int]]:
     prompts = prompts or [[item for item in given if isinstance(item, int)]]
     if len(prompts) * body.n > MAX_CHOICES:
         raise ApiError(f"a request may have at most {MAX_CHOICES} choices in all", "prompt")
-    return [model.encode(p, True, "prompt") if isinstance(p, str) else p for p in prompts]
+    special = body.add_special_tokens
+    return [model.encode(p, special, "prompt") if isinstance(p, str) else p for p in prompts]
 
 
 def _digest(text: str) -> int:
@@ -92,13 +93,20 @@ def _max_tokens(body: Chat | Completion, model: ServedModel, prompt: list[int]) 
     return wanted
 
 
-def _sampling(
-    body: Generation, model: ServedModel, max_tokens: int, seed: int, logprobs: int | None
-) -> Sampling:
+def _grammar(body: Generation, model: ServedModel) -> str | None:
+    if not (found := grammar_of(body, model.template.tool_format)):
+        return None
+    grammar, fields = found
+    try:
+        model.grammars(grammar, 0)
+    except GrammarError as error:
+        raise ApiError(f"{fields}: {error}", fields.partition(" ")[0]) from None
+    return grammar
+
+
+def _sampling(body: Generation, model: ServedModel, logprobs: int | None) -> Sampling:
     return Sampling(
-        max_tokens=max_tokens,
         temperature=body.temperature if body.temperature >= COLDEST else 0.0,
-        seed=seed,
         top_k=max(body.top_k, 0),
         top_p=body.top_p,
         min_p=body.min_p,
@@ -110,30 +118,12 @@ def _sampling(
         stop_tokens=frozenset(body.stop_token_ids)
         | (frozenset() if body.ignore_eos else model.eos),
         stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
+        keep_stop=body.include_stop_str_in_output,
+        grammar=_grammar(body, model),
         logprobs=logprobs,
     )
 
 
-def _choices(
-    body: Chat | Completion, model: ServedModel, prompt: list[int], conversation: int
-) -> list[Request]:
-    max_tokens = _max_tokens(body, model, prompt)
+def _seeds(body: Generation) -> list[int]:
     seed = secrets.randbits(63) if body.seed is None else body.seed
-    seeds = [seed, *(noise_key(seed, -choice) for choice in range(2, body.n + 1))]
-    logprobs: int | None = body.logprobs
-    if isinstance(body, Chat):
-        logprobs = body.top_logprobs if body.logprobs else None
-    return [
-        Request(
-            uuid.uuid4().hex,
-            prompt,
-            _sampling(body, model, max_tokens, seed, logprobs),
-            stream=body.stream,
-            speculate=body.speculation,
-            learn=body.learn,
-            conversation=conversation,
-            cache_salt=body.cache_salt,
-            continues_prompt=isinstance(body, Completion),
-        )
-        for seed in seeds
-    ]
+    return [seed, *(noise_key(seed, -choice) for choice in range(2, body.n + 1))]

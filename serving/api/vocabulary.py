@@ -1,6 +1,9 @@
 """The model's tokenizer and chat template."""
 
+import inspect
+import re
 from pathlib import Path
+from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
@@ -38,12 +41,28 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return self._fast.decode(tokens, skip_special_tokens=False)
 
-    def render_chat(self, messages: list[dict[str, str]]) -> str:
-        if not self._full.chat_template:
+    def render_chat(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any
+    ) -> str:
+        """`variables` are a client's, and `options` are transformers'."""
+        if not (options.get("chat_template") or self._full.chat_template):
             raise ApiError("this model has no chat template; use /v1/completions", "messages")
+        if variables:
+            source = self._full.get_chat_template(options["chat_template"], options["tools"])
+            # transformers takes its own options the same way, and one of those is the template.
+            own = {"messages", *inspect.signature(self._full.apply_chat_template).parameters}
+            if unread := variables.keys() - (set(re.findall(r"\w+", source)) - own):
+                message = f"chat_template_kwargs: the template takes no {min(unread)[:64]!r}"
+                raise ApiError(message, "chat_template_kwargs")
         try:
-            return self._full.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+            return self._full.apply_chat_template(messages, tokenize=False, **variables, **options)
+        except Exception as error:  # a template is a program, and fails in any way
+            raise ApiError(f"the model's chat template refused: {error}", "messages") from None
+
+    def check_template(self, template: str) -> None:
+        try:
+            self._full.apply_chat_template(
+                [{"role": "user", "content": "?"}], chat_template=template, tokenize=False
             )
         except TemplateError as error:
-            raise ApiError(f"the model's chat template refused: {error}", "messages") from None
+            raise UserError(f"api.chat_template: {error}") from None

@@ -87,6 +87,10 @@ class ModelSource(LearnedSource[Loaded]):
     def learn(self, job: Job) -> None:
         self._remember(job.request.tenant, job.tokens)
 
+    def erase(self, tenant: str) -> None:
+        self._runs.pop(tenant, None)
+        self._model.pool.forget_prefixes()
+
     def state(self) -> dict[str, list[int]]:
         return {tenant: list(runs.values()) for tenant, runs in self._runs.items()}
 

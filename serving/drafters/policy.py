@@ -3,13 +3,27 @@
 from collections.abc import Callable, Sequence
 
 from serving.drafters.mixer import Mixer
-from serving.drafters.source import Source
+from serving.drafters.source import Opinion, Source
 from serving.drafters.tree import Node, Tree
 
 
 def _rank(node: Node) -> tuple[float, int]:
     """A child never outweighs its parent, so any number of best nodes form a tree."""
     return -node.weight, node.depth
+
+
+def _within_grammar(node: Node, opinions: dict[str, Opinion]) -> dict[str, Opinion]:
+    """A token that the reply's grammar forces needs no opinion, and one that it bans has none."""
+    if not (grammar := node.job.grammar):
+        return opinions
+    place = node.job.tokens, node.branch
+    if (forced := grammar.forced(*place)) is not None:
+        return {"grammar": Opinion({forced: 1.0})}
+    possible = grammar.possible(*place, {t for each in opinions.values() for t in each.chances})
+    return {
+        name: Opinion({t: c for t, c in each.chances.items() if t in possible}, each.grade)
+        for name, each in opinions.items()
+    }
 
 
 def grow(
@@ -23,6 +37,7 @@ def grow(
         proposals = {source.name: source.propose(nodes) for source in sources}
         for i, (tree, node) in enumerate(frontier):
             opinions = {name: opinion for name, row in proposals.items() if (opinion := row[i])}
+            opinions = _within_grammar(node, opinions)
             node.candidates = mixer.score(node, opinions)
             if node is tree.root:
                 tree.guesses = {name: opinion.chances for name, opinion in opinions.items()}

@@ -65,6 +65,9 @@ class Source(ABC):
     def learn(self, job: Job) -> None:  # noqa: B027
         """The job has ended, and allows learning from its reply."""
 
+    def erase(self, tenant: str) -> None:  # noqa: B027
+        """Drops all that it has learned from a tenant."""
+
     def state(self) -> Any:
         """What it has learned by itself, as JSON's types, or None."""
         return None

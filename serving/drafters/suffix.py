@@ -1,6 +1,8 @@
 """Drafts by copying: from the request itself, and from its tenant's past replies."""
 
 import heapq
+import math
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +11,7 @@ from serving.drafters.suffix_index import SuffixIndex
 from serving.drafters.tree import CONTEXT, Node
 from serving.engine.job import Job
 
-Reply = tuple[list[int], list[int]]  # the end of a prompt, and the reply to it
+Reply = tuple[list[int], list[int], float]  # the end of a prompt, the reply to it, and when
 
 
 def consult(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Opinion | None:
@@ -37,7 +39,7 @@ class RequestSource(Source):
     name = "request"
 
     def __init__(self) -> None:
-        self._indexes: dict[Job, SuffixIndex] = {}
+        self._indexes: dict[Job, tuple[SuffixIndex, int]] = {}  # and where its tokens start
 
     def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
         return [consult([self._index(node.job)], node.context) for node in nodes]
@@ -46,45 +48,60 @@ class RequestSource(Source):
         self._indexes.pop(job, None)
 
     def _index(self, job: Job) -> SuffixIndex:
-        index = self._indexes.get(job) or self._indexes.setdefault(job, SuffixIndex())
-        if len(index.text) < len(job.tokens):
-            index.extend(job.tokens[len(index.text) :])
+        if job not in self._indexes:
+            index = SuffixIndex()
+            if prediction := job.request.prediction:  # as though it had answered this before
+                index.extend(job.request.prompt[-CONTEXT:], counted=False)
+                index.extend(prediction)
+            self._indexes[job] = index, len(index.text)
+        index, start = self._indexes[job]
+        if (read := len(index.text) - start) < len(job.tokens):
+            index.extend(job.tokens[read:])
         return index
 
 
 class History:
-    """One tenant's replies, in two generations: when the newer fills, the older is dropped."""
+    """One tenant's replies, in two generations: when the newer fills, or has had half its life,
+    the older is dropped."""
 
-    def __init__(self, max_tokens: int) -> None:
-        self._generation_tokens = max_tokens // 2
-        self.indexes = deque([SuffixIndex()], maxlen=2)
-        self._spans: deque[list[tuple[int, int, int]]] = deque([[]], maxlen=2)
+    def __init__(self, max_tokens: int, lifetime: float = math.inf) -> None:
+        self._generation_tokens, self._generation_seconds = max_tokens // 2, lifetime / 2
+        self.indexes: deque[SuffixIndex] = deque(maxlen=2)
+        self._spans: deque[list[tuple[float, int, int, int]]] = deque(maxlen=2)
 
-    def add(self, lead: list[int], reply: list[int]) -> None:
-        lead = lead[: self._generation_tokens]
+    def add(self, lead: list[int], reply: list[int], when: float | None = None) -> None:
+        lead, when = lead[: self._generation_tokens], when or round(time.time())
         reply = reply[: self._generation_tokens - len(lead)]
-        if len(self.indexes[-1].text) + len(lead) + len(reply) > self._generation_tokens:
+        if (
+            not self.indexes
+            or len(self.indexes[-1].text) + len(lead) + len(reply) > self._generation_tokens
+            or when - self._spans[-1][0][0] > self._generation_seconds
+        ):
             self.indexes.append(SuffixIndex())
             self._spans.append([])
         index = self.indexes[-1]
         start = len(index.text)
         index.extend(lead, counted=False)
         index.extend(reply)
-        self._spans[-1].append((start, start + len(lead), len(index.text)))
+        self._spans[-1].append((when, start, start + len(lead), len(index.text)))
+
+    def expire(self, before: float) -> None:
+        while self._spans and self._spans[0][0][0] < before:
+            del self.indexes[0], self._spans[0]
 
     def replies(self) -> list[Reply]:
         return [
-            (index.text[start:middle].tolist(), index.text[middle:end].tolist())
+            (index.text[start:middle].tolist(), index.text[middle:end].tolist(), when)
             for index, spans in zip(self.indexes, self._spans, strict=True)
-            for start, middle, end in spans
+            for when, start, middle, end in spans
         ]
 
 
 class HistorySource(Source):
     name = "history"
 
-    def __init__(self, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
+    def __init__(self, max_tokens: int, lifetime: float = math.inf) -> None:
+        self._max_tokens, self._lifetime = max_tokens, lifetime
         self._tenants: dict[str, History] = {}
 
     @property
@@ -105,15 +122,22 @@ class HistorySource(Source):
         lead = job.request.prompt[-CONTEXT // 2 :]
         self._history(job.request.tenant).add(lead, job.tokens[job.prompt_length :])
 
+    def erase(self, tenant: str) -> None:
+        self._tenants.pop(tenant, None)
+
+    def expire(self, before: float) -> None:
+        for history in self._tenants.values():
+            history.expire(before)
+
     def state(self) -> dict[str, list[Reply]]:
         return {tenant: history.replies() for tenant, history in self._tenants.items()}
 
     def restore(self, state: dict[str, list[Reply]]) -> None:
         for tenant, replies in state.items():
-            for lead, reply in replies:
-                self._history(tenant).add(lead, reply)
+            for reply in replies:
+                self._history(tenant).add(*reply)
 
     def _history(self, tenant: str) -> History:
         if tenant not in self._tenants:
-            self._tenants[tenant] = History(self._max_tokens)
+            self._tenants[tenant] = History(self._max_tokens, self._lifetime)
         return self._tenants[tenant]

@@ -119,6 +119,9 @@ class TableSource(Source):
         for row, node in enumerate(tree.rows):  # a rejected row is still right about its own branch
             table.add(node.context, readout.likeliest(row))
 
+    def erase(self, tenant: str) -> None:
+        self._tenants.pop(tenant, None)
+
     def state(self) -> dict[str, Any]:
         return {tenant: table.state() for tenant, table in self._tenants.items()}
 

@@ -1,5 +1,6 @@
 """Puts an engine together from its settings."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from torch import Tensor
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Acceptance, Trace
 from serving.drafters.head_tree import TreeHead
+from serving.drafters.mixer import Mixer
 from serving.drafters.model import ModelSource
 from serving.drafters.source import LearnedSource, Source
 from serving.drafters.suffix import HistorySource, RequestSource
@@ -18,6 +20,7 @@ from serving.drafters.table import TableSource
 from serving.engine.cache import TargetCache
 from serving.engine.costs import CostModel
 from serving.engine.engine import Engine
+from serving.engine.grammar import Grammars
 from serving.engine.job import Job
 from serving.engine.limits import limits_for
 from serving.engine.pages import PagePool
@@ -26,6 +29,7 @@ from serving.engine.sampler import sample_on_host
 from serving.engine.scheduler import Scheduler
 from serving.engine.speculator import Speculator
 from serving.engine.text import Decode
+from serving.engine.tuner import Tuner
 from serving.models.drafter import Blueprint
 from serving.models.target import Target
 from serving.ops.base import PAGE, Segment
@@ -51,21 +55,25 @@ class Assembly:
         self.learned.swap(prepared, version)
 
     def state(self) -> dict[str, Any]:
-        speculator = self.engine.speculator
-        return {
-            "history": self.history.state(),
-            "table": self.table.state(),
-            self.learned.name: self.learned.state(),
-            "mixer": speculator.mixer.state(),
-            "tuner": speculator.tuner.state(),
-        }
+        return {name: part.state() for name, part in self._stateful().items()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.history.restore(state["history"])
-        self.table.restore(state["table"])
-        self.learned.restore(state.get(self.learned.name) or {})
-        self.engine.speculator.mixer.restore(state["mixer"])
-        self.engine.speculator.tuner.restore(state["tuner"])
+        for name, part in self._stateful().items():
+            if state.get(name):
+                part.restore(state[name])
+
+    def erase(self, tenant: str) -> None:
+        """Its requests under way are answered, and leave nothing."""
+        for job in self.engine.jobs.values():
+            if job.request.tenant == tenant:
+                job.request = replace(job.request, learn=False)
+        self.engine.cache.pool.forget_prefixes()
+        for source in (self.history, self.table, self.learned):
+            source.erase(tenant)
+
+    def _stateful(self) -> dict[str, Source | Mixer | Tuner]:
+        speculator, sources = self.engine.speculator, (self.history, self.table, self.learned)
+        return {s.name: s for s in sources} | {"mixer": speculator.mixer, "tuner": speculator.tuner}
 
     def status(self) -> dict[str, Any]:
         engine, scheduler, pool = self.engine, self.engine.scheduler, self.engine.cache.pool
@@ -80,13 +88,18 @@ class Assembly:
                 "waiting": len(scheduler.waiting),
                 "cache_used": 1 - pool.available / pool.size,
                 "preemptions": scheduler.preemptions,
+                "admitted_tokens": scheduler.admitted_tokens,
                 "reused_tokens": scheduler.reused_tokens,
                 **{name: engine.counts[name] for name in counts},
             },
             "speculation": {
                 **{name: engine.counts[name] for name in passes},
                 "drafting_seconds": engine.speculator.drafting_seconds,
+                "seconds": engine.speculator.seconds,
+                "plain_seconds": engine.speculator.plain_seconds,
                 "by_source": dict(engine.accepted_by_source),
+                "drafted_by_source": dict(engine.drafted_by_source),
+                "by_position": dict(engine.accepted_by_position),
             },
             "drafter": {
                 "version": self.learned.version,
@@ -108,11 +121,15 @@ def assemble(
     config: EngineConfig,
     draft: DraftConfig,
     sink: TraceSink,
+    grammars: Grammars | None = None,
+    retention: float = math.inf,
 ) -> Assembly:
+    """`retention` is the seconds for which a reply may be kept."""
     limits = limits_for(target, config)
     pool = PagePool(limits.cache_tokens // PAGE, config.prefix_cache)
-    cache = TargetCache(target, pool, min(target.spec.context, pool.size * PAGE))
-    history, table = HistorySource(draft.history_tokens), TableSource(draft.table_entries)
+    cache = TargetCache(target, pool, min(config.context or target.spec.context, pool.size * PAGE))
+    history = HistorySource(draft.history_tokens, retention)
+    table = TableSource(draft.table_entries)
     learned, sampler = _learned(target, cache, blueprint, draft), _sampler(target)
     available: list[Source] = [RequestSource(), history, table, learned]
     sources = [source for source in available if source.name in draft.sources]
@@ -133,13 +150,16 @@ def assemble(
             temperature=sampling.temperature,
             seed=sampling.seed,
             finished=round(time.time(), 3),
+            shared=request.shared,
         )
         features = cache.features((job, max(job.computed - TRACE_ROWS, 0), job.computed))
         sink(record, replace(job.acceptance, drafter_version=learned.version), features)
 
     speculator = Speculator(sources, pool, CostModel.measure(blank_pass, cache.context), draft)
     scheduler, interval = Scheduler(pool, limits), config.stream_ms / 1000
-    engine = Engine(target, cache, scheduler, speculator, sampler, decode, trace, interval)
+    engine = Engine(
+        target, cache, scheduler, speculator, sampler, decode, grammars, trace, interval
+    )
     return Assembly(engine, history, table, learned)
 
 

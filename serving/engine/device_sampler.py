@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from serving.drafters.tree import Node, Tree
+from serving.engine.grammar import GrammarError
 from serving.engine.messages import Logprobs
 from serving.engine.noise import seed_key
 from serving.engine.penalties import edits, has_edits
@@ -69,7 +70,7 @@ class DeviceSampler:
         self, trees: Sequence[Tree], logits: Tensor, meanwhile: Callable[[Tensor], None]
     ) -> list[DeviceReadout]:
         backend, nodes = self._backend, [node for tree in trees for node in tree.rows]
-        scores = self._edit(logits, nodes)
+        scores = self._edit(self._mask(logits, nodes), nodes)
         peak = scores.amax(1, keepdim=True)
         if any(tree.job.sampling.temperature for tree in trees):
             heat = backend.send(torch.tensor([node.job.sampling.temperature for node in nodes]))
@@ -89,6 +90,20 @@ class DeviceSampler:
             DeviceReadout(first, n or 0, tokens, ranking)
             for first, n in zip(firsts, asked, strict=False)
         ]
+
+    def _mask(self, logits: Tensor, nodes: Sequence[Node]) -> Tensor:
+        masks = {}
+        for row, node in enumerate(nodes):
+            if grammar := node.job.grammar:
+                try:
+                    masks[row] = grammar.mask(node.job.tokens, node.branch)
+                except GrammarError as error:  # the other jobs of the pass go on
+                    node.job.refuse(error)
+        if not masks:
+            return logits
+        rows = self._backend.upload(list(masks))
+        banned = self._backend.send(torch.from_numpy(~np.stack(list(masks.values()))))
+        return logits.index_copy(0, rows, logits[rows].masked_fill(banned, -torch.inf))
 
     def _edit(self, logits: Tensor, nodes: Sequence[Node]) -> Tensor:
         found = {

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from serving.drafters.tree import Tree
 from serving.engine.cache import TargetCache
+from serving.engine.grammar import GrammarError, Grammars
 from serving.engine.job import Job
 from serving.engine.messages import Event, Request
 from serving.engine.readout import Readout, Sampler
@@ -28,23 +29,33 @@ class Engine:
         speculator: Speculator,
         sampler: Sampler,
         decode: Decode,
+        grammars: Grammars | None,
         trace: Callable[[Job], None],
         stream_seconds: float,
     ) -> None:
         self.target, self.cache = target, cache
         self.scheduler, self.speculator = scheduler, speculator
         self._sampler, self._decode, self._trace = sampler, decode, trace
-        self._stream_seconds = stream_seconds
+        self._grammars, self._stream_seconds = grammars, stream_seconds
         self.jobs: dict[str, Job] = {}
         self.counts: Counter[str] = Counter()
+        self.drafted_by_source: Counter[str] = Counter()
         self.accepted_by_source: Counter[str] = Counter()
+        self.accepted_by_position: Counter[int] = Counter()
 
-    def add(self, request: Request) -> None:
+    def prepare(self, request: Request) -> Job:
+        """Safe on any thread, so that no step waits for a grammar to compile."""
         if not 0 < len(request.prompt) <= self.cache.context - request.sampling.max_tokens:
             raise ValueError(f"the request does not fit a context of {self.cache.context} tokens")
         if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocabulary:
             raise ValueError("the prompt holds a token outside the vocabulary")
-        self.jobs[request.id] = job = Job(request, self._decode)
+        if not (grammar := request.sampling.grammar):
+            return Job(request, self._decode)
+        assert self._grammars, "this engine has no tokenizer"
+        return Job(request, self._decode, self._grammars(grammar, len(request.prompt)))
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.id] = job
         self.scheduler.waiting.append(job)
 
     def abort(self, request_id: str) -> None:
@@ -92,9 +103,12 @@ class Engine:
         """The rows that each gave the job a token."""
         job, decoding = tree.job, tree.job.decoding
         try:
-            path = verify(tree, readout)
+            path = [] if job.finish else verify(tree, readout)
         except FloatingPointError as error:
             job.finish, job.error = "error", str(error)
+        except GrammarError as error:
+            job.refuse(error)
+        if job.error:
             return []
         if decoding:
             self._count(job, tree, path)
@@ -115,6 +129,8 @@ class Engine:
         own = job.acceptance
         for name, count in outcome.items():
             setattr(own, name, getattr(own, name) + count)
+        self.drafted_by_source.update(node.source for node in tree.rows[1:])
+        self.accepted_by_position.update(range(len(path) - 1))
         for row in path[1:]:
             source = tree.rows[row].source
             self.accepted_by_source[source] += 1

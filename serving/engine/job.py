@@ -4,13 +4,14 @@ import time
 from collections.abc import Hashable
 
 from datastore.records import Acceptance
+from serving.engine.grammar import Grammar, GrammarError
 from serving.engine.messages import Event, FinishReason, Logprobs, Request, Timing
 from serving.engine.text import Decode, TextStream
 
 
 class Job:
-    def __init__(self, request: Request, decode: Decode) -> None:
-        self.request, self.sampling = request, request.sampling
+    def __init__(self, request: Request, decode: Decode, grammar: Grammar | None = None) -> None:
+        self.request, self.sampling, self.grammar = request, request.sampling, grammar
         self.tokens = list(request.prompt)
         self.prompt_length = len(request.prompt)
         self.finish: FinishReason | None = None
@@ -25,7 +26,7 @@ class Job:
         self.started: float | None = None
         self._first_token: float | None = None
         context = request.prompt[-8:] if request.continues_prompt else []
-        self._text = TextStream(decode, self.sampling.stop, context)
+        self._text = TextStream(decode, self.sampling.stop, context, self.sampling.keep_stop)
         self._logprobs: list[Logprobs] = []
         self._reported, self._next_event = self.prompt_length, 0.0
 
@@ -48,10 +49,16 @@ class Job:
         if logprobs:
             self._logprobs.append(logprobs)
         may_stop = self.generated > self.sampling.min_tokens
-        if token in self.sampling.stop_tokens or self._text.push(token, may_stop):
+        ends = token in self.sampling.stop_tokens
+        if ends and self.sampling.keep_stop:
+            self._text.push(token, may_stop=False)
+        if ends or self._text.push(token, may_stop):
             self.finish = "stop"
         elif self.remaining == 0:
             self.finish = "length"
+
+    def refuse(self, error: GrammarError) -> None:
+        self.finish, self.error = "refused", f"the reply's format cannot be followed: {error}"
 
     def event(self, interval: float) -> Event | None:
         """A stream's first token and its end go at once. The rest wait out the interval, since a
@@ -66,6 +73,7 @@ class Job:
             timing = Timing(
                 self.started - self._arrived,
                 self._first_token - self.started,
-                now - self._first_token,
+                decode := now - self._first_token,
+                decode / (self.generated - 1) if self.generated > 1 else None,
             )
         return Event(self.request.id, tokens, text, chosen, self.finish, timing, self.error)

@@ -21,7 +21,7 @@ class Limits:
 
 
 def limits_for(target: Target, config: EngineConfig) -> Limits:
-    limits = Limits(8192, 16, 192, 48)
+    limits = Limits(max(-(-(config.context or 0) // PAGE) * PAGE, 8192), 16, 192, 48)
     if (device := target.backend.device).type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+from conf.schema import DEFAULT_TENANT
+
+# The last three fail it: by the engine's fault, by its own, and for want of an engine.
+FinishReason = Literal["stop", "length", "abort", "error", "refused", "lost"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Sampling:
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    keep_stop: bool = False  # the text ends with what stopped it
+    grammar: str | None = None  # in llguidance's syntax
     logprobs: int | None = None  # how many alternatives to report beside each token
 
 
@@ -32,10 +37,12 @@ class Request:
     stream: bool = False
     speculate: bool = True
     learn: bool = True
-    tenant: str = "default"
+    tenant: str = DEFAULT_TENANT
+    shared: bool = True  # the drafter that all tenants use may learn from it
     conversation: int = 0
     cache_salt: str = ""
     continues_prompt: bool = False  # the reply's text runs on from the prompt's, spaces and all
+    prediction: tuple[int, ...] = ()  # what the client expects of the reply
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class Timing:
     queued: float
     prefill: float
     decode: float
+    per_token: float | None  # after the first
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,10 @@ class PagePool:
                 self._blank.append(page)
         job.pages, job.prefix, job.computed = [], [], 0
 
+    def forget_prefixes(self) -> None:
+        self._blank += self._idle
+        self._idle, self._page_of, self._key_of = {}, {}, {}
+
     def _evict(self) -> int:
         page = next(iter(self._idle))
         del self._idle[page], self._page_of[self._key_of.pop(page)]

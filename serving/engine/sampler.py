@@ -78,7 +78,10 @@ class HostReadout:
     logits: Scores
 
     def token(self, row: int) -> int:
-        return sample(self.logits[row], self.job.sampling, self.job.tokens, self.job.prompt_length)
+        job, logits = self.job, self.logits[row]
+        if job.grammar:
+            logits = np.where(job.grammar.mask(job.tokens), logits, -np.inf)
+        return sample(logits, job.sampling, job.tokens, job.prompt_length)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
         return logprobs(self.logits[row], token, self.job.sampling.logprobs or 0)

@@ -16,7 +16,7 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.preemptions = 0
-        self.reused_tokens = 0
+        self.admitted_tokens = self.reused_tokens = 0
 
     @property
     def load(self) -> int:
@@ -52,6 +52,7 @@ class Scheduler:
             self._pool.release(job)
             return False
         self.running.append(self.waiting.popleft())
+        self.admitted_tokens += len(job.tokens)
         self.reused_tokens += job.computed
         job.started = job.started or time.monotonic()
         return True

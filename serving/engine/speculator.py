@@ -45,6 +45,8 @@ class Speculator:
         self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
         self.mixer, self.tuner = Mixer(), TUNERS[config.bandit]()
         self.drafting_seconds, self._audition = 0.0, 0
+        # Of the steps that could draft: their time, and the cost model's for decoding them plainly.
+        self.seconds = self.plain_seconds = 0.0
         # How each source does on its own, whether or not its tokens were given rows.
         self.guesses: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
@@ -100,13 +102,16 @@ class Speculator:
                 for source in self.sources if glimpse else self._sources_of(round_.arm):
                     source.observe(tree, readouts[job])
         tokens = [gained[tree.job] for tree in round_.drafting]
-        if round_.teaches_tuner and all(tokens):
-            seconds = (time.perf_counter() - round_.started) / round_.slowness
-            passes = max((seconds - round_.prompt_seconds) / round_.plain_seconds, 1)
-            # A job that did not draft counts for one token, under any arm.
-            self.tuner.observe(
-                round_.arm, round_.load, sum(tokens) + round_.load - len(tokens), passes
-            )
+        if not (tokens and all(tokens)):
+            return
+        seconds = (time.perf_counter() - round_.started) / round_.slowness
+        passes = max((seconds - round_.prompt_seconds) / round_.plain_seconds, 1)
+        # A job that did not draft counts for one token, under any arm.
+        total = sum(tokens) + round_.load - len(tokens)
+        self.seconds += passes * round_.plain_seconds
+        self.plain_seconds += total / round_.load * round_.plain_seconds
+        if round_.teaches_tuner:
+            self.tuner.observe(round_.arm, round_.load, total, passes)
 
     def renew(self, source: str) -> None:
         """A source has been swapped for another version of itself."""

@@ -5,18 +5,31 @@ from collections.abc import Callable, Sequence
 Decode = Callable[[list[int]], str]
 
 
+def settled(text: str, marks: Sequence[str]) -> int:
+    """The length of the text, less any end of it that may yet become one of the marks."""
+    safe = len(text)
+    for mark in marks:
+        for start in range(max(len(text) - len(mark) + 1, 0), safe):
+            if mark.startswith(text[start:]):
+                safe = start
+                break
+    return safe
+
+
 class TextStream:
     """Holds back half a character, and anything that may yet become a stop string."""
 
-    def __init__(self, decode: Decode, stops: Sequence[str], context: Sequence[int]) -> None:
-        self._decode, self._stops = decode, stops
+    def __init__(
+        self, decode: Decode, stops: Sequence[str], context: Sequence[int], keep_stop: bool = False
+    ) -> None:
+        self._decode, self._stops, self._keep_stop = decode, stops, keep_stop
         # A token's text depends on those before it, so the last ones read stay as context.
         self._window = list(context)
         self._known = len(self._window)
         self._unsent = ""
 
     def push(self, token: int, may_stop: bool = True) -> bool:
-        """True if this token completes a stop string, which is then cut off."""
+        """True if this token completes a stop string, where the text then ends."""
         self._window.append(token)
         piece = self._pending()
         if not piece or piece.endswith("\ufffd"):
@@ -27,18 +40,16 @@ class TextStream:
         starts = [self._unsent.find(stop, max(old - len(stop) + 1, 0)) for stop in self._stops]
         if not may_stop or max(starts, default=-1) < 0:
             return False
-        self._unsent = self._unsent[: min(start for start in starts if start >= 0)]
+        start, size = min(
+            (at, len(stop)) for at, stop in zip(starts, self._stops, strict=True) if at >= 0
+        )
+        self._unsent = self._unsent[: start + size * self._keep_stop]
         return True
 
     def take(self, final: bool) -> str:
         if final:
             return self._unsent + self._pending()
-        safe = len(self._unsent)
-        for stop in self._stops:
-            for start in range(max(len(self._unsent) - len(stop) + 1, 0), safe):
-                if stop.startswith(self._unsent[start:]):
-                    safe = start
-                    break
+        safe = settled(self._unsent, self._stops)
         text, self._unsent = self._unsent[:safe], self._unsent[safe:]
         return text
 

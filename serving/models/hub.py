@@ -12,10 +12,16 @@ SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors"]
 
 
-def snapshot(model: str, files: list[str], local_files_only: bool = False) -> Path:
+def snapshot(
+    model: str, files: list[str], revision: str | None = None, local_files_only: bool = False
+) -> Path:
     try:
         found = snapshot_download(
-            model, allow_patterns=files, ignore_patterns="*/*", local_files_only=local_files_only
+            model,
+            revision=revision,
+            allow_patterns=files,
+            ignore_patterns="*/*",
+            local_files_only=local_files_only,
         )
     except Exception as error:  # the hub client raises its transport's errors as well as its own
         reason = str(error).strip().partition("\n")[0]

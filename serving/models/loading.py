@@ -21,20 +21,24 @@ GPT2 = "GPT2LMHeadModel"
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
 
-def open_checkpoint(model: str, *, drafter: bool = False) -> Checkpoint:
+def open_checkpoint(
+    model: str, revision: str | None = None, *, drafter: bool = False
+) -> Checkpoint:
     """Downloads only if the model is not on disk, and the weights only if they are supported."""
     known = (*ARCHITECTURES, GPT2) if drafter else ARCHITECTURES
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if revision:
+            raise UserError(f"revision is for a model on the hub, and {model} is a folder")
         return _inspect(folder.resolve(), known)
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise UserError(f"model {model!r} is not a folder")
     with contextlib.suppress(UserError):  # another program may have cached only part of it
-        folder = snapshot(model, SMALL_FILES + WEIGHT_FILES, local_files_only=True)
+        folder = snapshot(model, SMALL_FILES + WEIGHT_FILES, revision, local_files_only=True)
         if (folder / "tokenizer_config.json").exists():
             return _inspect(folder, known)
-    _read_spec(snapshot(model, SMALL_FILES), known)
-    return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES), known)
+    _read_spec(snapshot(model, SMALL_FILES, revision), known)
+    return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES, revision), known)
 
 
 def _read_spec(folder: Path, known: tuple[str, ...]) -> ModelSpec:

@@ -28,10 +28,18 @@ class Speller:
 
 
 class Lexicon:
-    def __init__(self, tokenizer: str, size: int) -> None:
+    def __init__(self, tokenizer: str, size: int, *, literal: bool = False) -> None:
+        """With `literal`, a special token's name is ordinary text."""
         self._tokenizer = Tokenizer.from_str(tokenizer)
+        self._tokenizer.encode_special_tokens = literal
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special = {token for token, about in added.items() if about.special and token < size}
         self.spellings = list(map(Speller(self._tokenizer), range(size)))
-        self.ids = {text: token for token, text in enumerate(self.spellings) if text}
+        self.ids = {
+            text: token
+            for token, text in enumerate(self.spellings)
+            if text and not (literal and token in self.special)
+        }
 
     def spell(self, tokens: tuple[int, ...]) -> bytes:
         return b"".join(self.spellings[token] for token in tokens)

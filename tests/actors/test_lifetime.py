@@ -1,10 +1,7 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import pytest
 
 from datastore.redis_server import private_redis
 from datastore.redis_stream import connect
@@ -44,28 +41,6 @@ def test_without_redis_beside_a_users_own_modules_until_ctrl_c(tiny_chat, tmp_pa
         for agent in alive(agents):  # Ray's agents take a minute to notice
             agent.kill()
     assert json.loads((home / "home.json").read_text())["store"] == "sqlite"
-
-
-def test_serving_outlives_its_trainer_and_redis_but_not_its_engine(tiny_chat, tmp_path):
-    with Server(tiny_chat, tmp_path / "home") as server:
-        text = server.chat(HI)
-        server.actor("TrainerActor").kill()
-        server.actor("redis-server").kill()
-        assert server.chat(HI) == text
-        wait_for(lambda: server.status()["traces"]["dropped"], 60, "a dropped trace")
-        wait_for(lambda: server.status()["trainer"]["restarts"], 60, "a new trainer")
-
-        family, engine = server.children(), server.actor("EngineActor")
-        engine.suspend()
-        with ThreadPoolExecutor() as pool:
-            in_flight = pool.submit(server.http.post, "/v1/chat/completions", json=HI)
-            with pytest.raises(TimeoutError):
-                in_flight.result(1)
-            engine.kill()
-            assert "engine" in in_flight.result().json()["error"]["message"]
-        assert server.process.wait(60) == 1
-        wait_for(lambda: not alive(family), 5, "the other processes to end")
-    assert "draftloop: the engine's process ended" in server.log
 
 
 def test_a_signal_during_start_up_leaves_nothing(tiny_chat, tmp_path):

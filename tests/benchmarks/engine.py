@@ -92,7 +92,11 @@ def measure(bench, clients, context, rows, steps):
     bench.use(chain)
     vocabulary = range(engine.target.spec.vocabulary)
     for _ in range(clients):
-        engine.add(ask(chance.choices(vocabulary, k=context), engine.cache.context - context))
+        engine.add(
+            engine.prepare(
+                ask(chance.choices(vocabulary, k=context), engine.cache.context - context)
+            )
+        )
     start = time.perf_counter()
     while not all(job.generated for job in engine.jobs.values()):
         engine.step()

@@ -26,7 +26,7 @@ def duel(engines, queues, clients, decoding_only=False):
         i = min(unfinished, key=lambda i: engines[i].counts["generated_tokens"] - before[i])
         start = time.perf_counter()
         while queues[i] and len(engines[i].jobs) < clients:
-            engines[i].add(queues[i].pop())
+            engines[i].add(engines[i].prepare(queues[i].pop()))
         counted = not decoding_only or all(job.decoding for job in engines[i].jobs.values())
         engines[i].step()
         seconds[i] += (time.perf_counter() - start) * counted

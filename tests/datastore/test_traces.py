@@ -10,7 +10,8 @@ from conf.schema import StoreConfig
 from datastore.features import FeatureStore
 from datastore.records import Acceptance, Trace, decode
 from datastore.redis_server import private_redis
-from datastore.traces import StoreAddress, TraceStore, TraceWriter
+from datastore.traces import StoreAddress, TraceStore
+from datastore.writer import TraceWriter
 
 FEATURES = torch.ones(10, 100, dtype=torch.bfloat16)
 

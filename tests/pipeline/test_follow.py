@@ -58,6 +58,6 @@ def test_a_followed_log_teaches_a_small_model_on_two_workers_through_a_kill(parr
             assert "draftloop:traffic_drift{" in server.http.get("/metrics").text
             if not status["trainer"]["restarts"]:
                 server.actor("TrainerActor").kill()
-            body = lessons[0].body | {"max_tokens": 24, "learn": False}
+            body = lessons[0].body | {"max_tokens": 24}
             assert server.chat(body) == server.chat(body, speculation=False)
-        assert status["trainer"]["restarts"] == 1 and status["speculation"]["by_source"]["model"]
+        assert status["trainer"]["restarts"] == 1 and server.status()["drafter"]["asked"]

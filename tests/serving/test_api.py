@@ -103,7 +103,7 @@ def test_a_seed_fixes_the_text_among_other_traffic(server):
         ({"stop": ""}, "stop"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"min_tokens": 21}, "min_tokens"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, None),
     ],

@@ -232,7 +232,9 @@ class WholeEngine(Case):
         bench = self.bench(head_depth=2, max_rows=2)
         bench.swap(drafter_of(self.tiny, random_head(self.tiny)))
         options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logit_bias": {4: 99.0}}
-        bench.engine.add(replace(ask([4, 4, 4], 40, logprobs=1, **options), learn=True))
+        bench.engine.add(
+            bench.engine.prepare(replace(ask([4, 4, 4], 40, logprobs=1, **options), learn=True))
+        )
         for _ in range(3):
             bench.engine.step()
         return bench.engine

@@ -40,7 +40,9 @@ def test_history_is_bounded_and_keeps_the_newest():
     for i in range(100):
         history.add([i], [i] * 19)
         assert sum(len(index.text) for index in history.indexes) <= 200
-    assert history.replies()[-5:] == [([i], [i] * 19) for i in range(95, 100)]
+    assert [reply[:2] for reply in history.replies()[-5:]] == [
+        ([i], [i] * 19) for i in range(95, 100)
+    ]
 
 
 def test_past_replies_are_drafted_only_with_consent_and_for_their_tenant(tiny):

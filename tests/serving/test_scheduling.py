@@ -10,9 +10,9 @@ def test_a_long_prompt_goes_in_chunks_and_stalls_no_reply(tiny):
     bench = Bench(tiny, prefill_chunk=10, max_batch_tokens=100)
     bench.use()
     engine, under_way, long = bench.engine, ask([1, 2], 50), ask([3, 4] * 100, 1)
-    engine.add(under_way)
+    engine.add(engine.prepare(under_way))
     engine.step()
-    engine.add(long)
+    engine.add(engine.prepare(long))
     steps = []
     while long.id in engine.jobs:
         steps.append([event.id for event in engine.step()])

@@ -98,22 +98,26 @@ def test_doubtful_rows_are_not_bought_while_prompts_wait(tiny, queued, drafts):
     engine, first = bench.engine, ask([1, 2, 3], 30)
     bench.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # chances of about a half
     engine.speculator.costs = CostModel([1, 8, 48], [1, 1, 6])
-    engine.add(first)
+    engine.add(engine.prepare(first))
     engine.step()
     for _ in range(queued):
-        engine.add(ask([5] * 50))
+        engine.add(engine.prepare(ask([5] * 50)))
     engine.step()
     assert bool(engine.counts["drafted"]) == drafts
 
 
-def test_a_failed_step_fails_its_requests_and_not_the_next(tiny):
-    bench = Bench(tiny)
-    bench.use(Oracle({}, 3))  # raises KeyError
-    emitted = queue.SimpleQueue()
-    runner = Runner(bench.engine, emitted.put)
-    runner.between_steps(lambda: bench.engine.add(ask([1, 2], stream=False)))
-    assert [event.finish for event in emitted.get(timeout=20)] == ["error"]
-    bench.use()
-    runner.between_steps(lambda: bench.engine.add(ask([1, 2], stream=False)))
-    assert [event.finish for event in emitted.get(timeout=20)] == ["length"]
-    assert bench.engine.cache.pool.available == bench.engine.cache.pool.size
+def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny):
+    bench, emitted = Bench(tiny), queue.SimpleQueue()
+    engine, runner = bench.engine, Runner(bench.engine, lambda events: [*map(emitted.put, events)])
+
+    def finish(*sources):
+        bench.use(*sources)
+        runner.between_steps(lambda: engine.add(engine.prepare(ask([1, 2], stream=False))))
+        return emitted.get(timeout=20).finish
+
+    assert [finish(Oracle({}, 3)), finish()] == ["error", "length"]  # the oracle raises KeyError
+    assert engine.cache.pool.available == engine.cache.pool.size
+    engine.target.forward = None
+    assert [finish() for _ in range(3)] == ["error"] * 3
+    runner.thread.join(5)
+    assert not runner.thread.is_alive()

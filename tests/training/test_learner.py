@@ -83,8 +83,12 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
     batches, crew = [replay.batch(64) for _ in range(8)], crew_for(course, replay)
     for batch in batches[:4]:
         crew.step([batch])
-    (checkpoints := Checkpoints(tmp_path / "file", course.config)).save(crew.state, 4, champion=3)
-    (resumed := Crew(course)).begin(*checkpoints.load(3))
+    (checkpoints := Checkpoints(tmp_path / "file", course.config)).save(
+        crew.state, 4, champion=3, tenants="ab"
+    )
+    state, steps, tenants = checkpoints.load(3)
+    (resumed := Crew(course)).begin(state, steps)
+    assert tenants == ["a", "b"]
     assert [resumed.step([b]) for b in batches[4:]] == [crew.step([b]) for b in batches[4:]]
     torch.testing.assert_close(
         resumed.distiller.average(), crew.distiller.average(), atol=0, rtol=0

@@ -40,9 +40,9 @@ class Loop:
     def live(self):
         return self.bench.parts.status()["drafter"]
 
-    def promote(self, weights, beaten=None):
-        step = len(self.registry.versions())
-        return self.champion.promote(weights, beaten or self.champion.reign, self.run, step, {})
+    def promote(self, weights, beaten=None, tenants=("default",)):
+        step, beaten = len(self.registry.versions()), beaten or self.champion.reign
+        return self.champion.promote(weights, beaten, self.run, step, {}, tenants)
 
     def force(self, drafter, alias="champion"):
         """Past the gate, as someone might in MLflow."""

@@ -1,0 +1,28 @@
+"""Deletes what has been trained on some tenants' traces. No trainer may be running."""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from datastore.registry import REJECTED, Registry
+
+STATE_FOLDER = "trainer"
+
+
+def retire(tenants: Collection[str], uri: str | None, home: Path, target: str) -> None:
+    """For every kind of drafter that the target has had. The next trainer starts from the newest
+    version that is left, and earns its steps again from the traces that are."""
+    if (home / STATE_FOLDER).exists():
+        shutil.rmtree(home / STATE_FOLDER)
+    family = Registry(uri, home, target).family()
+    for registry in family:
+        versions = registry.versions()
+        doomed = [version for version in versions if not version.tenants.isdisjoint(tenants)]
+        left = [v.number for v in versions if v not in doomed and REJECTED not in v.tags]
+        for version in doomed:
+            registry.reject(version.number, "a tenant was erased", max(left, default=None))
+            registry.delete(version)
+    # A trainer that was killed may have left weights that no version names.
+    named = {(v.run_id, v.tags.get("artifact")) for each in family for v in each.versions()}
+    for registry in family:
+        registry.delete_weights_except(named)
