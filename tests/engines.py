@@ -1,6 +1,7 @@
 """Engines in this process, and scripted drafters for them."""
 
 import itertools
+import string
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,13 +9,17 @@ import torch
 from conf.schema import DraftConfig, EngineConfig
 from serving.drafters.source import Opinion, Source
 from serving.engine.build import assemble
+from serving.engine.grammar import Grammars
 from serving.engine.messages import Request, Sampling
 from serving.models.drafter import Blueprint, Drafter
 from serving.models.head import head_shapes
 from serving.models.target import Target
 from serving.ops.select import select_backend, usable_cores
+from tests.models import tokenizer_of
 
 IDS = map(str, itertools.count())
+# For a tiny model: an end token, and then one for each character.
+GRAMMARS = Grammars(tokenizer_of(["</s>", *string.printable]), 101, [0])
 
 
 def spell(tokens):

@@ -1,6 +1,9 @@
 """One suite for both stores."""
 
+import os
 import threading
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from datastore.records import Acceptance, Trace, decode
 from datastore.redis_server import private_redis
 from datastore.traces import StoreAddress, TraceStore
 from datastore.writer import TraceWriter
+from tests.servers import wait_for
 
 FEATURES = torch.ones(10, 100, dtype=torch.bfloat16)
 
@@ -32,7 +36,7 @@ def open_store(request, tmp_path):
                 servers.pop().__exit__(None, None, None)
             servers.append(private_redis(tmp_path / "re dis"))
             url = servers[0].__enter__()
-        return TraceStore(StoreAddress(tmp_path, url, fingerprint, StoreConfig(**limits)))
+        return TraceStore(StoreAddress(tmp_path, url, fingerprint, StoreConfig(**limits), True))
 
     yield open_
     for server in servers:
@@ -97,7 +101,7 @@ def test_damaged_features_are_missing_features(tmp_path):
 def test_the_writer_drops_and_counts_when_the_store_hangs_or_fails(tmp_path):
     store = TraceStore(StoreAddress(tmp_path, None, "model", StoreConfig()))
     release, add = threading.Event(), store.add
-    store.add = lambda *item: release.wait() and add(*item)
+    store.add, store.expire = lambda *item: release.wait() and add(*item), int
     writer = TraceWriter(store, max_bytes=3 * FEATURES.nbytes)
     for number in range(10):
         writer.offer(trace(number), Acceptance(), FEATURES)
@@ -108,3 +112,36 @@ def test_the_writer_drops_and_counts_when_the_store_hangs_or_fails(tmp_path):
     writer.offer(trace(11), Acceptance(), FEATURES)
     assert writer.flush(10)
     assert (writer.dropped, writer.error) == (8, "ZeroDivisionError: division by zero")
+
+
+def on_disk(folder):
+    return b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
+
+
+def test_old_traces_expire_from_the_stream_and_from_the_disk(open_store, tmp_path):
+    store, now = open_store(days=1), time.time()
+    for number, days in ((7771, 3), (7772, 1.1), (7773, 0.9)):
+        store.add(
+            replace(trace(number), finished=(then := now - days * 86400)), Acceptance(), FEATURES
+        )
+        os.utime(tmp_path / "features" / f"t{number}.v1.safetensors", (then, then))
+    assert b"7772,7772" in on_disk(tmp_path)
+    TraceWriter(store)
+    wait_for(lambda: b"7772,7772" not in on_disk(tmp_path), 10, "the expiry")
+    ((_, payload),) = store.traces.read(None, 9)
+    assert store.traces.size() == (1, len(payload)) and store.stats.size()[0] == 1
+    assert [store.features.has(f"t{n}") for n in (7771, 7772, 7773)] == [False, False, True]
+
+
+def test_erasing_takes_one_tenants_traces_and_keeps_cursors_valid(open_store, tmp_path):
+    store = open_store()
+    for number in range(7770, 7776):
+        store.add(replace(trace(number), tenant=["a", "ab"][number % 2]), Acceptance(), FEATURES)
+    store.features.put("orphan", FEATURES)
+    cursor = store.read(None)[2][0]
+    store.erase(["a"])
+    assert [t.conversation for _, t in store.read(cursor)] == [7773, 7775]
+    assert store.traces.size() == (3, sum(len(p) for _, p in store.traces.read(None, 9)))
+    assert len(list((tmp_path / "features").iterdir())) == 3
+    held = on_disk(tmp_path)
+    assert b"7771,7771" in held and b"7772,7772" not in held and b'"tenant":"a"' not in held

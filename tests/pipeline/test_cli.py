@@ -57,6 +57,8 @@ def assert_refused(result, message):
         (["serve", "method=osd"], "draft.model=NAME is needed"),
         (["serve", "draft.model=x"], "add method=osd or method=omnidraft"),
         (["learn", "follow=true", "limit=3"], "takes no limit"),
+        (["serve", "--host", "0.0.0.0", "--port", "0"], "or else api.open=true"),
+        (["serve", "api.keys_file=keys.yaml"], "cannot read"),
         (["learn"], "traffic=FILE is needed"),
         (["bench", "eval=nowhere.jsonl"], "nowhere.jsonl is not a file"),
         (["demo", "out=no/such/folder.json"], "not a folder that can be written"),

@@ -1,12 +1,18 @@
 """The HTTP API of a real server, through the official client where it can say the request."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import torch
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -68,8 +74,22 @@ def test_every_form_of_prompt(server):
         )
         assert [choice.text for choice in reply.choices] == [" 5,"] * choices
         assert reply.choices[0].logprobs.tokens == [" ", "5", ","]
+    echoed = server.client.completions.create(
+        **COUNT | {"prompt": [ids, ids]}, max_tokens=3, echo=True
+    )
+    assert [choice.text for choice in echoed.choices] == ["1, 2, 3, 4, 5,"] * 2
+    begun = [*HELLO, {"role": "assistant", "content": "They are the Rhine, the"}]
+    options = {"messages": begun, "continue_final_message": True}
+    tokens = server.http.post("/tokenize", json=options).json()["tokens"]
+    rest = server.client.completions.create(**COUNT | {"prompt": tokens}, max_tokens=4)
+    assert server.chat(options, max_tokens=4) == rest.choices[0].text != ""
     parts = [{"role": "user", "content": [{"type": "text", "text": HELLO[0]["content"]}]}]
     assert server.chat(CHAT, messages=parts) == server.chat(CHAT)
+    systems = [
+        {"role": "system", "content": each} for each in ("Hi", [{"type": "text", "text": "Hi"}])
+    ]
+    counts = (server.http.post("/tokenize", json={"messages": [each]}).json() for each in systems)
+    assert next(counts) == next(counts)
 
 
 def test_a_seed_fixes_the_text_among_other_traffic(server):
@@ -104,6 +124,7 @@ def test_a_seed_fixes_the_text_among_other_traffic(server):
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"min_tokens": 21}, "min_tokens"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"store": True}, "store"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, None),
     ],
@@ -169,4 +190,66 @@ def test_metrics_and_status_count_what_happened(server):
     accepted = gained["vllm:spec_decode_num_accepted_tokens_total"]
     assert 0 < accepted <= gained["vllm:spec_decode_num_draft_tokens_total"]
     wait_for(lambda: server.status()["traces"]["stored"] == stored + 1, 10, "the trace")
+    assert gained["vllm:request_time_per_output_token_seconds_count"] == 2
     assert (server.status()["drafter"]["version"], server.status()["trainer"]["steps"]) == (None, 0)
+
+
+def test_the_dashboard_and_the_alerts_name_metrics_that_exist(server):
+    wait_for(lambda: server.status()["trainer"]["state"] == "off", 60, "the trainer")
+    server.client.completions.create(**COUNT, extra_body={"guided_choice": [" five, and then six"]})
+    served = set(re.findall(r"^[\w:]+", server.http.get("/metrics").text, re.MULTILINE))
+    for name in ("dashboard.json", "alerts.yml"):
+        text = (Path(__file__).parents[2] / "deploy" / name).read_text()
+        assert set() < set(re.findall(r"(?:vllm|draftloop):\w+", text)) <= served
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "fields"),
+    [
+        ("chat/completions", CHAT, chat_create_params),
+        ("completions", COUNT, completion_create_params),
+    ],
+)
+def test_no_field_of_the_official_client_is_passed_over(server, route, body, fields):
+    for field in fields.CompletionCreateParamsBase.__annotations__:
+        reply = server.http.post(f"/v1/{route}", json=body | {field: [[{}]]})
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Paris", "Rome"]
+    is_capital: bool
+
+
+class Trip(pydantic.BaseModel):
+    destination: City
+    nights: int | None = pydantic.Field(ge=1, le=9)
+
+
+def test_the_client_parses_and_streams_a_structured_reply(server):
+    request = CHAT | {"max_tokens": 60, "response_format": Trip}
+    whole = server.client.chat.completions.parse(**request).choices[0].message
+    with server.client.chat.completions.stream(
+        **request, extra_body={"speculation": False}
+    ) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == whole.parsed
+    assert isinstance(whole.parsed, Trip)
+
+
+def test_the_client_calls_a_tool_and_sends_back_its_result(server):
+    request = CHAT | {"max_tokens": 60, "tools": [openai.pydantic_function_tool(City)]}
+    forced = {"tool_choice": "required", "parallel_tool_calls": False}
+    whole = server.client.chat.completions.parse(**request, **forced).choices[0]
+    with server.client.chat.completions.stream(**request, **forced) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    (call,), (same,) = whole.message.tool_calls, streamed.message.tool_calls
+    assert whole.finish_reason == streamed.finish_reason == "tool_calls"
+    assert isinstance(call.function.parsed_arguments, City) and call.function == same.function
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
+    for message in (whole.message, streamed.message):
+        again = request | {"messages": [*HELLO, message, result], "max_tokens": 3}
+        assert (
+            server.client.chat.completions.create(**again, tool_choice="none")
+            .choices[0]
+            .message.content
+        )

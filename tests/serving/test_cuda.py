@@ -39,7 +39,7 @@ from serving.models.target import Target  # noqa: E402
 from serving.ops.base import AttentionLayer, Norm, Segment  # noqa: E402
 from serving.ops.quantise import round_trip  # noqa: E402
 from serving.ops.reference import TorchBackend  # noqa: E402
-from tests.engines import Bench, Oracle, ask, drafter_of, random_head, spell  # noqa: E402
+from tests.engines import GRAMMARS, Bench, Oracle, ask, drafter_of, random_head, spell  # noqa: E402
 from tests.models import save_tiny  # noqa: E402
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -180,7 +180,7 @@ class WholeEngine(Case):
         with contextlib.nullcontext() if GPU else flat:  # measuring the interpreter takes minutes
             draft = DraftConfig(tune=False, **{"max_rows": 5} | draft)
             target = Target(self.tiny, backend or self.backend)
-            return Bench(self.tiny, draft=draft, on=target, cache_tokens=256)
+            return Bench(self.tiny, draft=draft, on=target, cache_tokens=256, grammars=GRAMMARS)
 
     def test_logits_are_near_the_references(self):
         def logits(backend):
@@ -198,6 +198,14 @@ class WholeEngine(Case):
         replies, counts = bench.counted(*requests)
         self.assertEqual(replies, plain)
         self.assertGreaterEqual(counts["accepted"], 4)
+
+    def test_each_row_is_masked_for_its_own_branch(self):
+        bench = self.bench()
+        request = ask([5, 17], 9, grammar='start: /[0-9]/ "ab" /[x-z]/', stop_tokens=frozenset([0]))
+        (reply,), counts = bench.counted(request)
+        self.assertEqual(reply, bench.plain(request))
+        self.assertEqual((reply.tokens[1:3], reply.tokens[4:]), ([11, 12], [0]))
+        self.assertGreaterEqual(counts["accepted"], 2)
 
     def test_the_head_drafts_what_it_would_on_a_cpu(self):
         """The device must find by itself how much of each draft the host is going to accept."""

@@ -162,3 +162,26 @@ def test_a_bad_drafter_is_refused_whole(tiny):
             bench.swap(drafter, 8)
     assert bench.parts.learned.version == 7
     assert head_opinions(bench, ask(PROMPT)) == before
+
+
+def test_no_reply_outlives_the_retention_time_and_recent_ones_stay():
+    history = History(10**6, lifetime=100)
+    for now in range(1, 500, 7):
+        history.add([1], [now], now)
+        history.expire(now - 100)
+        held = [when for *_, when in history.replies()]
+        assert now - 100 <= min(held) <= max(now - 45, 1)
+    history.expire(999)
+    assert history.replies() == []
+
+
+def test_an_erased_tenant_leaves_no_state_and_its_open_requests_add_none(tiny):
+    bench, erased = Bench(tiny), []
+    bench.run(*(ask(PROMPT, 20, learn=True, tenant=name) for name in ("gone", "kept")))
+    open_ = ask(PROMPT, 20, learn=True, tenant="gone")
+    bench.run(open_, between_steps=lambda: erased or erased.append(bench.parts.erase("gone")))
+    state = bench.parts.state()
+    assert ([*state["history"]], [*state["table"]], len(bench.traces)) == (["kept"], ["kept"], 2)
+    reused = bench.engine.scheduler.reused_tokens
+    bench.run(open_)
+    assert bench.engine.scheduler.reused_tokens == reused

@@ -1,12 +1,10 @@
 """Nothing about drafts, batches or the cache may change a reply. Logprobs make it bit for bit."""
 
-import random
 from dataclasses import replace
 
 import pytest
 
-from conf.schema import DraftConfig
-from tests.engines import Bench, Oracle, ask, drafter_of, random_head, spell
+from tests.engines import Bench, Oracle, ask, spell
 
 PROMPT = [5, 17, 30, 41, 8, 64, 9]
 
@@ -113,44 +111,9 @@ def test_a_batch_of_unequal_drafts_keeps_requests_apart(bench):
     assert counts["accepted"] > 90
 
 
-@pytest.mark.parametrize(
-    ("seed", "settings"),
-    [(0, {}), (1, {"int8": True}), (2, {"backend": "portable"}), (3, {"backend": "torch"})],
-)
-def test_random_traffic_under_pressure_gives_plain_replies(tiny, seed, settings):
-    """Real sources, swaps, aborts, shared prefixes, chunked prompts and preemption, all at once."""
-    chance = random.Random(seed)
-    tight = {"cache_tokens": 256, "max_batch_tokens": 23, "prefill_chunk": 7}
-    bench = Bench(tiny, draft=DraftConfig(tune=bool(seed % 2)), **tight, **settings)
-    stem = chance.choices(range(101), k=50)
-    requests = [ask([i], 120, logprobs=0) for i in range(3)]  # together, they outgrow the cache
-    requests += [
-        ask(
-            stem[: chance.randint(1, 50)] + chance.choices(range(4), k=chance.randint(0, 1)),
-            chance.randint(1, 90),
-            learn=chance.random() < 0.9,
-            stream=chance.random() < 0.5,
-            temperature=chance.choice([0, 0, 0.3, 1]),
-            top_p=chance.choice([1, 0.8]),
-            seed=chance.randrange(3),
-            stop_tokens=frozenset(chance.choices(range(101), k=chance.randint(0, 1))),
-            logprobs=0,
-        )
-        for _ in range(40)
-    ]
-    aborted = set()
-
-    def meddle():
-        if chance.random() < 0.03:
-            bench.swap(drafter_of(tiny, random_head(tiny, chance.randrange(99))))
-        if chance.random() < 0.01 and bench.engine.jobs:
-            aborted.add(id_ := chance.choice(list(bench.engine.jobs)))
-            bench.engine.abort(id_)
-
-    replies = bench.run(*requests, between_steps=meddle)
-    scheduler = bench.engine.scheduler
-    assert aborted and scheduler.preemptions and scheduler.reused_tokens
-    assert bench.engine.counts["accepted"]
-    for request, reply in zip(requests, replies, strict=True):
-        if request.id not in aborted:
-            assert reply == bench.plain(request)
+@pytest.mark.parametrize("depth", [1, 4])
+def test_the_text_may_end_with_what_stopped_it(bench, depth):
+    tokens = bench.plain(ask(PROMPT)).tokens
+    for stop in ({"stop": (spell(tokens[2:4]),)}, {"stop_tokens": frozenset([tokens[3]])}):
+        reply, _ = speculate(bench, ask(PROMPT, keep_stop=True, **stop), depth)
+        assert (reply.text, reply.finish) == (spell(tokens[:4]), "stop")

@@ -209,7 +209,7 @@ def test_erasing_a_tenant_leaves_nothing_of_it_and_all_of_the_others(server, lea
     )
     weights = [file for file in server.home.rglob("*.safetensors") if "features" not in file.parts]
     assert (registry.versions(), weights, server.status()["drafter"]["version"]) == ([], [], None)
-    assert server.status()["traces"]["stored"] == len(os.listdir(server.home / "features")) == 14
+    assert server.status()["traces"]["stored"] == len([*server.home.glob("features/*")]) == 14
     assert not any(server.status()["parts"].values()) and post(server, HI, "sales").is_success
 
 

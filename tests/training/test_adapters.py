@@ -88,3 +88,27 @@ def test_an_exported_adapter_is_a_plain_head_that_drafts_the_same(mixed, tmp_pat
     )
     assert adapter and len(plain["midlayer.mlp.up_proj.weight"]) == 26 + 64
     torch.testing.assert_close(routed, alone, atol=1e-3, rtol=1e-3)
+
+
+def test_a_private_tenant_trains_its_own_adapter_and_nothing_else(tiny):
+    bench, course = Bench(tiny), head_course(tiny, adapters=2, route="tenant", vocabulary=30)
+    bench.run(*prompts(0, 20, 0, learn=True))
+    shared_only = replay_of(bench, 0)[0]
+    bench.run(*(replace(r, shared=False) for r in prompts(2, 20, 0, learn=True, tenant="own")))
+    replay = replay_of(bench, 0)[0]
+    assert torch.equal(replay.vocabulary(30), shared_only.vocabulary(30))
+    assert all(example.trace.shared for example in replay.sample(999))
+    trained, fixed = course.begin(None, replay)
+    fixed, weights = (
+        course.revise(fixed, replay),
+        {k: t.requires_grad_() for k, t in trained.items()},
+    )
+    private = [e for e in course.batch(fixed, replay, 400) if not e.trace.shared]
+    course.loss(weights, fixed, private).backward()
+    assert [name for name, t in weights.items() if t.grad.any()] == ["adapters.down_proj.weight"]
+    touched = weights["adapters.down_proj.weight"].grad.view(64, 2, -1).any(2).any(0).tolist()
+    assert touched == [Router(fixed).adapter("own", [1]) == slot for slot in (1, 2)]
+
+    bench.run(*prompts(0, 30, 0, learn=True, tenant="new"))
+    later = Router(course.revise(fixed, replay_of(bench, 0)[0]))
+    assert not later.adapter("new", [1]), "it was given an adapter that another tenant had trained"

@@ -16,6 +16,7 @@ from serving.models.drafter import Drafter
 from tests.engines import Bench, drafter_of, random_head
 from tests.training.lessons import head_course, traffic
 from training.champion import Champion
+from training.erasure import retire
 from training.steward import Steward
 
 
@@ -149,3 +150,21 @@ def test_exports_follow_the_champion_and_only_our_own_are_pruned(trained, loop, 
     publisher._publish(out, 4)
     assert sorted(path.name for path in out.iterdir()) == ["latest", "v2", "v4", "v7"]
     assert (out / "latest" / "model.safetensors").resolve().parent == out / "v4"
+
+
+def test_erasure_retires_a_tenants_versions_their_descendants_and_stray_weights(
+    tiny, trained, loop, tmp_path
+):
+    home = tmp_path / "home"
+    for tenants in (["a"], ["b"]):
+        loop.promote(trained[3], tenants=tenants)
+    assert loop.registry.version(3).tenants == {"default", "a", "b"}
+    small = Registry(None, home, f"{tiny.fingerprint}-small")
+    for step, tenants in enumerate(["b", "a,b", "b"]):
+        small.register(loop.run, 10 + step, b"weights", {"tenants": tenants})
+    small._client.delete_model_version(small.name, "3")  # as though a kill had come before it
+    retire(["a"], None, home, tiny.fingerprint)
+    assert [[v.number for v in each.versions()] for each in (loop.registry, small)] == [[1], [1]]
+    assert len(list(home.rglob("*.safetensors"))) == 2
+    loop.start()
+    assert loop.served[-1] == 1
