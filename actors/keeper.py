@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import select
 import socket
 import time
 from collections.abc import AsyncGenerator
@@ -68,6 +69,9 @@ class Keeper:
     async def listen(self) -> None:
         """Serves until the engine's process has ended."""
         connection, _ = self._listener.accept()
+        while select.select([self._listener], [], [], 0)[0]:  # that was a failed start's
+            connection.close()
+            connection, _ = self._listener.accept()
         self._down, self._heard = None, time.monotonic()
         self._settled.set()
         watch = asyncio.create_task(self._watch())

@@ -35,7 +35,7 @@ command -v cc >/dev/null || system_install build-essential gcc gcc ||
 "$python" -c 'import ensurepip' 2>/dev/null || system_install python3-venv python3-pip python-pip
 
 "$python" -m venv .venv
-pip=(.venv/bin/python -m pip install --quiet)
+pip=(.venv/bin/python -m pip install --quiet --no-compile)
 if ! command -v nvidia-smi >/dev/null || ! nvidia-smi -L >/dev/null 2>&1; then
     echo "Installing torch for the CPU (PyPI's default build brings gigabytes of CUDA)"
     # First from wheels that pip has been pointed to on disk, as on a machine without internet.
@@ -45,5 +45,7 @@ if ! command -v nvidia-smi >/dev/null || ! nvidia-smi -L >/dev/null 2>&1; then
 fi
 echo "Installing draftloop and building its kernels"
 "${pip[@]}" --editable '.[dev]'
+# pip would do this on one core. A few of the libraries' files are not meant to compile.
+.venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
 
 [ $# = 1 ] || exec .venv/bin/draftloop demo

@@ -6,6 +6,8 @@ import torch
 from serving.models.loading import open_checkpoint
 from tests.models import SMALL, save_tiny
 
+LONGEST = ["test_loop", "test_faults", "test_follow", "test_tenants", "test_lifetime"]
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     # Each takes its own cores: kernels that spin would waste the others' time.
@@ -15,8 +17,9 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file first, so that both workers end together."""
-    items.sort(key=lambda item: item.path.name != "test_loop.py")
+    """The longest files first, so that both workers end together."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+    items.sort(key=lambda item: item.path.stem != LONGEST[0])
 
 
 @pytest.fixture(scope="session")

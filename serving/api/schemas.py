@@ -230,7 +230,7 @@ class TokenizeChat(Conversation):
 
 class Detokenize(Body):
     model: str | None = None
-    tokens: Many[TokenId]
+    tokens: Many[TokenId] = Field(max_length=1 << 20)
 
 
 B = TypeVar("B", bound=Body)

@@ -36,6 +36,12 @@ def test_an_installed_copy_serves_from_another_folder(tmp_path, tiny_chat, route
     subprocess.run([*install, package], check=True)
     shutil.rmtree(source)
 
+    assert (site / "serving/api/page/status.js").exists() and (
+        site / "conf/method/osd.yaml"
+    ).exists()
+    assert (site / "serving/ops/_kernels.abi3.so").exists()
+    if route == "git":  # the same files as the wheel's
+        return
     with Server(tiny_chat, tmp_path / "home", command=env / "bin/draftloop") as server:
         assert server.chat({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4})
         loaded = [area.path for area in server.actor("EngineActor").memory_maps()]

@@ -6,7 +6,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from conf.errors import UserError
 from datastore.registry import Registry
+from pipeline import cli
 from pipeline.workload import demo_workload
 from tests.models import SMALL
 from tests.servers import (
@@ -21,7 +23,7 @@ from tests.servers import (
 )
 
 
-def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
+def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol, capsys, monkeypatch):
     lessons, exam = ([r.body | {"max_tokens": 32} for r in part] for part in demo_workload(40, 3))
     exam = [body | {"learn": False} for body in exam]
     exam += [body | {"temperature": 0.8, "seed": 7} for body in exam]
@@ -85,17 +87,22 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol):
         assert server.status()["speculation"]["by_source"].keys() >= {"history", "head"}
 
         def drafters(*arguments, serves):
-            result = draftloop("drafters", *arguments, f"home={home}", cwd=tmp_path)
+            """In this process, to spare each call its imports."""
+            try:
+                said = cli._run("drafters", [*arguments, f"home={home}"]) or capsys.readouterr().out
+            except UserError as error:
+                said = str(error)
             wait_for(lambda: server.status()["drafter"]["version"] == serves, 30, arguments)
             assert server.chat(exam[3]) == plain[3]
-            return result.stdout + result.stderr
+            return said
 
+        monkeypatch.chdir(tmp_path)
         newest = champion.number
         drafters("rollback", serves=newest - 1 or None)
         drafters("pin", f"version={newest}", serves=newest)
         assert "is pinned" in drafters("rollback", serves=newest)
         assert "there is no version 99" in drafters("pin", "version=99", serves=newest)
-        assert "pinned, rolled back by hand" in drafters("list", serves=newest)
+        assert "pinned, rolled back by hand" in draftloop("drafters", "list", f"home={home}").stdout
         drafters("export", "out=my head", serves=newest)
         assert (tmp_path / "my head" / "model.safetensors").exists()
         assert "not an empty folder" in drafters("export", "out=my head", serves=newest)
