@@ -2,11 +2,9 @@
 
 import copy
 import os
-import shutil
-import tempfile
 import time
 import uuid
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -17,11 +15,10 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from conf.schema import DEFAULT_TENANT
+from datastore.weights import MISSING, WeightFiles
 
 CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
 REJECTED = "rejected"  # a version's tag, holding the reason
-MISSING = "RESOURCE_DOES_NOT_EXIST"
-WEIGHTS, STEP = "model.safetensors", "step-"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -56,9 +53,9 @@ class Registry:
         folder = home / "mlflow"
         # A tracking server stores artifacts itself. A bare database does not.
         served = uri is not None and uri.startswith(("http://", "https://", "databricks"))
-        self._local = None if served else folder / "artifacts"
         uri = uri or _own_database(folder)
-        self._uri, self._client = uri, MlflowClient(uri, uri)
+        self._client = MlflowClient(uri, uri)
+        self._files = WeightFiles(self._client, uri, None if served else folder / "artifacts")
         self.name = f"draftloop-{fingerprint}"
 
     def start_run(self, name: str, params: Mapping[str, Any]) -> str:
@@ -88,10 +85,7 @@ class Registry:
         return bool(run) and _unless_missing(self._client.get_run, run) is not None
 
     def register(self, run: str, step: int, weights: bytes, tags: Mapping[str, object]) -> Version:
-        path = f"{STEP}{step}"
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, WEIGHTS).write_bytes(weights)
-            self._client.log_artifacts(run, folder, path)
+        path = self._files.put(run, step, weights)
         if not self._registered():
             self._client.create_registered_model(self.name)
         source = f"{self._client.get_run(run).info.artifact_uri}/{path}"
@@ -146,22 +140,12 @@ class Registry:
 
     def delete(self, version: Version) -> None:
         self._client.delete_model_version(self.name, str(version.number))
-        if (folder := self._local_folder(version)) is not None:
-            shutil.rmtree(folder)
-        elif "artifact" in version.tags:
-            self._artifacts(version.run_id).delete_artifacts(version.tags["artifact"])
+        if "artifact" in version.tags:
+            self._files.delete(version.run_id, version.tags["artifact"])
 
-    def delete_weights_except(self, spared: Container[tuple[str, str | None]]) -> None:
-        """`spared` has the run and the artifact of each."""
-        if self._local:
-            for folder in self._local.glob(f"*/artifacts/{STEP}*"):
-                if (folder.parents[1].name, folder.name) not in spared:
-                    shutil.rmtree(folder)
-            return
-        for run in self._client.search_runs([self._experiment], max_results=50000):
-            for entry in (artifacts := self._artifacts(run.info.run_id)).list_artifacts():
-                if entry.path.startswith(STEP) and (run.info.run_id, entry.path) not in spared:
-                    artifacts.delete_artifacts(entry.path)
+    def delete_weights_except(self, versions: Iterable[Version]) -> None:
+        spared = {(version.run_id, version.tags.get("artifact")) for version in versions}
+        self._files.delete_except(self._experiment, spared)
 
     def family(self) -> list["Registry"]:
         """This one, and those of the small models that have drafted for its target."""
@@ -179,40 +163,11 @@ class Registry:
         return sorted(map(_version, found), key=lambda version: version.number)
 
     def weights(self, version: Version) -> bytes:
-        """FileNotFoundError means that they are gone, and not that MLflow is out of reach."""
-        from mlflow.exceptions import MlflowException
-
-        if local := self._local_folder(version):
-            return (local / WEIGHTS).read_bytes()
-        path = f"{version.tags['artifact']}/{WEIGHTS}"
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                file = self._client.download_artifacts(version.run_id, path, folder)
-            except MlflowException as error:
-                if error.error_code == MISSING:
-                    raise FileNotFoundError(path) from error
-                raise
-            return Path(file).read_bytes()
-
-    def _artifacts(self, run: str) -> Any:
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        return get_artifact_repository(self._client.get_run(run).info.artifact_uri, self._uri)
-
-    def _local_folder(self, version: Version) -> Path | None:
-        """MLflow records absolute paths, which moving a home would break."""
-        if self._local is None or "artifact" not in version.tags:
-            return None
-        folder = self._local / version.run_id / "artifacts" / version.tags["artifact"]
-        return (
-            folder
-            if folder.is_dir() and folder.resolve().is_relative_to(self._local.resolve())
-            else None
-        )
+        return self._files.get(version.run_id, version.tags["artifact"])
 
     @cached_property
     def _experiment(self) -> str:
-        location = self._local.as_uri() if self._local else None
+        location = self._files.local.as_uri() if self._files.local else None
         for attempt in count(1):
             name = self.name if attempt == 1 else f"{self.name}-{attempt}"
             found = self._client.get_experiment_by_name(name)

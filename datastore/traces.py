@@ -55,7 +55,7 @@ class TraceStore:
         return [Trace(**decode(payload)) for payload in self.traces.newest(limit)]
 
     def expire(self) -> None:
-        before, dropped = time.time() - self.retention, False
+        before = time.time() - self.retention
         self.features.expire(before)
         for stream in (self.traces, self.stats):
             while entries := stream.read(None, PAGE):
@@ -63,9 +63,7 @@ class TraceStore:
                 if not old:
                     break
                 stream.trim(old[-1])
-                dropped = True
-        if dropped:
-            self._compact()
+        self._compact()  # in any case, for those that the bound on bytes has dropped
 
     def erase(self, tenants: list[str]) -> None:
         for tenant in tenants:

@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def records(path: Path) -> Iterator[Record]:
     with _opened(path) as file:
         chunks = _decoded(file, path, follow=False)
         opening = next(chunks, "")
-        text = (chunk for part in ([opening], chunks) for chunk in part)
+        text = chain([opening], chunks)
         yield from _values(text) if SPREAD.match(opening) else filter(None, _lines(text))
 
 

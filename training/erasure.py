@@ -23,6 +23,6 @@ def retire(tenants: Collection[str], uri: str | None, home: Path, target: str) -
             registry.reject(version.number, "a tenant was erased", max(left, default=None))
             registry.delete(version)
     # A trainer that was killed may have left weights that no version names.
-    named = {(v.run_id, v.tags.get("artifact")) for each in family for v in each.versions()}
+    named = [version for registry in family for version in registry.versions()]
     for registry in family:
         registry.delete_weights_except(named)

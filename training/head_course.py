@@ -112,7 +112,7 @@ class HeadCourse(Course):
     def tune(
         self, candidate: dict[str, Tensor], replay: Replay, pace: Callable[[], None]
     ) -> Iterable[Example]:
-        weights = in_float32(candidate)
+        weights = in_float32(candidate) if self.config.adapters else {}
 
         def accepted(example: Example, depth: int) -> int:
             pace()

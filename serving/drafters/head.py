@@ -12,7 +12,6 @@ from serving.models.head import Head
 from serving.models.target import Target
 from serving.ops.base import PAGE, AttentionLayer, Segment
 
-CHILDREN = 4
 CATCH_UP_ROWS = 512
 
 

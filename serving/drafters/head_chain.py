@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serving.drafters.head import CHILDREN, HeadSource
-from serving.drafters.source import Opinion
+from serving.drafters.head import HeadSource
+from serving.drafters.source import CHILDREN, Opinion
 from serving.drafters.tree import Node, Tree
 from serving.engine.cache import TargetCache
 from serving.engine.job import Job

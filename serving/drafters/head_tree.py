@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serving.drafters.head import CHILDREN, HeadSource
-from serving.drafters.source import Opinion
+from serving.drafters.head import HeadSource
+from serving.drafters.source import CHILDREN, Opinion
 from serving.drafters.tree import Node
 from serving.engine.cache import TargetCache
 from serving.engine.job import Job

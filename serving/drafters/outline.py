@@ -12,11 +12,11 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from serving.drafters.source import CHILDREN
 from serving.engine.noise import gumbels, noise_key
 from serving.models.bridge import Bridge
 
 CONSIDERED = 16  # pieces whose noise is looked at
-CHILDREN = 4
 SURE = 0.95  # of a token that only goes on spelling a piece
 
 Step = dict[int, float]  # pieces and their chances, with the one that the chain follows first

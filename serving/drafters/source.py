@@ -16,6 +16,8 @@ from serving.models.drafter import Drafter
 
 Prepared = TypeVar("Prepared")
 
+CHILDREN = 4  # the most tokens that a learned source offers after a node
+
 
 @dataclass(frozen=True, slots=True)
 class Opinion:
