@@ -22,6 +22,8 @@ PRIVATE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray would kill the engine when other programs fill the machine's memory.
     "RAY_memory_monitor_refresh_ms": "0",
+    # glibc gives each of an actor's threads a heap, and each would keep room for a whole drafter.
+    "MALLOC_ARENA_MAX": "2",
 }
 
 

@@ -84,4 +84,4 @@ def describe(config: Config) -> str:
     values = asdict(config)
     for section, name in (key.split(".") for key in SECRETS):
         values[section][name] = values[section][name] and "***"
-    return redact(yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+    return redact(yaml.safe_dump(values, sort_keys=False))

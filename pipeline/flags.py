@@ -138,6 +138,8 @@ def _translate(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, 
         value = "null" if value in ("auto", "-1") else value
     if name in defaults or name == "method":
         return {name: value}
+    if any(key.startswith(f"{name}.") for key in defaults):
+        raise UserError(f"{name} is a group of keys; `draftloop config` lists them")
     if name not in WITHOUT_EFFECT | REFUSED:
         known = [*defaults, *RENAMED, *WITHOUT_EFFECT, *REFUSED, SPECULATIVE, "config"]
         near = difflib.get_close_matches(name, known, 1, 0.75)
