@@ -42,7 +42,7 @@ class Team:
         return await self._trainer.status(seconds)
 
     async def status(self, seconds: float = 5) -> dict[str, Any]:
-        trainer, _ = await asyncio.gather(self.trainer_status(seconds), self.refresh(seconds))
+        trainer, _ = await asyncio.gather(self.trainer_status(seconds), self._refresh(seconds))
         status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
         status["engine"] = status["engine"] | {"restarts": self._engine.restarts}
         status["parts"] = {
@@ -55,7 +55,7 @@ class Team:
         }
         return status
 
-    async def refresh(self, seconds: float) -> None:
+    async def _refresh(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError, UnavailableError):
             async with asyncio.timeout(seconds), self._asking:
                 if not self.trouble:

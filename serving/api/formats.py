@@ -87,6 +87,9 @@ def _calls(body: Chat, tools: list[Tool], form: ToolFormat, answer: str | None) 
     more = f" ({_quoted(form.separator + form.opening)} call)*" if again else ""
     start = f"{_quoted(form.opening)} calls"
     if body.tool_choice == "auto" and answer:
+        if not form.after_text:
+            message = "tools cannot go with a format: this model's calls look like JSON answers"
+            raise ApiError(message, "tools")
         start += " | answer"
     elif body.tool_choice == "auto" and form.after_text:
         start = f"TEXT | lead calls\nlead[lazy]: TEXT {_quoted(form.opening)}\nTEXT: {ANYTHING}"

@@ -12,6 +12,16 @@ from serving.engine.messages import Event, Request
 LOGPROB_FLOOR = -9999.0
 
 
+def _echoes(body: Completion, model: ServedModel, requests: list[Request]) -> dict[str, str]:
+    """Each choice's prompt, as it was typed if it came as text."""
+    if not body.echo:
+        return {}
+    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    texts = [text for text in given if isinstance(text, str)]
+    texts = texts or [model.vocabulary.decode(each.prompt) for each in requests[:: body.n]]
+    return {request.id: texts[i // body.n] for i, request in enumerate(requests)}
+
+
 class Reply:
     def __init__(
         self, body: Chat | Completion, model: ServedModel, requests: list[Request]
@@ -21,17 +31,9 @@ class Reply:
         self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
         self._completion_tokens = 0
         self._offsets: dict[str, int] = {}  # characters so far, for each choice that has begun
-        self._echoes: dict[str, str] = {}
+        self._echoes = _echoes(body, model, requests) if isinstance(body, Completion) else {}
         self._readers: dict[str, CallReader] = {}
-        if isinstance(body, Completion) and body.echo:
-            given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-            for i, request in enumerate(requests):
-                text = given[min(i // body.n, len(given) - 1)]
-                typed = isinstance(text, str)
-                self._echoes[request.id] = (
-                    str(text) if typed else model.vocabulary.decode(request.prompt)
-                )
-        elif callable_tools(body):
+        if callable_tools(body):
             form = model.template.tool_format
             talks = may_talk_first(body, form)
             self._readers = {request.id: CallReader(form, talks) for request in requests}

@@ -34,6 +34,7 @@ class Round:
     plain_seconds: float = 0.0  # modelled, of a pass with one row for each job of the load
     prompt_seconds: float = 0.0  # what it adds that some are still in their prompts
     slowness: float = 1.0  # of this pass, against the model
+    passed: float = 0.0  # when it ended
 
 
 class Speculator:
@@ -88,13 +89,14 @@ class Speculator:
 
     def time_pass(self, round_: Round, rows: Mapping[Job, int], seconds: float) -> None:
         work = work_of(rows)
-        round_.slowness = seconds / self.costs.seconds(work)
+        round_.slowness, round_.passed = seconds / self.costs.seconds(work), time.perf_counter()
         if all(job.decoding and job.request.learn for job in rows):  # prompts need no logits
             self.costs.observe(work, seconds)
 
     def observe(
         self, round_: Round, readouts: Mapping[Job, Readout], gained: Mapping[Job, int]
     ) -> None:
+        sampling = (time.perf_counter() - round_.passed) / round_.slowness  # drafted or not
         for job, tree in round_.trees.items():
             if job.request.learn and gained[job]:
                 self._calibrate(tree, job.tokens[-gained[job] :])
@@ -109,7 +111,7 @@ class Speculator:
         # A job that did not draft counts for one token, under any arm.
         total = sum(tokens) + round_.load - len(tokens)
         self.seconds += passes * round_.plain_seconds
-        self.plain_seconds += total / round_.load * round_.plain_seconds
+        self.plain_seconds += total / round_.load * round_.plain_seconds + sampling
         if round_.teaches_tuner:
             self.tuner.observe(round_.arm, round_.load, total, passes)
 

@@ -24,11 +24,12 @@ from datastore.home import made_for
 from datastore.registry import PINNED, Registry
 from tests.benchmarks.common import bodies
 from tests.models import SMALL
-from tests.servers import QUICK, Server, alive
+from tests.servers import QUICK, UNTUNED, Server, alive
 
 CLIENTS, REPEATED, AUDITED = 32, 48, 100
 CAPS = ["store.trace_mb=0.1", "store.feature_mb=40", "store.versions=3", "engine.cache_tokens=1536"]
 CAPS += ["draft.history_tokens=4096", "draft.table_entries=4096", "train.round_steps=32"]
+DRAFTING = [UNTUNED, "draft.max_rows=4"]  # at this load, a tuner on a CPU would draft nothing
 OPTIONS = [
     {"temperature": 0},
     {"temperature": 0.8, "top_k": 40},
@@ -111,7 +112,7 @@ async def soak(server, minutes, prompts):
 
 
 def main(minutes, file, *overrides):
-    settings = [*QUICK, *CAPS, "train.share=0.3", *overrides]
+    settings = [*QUICK, *CAPS, "train.share=0.3", *DRAFTING, *overrides]
     with (
         tempfile.TemporaryDirectory() as folder,
         Server(SMALL, Path(folder, "home"), *settings) as server,

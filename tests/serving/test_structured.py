@@ -188,6 +188,8 @@ def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
     llama = in_format(model, "llama3_json")
     assert allows(llama, 'Say {"name": "Ann"}', tools=TOOLS)
     assert not allows(llama, '{"name": "Ann", "parameters": {}}', tools=TOOLS)
+    with pytest.raises(ApiError, match="look like JSON"):
+        translated(llama, **either)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 11, 999])
