@@ -1,5 +1,6 @@
 """Runs a distiller on every worker in step. The first worker is this process."""
 
+import gc
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -34,6 +35,9 @@ class Worker:
 
     def begin(self, state: State, steps: int, zero: int) -> None:
         assert self._course is not None
+        if "distiller" in vars(self):
+            del self.distiller
+            gc.collect()  # DeepSpeed's engine is a cycle, and holds four copies of the weights
         self.distiller = Distiller(self._course, state, steps, zero)
 
     def revise(self, fixed: Tensors) -> None:

@@ -1,6 +1,7 @@
 """When the trainer works, sleeps and wakes, and how it goes on after being stopped."""
 
 import random
+import weakref
 from dataclasses import replace
 
 import torch
@@ -97,3 +98,11 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
     assert Checkpoints(tmp_path / "file", replace(course.config, adapters=2)).load(3) is None
     (tmp_path / "file").write_bytes((tmp_path / "file").read_bytes()[:-9])
     assert checkpoints.load(3) is None
+
+
+def test_starting_afresh_frees_the_old_student_at_once(tiny, served):
+    crew = crew_for(head_course(tiny), served[1])
+    crew.step([served[1].batch(32)])
+    old, state = weakref.ref(crew.distiller._student), crew.state()
+    crew.begin(state, 1)
+    assert old() is None
