@@ -24,6 +24,8 @@ class CrewLostError(Exception):
 
 
 class Worker:
+    distiller: Distiller
+
     def __init__(self, course: Course | None = None) -> None:
         self._course = course
 
