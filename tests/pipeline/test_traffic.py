@@ -1,6 +1,7 @@
 import gzip
 import json
 import tracemalloc
+from functools import partial
 from itertools import takewhile
 
 import pytest
@@ -9,6 +10,7 @@ from conf.errors import UserError
 from pipeline.bookmark import Bookmark
 from pipeline.traffic import Traffic
 
+zipped = partial(gzip.compress, mtime=0)  # a test's id must be the same on each worker
 BODIES = [
     {"messages": [{"role": "user", "content": f"é\u2028語 [{i}]" * 900}], "max_tokens": 9}
     for i in range(3)
@@ -20,7 +22,7 @@ FILES = {
     "no final newline": LINES.strip().encode(),
     "bom, crlf and blank lines": ("\n" + LINES).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "utf-16": LINES.encode("utf-16"),
-    "gzip": gzip.compress(LINES.encode()),
+    "gzip": zipped(LINES.encode()),
     "array": json.dumps(BODIES).encode(),
     "pretty array in utf-16": json.dumps(BODIES, indent=2).encode("utf-16"),
     "pretty objects": "\n".join(json.dumps(body, indent=1) for body in BODIES).encode(),
