@@ -45,7 +45,9 @@ if ! command -v nvidia-smi >/dev/null || ! nvidia-smi -L >/dev/null 2>&1; then
 fi
 echo "Installing draftloop and building its kernels"
 "${pip[@]}" --editable '.[dev]'
-# pip would do this on one core. A few of the libraries' files are not meant to compile.
-.venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
+# Python compiles the few files that it imports, in far less time than pip takes for all of them.
+if [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then
+    .venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true # some are templates
+fi
 
 [ $# = 1 ] || exec .venv/bin/draftloop demo

@@ -17,7 +17,7 @@ OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 def test_an_installed_copy_serves_from_another_folder(tmp_path, tiny_chat, route):
     source, env = tmp_path / "source", tmp_path / "env"
     shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.so", "build", "*.egg-info")
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.pyc", "*.so", "build", "*.egg-info")
     )
     if route == "wheel":
         build = [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, source]
