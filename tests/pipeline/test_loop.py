@@ -6,6 +6,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from conf.errors import UserError
 from datastore.registry import Registry
 from pipeline import cli
@@ -142,6 +144,7 @@ def test_learn_then_bench_on_that_home(tmp_path, smol):
     }
 
 
+@pytest.mark.long
 def test_an_interrupted_demo_resumes_against_a_warmed_peer(tiny_chat, tmp_path):
     with Server(tiny_chat, tmp_path / "peer", "method=plain") as peer:
         options = ["demo", f"model={tiny_chat}", "limit=8", "eval_limit=2", "home=home"]
