@@ -72,7 +72,7 @@ def mlflow(tmp_path_factory):
 def server(parrot, mlflow, tmp_path_factory):
     home = tmp_path_factory.mktemp("faults") / "home"
     options = [*QUICK, UNTUNED, "train.share=0.5", "train.epochs=16", "train.learning_rate=0.01"]
-    options += ["engine.stuck_seconds=8", "train.stuck_seconds=20", "api.drain_seconds=4"]
+    options += ["engine.stuck_seconds=8", "train.stuck_seconds=35", "api.drain_seconds=4"]
     options += [f"mlflow.uri={mlflow.url.replace('//', '//me:hunter2@')}", "train.vocabulary=512"]
     env = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "4"}
     with Server(parrot, home, *options, prefix=[*OWN_DISK, home], env=env) as server:

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_serves_from_another_folder(tmp_path, tiny_chat, route):
     source, env = tmp_path / "source", tmp_path / "env"
     shutil.copytree(

@@ -111,6 +111,7 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol, caps
         drafters("unpin", serves=newest - 1 or None)
 
 
+@pytest.mark.long
 def test_learn_then_bench_on_that_home(tmp_path, smol):
     lessons, exam = demo_workload(32, 3)
     traffic = write(tmp_path / "Données (mai).jsonl", lessons)

@@ -15,6 +15,7 @@ def library(name):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.long
 def test_the_kernel_tests_pass_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     if not Path(library("libasan.so")).is_absolute():
         pytest.skip("needs gcc's libasan")
