@@ -74,10 +74,8 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
                 f" differ from those of {model}); choose another home"
             )
         home = Home(path, manifest["store"])
-        (
-            home.read_engine_state(),
-            home.read_erasures(),
-        )  # refuse a damaged one before anything starts
+        home.read_engine_state()  # refuse damaged ones before anything starts
+        home.read_erasures()
         yield home
     finally:
         lock.release()

@@ -26,19 +26,20 @@ def translate(
     model.check_name(body.model)
     model.check_tokens(body.logit_bias, "logit_bias")
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
-    prediction: list[int] = []
+    prediction: tuple[int, ...] = ()
     if isinstance(body, Chat):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.prediction:
-            prediction = model.encode(text_of(body.prediction.content), False, "prediction")
+            expected = model.encode(text_of(body.prediction.content), False, "prediction")
+            prediction = tuple(expected[: model.context])
         opening = next((text_of(m.content) for m in body.messages if m.role == "user"), "")
-        prompts = [(model.encode_chat(body), opening)]
+        prompts = [(model.encode_chat(body), _digest(opening))]
         logprobs = body.top_logprobs if body.logprobs else None
     else:
         if body.echo and body.logprobs is not None:
             raise ApiError("echo cannot go with logprobs: a prompt's are not computed", "echo")
-        prompts = [(prompt, str(prompt)) for prompt in _prompts(body, model)]
+        prompts = [(prompt, _digest(str(prompt))) for prompt in _prompts(body, model)]
         logprobs = body.logprobs
     limits = [_max_tokens(body, model, prompt) for prompt, _ in prompts]
     sampling = _sampling(body, model, logprobs)
@@ -52,12 +53,12 @@ def translate(
             learn=body.learn and tenant.learning != "off",
             tenant=tenant.name,
             shared=tenant.learning == "shared",
-            conversation=_digest(opening),
+            conversation=conversation,
             cache_salt=body.cache_salt,
             continues_prompt=isinstance(body, Completion) or body.continue_final_message,
-            prediction=tuple(prediction[: model.context]),
+            prediction=prediction,
         )
-        for (prompt, opening), limit in zip(prompts, limits, strict=True)
+        for (prompt, conversation), limit in zip(prompts, limits, strict=True)
         for seed in _seeds(body)
     ]
 
