@@ -66,6 +66,7 @@ class DraftConfig:
     model_depth: int = bounded(8, 1, 32)
     confidence: float = bounded(0.4, 0, 1)
     mapping: Literal["ngram", "direct", "string"] = "ngram"
+    layer_groups: tuple[int, ...] = ()  # empty: 1, 2 and 4, as far as there are ranks
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ from serving.engine.job import Job
 from serving.engine.messages import Request
 from serving.engine.pages import PagePool
 from serving.models.drafter import Blueprint, Drafter
-from serving.models.small import ACCEPTANCE, Changed, Decoder, acceptance_logits, decoder
-from serving.ops.base import PAGE, Backend, KeyValueCache, Segment
+from serving.models.easyspec import GroupedModel
+from serving.models.small import ACCEPTANCE, Changed, acceptance_logits
+from serving.ops.base import PAGE, Segment
+from serving.ops.ranks import Ranks
 
 CATCH_UP_ROWS = 256
 MOST_PAGES = 4096
@@ -25,9 +27,8 @@ MOST_PAGES = 4096
 
 @dataclass(frozen=True)
 class Loaded:
-    decoder: Decoder
+    model: GroupedModel
     acceptance: Tensor
-    cache: KeyValueCache
     pool: PagePool
 
 
@@ -47,20 +48,23 @@ class ModelSource(LearnedSource[Loaded]):
     """Drafts one chain from the root, with a few alternatives at each depth, until the acceptance
     head doubts the whole of it. Deeper nodes only read the result.
 
-    Drafted rows are never kept: the next step's first pass covers all that was accepted.
+    Drafted rows are never kept: the next step's first pass covers all that was accepted. That pass
+    is always exact, which is EasySpec's calibration. The others group the layers by `mode`.
     """
 
     name = "model"
 
     def __init__(
-        self, blueprint: Blueprint, backend: Backend, target_pool: PagePool, config: DraftConfig
+        self, blueprint: Blueprint, ranks: Ranks, target_pool: PagePool, config: DraftConfig
     ) -> None:
         assert blueprint.small is not None
         self._blueprint, self._small, self._bridge = blueprint, blueprint.small, blueprint.bridge
-        self._backend, self._config, self._like = backend, config, target_pool
+        self._config, self._like = config, target_pool
+        self.modes = config.layer_groups or _group_sizes(ranks.group.size)
+        self.mode, self._ranks = self.modes[0], ranks if max(self.modes) > 1 else Ranks(ranks.backend)
         self._pages = min(target_pool.size * 5 // 4, MOST_PAGES)  # pieces may outnumber tokens
         self._context = min(self._small.spec.context, self._pages * PAGE)
-        self._unshared = torch.from_numpy(self._bridge.direct < 0).to(backend.device)
+        self._unshared = torch.from_numpy(self._bridge.direct < 0).to(ranks.backend.device)
         # OmniDraft's n-gram cache: for each tenant, the runs of pieces that its replies have held.
         self._runs: defaultdict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
         self._shadows: dict[Job, Shadow] = {}
@@ -69,11 +73,11 @@ class ModelSource(LearnedSource[Loaded]):
 
     def prepare(self, drafter: Drafter | None) -> Loaded:
         changes = self._blueprint.open(drafter) if drafter else {}
-        model = decoder(Changed(self._small, changes), self._backend, int8=True)
-        acceptance = changes.get(ACCEPTANCE, torch.zeros(model.spec.width + 2))
-        cache = model.new_cache(self._pages, self._context)
+        ranks, weights = self._ranks, Changed(self._small, changes)
+        model = ranks.build(GroupedModel, weights, ranks, self._pages, self._context)
+        acceptance = changes.get(ACCEPTANCE, torch.zeros(weights.spec.width + 2))
         pool = PagePool(self._pages, self._like.shares_prefixes)
-        return Loaded(model, self._backend.hold(acceptance).float(), cache, pool)
+        return Loaded(model, ranks.backend.hold(acceptance).float(), pool)
 
     def swap(self, prepared: Loaded, version: int | None) -> None:
         self._model, self.version = prepared, version
@@ -129,7 +133,7 @@ class ModelSource(LearnedSource[Loaded]):
             return False
         while len(shadow.tokens) - shadow.computed > CATCH_UP_ROWS:
             start, shadow.computed = shadow.computed, shadow.computed + CATCH_UP_ROWS
-            self._run([(shadow, start, shadow.tokens[start : shadow.computed])])
+            self._run([(shadow, start, shadow.tokens[start : shadow.computed])], 1)
         return True
 
     def _draft(self, jobs: list[Job]) -> dict[Job, list[Step]]:
@@ -137,9 +141,10 @@ class ModelSource(LearnedSource[Loaded]):
         hopes = dict.fromkeys(jobs, 1.0)  # that the whole chain is right, for those that go on
         shadows = [self._shadows[job] for job in jobs]
         runs = [(each, each.computed, each.tokens[each.computed :]) for each in shadows]
+        size = 1
         while runs:
-            steps, sure = self._next(list(hopes), chains, *self._run(runs))
-            going_on, runs = zip(list(hopes), steps, sure, strict=True), []
+            steps, sure = self._next(list(hopes), chains, *self._run(runs, size))
+            going_on, runs, size = zip(list(hopes), steps, sure, strict=True), [], self.mode
             for job, step, chance in going_on:
                 chains[job].append(step)
                 hopes[job] *= chance
@@ -156,13 +161,12 @@ class ModelSource(LearnedSource[Loaded]):
     def _deepest(self, job: Job) -> int:
         return min(self._config.model_depth, self._context // 2, job.remaining)
 
-    def _run(self, runs: list[tuple[Shadow, int, list[int]]]) -> tuple[Tensor, Tensor]:
+    def _run(self, runs: list[tuple[Shadow, int, list[int]]], size: int) -> tuple[Tensor, Tensor]:
         """The logits and the state after each run of pieces, which starts at the given index."""
-        model, pieces = self._model, [piece for _, _, run in runs for piece in run]
+        pieces = [piece for _, _, run in runs for piece in run]
         segments = [Segment(s.pages, at, len(run), at + len(run)) for s, at, run in runs]
         last = [end - 1 for end in accumulate(segment.count for segment in segments)]
-        logits, features = model.decoder.forward(pieces, segments, model.cache, last)
-        return logits, features[self._backend.upload(last), -model.decoder.spec.width :]
+        return self._model.model.forward(pieces, segments, last, size)
 
     def _next(
         self, jobs: list[Job], chains: dict[Job, list[Step]], logits: Tensor, states: Tensor
@@ -185,3 +189,7 @@ class ModelSource(LearnedSource[Loaded]):
             return by_text(steps, self._bridge)
         runs = self._runs.get(job.request.tenant, {}) if self._config.mapping == "ngram" else {}
         return by_pieces(steps, self._bridge, runs)
+
+
+def _group_sizes(ranks: int) -> tuple[int, ...]:
+    return tuple(size for size in (1, 2, 4) if size <= ranks)

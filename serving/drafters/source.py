@@ -40,6 +40,8 @@ class Source(ABC):
     name: str
     cost = 0  # a rank: the tuner also tries drafting without the dearer sources
     scratch_slots = 0  # cache slots that it needs past a job's newest token
+    modes: tuple[int, ...] = (1,)  # its ways of drafting, each an arm of the tuner; the usual first
+    mode = 1  # the one for this step
 
     @property
     def ready(self) -> bool:

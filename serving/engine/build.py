@@ -167,7 +167,7 @@ def _learned(
     target: Target, cache: TargetCache, blueprint: Blueprint, draft: DraftConfig
 ) -> LearnedSource[Any]:
     if blueprint.small:
-        return ModelSource(blueprint, target.backend, cache.pool, draft)
+        return ModelSource(blueprint, target.ranks, cache.pool, draft)
     if target.backend.name != "cuda":
         return TreeHead(target, cache, blueprint, draft.head_depth)
     from serving.drafters.head_chain import ChainHead  # needs triton

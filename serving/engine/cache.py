@@ -15,7 +15,7 @@ class TargetCache:
     """Features live beside the keys, so a prefix hit drafts and trains as well as a miss."""
 
     def __init__(self, target: Target, pool: PagePool, context: int) -> None:
-        self.pool, self.context = pool, context
+        self.pool, self.context, self._target = pool, context, target
         self.kv = target.new_cache(pool.size, context)
         self._upload = target.backend.upload
         shape = (pool.size * PAGE, 4 * target.spec.width)
@@ -43,7 +43,7 @@ class TargetCache:
             job.computed += len(own)
             self.pool.publish(job)
         if moves := [(a, b) for a, b in zip(sources, targets, strict=True) if a != b]:
-            self.kv.move(moves)
+            self._target.move(self.kv, moves)
         if len(rows) < len(features):
             features = features.index_select(0, self._upload(rows))
         self._features.index_copy_(0, self._upload(targets), features.bfloat16())

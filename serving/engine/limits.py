@@ -31,10 +31,10 @@ def limits_for(target: Target, config: EngineConfig) -> Limits:
 
 
 def bytes_per_token(target: Target) -> int:
-    """Keys and values for the target's layers and the head's one, and features in bfloat16."""
+    """Keys and values for the largest shard's layers and the head's one, and bfloat16 features."""
     spec = target.spec
-    kv = (spec.layers + 1) * 2 * spec.kv_heads * spec.head_dim * target.backend.dtype.itemsize
-    return kv + 4 * spec.width * 2
+    heads = spec.layers * -(-spec.kv_heads // target.ranks.group.size) + spec.kv_heads
+    return 2 * heads * spec.head_dim * target.backend.dtype.itemsize + 4 * spec.width * 2
 
 
 def cache_that_fits(target: Target, config: EngineConfig, room: int) -> int:

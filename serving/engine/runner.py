@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from serving.engine.engine import Engine
 from serving.engine.messages import Event
+from serving.ops.ranks import OutOfStepError
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,10 @@ class Runner:
         try:
             events, self._failures = self._engine.step(), 0
             return events
+        except OutOfStepError as error:
+            log.warning("The ranks are out of step: %s", error)
+            self._failures = MOST_FAILURES
+            return []
         except Exception as error:  # fail the requests in this step, and serve the next ones
             self._failures += 1
             log.exception("A step failed")

@@ -46,6 +46,7 @@ class Speculator:
         self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
         self.mixer, self.tuner = Mixer(), TUNERS[config.bandit]()
         self.drafting_seconds, self._audition = 0.0, 0
+        self._arms_for: dict[tuple[Source, ...], list[Arm]] = {}
         # Of the steps that could draft: their time, and the cost model's for decoding them plainly.
         self.seconds = self.plain_seconds = 0.0
         # How each source does on its own, whether or not its tokens were given rows.
@@ -135,21 +136,18 @@ class Speculator:
         )
 
     def _arms(self) -> list[Arm]:
-        ready = [source for source in self.sources if source.ready]
-        tiers = [
-            tuple(source.name for source in ready if source.cost <= cost)
-            for cost in sorted({source.cost for source in ready}, reverse=True)
-        ]
-        most = self._config.max_rows
-        arms = [Arm(names, rows) for names in tiers for rows in (most, most // 2)]
-        arms = arms[:2] + arms[2::2]  # cheap sources seldom have enough to say to fill a budget
-        return [*dict.fromkeys(arm for arm in arms if arm.rows > 1), PLAIN]
+        ready = tuple(source for source in self.sources if source.ready)
+        if ready not in self._arms_for:
+            self._arms_for[ready] = _arms_of(ready, self._config.max_rows)
+        return self._arms_for[ready]
 
     def _sources_of(self, arm: Arm) -> list[Source]:
         return [source for source in self.sources if source.name in arm.sources]
 
     def _fill(self, round_: Round, base: Work) -> None:
         trees, arm, sources = round_.drafting, round_.arm, self._sources_of(round_.arm)
+        for source in sources:
+            source.mode = arm.mode
         if not self._config.tune:
             for tree, nodes in grow(trees, sources, self.mixer, arm.rows, MIN_WEIGHT).items():
                 tree.keep(nodes)
@@ -179,6 +177,17 @@ class Speculator:
             if not children:
                 return
             node = children[0]
+
+
+def _arms_of(sources: tuple[Source, ...], most: int) -> list[Arm]:
+    """From the dearest to PLAIN. Cheap sources seldom have enough to say to fill a smaller budget."""
+    arms: list[Arm] = []
+    for cost in sorted({source.cost for source in sources}, reverse=True):
+        tier = [source for source in sources if source.cost <= cost]
+        names, modes = tuple(s.name for s in tier), max(tier, key=lambda s: s.cost).modes
+        smaller = [] if arms else [Arm(names, most // 2, modes[0])]
+        arms += [*(Arm(names, most, mode) for mode in modes), *smaller]
+    return [*(arm for arm in arms if arm.rows > 1), PLAIN]
 
 
 def work_of(rows: Mapping[Job, int]) -> Work:

@@ -26,10 +26,12 @@ CREDIT = 1.0  # ...or within this many tokens of it
 class Arm:
     sources: tuple[str, ...]
     rows: int  # for each request, the root included
+    mode: int = 1  # of the source that has several
 
     @property
     def name(self) -> str:
-        return f"{'+'.join(self.sources)}:{self.rows}" if self.sources else "plain"
+        name = f"{'+'.join(self.sources)}:{self.rows}" if self.sources else "plain"
+        return name if self.mode == 1 else f"{name}:{self.mode}"
 
 
 PLAIN = Arm((), 1)

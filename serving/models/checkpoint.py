@@ -1,11 +1,12 @@
 """A checked model folder, small enough to hand to another process."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from serving.models.spec import ModelSpec
@@ -23,6 +24,10 @@ class Weights(Protocol):
         """A matrix is [outputs, inputs]."""
 
 
+Part = tuple[slice, ...]
+Reader = Callable[["Checkpoint", str, Part], Tensor]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -30,13 +35,37 @@ class Checkpoint:
     files: Mapping[str, tuple[str, str]]  # a tensor's name -> its file, and its name there
     eos: frozenset[int]
     fingerprint: str  # the same for the same weights, wherever and however they are stored
+    courier: Reader | None = None  # reads for a node that lacks the folder
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str, part: Part = ()) -> Tensor:
+        if self.courier and not _is_here(self):
+            return self.courier(replace(self, courier=None), name, part)
+        tensor = self._stored(name, part)
+        return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
+
+    def digest(self) -> str:
+        """Of enough of each tensor to tell one fine-tune from another."""
+        samples = (self._stored(name, (slice(4),)) for name in sorted(self.spec.tensor_shapes()))
+        return hashlib.sha256(b"".join(s.float().numpy().tobytes() for s in samples)).hexdigest()[:16]
+
+    def _stored(self, name: str, part: Part) -> Tensor:
         shard, stored = self.files[name]
         # Opened for each tensor, so the file's pages leave this process with the tensor.
         with safe_open(self.folder / shard, "pt") as file:
-            tensor = file.get_tensor(stored)
-        return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
+            return file.get_slice(stored)[part].contiguous() if part else file.get_tensor(stored)
+
+
+_here: dict[tuple[Path, str], bool] = {}
+
+
+def _is_here(checkpoint: Checkpoint) -> bool:
+    """Whether this node has the same weights at the same path."""
+    if (key := (checkpoint.folder, checkpoint.fingerprint)) not in _here:
+        try:
+            _here[key] = checkpoint.digest() == checkpoint.fingerprint
+        except (OSError, SafetensorError):
+            _here[key] = False
+    return _here[key]

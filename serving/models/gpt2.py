@@ -100,15 +100,29 @@ class Gpt2:
         cache: KeyValueCache,
         wanted: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
+        x = self.inputs(tokens, segments)
+        states = cache.run(partial(self._run_layers, cache), x, cache.plan(segments))
+        return self.logits(states.index_select(0, self.backend.upload(wanted))), states
+
+    def inputs(self, tokens: Sequence[int], segments: Sequence[Segment]) -> Tensor:
         upload = self.backend.upload
         positions = upload([at for segment in segments for at in segment.positions()])
-        x = self._embedding[upload(tokens)].float() + self._positions[positions]
-        states = cache.run(partial(self._run_layers, cache), x, cache.plan(segments))
-        return self._output(self._last_norm(states.index_select(0, upload(wanted)))), states
+        return self._embedding[upload(tokens)].float() + self._positions[positions]
+
+    def attention(
+        self, i: int, cache: KeyValueCache, x: Tensor, plan: Any, residual: Tensor | None
+    ) -> Tensor:
+        qkv, attention_out, _, _ = self._layers[i]
+        return attention_out(cache.attend(i, qkv(self._norms[i][0](x)), plan), residual)
+
+    def mlp(self, i: int, x: Tensor) -> Tensor:
+        _, _, up, down = self._layers[i]
+        return down(functional.gelu(up(self._norms[i][1](x)), approximate="tanh"), x)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._output(self._last_norm(states))
 
     def _run_layers(self, cache: KeyValueCache, x: Tensor, plan: Any) -> Tensor:
-        for i, (qkv, attention_out, up, down) in enumerate(self._layers):
-            before, after = self._norms[i]
-            x = attention_out(cache.attend(i, qkv(before(x)), plan), x)
-            x = down(functional.gelu(up(after(x)), approximate="tanh"), x)
+        for i in range(len(self._layers)):
+            x = self.mlp(i, self.attention(i, cache, x, plan, x))
         return x

@@ -1,7 +1,7 @@
 """Finds a model by name or folder, and refuses what the engine would get wrong."""
 
 import contextlib
-import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +99,7 @@ def _inspect(folder: Path, known: tuple[str, ...]) -> Checkpoint:
     index = folder / "model.safetensors.index.json"
     shards = read_json(index).get("weight_map", {}).values() if index.exists() else None
     files: dict[str, tuple[str, str]] = {}
-    shapes, samples = spec.tensor_shapes(), {}
+    shapes = spec.tensor_shapes()
     for shard in sorted(set(shards or ["model.safetensors"])):
         try:
             with safe_open(folder / shard, "pt") as file:
@@ -107,22 +107,20 @@ def _inspect(folder: Path, known: tuple[str, ...]) -> Checkpoint:
                     files[name := spec.own_name(stored)] = shard, stored
                     if shape := shapes.get(name):
                         shape = shape[::-1] if spec.is_transposed(name) else shape
-                        samples[name] = _sample(name, file.get_slice(stored), shape)
+                        _check(name, file.get_slice(stored), shape)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read safetensors weights {folder / shard}: {error}") from None
     if missing := sorted(shapes.keys() - files.keys()):
         raise UserError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
-    digest = hashlib.sha256(b"".join(samples[name] for name in sorted(samples)))
-    return Checkpoint(folder, spec, files, _eos(folder), digest.hexdigest()[:16])
+    checkpoint = Checkpoint(folder, spec, files, _eos(folder), "")
+    return replace(checkpoint, fingerprint=checkpoint.digest())
 
 
-def _sample(name: str, tensor: Any, shape: tuple[int, ...]) -> bytes:
-    """Checks a tensor, and reads enough of it to tell one fine-tune from another."""
+def _check(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
     if tensor.get_dtype() not in ("BF16", "F16", "F32"):
         raise UserError(f"{name} is quantised as {tensor.get_dtype()}, which is not supported")
     if tuple(tensor.get_shape()) != shape:
         raise UserError(f"{name} has shape {tensor.get_shape()}, but config.json implies {shape}")
-    return tensor[:4].float().numpy().tobytes()
 
 
 def _eos(folder: Path) -> frozenset[int]:

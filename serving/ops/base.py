@@ -90,9 +90,11 @@ class KeyValueCache(Protocol):
     def plan(self, segments: Sequence[Segment]) -> Any:
         """Work out, once for all layers, what each token of a pass sees."""
 
-    def run(self, layers: Callable[[Tensor, Any], Tensor], x: Tensor, plan: Any) -> Tensor:
-        """`layers(x, plan)`, which must always be one function. A back end may record it once for
-        each shape, and then the result lasts only until the next call."""
+    def run(
+        self, layers: Callable[[Tensor, Any], Tensor], x: Tensor, plan: Any, kind: int = 0
+    ) -> Tensor:
+        """`layers(x, plan)`, which must be one function for each `kind`. A back end may record it
+        once for each shape, and then the result lasts only until the next call."""
         return layers(x, plan)
 
     def attend(self, layer: int, qkv: Tensor, plan: Any) -> Tensor:

@@ -18,6 +18,7 @@ from serving.drafters.model import ModelSource
 from serving.drafters.tree import Tree
 from serving.engine.job import Job
 from serving.engine.pages import PagePool
+from serving.ops.ranks import Ranks
 from tests.benchmarks.common import Subject
 from tests.benchmarks.recordings import offline, recorded
 from tests.engines import ask, spell
@@ -33,7 +34,8 @@ def job_of(trace, length):
 
 def first_token_acceptance(subject, draft, drafter, lessons, exam):
     """How often the serving code's likeliest token is the target's, over every place in a reply."""
-    source = ModelSource(subject.model.blueprint, subject.backend, PagePool(512, True), draft)
+    ranks = Ranks(subject.backend)
+    source = ModelSource(subject.model.blueprint, ranks, PagePool(512, True), draft)
     source.swap(source.prepare(drafter), None)
     for example in lessons:
         source.learn(job_of(example.trace, None))

@@ -29,15 +29,18 @@ class CudaCache(KeyValueCache):
         self._dim = max(next_power_of_2(spec.head_dim), 16)
         shape = (pages * PAGE, spec.kv_heads, spec.head_dim)
         self._kv = torch.zeros((len(layers), 2, *shape), dtype=dtype, device=device)
-        self.graphs: Graphs | None = None
+        self.graphs: dict[int, Graphs] = {}
 
     def plan(self, segments: Sequence[Segment]) -> Plan:
         plan = make_plan(segments, self._tile_rows)
         return replace(plan, numbers=send(plan.numbers, self._kv.device))
 
-    def run(self, layers: Callable[[Tensor, Plan], Tensor], x: Tensor, plan: Plan) -> Tensor:
-        self.graphs = self.graphs or Graphs(layers, x)
-        return self.graphs.run(x, plan)
+    def run(
+        self, layers: Callable[[Tensor, Plan], Tensor], x: Tensor, plan: Plan, kind: int = 0
+    ) -> Tensor:
+        if kind not in self.graphs:
+            self.graphs[kind] = Graphs(layers, x)
+        return self.graphs[kind].run(x, plan)
 
     def store(self, layer: int, qkv: Tensor, plan: Plan) -> None:
         self._store(layer, qkv, plan)
