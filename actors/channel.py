@@ -33,7 +33,10 @@ class Sender:
 
     def __call__(self, events: list[Event]) -> None:
         message = pickle.dumps(events)
-        self._socket.sendall(LENGTH.pack(len(message)) + message)
+        try:
+            self._socket.sendall(LENGTH.pack(len(message)) + message)
+        except ConnectionError:
+            raise SystemExit from None  # nobody is left to serve, so the engine's thread ends
 
 
 async def receive(connection: socket.socket) -> AsyncIterator[list[Event]]:

@@ -1,5 +1,6 @@
 """Starts a private Ray that stays on loopback, or joins an existing cluster."""
 
+import json
 import logging
 import os
 import secrets
@@ -10,9 +11,11 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 
+from actors.layout import Resources
 from conf.errors import UserError
 
 OBJECT_STORE_BYTES = 1 << 30  # a limit, not an allocation; the largest object is a drafter
+JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the command of a Ray job
 PRIVATE = {
     # Otherwise Ray finds its address by opening a socket towards a public resolver, and listens
     # there. It reads this on import.
@@ -25,6 +28,28 @@ PRIVATE = {
     # glibc gives each of an actor's threads a heap, and each would keep room for a whole drafter.
     "MALLOC_ARENA_MAX": "2",
 }
+
+
+def outside_address(configured: str | None) -> str | None:
+    """A Ray job runs on the cluster that it was submitted to."""
+    return configured or (os.environ.get("RAY_ADDRESS") if JOB in os.environ else None)
+
+
+def free_resources(address: str | None) -> tuple[dict[str, Resources], str]:
+    """Of each node, and which of them this is. A private Ray need not be started to know."""
+    if address is None:
+        import torch
+
+        from serving.ops.select import usable_cores
+
+        return {"": {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}}, ""
+    with ray_cluster(address):
+        import ray
+
+        return (
+            ray._private.state.available_resources_per_node(),
+            ray.get_runtime_context().get_node_id(),
+        )
 
 
 @contextmanager
@@ -52,6 +77,10 @@ def ray_cluster(address: str | None) -> Iterator[None]:
 def _join(address: str) -> None:
     import ray
 
+    if JOB in os.environ:  # its working folder is for the command, and could shadow our modules
+        job = json.loads(os.environ[JOB])
+        job["runtime_env"].pop("working_dir", None)
+        os.environ[JOB] = json.dumps(job)
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
@@ -64,12 +93,14 @@ def _start(private: Path) -> None:
     # Even with usage statistics off, Ray asks cloud metadata addresses where it is running,
     # unless it finds this file in its HOME.
     (private / "ray_bootstrap_config.yaml").write_text("{}")
+    # With Ray's extras installed, its agents would collect metrics, and serve them on open ports.
+    ray._private.utils.get_dashboard_dependency_error = ImportError
     real_home, os.environ["HOME"] = str(Path.home()), str(private)
     try:
         ray.init(
             "local",
             num_cpus=2,  # how many workers start early; our actors set their own threads
-            num_gpus=0,
+            num_gpus=free_resources(None)[0][""]["GPU"],
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.ERROR,

@@ -5,7 +5,7 @@ import logging
 
 from ray.exceptions import RayError
 
-from actors.keeper import Keeper
+from actors.flights import Engines
 from actors.supervisor import Supervisor, reason
 from conf.schema import DEFAULT_TENANT
 from datastore.home import Home
@@ -19,10 +19,12 @@ RETRY_SECONDS = 5
 class Eraser:
     """It is what starts the trainer, as none may run while there are traces to erase."""
 
-    def __init__(self, home: Home, engine: Keeper, trainer: Supervisor) -> None:
+    def __init__(self, home: Home, engine: Engines, trainer: Supervisor) -> None:
         self._home, self._engine, self._trainer = home, engine, trainer
         self._tenants, self._stage = home.read_erasures(), ""
         self._work = asyncio.create_task(self._erase())
+        if not self._tenants:
+            trainer.start()
 
     @property
     def trouble(self) -> str | None:
@@ -46,8 +48,6 @@ class Eraser:
         self._work.cancel()
 
     async def _erase(self) -> None:
-        if not self._tenants:
-            self._trainer.start()
         while self._tenants:
             try:
                 self._trainer.kill()

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from actors.placement import spawn
+from actors.placement import for_trainer, spawn
 from actors.trainer import RemoteEngine, TrainerActor, TrainerSetup
 from conf.errors import UserError, summary
 
@@ -87,7 +87,7 @@ class Supervisor:
         self._actor, self._why_none = None, why
 
     def _spawn(self) -> "asyncio.Future[None]":
-        self._actor = spawn(TrainerActor, Path.home(), Path.cwd())
+        self._actor = spawn(TrainerActor, for_trainer(self._setup.layout), Path.home(), Path.cwd())
         self._replaced.set()
         self._replaced = asyncio.Event()
         running = asyncio.ensure_future(

@@ -10,9 +10,12 @@ import ray
 from actors import channel
 from actors.engine import EngineSetup
 from actors.eraser import Eraser
+from actors.flights import Engines
 from actors.keeper import Keeper
+from actors.placement import reserve
 from actors.supervisor import Supervisor, briefly
 from actors.trainer import RemoteEngine, TrainerSetup
+from conf.schema import PlacementConfig
 from serving.api.ports import UnavailableError
 
 CHAMPION_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
@@ -20,7 +23,7 @@ RESEAT_SECONDS = 5  # and for a running one to give it to a new engine
 
 
 class Team:
-    def __init__(self, engine: Keeper, trainer: Supervisor, eraser: Eraser) -> None:
+    def __init__(self, engine: Engines, trainer: Supervisor, eraser: Eraser) -> None:
         self._engine, self._trainer, self._eraser = engine, trainer, eraser
         self.generate, self.abandon, self.erase = engine.generate, engine.abandon, eraser.erase
         self._known: dict[str, Any] = {}
@@ -35,7 +38,7 @@ class Team:
         self._known |= (status := await self._engine.ask("status"))
         return status
 
-    async def engine_pid(self) -> int:
+    async def engine_pid(self) -> int | None:
         return await self._engine.ask("pid")
 
     async def trainer_status(self, seconds: float = 5) -> dict[str, Any]:
@@ -44,9 +47,10 @@ class Team:
     async def status(self, seconds: float = 5) -> dict[str, Any]:
         trainer, _ = await asyncio.gather(self.trainer_status(seconds), self._refresh(seconds))
         status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
-        status["engine"] = status["engine"] | {"restarts": self._engine.restarts}
+        status["engine"] = {"restarts": self._engine.restarts} | status["engine"]
         status["parts"] = {
             "engine": self.trouble,
+            **({"replicas": status.pop("shortage")} if "shortage" in status else {}),
             "traces": status["traces"]["error"],
             "home": status.pop("save_error", None),
             "trainer": trainer["error"],
@@ -58,7 +62,7 @@ class Team:
     async def _refresh(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError, UnavailableError):
             async with asyncio.timeout(seconds), self._asking:
-                if not self.trouble:
+                if not self.trouble or "replicas" in self._known:  # a hub answers without them
                     await self.engine_status()
                     self._known |= await self._engine.ask("storage", seconds / 2)
 
@@ -90,19 +94,32 @@ class Team:
 
 
 @contextlib.asynccontextmanager
-async def start_team(serving: EngineSetup, learning: TrainerSetup) -> AsyncIterator[Team]:
-    with contextlib.ExitStack() as ending:
-        engine = Keeper(serving, ending.enter_context(channel.listen()))
-        ending.callback(ray.kill, engine.actor)
+async def start_team(
+    serving: EngineSetup, learning: TrainerSetup, placement: PlacementConfig
+) -> AsyncIterator[Team]:
+    assert serving.home is not None
+    async with contextlib.AsyncExitStack() as ending:
+        engine: Engines
+        if placement.replicas:
+            from actors.fleet import open_fleet  # needs Ray Serve
+
+            fleet = open_fleet(serving, learning, placement)
+            engine, learning = await ending.enter_async_context(fleet)
+        else:
+            group = ending.enter_context(reserve(serving.layout))
+            engine = Keeper(serving, group, ending.enter_context(channel.listen()))
+            ending.callback(ray.kill, engine.actor)
         trainer = Supervisor(RemoteEngine(engine.actor), learning)
         ending.callback(trainer.kill)
+        if placement.replicas:  # first, or the trainer's device could split one across nodes
+            await engine.start()
         eraser = Eraser(serving.home, engine, trainer)
         ending.callback(eraser.stop)
-        await engine.start()
+        if not placement.replicas:
+            await engine.start()
         await trainer.wait_for("ready", CHAMPION_SECONDS)
         team = Team(engine, trainer, eraser)
         try:
-            await team.engine_status()
             yield team
         finally:
             await team.stop()

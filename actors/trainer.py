@@ -10,13 +10,16 @@ from typing import Any
 
 import ray
 
+from actors.layout import Layout
+from actors.placement import for_trainer
 from actors.worker import hire
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces import StoreAddress
 from serving.models.drafter import Blueprint, Drafter
+from training.desk import Desk
 from training.erasure import retire
-from training.learner import RETRY_SECONDS, Learner
+from training.learner import RETRY_SECONDS, Learner, Post
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,8 @@ class TrainerSetup:
     mlflow_uri: str | None
     train: TrainConfig
     gate: GateConfig
+    layout: Layout
+    desk: Desk
 
 
 class RemoteEngine:
@@ -51,8 +56,10 @@ class RemoteEngine:
 class TrainerActor:
     def __init__(self, user_home: Path, user_folder: Path) -> None:
         # Ray's are a private folder, but MLflow's credentials and relative URIs are the user's.
-        os.environ["HOME"] = str(user_home)
-        os.chdir(user_folder)
+        if user_home.is_dir():
+            os.environ["HOME"] = str(user_home)
+        if user_folder.is_dir():
+            os.chdir(user_folder)
         self._learner: Learner | None = None
         self._error: str | None = None
         self._tried_at = time.monotonic()
@@ -61,14 +68,18 @@ class TrainerActor:
     def run(self, engine: RemoteEngine, setup: TrainerSetup, retiring: list[str]) -> None:
         """Until `stop`. If it raises, only a new process can go on."""
         blueprint, address, uri = setup.blueprint, setup.address, setup.mlflow_uri
-        peers = [hire() for _ in range(setup.train.workers - 1) if setup.train.enabled]
+        layout, gpu = setup.layout, "GPU" in setup.layout.trainer
+        peers = hire((setup.train.workers - 1) * setup.train.enabled, for_trainer(layout))
+        cores = layout.cores if layout.own_trainer and not gpu else None
+        post = Post(setup.desk, peers, "cuda" if gpu else "cpu", layout.own_trainer, cores)
         while self._learner is None and not self._stop.is_set():
             self._tried_at = time.monotonic()
             try:
                 if retiring:
+                    setup.desk.clear()
                     retire(retiring, uri, address.home, address.fingerprint)
                 self._learner = Learner(
-                    blueprint, address, uri, setup.train, setup.gate, engine, peers
+                    blueprint, address, uri, setup.train, setup.gate, engine, post
                 )
                 self._retired.set()
             except Exception as error:  # serving does not wait for MLflow or Redis

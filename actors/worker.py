@@ -8,8 +8,9 @@ from typing import Any
 
 import ray
 
-from actors.placement import spawn
-from training.crew import Peer, Worker
+from actors.meeting import Meeting
+from actors.placement import Place, spawn
+from training.crew import Peer, Peers, Worker
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +29,13 @@ class WorkerActor:
             os._exit(1)  # so that the others fail now, and do not wait for it
 
 
-def hire() -> Peer:
-    """The worker ends with the process that hired it."""
-    actor = spawn(WorkerActor, threads=1)
+def hire(count: int, place: Place) -> Peers:
+    """They end with the process that hired them."""
+    peers = [_peer(spawn(WorkerActor, place, threads=1)) for _ in range(count)]
+    return Peers(peers, Meeting.of(count + 1) if count else None)
 
+
+def _peer(actor: Any) -> Peer:
     def peer(method: str, *arguments: Any) -> Callable[[], object]:
         return partial(ray.get, actor.call.remote(method, *arguments))
 

@@ -2,4 +2,5 @@
 defaults:
   - schema
   - method: auto
+  - placement: auto
   - _self_

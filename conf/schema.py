@@ -19,6 +19,11 @@ def bounded(default: Any, low: float, high: float | None = None) -> Any:
     return field(default=default, metadata={"ge": low} | ({} if high is None else {"le": high}))
 
 
+def is_tracking_server(uri: str | None) -> bool:
+    """One stores artifacts itself. A bare database does not."""
+    return (uri or "").startswith(("http://", "https://", "databricks"))
+
+
 @dataclass(frozen=True)
 class ApiConfig:
     key: str | None = field(default=None, repr=False)
@@ -67,6 +72,7 @@ class DraftConfig:
     confidence: float = bounded(0.4, 0, 1)
     mapping: Literal["ngram", "direct", "string"] = "ngram"
     layer_groups: tuple[int, ...] = ()  # empty: 1, 2 and 4, as far as there are ranks
+    group_error: float = bounded(0.1, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -107,10 +113,30 @@ class StoreConfig:
     feature_mb: float = bounded(2048.0, 0.01)
     days: float = bounded(30.0, 1e-5, 36500)
     versions: int = bounded(10, 1)
+    tokens_per_second: float | None = bounded(None, 0.001)
 
     @property
     def seconds(self) -> float:
         return self.days * 86400
+
+
+@dataclass(frozen=True)
+class PlacementConfig:
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    nodes: Literal["one", "any"] = "one"
+    trainer: Literal["shared", "own"] = "shared"
+    replicas: int | None = bounded(None, 1, 256)  # unset: one engine, without Ray Serve
+    max_replicas: int | None = bounded(None, 1, 256)
+    scale_seconds: float = bounded(30.0, 1)
+    trial_seconds: float = bounded(300.0, 0)
+
+    def __post_init__(self) -> None:
+        if not self.replicas and (self.max_replicas or self.nodes == "any"):
+            raise UserError(
+                "placement.max_replicas and placement.nodes=any need placement.replicas"
+            )
+        if self.replicas and (self.max_replicas or self.replicas) < self.replicas:
+            raise UserError("placement.max_replicas is less than placement.replicas")
 
 
 @dataclass(frozen=True)
@@ -126,6 +152,7 @@ class RedisConfig:
 @dataclass(frozen=True)
 class MlflowConfig:
     uri: str | None = None
+    experiment: str | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +160,7 @@ class Config:
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     revision: str | None = None
     weights: Literal["checkpoint", "int8"] = "checkpoint"
+    tensor_parallel: int = bounded(1, 1, 256)
     home: str | None = None
     host: str = "127.0.0.1"
     port: int = bounded(8000, 0, 65535)
@@ -158,6 +186,7 @@ class Config:
     train: TrainConfig = TrainConfig()
     gate: GateConfig = GateConfig()
     store: StoreConfig = StoreConfig()
+    placement: PlacementConfig = PlacementConfig()
     ray: RayConfig = RayConfig()
     redis: RedisConfig = RedisConfig()
     mlflow: MlflowConfig = MlflowConfig()
@@ -167,6 +196,14 @@ class Config:
             for value in getattr(self, key):
                 if not low <= value <= high:
                     raise UserError(f"{key}={value}: it must be from {low} to {high}")
+        if not all(1 <= size <= 64 for size in self.draft.layer_groups):
+            raise UserError("draft.layer_groups: each size must be from 1 to 64")
+        redis = (self.redis.url or "").startswith(("redis://", "rediss://"))
+        if self.placement.nodes == "any" and not (redis and is_tracking_server(self.mlflow.uri)):
+            raise UserError(
+                "several nodes share no disk, so they need redis.url=redis://… or rediss://…,"
+                " and a tracking server as mlflow.uri"
+            )
         sources = self.draft.sources
         if "model" in sources and not self.draft.model:
             raise UserError("draft.model=NAME is needed: the small model that is to draft")

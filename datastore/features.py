@@ -1,7 +1,8 @@
 """The target's features for recent traces: too large for Redis, so files beside it."""
 
+import threading
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -19,20 +20,21 @@ class FeatureStore:
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         self._files: deque[tuple[Path, int]] | None = None
-        self._held = 0
+        self._held, self._writing = 0, threading.Lock()
 
     def put(self, key: str, features: Tensor) -> None:
         content = save({"features": features.cpu()})
         if len(content) > self._max_bytes:
             return
-        files = self._files = self._files or self._scan()
-        while self._held + len(content) > self._max_bytes:
-            oldest, size = files.popleft()
-            oldest.unlink(missing_ok=True)
-            self._held -= size
-        write_atomically(self._path(key), content, durable=False)
-        files.append((self._path(key), len(content)))
-        self._held += len(content)
+        with self._writing:
+            files = self._files = self._files or self._scan()
+            while self._held + len(content) > self._max_bytes:
+                oldest, size = files.popleft()
+                oldest.unlink(missing_ok=True)
+                self._held -= size
+            write_atomically(self._path(key), content, durable=False)
+            files.append((self._path(key), len(content)))
+            self._held += len(content)
 
     def get(self, key: str) -> Tensor | None:
         """None once evicted, or if a power cut took the file's content."""
@@ -45,17 +47,17 @@ class FeatureStore:
         return self._path(key).exists()
 
     def keep_only(self, keys: Collection[str]) -> None:
-        self._files = None
-        for path, _ in self._scan():
-            if path.name.removesuffix(SUFFIX) not in keys:
-                path.unlink()
+        self._remove(lambda path: path.name.removesuffix(SUFFIX) not in keys)
 
     def expire(self, before: float) -> None:
-        self._files = None
-        for path, _ in self._scan():
-            if path.stat().st_mtime >= before:
-                break
-            path.unlink()
+        self._remove(lambda path: path.stat().st_mtime < before)
+
+    def _remove(self, doomed: Callable[[Path], bool]) -> None:
+        with self._writing:
+            self._files = None
+            for path, _ in self._scan():
+                if doomed(path):
+                    path.unlink()
 
     def _path(self, key: str) -> Path:
         if not key.isalnum():

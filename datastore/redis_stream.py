@@ -1,12 +1,17 @@
 """A stream on Redis Streams."""
 
+import re
 import time
+from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 import redis
 
+from conf.documents import read_text
 from conf.errors import UserError, redact
 
+CERTIFICATE = r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----"
 # MAXLEN counts entries, so the bytes are counted in a second key, in the same atomic step.
 APPEND = """
 redis.call('XADD', KEYS[1], '*', 'data', ARGV[1])
@@ -36,12 +41,25 @@ for _, entry in ipairs(entries) do
         held = held + #entry[2][2]
     end
 end
-redis.call('SET', KEYS[2], held)
+return held > 0 and redis.call('SET', KEYS[2], held) or redis.call('DEL', KEYS[2])
 """
 
 
 def connect(url: str) -> Any:
     return redis.Redis.from_url(url, socket_connect_timeout=3, socket_timeout=5)
+
+
+def portable(url: str) -> str:
+    """With the certificate that it names written into it, for nodes that lack the file."""
+    base, _, query = url.partition("?")
+    options = dict(parse_qsl(query))
+    if not (file := options.pop("ssl_ca_certs", None)):
+        return url
+    certificates = re.findall(CERTIFICATE, read_text(Path(file), "redis.url"))
+    if not certificates:
+        raise UserError(f"redis.url: {file} holds no certificate in PEM form")
+    options["ssl_ca_data"] = "\n".join(certificates)
+    return f"{base}?{urlencode(options)}"
 
 
 def check_reachable(url: str) -> None:

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from conf.schema import DEFAULT_TENANT
+from conf.schema import DEFAULT_TENANT, is_tracking_server
 from datastore.weights import MISSING, WeightFiles
 
 CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
@@ -45,18 +45,19 @@ class Version:
 class Registry:
     """One experiment and one registered model for each blueprint. A run is one trainer's life."""
 
-    def __init__(self, uri: str | None, home: Path, fingerprint: str) -> None:
+    def __init__(
+        self, uri: str | None, home: Path, fingerprint: str, experiment: str | None = None
+    ) -> None:
         os.environ.update(QUIET)  # read on import
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # of silence; its own is 120
         from mlflow import MlflowClient
 
-        folder = home / "mlflow"
-        # A tracking server stores artifacts itself. A bare database does not.
-        served = uri is not None and uri.startswith(("http://", "https://", "databricks"))
+        folder, served = home / "mlflow", is_tracking_server(uri)
         uri = uri or _own_database(folder)
         self._client = MlflowClient(uri, uri)
         self._files = WeightFiles(self._client, uri, None if served else folder / "artifacts")
         self.name = f"draftloop-{fingerprint}"
+        self._experiment_name = experiment or self.name
 
     def start_run(self, name: str, params: Mapping[str, Any]) -> str:
         from mlflow.entities import Param
@@ -147,6 +148,15 @@ class Registry:
         spared = {(version.run_id, version.tags.get("artifact")) for version in versions}
         self._files.delete_except(self._experiment, spared)
 
+    def discard(self) -> None:
+        """Every version, and the experiment."""
+        for version in self.versions():
+            self.delete(version)
+        if self._registered():
+            self._client.delete_registered_model(self.name)
+        if found := self._client.get_experiment_by_name(self._experiment_name):
+            self._client.delete_experiment(found.experiment_id)
+
     def family(self) -> list["Registry"]:
         """This one, and those of the small models that have drafted for its target."""
         found = self._client.search_registered_models(f"name LIKE '{self.name}-%'", 1000)
@@ -169,7 +179,7 @@ class Registry:
     def _experiment(self) -> str:
         location = self._files.local.as_uri() if self._files.local else None
         for attempt in count(1):
-            name = self.name if attempt == 1 else f"{self.name}-{attempt}"
+            name = self._experiment_name + f"-{attempt}" * (attempt > 1)
             found = self._client.get_experiment_by_name(name)
             if found is None:
                 break

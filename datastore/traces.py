@@ -26,19 +26,25 @@ class StoreAddress:
     fingerprint: str  # keeps models apart in a shared Redis
     config: StoreConfig
     private: bool = False  # the Redis is ours, and so are its files
+    scope: str = ""  # keeps a benchmark's streams and drafters apart from a server's
+    features: FeatureStore | None = None  # stands in for home's, on another node
 
 
 class TraceStore:
     def __init__(self, address: StoreAddress) -> None:
         def stream(kind: str, share: float) -> Stream:
-            name, size = f"{address.fingerprint}:{kind}", int(address.config.trace_mb * 1e6 * share)
+            name, size = (
+                f"{address.scope}{address.fingerprint}:{kind}",
+                int(address.config.trace_mb * 1e6 * share),
+            )
             if address.redis_url:
                 return RedisStream(address.redis_url, name, size)
             return SqliteStream(address.home / "traces.db", name, size)
 
         self._address, self.retention = address, address.config.seconds
         self.traces, self.stats = stream("traces", 1 - STATS_SHARE), stream("stats", STATS_SHARE)
-        self.features = FeatureStore(
+        self.tokens_per_second = address.config.tokens_per_second
+        self.features = address.features or FeatureStore(
             address.home / "features", int(address.config.feature_mb * 1e6)
         )
 

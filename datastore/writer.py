@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from conf.errors import summary
+from datastore.ration import Ration
 from datastore.records import Acceptance, Trace
 from datastore.traces import TraceStore
 
@@ -24,25 +25,33 @@ EXPIRY_SECONDS = 3600
 
 
 class TraceWriter:
-    def __init__(self, store: TraceStore, max_bytes: int = QUEUE_BYTES) -> None:
+    def __init__(
+        self, store: TraceStore, max_bytes: int = QUEUE_BYTES, expires: bool = True
+    ) -> None:
+        """Of the writers to one store, one `expires` what is old."""
         self._store, self._max_bytes = store, max_bytes
         self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._counting = threading.Lock()
         self._queued_bytes = 0
         self._busy_since: float | None = None
-        self.dropped = 0
+        self.dropped = self.unsampled = 0
+        self.ration, self._expires = Ration(store.tokens_per_second), expires
         self.error: str | None = None  # of the last write
         self._size = self._submit(store.traces.size)
         threading.Thread(target=self._run, name="trace-writer", daemon=True).start()
 
-    def offer(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
-        """Drops it, if too much is waiting."""
+    def offer(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> bool:
+        """False if it is beyond the ration. It is also dropped if too much is waiting."""
+        if not self.ration.allows(len(trace.tokens)):
+            self.unsampled += 1
+            return False
         with self._counting:
             if self._queued_bytes + features.nbytes > self._max_bytes:
                 self.dropped += 1
-                return
+                return True
             self._queued_bytes += features.nbytes
         self._submit(partial(self._add, trace, acceptance, features))
+        return True
 
     def erase(self, tenants: list[str]) -> "Future[None]":
         """After the traces that are waiting."""
@@ -63,7 +72,8 @@ class TraceWriter:
                 error = summary(failure)
             elif since and since == self._busy_since and time.monotonic() - since > SLOW_SECONDS:
                 error = f"the store has not answered for {time.monotonic() - since:.0f} s"
-        return {"stored": stored, "bytes": size, "dropped": self.dropped, "error": error}
+        counts = {"dropped": self.dropped, "unsampled": self.unsampled}
+        return {"stored": stored, "bytes": size, **counts, "error": error}
 
     def _submit(self, work: Callable[[], Any]) -> "Future[Any]":
         result: Future[Any] = Future()
@@ -75,7 +85,8 @@ class TraceWriter:
         while True:
             if time.monotonic() >= due:
                 due = time.monotonic() + min(EXPIRY_SECONDS, self._store.retention / 8)
-                self._submit(self._store.expire)
+                if self._expires:
+                    self._submit(self._store.expire)
             with contextlib.suppress(queue.Empty):
                 self._do(*self._queue.get(timeout=max(due - time.monotonic(), 0)))
 

@@ -10,7 +10,7 @@ from pipeline.traffic import Traffic
 LESSONS = 300
 
 
-def run(config: Config) -> None:
+def run(config: Config, name: str = "bench") -> None:
     config = replace(
         config, clients=config.clients or (1, 4, 16), temperature=config.temperature or (0, 0.7)
     )
@@ -25,4 +25,4 @@ def run(config: Config) -> None:
     from pipeline.benchmark import benchmark  # seconds of imports, after the quick checks
 
     skip = lessons.skip if lessons else exam.skip
-    benchmark(replace(config, out=str(out)), lessons or [], list(exam), skip, exam.skip)
+    benchmark(replace(config, out=str(out)), lessons or [], list(exam), skip, exam.skip, name)

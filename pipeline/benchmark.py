@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import tempfile
-from contextlib import AsyncExitStack, ExitStack
+import uuid
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from actors.cluster import ray_cluster
-from conf.errors import UserError
-from conf.schema import Config, MlflowConfig, RedisConfig
+from conf.errors import UserError, summary
+from conf.schema import DEFAULT_TENANT, Config
 from datastore.files import read_document, write_document
+from datastore.registry import Registry
+from datastore.traces import TraceStore
 from pipeline import stack, transformers_peer
 from pipeline.client import connect
 from pipeline.config import describe
@@ -25,7 +28,6 @@ from pipeline.teaching import describe_learning, teach, with_temperatures
 from pipeline.traffic import Logged, Skip, Traffic
 from serving.api.errors import ApiError
 from serving.api.served import ServedModel
-from serving.ops.select import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -40,24 +42,24 @@ def benchmark(
     exam: list[Logged],
     skip_lesson: Skip,
     skip_exam: Skip,
+    run_name: str = "bench",
 ) -> None:
     exam = _unseen(exam, lessons, skip_exam)
     urls = [name for name in config.peers if name.startswith(("http://", "https://"))]
     local = [name for name in dict.fromkeys(config.peers) if name not in urls]
     urls = list(dict.fromkeys([*urls, *config.warm_peers]))
     asyncio.run(_check_urls(urls))  # all this before the minutes of learning, not after them
-    model = stack.open_model(config)
+    layout, model = stack.plan(config, servers=2), stack.open_model(config)
     for name in local:
         transformers_peer.assistant_folder(name, model)
-    untrained = replace(config.train, enabled=False)
-    cold_config = replace(config, redis=RedisConfig(), mlflow=MlflowConfig(), train=untrained)
+    cold_config = replace(config, train=replace(config.train, enabled=False))
 
     async def contest(site: stack.Site, cold_site: stack.Site) -> dict[str, Any]:
         unfinished, command = site.home.path / "bench.json", describe(config)
         done = read_document(unfinished, UNFINISHED_FORMAT) or {}
         async with AsyncExitStack() as open_:
             enter = open_.enter_async_context
-            learned = await enter(stack.start_server(config, model, site))
+            learned = await enter(stack.start_server(config, model, site, layout))
             servable = _servable(exam, learned.model, skip_exam)
             if done.get("command") == command:
                 log.info("Resuming: the learning and %d tables are done", len(done["cells"]))
@@ -67,7 +69,9 @@ def benchmark(
                 done = {"command": command, "status": await learned.team.status(), "cells": []}
                 write_document(unfinished, UNFINISHED_FORMAT, done)
             await learned.team.stop_trainer()  # nothing learns while the clock runs
-            cold = await enter(stack.start_server(cold_config, model, cold_site))
+            cold = await enter(
+                stack.start_server(cold_config, model, cold_site, replace(layout, trainer={}))
+            )
             await cold.team.stop_trainer()
             to_learned, to_cold = [await enter(connect(server.url)) for server in (learned, cold)]
             contestants: list[Contestant] = [
@@ -96,9 +100,10 @@ def benchmark(
     with ExitStack() as open_:
         scratch = Path(open_.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-bench-")))
         path = stack.home_path(config, model) if config.home else scratch / "learned"
-        site = open_.enter_context(stack.open_site(config, model, path))
-        cold_site = open_.enter_context(stack.open_site(cold_config, model, scratch / "cold"))
-        open_.enter_context(ray_cluster(config.ray.address))
+        opening = stack.open_site if config.home else _scratch_site
+        site = open_.enter_context(opening(config, model, path))
+        cold_site = open_.enter_context(_scratch_site(config, model, scratch / "cold"))
+        open_.enter_context(stack.open_cluster(config))
         results = stack.run_until_signalled(contest(site, cold_site))
     print(describe_learning(results["status"]))
     settings = {
@@ -106,16 +111,36 @@ def benchmark(
         "model": config.model,
         "weights": config.weights,
         "backend": results["status"]["engine"]["backend"],
-        "threads": config.engine.threads or usable_cores(),
+        "threads": layout.cores,
+        "tensor_parallel": config.tensor_parallel,
+        "replicas": config.placement.replicas or 1,
         "learned_requests": len(lessons),
         **{f"draft.{key}": value for key, value in asdict(config.draft).items()},
         **{f"train.{key}": value for key, value in asdict(config.train).items()},
     }
-    report, out = {"settings": settings, **results}, Path(str(config.out))
+    report, out = {"name": run_name, "settings": settings, **results}, Path(str(config.out))
     publish(report, out)
     folder = path if config.home else out.parent / "draftloop-runs"
-    record(report, out, config.mlflow.uri, folder, model.checkpoint.fingerprint)
+    record(report, out, config.mlflow, folder, model.checkpoint.fingerprint)
     check_texts(report)
+
+
+@contextmanager
+def _scratch_site(config: Config, model: stack.Model, path: Path) -> Iterator[stack.Site]:
+    """In an outside Redis and MLflow, it sees nothing of others' and leaves nothing of its own."""
+    with stack.open_site(config, model, path) as site:
+        address = replace(site.address, scope=f"bench-{uuid.uuid4().hex[:8]}-")
+        try:
+            yield replace(site, address=address)
+        finally:
+            try:
+                if config.redis.url:
+                    TraceStore(address).erase([DEFAULT_TENANT])
+                if config.mlflow.uri:
+                    name = address.scope + model.blueprint.fingerprint
+                    Registry(config.mlflow.uri, path, name).discard()
+            except Exception as error:  # the results matter more
+                log.warning("What %s stored was not removed: %s", address.scope, summary(error))
 
 
 def _unseen(exam: list[Logged], lessons: Lessons, skip: Skip) -> list[Logged]:

@@ -19,18 +19,21 @@ usage: draftloop COMMAND [KEY=VALUE ...]
   learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
           follow=true out=DIR                keep reading it, and export each champion
   bench   learn=FILE eval=FILE out=FILE      plain, cold and learned, side by side
+          --multirun KEY=A,B ...             once for each combination, into one MLflow experiment
   drafters list | rollback | pin | unpin     the drafter's versions, on a running server too
   drafters export out=DIR                    the drafter, for vLLM or SGLang
   config                                     print every key with the value it would have
 
 MODEL, or model=, is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
 method=osd or method=omnidraft, with draft.model=NAME, drafts with a small model.
+tensor_parallel=N splits the model, and placement=node8 or placement=cluster runs replicas.
 home holds all that is learned (default: under ~/.local/share/draftloop).
 
 Any key is also a flag (--draft.max-rows 8), and --config FILE.yaml reads many.
 These of vLLM's flags are understood (docs/configuration.md has the details):
 """
 COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
+SWEEP = ("--multirun", "-m")
 DRAFTERS = ("list", "rollback", "pin", "unpin", "export")
 
 
@@ -65,7 +68,14 @@ def _run(command: str, overrides: list[str]) -> None:
         raise UserError(f"drafters needs one of {', '.join(DRAFTERS)}, before any KEY=VALUE")
     from pipeline.config import DEFAULTS, describe, load_config
 
-    config = load_config(flags.overrides(overrides[len(action) :], DEFAULTS))
+    typed = [word for word in overrides[len(action) :] if word not in SWEEP]
+    settings = flags.overrides(typed, DEFAULTS)
+    if set(SWEEP) & set(overrides):
+        if command != "bench":
+            raise UserError("--multirun sweeps only bench")
+        importlib.import_module("pipeline.sweep").run(settings)
+        return
+    config = load_config(settings)
     if command == "config":
         print(describe(config), end="")
     else:

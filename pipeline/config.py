@@ -28,9 +28,10 @@ def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 DEFAULTS = dict(_leaves(asdict(Config())))
-METHODS = sorted(
-    entry.name.removesuffix(".yaml") for entry in (resources.files("conf") / "method").iterdir()
-)
+GROUPS = {
+    group: sorted(e.name.removesuffix(".yaml") for e in (resources.files("conf") / group).iterdir())
+    for group in ("method", "placement")
+}
 
 
 def _quote(text: str) -> str:
@@ -43,12 +44,12 @@ def _override(argument: str) -> str:
     key, equals, value = argument.partition("=")
     if not equals:
         raise UserError(redact(f"expected KEY=VALUE, not {argument!r}"))
-    if key == "method":
-        if value not in METHODS:
-            raise UserError(f"unknown method {value!r}; use one of {', '.join(METHODS)}")
+    if key in GROUPS:
+        if value not in GROUPS[key]:
+            raise UserError(f"unknown {key} {value!r}; use one of {', '.join(GROUPS[key])}")
         return argument
     if key not in DEFAULTS:
-        near = difflib.get_close_matches(key.lstrip("-+"), [*DEFAULTS, "method"], 1)
+        near = difflib.get_close_matches(key.lstrip("-+"), [*DEFAULTS, *GROUPS], 1)
         hint = f"did you mean {near[0]!r}?" if near else "`draftloop config` lists them"
         raise UserError(f"unknown config key {key!r}; {hint}")
     if not value:

@@ -61,7 +61,7 @@ class Ours(Contestant):
         totals = (await self._team.engine_status())["speculation"]
         return Counter({key: totals[key] for key in ("passes", "tokens", "drafted")})
 
-    async def pid(self) -> int:
+    async def pid(self) -> int | None:
         return await self._team.engine_pid()
 
 

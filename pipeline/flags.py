@@ -16,7 +16,12 @@ from pipeline import speculative_flags
 
 log = logging.getLogger(__name__)
 
-SHORT = {"-tp": "--tensor-parallel-size", "-sc": "--speculative-config", "-q": "--quantization"}
+SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-sc": "--speculative-config",
+    "-q": "--quantization",
+}
 RENAMED = {
     "served_model_name": "api.names",
     "api_key": "api.key",
@@ -28,6 +33,8 @@ RENAMED = {
     "gpu_memory_utilization": "engine.memory_share",
     "enable_prefix_caching": "engine.prefix_cache",
     "quantization": "weights",
+    "tensor_parallel_size": "tensor_parallel",
+    "data_parallel_size": "placement.replicas",
 }
 # What happens instead, and the value that means the same here.
 WITHOUT_EFFECT = {
@@ -41,7 +48,6 @@ WITHOUT_EFFECT = {
     "enable_log_requests": ("requests are never logged", "false"),
 }
 REFUSED = {
-    "tensor_parallel_size": ("a model runs on one device", "1"),
     "tokenizer": ("put the tokenizer in the model's folder", None),
 }
 SWITCHES = {name for name in [*RENAMED, *WITHOUT_EFFECT] if re.match("en|disable|trust", name)}
@@ -136,7 +142,7 @@ def _translate(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, 
             unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[size[2]]
             value = str(int(float(size[1]) * unit))
         value = "null" if value in ("auto", "-1") else value
-    if name in defaults or name == "method":
+    if name in defaults or name in ("method", "placement"):
         return {name: value}
     if any(key.startswith(f"{name}.") for key in defaults):
         raise UserError(f"{name} is a group of keys; `draftloop config` lists them")

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from conf.errors import UserError, redact
+from conf.schema import MlflowConfig, is_tracking_server
 from datastore.files import write_atomically
 from datastore.registry import Registry
 from pipeline.paths import output_path
@@ -69,14 +70,14 @@ def check_texts(report: dict[str, Any]) -> None:
 
 
 def record(
-    report: dict[str, Any], out: Path, uri: str | None, home: Path, fingerprint: str
+    report: dict[str, Any], out: Path, mlflow: MlflowConfig, home: Path, fingerprint: str
 ) -> None:
     """Metrics are named CONTESTANT/TEMPERATURE/FIGURE, and their step is the number of clients."""
     try:
-        if not (uri or "").startswith("http"):
+        if not is_tracking_server(uri := mlflow.uri):
             home.mkdir(exist_ok=True)
-        registry = Registry(uri, home, fingerprint)
-        run = registry.start_run("bench", report["settings"])
+        registry = Registry(uri, home, fingerprint, mlflow.experiment)
+        run = registry.start_run(report["name"], report["settings"])
         for cell in report["cells"]:
             for name, row in cell["contestants"].items():
                 prefix = re.sub(r"\W+", "_", name)[-100:] + f"/{cell['temperature']:g}"

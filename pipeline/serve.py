@@ -5,7 +5,6 @@ import contextlib
 import ipaddress
 import logging
 
-from actors.cluster import ray_cluster
 from conf.errors import UserError
 from conf.keys import Keyring
 from conf.schema import Config
@@ -24,16 +23,16 @@ def run(config: Config) -> None:
         )
     from pipeline import stack  # seconds of imports, which a busy port need not wait for
 
-    model = stack.open_model(config)
+    layout, model = stack.plan(config), stack.open_model(config)
 
     async def serve(site: stack.Site) -> None:
-        async with stack.start_server(config, model, site, reserved, keys) as server:
+        async with stack.start_server(config, model, site, layout, reserved, keys) as server:
             log.info("Serving %s at %s/v1, with home %s", config.model, server.url, site.home.path)
             await asyncio.shield(server.team.running)
 
     with (
         contextlib.suppress(KeyboardInterrupt),
         stack.open_site(config, model, stack.home_path(config, model), resuming=True) as site,
-        ray_cluster(config.ray.address),
+        stack.open_cluster(config),
     ):
         stack.run_until_signalled(serve(site))

@@ -7,18 +7,21 @@ import re
 import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from actors.cluster import free_resources, outside_address, ray_cluster
+from actors.layout import Layout, lay_out
 from conf.documents import read_text
 from conf.errors import UserError
 from conf.keys import Keyring
 from conf.schema import ApiConfig, Config
 from datastore.home import MANIFEST, Home, open_home
 from datastore.redis_server import find_server, private_redis
-from datastore.redis_stream import check_reachable
+from datastore.redis_stream import check_reachable, portable
 from datastore.traces import StoreAddress
 from pipeline.listener import reserve_port, url_of
 from pipeline.paths import absolute
@@ -30,6 +33,8 @@ from serving.engine.grammar import Grammars
 from serving.models.checkpoint import Checkpoint
 from serving.models.drafter import Blueprint
 from serving.models.loading import open_checkpoint
+from serving.models.shard import share_heads
+from training.desk import Desk
 from training.head_folder import find_head, read_head
 
 if TYPE_CHECKING:
@@ -65,9 +70,22 @@ class Server:
     model: ServedModel
 
 
+def plan(config: Config, servers: int = 1) -> Layout:
+    """Before the model is fetched, so that a cluster that is too small is refused at once."""
+    if config.placement.replicas and not all(map(find_spec, ("grpc", "aiohttp_cors"))):
+        raise UserError("replicas need Ray Serve: pip install 'draftloop[cluster]'")
+    address = outside_address(config.ray.address)
+    return lay_out(config, *free_resources(address), private=not address, servers=servers)
+
+
+def open_cluster(config: Config) -> AbstractContextManager[None]:
+    return ray_cluster(outside_address(config.ray.address))
+
+
 def open_model(config: Config) -> Model:
     checkpoint = open_checkpoint(config.model, config.revision)
     spec, vocabulary = checkpoint.spec, Vocabulary(checkpoint.folder)
+    share_heads(spec, config.tensor_parallel)
     ends = {*checkpoint.eos, vocabulary.eos}
     eos = frozenset(token for token in ends if token is not None and token < spec.vocabulary)
     if (config.engine.context or 0) > spec.context:
@@ -112,7 +130,7 @@ def home_path(config: Config, model: Model) -> Path:
 @contextmanager
 def open_site(config: Config, model: Model, path: Path, resuming: bool = False) -> Iterator[Site]:
     """With `resuming`, a Redis out of reach is a mistake only if the home is new."""
-    fingerprint, url = model.checkpoint.fingerprint, config.redis.url
+    fingerprint, url = model.checkpoint.fingerprint, config.redis.url and portable(config.redis.url)
     try:
         if url:
             check_reachable(url)
@@ -135,30 +153,37 @@ async def start_server(
     config: Config,
     model: Model,
     site: Site,
+    layout: Layout,
     reserved: socket.socket | None = None,
     keys: Keyring | None = None,
 ) -> AsyncIterator[Server]:
-    """Needs `ray_cluster`. Without a socket, it is the command's own, on any port of loopback."""
+    """Needs `open_cluster`. Without a socket, it is the command's own: on any port of loopback,
+    with no bound on its queue or its traces, and with no trial for a new drafter."""
     from actors.engine import (
         EngineSetup,  # these import ray, which the cluster must configure first
     )
     from actors.team import start_team
     from actors.trainer import TrainerSetup
 
-    blueprint, api = model.blueprint, config.api if reserved else ApiConfig(max_queue=1 << 20)
+    blueprint, api, placement, address = model.blueprint, config.api, config.placement, site.address
+    if not reserved:
+        api, placement = ApiConfig(max_queue=1 << 20), replace(placement, trial_seconds=0)
+        address = replace(address, config=replace(address.config, tokens_per_second=None))
     serving = EngineSetup(
         blueprint,
         model.served.vocabulary.serialise(),
         tuple(sorted(model.served.eos)),
         config.weights == "int8",
-        config.engine,
+        replace(config.engine, memory_share=config.engine.memory_share / layout.gpu_sharers),
         config.draft,
+        layout,
+        address,
         site.home,
-        site.address,
     )
-    learning = TrainerSetup(blueprint, site.address, config.mlflow.uri, config.train, config.gate)
+    training, desk = (config.train, config.gate), Desk(site.home.path, blueprint.fingerprint)
+    learning = TrainerSetup(blueprint, address, config.mlflow.uri, *training, layout, desk)
     with reserved or reserve_port("127.0.0.1", 0) as listener:
-        async with start_team(serving, learning) as team:
+        async with start_team(serving, learning, placement) as team:
             context = (await team.engine_status())["engine"]["context"]  # the cache may limit it
             served = replace(model.served, context=context)
             async with serve_http(team, served, listener, api, keys):

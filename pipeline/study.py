@@ -6,7 +6,6 @@ import logging
 from itertools import islice, takewhile
 from pathlib import Path
 
-from actors.cluster import ray_cluster
 from conf.schema import Config
 from pipeline import stack, teaching
 from pipeline.bookmark import Bookmark
@@ -21,11 +20,11 @@ POLL_SECONDS = 1
 
 
 def study(config: Config, traffic: Traffic, out: Path | None) -> None:
-    model = stack.open_model(config)
+    layout, model = stack.plan(config), stack.open_model(config)
     path = stack.home_path(config, model)
 
     async def learn(site: stack.Site, bookmark: Bookmark) -> str:
-        async with stack.start_server(config, model, site) as server:
+        async with stack.start_server(config, model, site, layout) as server:
             publisher = Publisher(config, model.blueprint, path, out)
             async with publisher.following(server.team):
                 lessons = islice(traffic, bookmark.played, None)
@@ -41,7 +40,7 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
     with (
         contextlib.suppress(*[KeyboardInterrupt] * config.follow),
         stack.open_site(config, model, path) as site,
-        ray_cluster(config.ray.address),
+        stack.open_cluster(config),
     ):
         bookmark = Bookmark(site.home.bookmarks, traffic)
         if bookmark.played:

@@ -6,7 +6,14 @@ import torch
 from serving.models.loading import open_checkpoint
 from tests.models import SMALL, save_tiny
 
-LONGEST = ["test_loop", "test_faults", "test_follow", "test_tenants", "test_lifetime"]
+LONGEST = [
+    "test_cluster",
+    "test_loop",
+    "test_faults",
+    "test_follow",
+    "test_tenants",
+    "test_lifetime",
+]
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from datastore.records import Trace
@@ -41,6 +40,8 @@ class Adapters:
         """A topic that is much like an old one takes over its adapter."""
         if not self._count:
             return {}
+        from scipy.optimize import linear_sum_assignment  # most trainers need not spend the second
+
         traces = [entry.trace for entry in replay.training]
         traces = self._random.sample(traces, min(len(traces), SAMPLE))
         points = np.stack([signature(trace.tenant, trace.prompt) for trace in traces])

@@ -1,15 +1,13 @@
 """How much training the traffic has earned, and whether more of it is still worth the time."""
 
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from conf.schema import TrainConfig
-from datastore.files import read_document, write_document
 from datastore.records import Trace
+from training.desk import Desk
 from training.drift import Drift
 from training.replay import MAX_TRAINING
 
-FORMAT = 1
 SHORTEST_ROUND = 32  # steps
 MOST_OWED = 4096  # steps; a trainer that has fallen further behind forgives the rest
 
@@ -33,9 +31,9 @@ class Agenda:
     """Each trace earns the steps that pass over it `epochs` times. After `patience` steps with no
     promotion the trainer sleeps, until the traffic shifts or there is twice as much of it."""
 
-    def __init__(self, file: Path, config: TrainConfig) -> None:
-        self._file, self._config, self.drift = file, config, Drift()
-        self._saved = Progress(**read_document(file, FORMAT) or {})
+    def __init__(self, desk: Desk, config: TrainConfig) -> None:
+        self._desk, self._config, self.drift = desk, config, Drift()
+        self._saved = Progress(**desk.read_progress() or {})
         self.progress = replace(self._saved)
 
     @property
@@ -85,4 +83,4 @@ class Agenda:
         self.progress.fruitless, self.progress.wake_at = 0, None
 
     def save(self) -> None:
-        write_document(self._file, FORMAT, asdict(self.progress))
+        self._desk.write_progress(asdict(self.progress))

@@ -13,7 +13,9 @@ from serving.ops.reference import split_heads
 LowRank = Mapping[Tensor, tuple[Tensor, Tensor]]  # a frozen matrix -> LoRA's up and down
 
 
-def mixed_precision() -> torch.autocast:
+def mixed_precision(device: str) -> torch.autocast:
+    if device == "cuda":
+        return torch.autocast(device, torch.bfloat16)
     return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
 
 
@@ -88,8 +90,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Te
 class TrainingBackend(Backend):
     name = "training"
 
-    def __init__(self, low_rank: LowRank) -> None:
-        self._low_rank = low_rank
+    def __init__(self, low_rank: LowRank, device: str) -> None:
+        self._low_rank, self.device = low_rank, torch.device(device)
+
+    def upload(self, numbers: Sequence[int]) -> Tensor:
+        return super().upload(numbers).to(self.device)
 
     def hold(self, tensor: Tensor) -> Tensor:
         return tensor

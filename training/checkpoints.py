@@ -4,13 +4,12 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from conf.schema import DEFAULT_TENANT, TrainConfig
+from training.desk import Desk
 from training.distiller import State
 
 log = logging.getLogger(__name__)
@@ -24,8 +23,8 @@ class Checkpoints:
     """One counts only for the champion that it descends from, and for the same shapes. Without
     it nothing is lost but the steps since that champion."""
 
-    def __init__(self, file: Path, config: TrainConfig) -> None:
-        self._file, self._config, self._due = file, config, time.monotonic() + LEAST_SECONDS
+    def __init__(self, desk: Desk, config: TrainConfig) -> None:
+        self._desk, self._config, self._due = desk, config, time.monotonic() + LEAST_SECONDS
 
     @property
     def due(self) -> bool:
@@ -35,40 +34,33 @@ class Checkpoints:
         self, gather: Callable[[], State], steps: int, champion: int | None, tenants: Iterable[str]
     ) -> None:
         about = {"steps": str(steps), "of": self._origin(champion), "tenants": ",".join(tenants)}
-        started, partial = time.monotonic(), self._file.with_suffix(".partial")
+        started = time.monotonic()
         tensors = {
             f"{part}/{name}": tensor.contiguous()
             for part, tensors in gather().items()
             for name, tensor in tensors.items()
         }
         try:
-            save_file(tensors, partial, about)
-            partial.replace(self._file)
+            self._desk.write_checkpoint(tensors, about)
         except (OSError, SafetensorError) as error:  # a full disk need not cost the round
             log.warning("The trainer's checkpoint was not saved: %s", error)
-            partial.unlink(missing_ok=True)
         now = time.monotonic()
         self._due = now + max((now - started) / MOST_SHARE, LEAST_SECONDS)
 
     def load(self, champion: int | None) -> tuple[State, int, list[str]] | None:
         """The state, the optimiser's steps, and the tenants that it has learned from."""
-        state: dict[str, dict[str, Tensor]] = {"fixed": {}}
         try:
-            with safe_open(self._file, "pt") as file:
-                if (about := file.metadata() or {}).get("of") != self._origin(champion):
-                    return None
-                for key in file.keys():  # noqa: SIM118
-                    part, _, name = key.partition("/")
-                    state.setdefault(part, {})[name] = file.get_tensor(key).clone()
-        except FileNotFoundError:
-            return None
+            if (found := self._desk.read_checkpoint(self._origin(champion))) is None:
+                return None
         except SafetensorError as error:
             log.warning("Training goes on from the champion: its checkpoint is damaged (%s)", error)
             return None
+        tensors, about = found
+        state: dict[str, dict[str, Tensor]] = {"fixed": {}}
+        for key, tensor in tensors.items():
+            part, _, name = key.partition("/")
+            state.setdefault(part, {})[name] = tensor
         return dict(state), int(about["steps"]), about.get("tenants", DEFAULT_TENANT).split(",")
-
-    def discard(self) -> None:
-        self._file.unlink(missing_ok=True)
 
     def _origin(self, champion: int | None) -> str:
         shapes = {"adapters": self._config.adapters, "lora_rank": self._config.lora_rank}

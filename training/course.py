@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from conf.schema import TrainConfig
@@ -19,11 +21,17 @@ Replayer = Callable[[Example, int], int]
 
 class Course(ABC):
     """A drafter in training is two sets of tensors: those `trained` by gradients, in float32, and
-    those `fixed` for a round. Only `loss` runs on every worker."""
+    those `fixed` for a round. Only `loss` runs on every worker. It and the replays run on the
+    device, and all else stays on the host."""
 
-    def __init__(self, blueprint: Blueprint, config: TrainConfig) -> None:
-        self.blueprint, self.config = blueprint, config
+    def __init__(self, blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> None:
+        self.blueprint, self.config, self.device = blueprint, config, device
         self.teacher = Teacher(blueprint.target)
+        self.teacher_on_device = self.teacher.to(device)
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """Within it, new tensors are made there."""
+        return nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     @abstractmethod
     def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
@@ -57,6 +65,10 @@ class Course(ABC):
     @abstractmethod
     def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
         """Fills an empty folder with what other servers load."""
+
+
+def moved(tensors: Tensors, device: str) -> dict[str, Tensor]:
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
 def as_stored(tensors: Tensors) -> dict[str, Tensor]:

@@ -7,5 +7,5 @@ from training.head_course import HeadCourse
 from training.model_course import ModelCourse
 
 
-def course_for(blueprint: Blueprint, config: TrainConfig) -> Course:
-    return (ModelCourse if blueprint.small else HeadCourse)(blueprint, config)
+def course_for(blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> Course:
+    return (ModelCourse if blueprint.small else HeadCourse)(blueprint, config, device)

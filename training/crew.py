@@ -1,9 +1,8 @@
 """Runs a distiller on every worker in step. The first worker is this process."""
 
 import gc
-import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,6 +18,17 @@ from training.replay import Example
 Peer = Callable[..., Callable[[], object]]
 
 
+@dataclass(frozen=True)
+class Peers:
+    """The workers after the first, and the store of torch.distributed through which all meet."""
+
+    calls: Sequence[Peer]
+    meeting: Any
+
+
+ALONE = Peers((), None)
+
+
 class CrewLostError(Exception):
     """The workers are out of step. A process joins only one group, so all must start anew."""
 
@@ -29,11 +39,12 @@ class Worker:
     def __init__(self, course: Course | None = None) -> None:
         self._course = course
 
-    def enrol(self, blueprint: Blueprint, config: TrainConfig) -> None:
-        self._course = self._course or course_for(blueprint, config)
+    def enrol(self, blueprint: Blueprint, config: TrainConfig, device: str) -> None:
+        self._course = self._course or course_for(blueprint, config, device)
 
-    def join(self, rank: int, size: int, meeting: str) -> None:
-        join(rank, size, meeting)
+    def join(self, rank: int, size: int, meeting: Any) -> None:
+        assert self._course is not None
+        join(rank, size, meeting, self._course.device)
 
     def begin(self, state: State, steps: int, zero: int) -> None:
         assert self._course is not None
@@ -56,13 +67,11 @@ class Worker:
 class Crew:
     """Examples and state travel in the calls, so the other workers need no store and no home."""
 
-    def __init__(self, course: Course, peers: Sequence[Peer] = ()) -> None:
-        self._own, self._peers, self.size = Worker(course), peers, 1 + len(peers)
-        self._files = ExitStack()
-        meeting = self._files.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-"))
+    def __init__(self, course: Course, peers: Peers = ALONE) -> None:
+        self._own, self._peers, self.size = Worker(course), peers.calls, 1 + len(peers.calls)
         # Apart from joining, which would wait a long time for a worker that is already dead.
-        self._call("enrol", [(course.blueprint, course.config)] * self.size)
-        self._call("join", [(rank, self.size, f"{meeting}/workers") for rank in range(self.size)])
+        self._call("enrol", [(course.blueprint, course.config, course.device)] * self.size)
+        self._call("join", [(rank, self.size, peers.meeting) for rank in range(self.size)])
 
     @property
     def distiller(self) -> Distiller:
@@ -83,9 +92,6 @@ class Crew:
 
     def state(self) -> State:
         return self._call("state", [()] * self.size)
-
-    def close(self) -> None:
-        self._files.close()
 
     def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
         own, *others = arguments

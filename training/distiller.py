@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from training.course import Course, Tensors
+from training.course import Course, Tensors, moved
 from training.replay import Example
 
 WARM_UP_STEPS = 20
@@ -25,20 +25,15 @@ PATIENCE = timedelta(minutes=10)  # for a worker that hangs
 State = dict[str, Tensors]
 
 
-def join(rank: int, size: int, meeting: str) -> None:
-    """Once in a process's life. The workers meet through a file, and talk over loopback."""
-    os.environ.update(
-        DS_ACCELERATOR="cpu",
-        LOCAL_RANK="0",
-        RANK=str(rank),
-        WORLD_SIZE=str(size),
-        GLOO_SOCKET_IFNAME="lo",
-    )
+def join(rank: int, size: int, meeting: Any, device: str) -> None:
+    """Once in a process's life. Ray shows each worker only its own GPU."""
+    os.environ.update(DS_ACCELERATOR=device, LOCAL_RANK="0", RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not distributed.is_initialized():
         stores: Any = distributed
-        store = stores.FileStore(meeting, size) if size > 1 else stores.HashStore()
+        store, backend = meeting or stores.HashStore(), "nccl" if device == "cuda" else "gloo"
         distributed.init_process_group(
-            "gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE
+            backend, store=store, rank=rank, world_size=size, timeout=PATIENCE
         )
 
 
@@ -57,7 +52,9 @@ class Student(nn.Module):
     def __init__(self, course: Course, trained: Tensors) -> None:
         super().__init__()
         self._course, self.names = course, sorted(trained)
-        self.weights = nn.ParameterList(trained[name].clone() for name in self.names)
+        self.weights = nn.ParameterList(
+            trained[name].to(course.device, copy=True) for name in self.names
+        )
 
     def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         return dict(zip(self.names, tensors, strict=True))
@@ -65,7 +62,9 @@ class Student(nn.Module):
     def forward(self, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
         if not examples:
             return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
-        return self._course.loss(self.named(list(self.weights)), fixed, examples)
+        examples = [example.to(self._course.device) for example in examples]
+        with self._course.on_device():
+            return self._course.loss(self.named(list(self.weights)), fixed, examples)
 
 
 class Distiller:
@@ -73,12 +72,13 @@ class Distiller:
     weights, which stands in for the decay that a finite run would end with."""
 
     def __init__(self, course: Course, state: State, steps: int, zero: int) -> None:
-        self.fixed, self.steps, self._rate = state["fixed"], steps, course.config.learning_rate
+        self.steps, self._rate, self._device = steps, course.config.learning_rate, course.device
+        self.revise(state["fixed"])
         self._student = student = Student(course, state["trained"])
         self._size, self._first = distributed.get_world_size(), distributed.get_rank() == 0
         self._zero = zero
         start = state.get("average", state["trained"])
-        self._average = [start[name].clone() for name in student.names if self._first]
+        self._average = [start[n].to(self._device, copy=True) for n in student.names if self._first]
         self._optimiser = torch.optim.AdamW(
             student.parameters(), 0, (0.9, 0.95), weight_decay=0, fused=True
         )
@@ -103,7 +103,7 @@ class Distiller:
 
     def step(self, examples: Sequence[Example], positions: int) -> float:
         """Returns the mean loss. `positions` counts those of every worker's examples."""
-        loss = self._engine(self.fixed, examples) / positions
+        loss = self._engine(self._fixed_on_device, examples) / positions
         distributed.all_reduce(total := loss.detach().clone())
         if not total.isfinite():
             raise FloatingPointError("the training loss is not finite")
@@ -114,11 +114,11 @@ class Distiller:
         return total.item()
 
     def revise(self, fixed: Tensors) -> None:
-        self.fixed = fixed
+        self.fixed, self._fixed_on_device = fixed, moved(fixed, self._device)
 
     def average(self) -> Tensors:
         """Only the first worker has it."""
-        return self._student.named(self._average)
+        return moved(self._student.named(self._average), "cpu")
 
     def state(self) -> State | None:
         """After a step. Every worker helps to gather it, and the first returns it."""
@@ -132,8 +132,9 @@ class Distiller:
         }
         if not self._first:
             return None
-        trained = named([weight.detach() for weight in weights])
-        return {"trained": trained, "fixed": self.fixed, "average": self.average(), **moments}
+        moments["trained"] = named([weight.detach() for weight in weights])
+        on_host = {key: moved(tensors, "cpu") for key, tensors in moments.items()}
+        return {"fixed": self.fixed, "average": self.average(), **on_host}
 
     def _descend(self, loss: Tensor, rate: float) -> None:
         self._optimiser.param_groups[0]["lr"] = rate
@@ -141,12 +142,13 @@ class Distiller:
         self._engine.step()
 
     def _restore(self, state: State) -> None:
-        self._descend(self._engine(self.fixed, []), 0)  # the moments exist only after a step
+        self._descend(self._engine({}, []), 0)  # the moments exist only after a step
         for name, weight in self._student.named(list(self._student.weights)).items():
             for key in MOMENTS:
+                moment = state[key][name].to(self._device)
                 if self._zero:
-                    _deepspeed().utils.safe_set_full_optimizer_state(weight, state[key][name], key)
+                    _deepspeed().utils.safe_set_full_optimizer_state(weight, moment, key)
                 else:
-                    self._optimiser.state[weight][key].copy_(state[key][name])
+                    self._optimiser.state[weight][key].copy_(moment)
         for own in self._optimiser.state.values():
             own["step"].fill_(self.steps)

@@ -1,19 +1,14 @@
 """Deletes what has been trained on some tenants' traces. No trainer may be running."""
 
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 
 from datastore.registry import REJECTED, Registry
 
-STATE_FOLDER = "trainer"
-
 
 def retire(tenants: Collection[str], uri: str | None, home: Path, target: str) -> None:
     """For every kind of drafter that the target has had. The next trainer starts from the newest
-    version that is left, and earns its steps again from the traces that are."""
-    if (home / STATE_FOLDER).exists():
-        shutil.rmtree(home / STATE_FOLDER)
+    version that is left."""
     family = Registry(uri, home, target).family()
     for registry in family:
         versions = registry.versions()

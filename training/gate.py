@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from conf.schema import GateConfig
 from training.course import Replayer
@@ -47,6 +47,6 @@ def judge(
     gains, count, margin = [a - b for a, b in zip(new, old, strict=True)], len(totals), math.inf
     if count >= config.min_conversations:
         error = statistics.stdev(gains) / math.sqrt(count)
-        margin = max(float(stats.t.ppf(config.confidence, count - 1)) * error, MIN_GAIN)
+        margin = max(float(special.stdtrit(count - 1, config.confidence)) * error, MIN_GAIN)
     mean = statistics.fmean
     return Verdict(mean(new), mean(old), margin, count, mean(gains) > margin)

@@ -15,7 +15,7 @@ from serving.models.head import head_shapes, token_ids
 from serving.models.topics import ADAPTERS, Router
 from training.adapters import Adapters
 from training.backend import mixed_precision
-from training.course import Course, Replayer, Tensors, as_stored, in_float32
+from training.course import Course, Replayer, Tensors, as_stored, in_float32, moved
 from training.head_folder import write_head
 from training.losses import divergence, sharpen
 from training.replay import Example, Replay
@@ -34,8 +34,8 @@ class HeadCourse(Course):
     """The output layer is the target's own rows, so the vocabulary can follow the traffic. A head
     that came with an output layer of its own keeps that one."""
 
-    def __init__(self, blueprint: Blueprint, config: TrainConfig) -> None:
-        super().__init__(blueprint, config)
+    def __init__(self, blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> None:
+        super().__init__(blueprint, config, device)
         self._adapters = Adapters(config.adapters, config.route)
 
     def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
@@ -93,8 +93,8 @@ class HeadCourse(Course):
         outputs, buckets = output_of[ids], sharpen(chances, config.sharpness)
         scaled = [replace(e, features=e.features[:, : len(scale)] * scale) for e in examples]
         losses = []
-        with mixed_precision():
-            depths = unroll({**trained, **fixed}, self.teacher, scaled, config.unroll)
+        with mixed_precision(self.device):
+            depths = unroll({**trained, **fixed}, self.teacher_on_device, scaled, config.unroll)
             for depth, logits in enumerate(depths):
                 later, exists = ahead(examples, depth)
                 losses.append(
@@ -112,7 +112,7 @@ class HeadCourse(Course):
     def tune(
         self, candidate: dict[str, Tensor], replay: Replay, pace: Callable[[], None]
     ) -> Iterable[Example]:
-        weights = in_float32(candidate) if self.config.adapters else {}
+        weights = in_float32(moved(candidate, self.device)) if self.config.adapters else {}
 
         def accepted(example: Example, depth: int) -> int:
             pace()
@@ -123,7 +123,8 @@ class HeadCourse(Course):
     def replayer(self, weights: Tensors | None) -> Replayer:
         if weights is None:
             return lambda example, depth: 0
-        exact, router = in_float32(weights), Router(weights) if ADAPTERS in weights else None
+        exact = in_float32(moved(weights, self.device))
+        router = Router(weights) if ADAPTERS in weights else None
 
         def accepted(example: Example, depth: int) -> int:
             trace = example.trace
@@ -153,16 +154,20 @@ class HeadCourse(Course):
     @torch.no_grad()
     def _accepted(self, weights: Tensors, example: Example, depths: int) -> int:
         """Exact: the verifier accepts a draft if it equals the traced token."""
-        trace, ids = example.trace, token_ids(weights)
+        trace, ids, example = example.trace, token_ids(weights), example.to(self.device)
         emitted = example.tokens[example.first + 2 :]
         noise = torch.zeros(example.size, 1)
         if trace.temperature:
             positions = range(len(trace.tokens) - example.size, len(trace.tokens))
-            rows = [gumbels(noise_key(trace.seed, at), ids.numpy()) for at in positions]
+            on_host = ids.cpu().numpy()
+            rows = [gumbels(noise_key(trace.seed, at), on_host) for at in positions]
             noise = torch.from_numpy(np.stack(rows)) * trace.temperature
-        alive, total = torch.ones(example.size, dtype=torch.bool), 0
-        for depth, logits in enumerate(unroll(weights, self.teacher, [example], depths)):
-            later, exists = ahead([example], depth)
-            alive &= exists & (ids[(logits + noise[later]).argmax(1)] == emitted[later])
-            total += int(alive.sum())
+        noise, total = noise.to(self.device), 0
+        with self.on_device():
+            alive = torch.ones(example.size, dtype=torch.bool)
+            depth_logits = unroll(weights, self.teacher_on_device, [example], depths)
+            for depth, logits in enumerate(depth_logits):
+                later, exists = ahead([example], depth)
+                alive &= exists & (ids[(logits + noise[later]).argmax(1)] == emitted[later])
+                total += int(alive.sum())
         return total

@@ -2,11 +2,12 @@
 
 import json
 import logging
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 from conf.errors import summary
@@ -20,10 +21,9 @@ from training.champion import Champion, Reign
 from training.checkpoints import Checkpoints
 from training.course import Tensors
 from training.courses import course_for
-from training.crew import Crew, CrewLostError, Peer
-from training.erasure import STATE_FOLDER
+from training.crew import ALONE, Crew, CrewLostError, Peers
+from training.desk import Desk
 from training.gate import judge
-from training.head_folder import read_head
 from training.pacer import Pacer, StoppedError
 from training.replay import Example, Replay
 from training.steward import Steward
@@ -43,6 +43,17 @@ class Engine(Protocol):
     def idle_seconds(self) -> float: ...
 
 
+@dataclass(frozen=True)
+class Post:
+    """Where the trainer works."""
+
+    desk: Desk
+    peers: Peers = ALONE
+    device: str = "cpu"
+    own_device: bool = False  # then it never gives way to requests
+    cores: int | None = None
+
+
 class Learner:
     def __init__(
         self,
@@ -52,18 +63,19 @@ class Learner:
         config: TrainConfig,
         gate: GateConfig,
         engine: Engine,
-        peers: Sequence[Peer] = (),
+        post: Post,
     ) -> None:
-        self._config, self._gate, self._peers = config, gate, peers
-        self._course, self._store = course_for(blueprint, config), TraceStore(address)
-        self._registry = Registry(mlflow_uri, address.home, blueprint.fingerprint)
+        self._config, self._gate, self._post = config, gate, post
+        self._course, self._store = course_for(blueprint, config, post.device), TraceStore(address)
+        self._registry = Registry(mlflow_uri, address.home, address.scope + blueprint.fingerprint)
         self._champion = Champion(self._registry, blueprint, engine.serve)
-        self._replay = Replay(self._course.teacher, self._store.features.get, gate.hold_out)
+        self._replay = Replay(
+            self._course.teacher_on_device, self._store.features.get, gate.hold_out
+        )
         self._stop, self._hurry, self._caught_up = (threading.Event() for _ in range(3))
-        self._pacer = Pacer(engine.idle_seconds, config.share, self._stop)
-        (folder := address.home / STATE_FOLDER).mkdir(exist_ok=True)
-        self._agenda = Agenda(folder / f"{blueprint.fingerprint}.json", config)
-        self._checkpoints = Checkpoints(folder / f"{blueprint.fingerprint}.safetensors", config)
+        idle = (lambda: math.inf) if post.own_device else engine.idle_seconds
+        self._pacer = Pacer(idle, config.share, self._stop, post.cores)
+        self._agenda, self._checkpoints = Agenda(post.desk, config), Checkpoints(post.desk, config)
         self._cursor: str | None = None
         self._crew: Crew | None = None
         self._student_of: Reign | None = None  # None until the crew has a drafter to train
@@ -120,8 +132,6 @@ class Learner:
                 self._stop.wait(rest)
             self._caught_up.set()
         finally:
-            if self._crew:
-                self._crew.close()
             if self._run:
                 self._registry.end_run(self._run)
 
@@ -152,7 +162,7 @@ class Learner:
                 log.warning("Learning failed, and will be tried again: %s", summary(error))
             self._state, self._error = "failing", summary(error)
             if isinstance(error, FloatingPointError):
-                self._checkpoints.discard()
+                self._post.desk.discard_checkpoint()
             self._student_of = None
             return RETRY_SECONDS
 
@@ -175,13 +185,13 @@ class Learner:
 
     def _try_start(self, run: str) -> None:
         blueprint = self._course.blueprint
-        weights, exam = read_head(blueprint), self._replay.held_out_examples()
+        weights, exam = self._post.desk.read_start(blueprint), self._replay.held_out_examples()
         self._put_to_gate(weights, exam, self._champion.reign, run, origin="train.start")
         self._agenda.progress.start_tried = str(blueprint.start)
         self._agenda.save()
 
     def _round(self, run: str) -> None:
-        crew = self._crew = self._crew or Crew(self._course, self._peers)
+        crew = self._crew = self._crew or Crew(self._course, self._post.peers)
         reign = self._champion.reign
         if self._student_of is not reign:  # after a rollback, what came of that version goes too
             if (saved := self._checkpoints.load(reign.version)) is None:

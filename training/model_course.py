@@ -27,7 +27,7 @@ from serving.models.small import (
 )
 from serving.ops.base import Segment
 from training.backend import TrainingBackend, mixed_precision
-from training.course import Course, Replayer, Tensors, as_stored, in_float32
+from training.course import Course, Replayer, Tensors, as_stored, in_float32, moved
 from training.losses import divergence, sharpen
 from training.model_folder import write_model
 from training.replay import Example, Replay
@@ -45,12 +45,12 @@ class Spelled:
 
 
 class ModelCourse(Course):
-    def __init__(self, blueprint: Blueprint, config: TrainConfig) -> None:
-        super().__init__(blueprint, config)
+    def __init__(self, blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> None:
+        super().__init__(blueprint, config, device)
         assert blueprint.small is not None
         self._small, self._bridge = blueprint.small, blueprint.bridge
-        self._piece_of = torch.tensor(self._bridge.piece_of)
-        self._frozen = cache(lambda name: self._small.tensor(name).float())
+        self._piece_of = torch.tensor(self._bridge.piece_of, device=device)
+        self._frozen = cache(lambda name: self._small.tensor(name).to(device).float())
 
     def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
         """A version of another rank is merged into the weights, if they are trained in full."""
@@ -73,7 +73,7 @@ class ModelCourse(Course):
         """OmniDraft's hybrid: the chosen divergence where a token is one piece, and the pieces'
         likelihood where it is several. With one vocabulary, only the first is left."""
         texts = [self._spell(example) for example in examples]
-        with mixed_precision():
+        with mixed_precision(self.device):
             logits, states = self._forward(trained, texts)
         answers = torch.tensor([piece for text in texts for piece in text.answers])
         lengths = torch.tensor([length for text in texts for length in text.lengths])
@@ -105,15 +105,15 @@ class ModelCourse(Course):
     def replayer(self, weights: Tensors | None) -> Replayer:
         """A token counts if each of its pieces is the first choice. That is exact for one
         vocabulary. Across two, serving also gains where another split spells the same text."""
-        changes = in_float32(weights or {})
+        changes = in_float32(moved(weights or {}, self.device))
 
         @torch.no_grad()
         def accepted(example: Example, depth: int) -> int:
             text, trace = self._spell(example), example.trace
-            with mixed_precision():
+            with self.on_device(), mixed_precision(self.device):
                 logits = self._forward(changes, [text])[0]
             chances, pieces = (
-                t.numpy() for t in logits.softmax(1).topk(min(CONSIDERED, logits.shape[1]))
+                t.cpu().numpy() for t in logits.softmax(1).topk(min(CONSIDERED, logits.shape[1]))
             )
             total, run, row = 0, 0, 0
             for position, length in enumerate(text.lengths, len(trace.tokens) - len(text.lengths)):
@@ -151,7 +151,8 @@ class ModelCourse(Course):
             for name in layer_shapes(spec)
             if name + UP in changes
         }
-        model = decoder(Changed(self._small, {**frozen, **changes}), TrainingBackend(low_rank))
+        backend = TrainingBackend(low_rank, self.device)
+        model = decoder(Changed(self._small, {**frozen, **changes}), backend)
         sizes = [len(text.inputs) for text in texts]
         wanted = [
             row

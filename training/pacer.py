@@ -21,11 +21,15 @@ class Pacer:
     """Work runs freely on an idle server, and for `share` of the time on a busy one."""
 
     def __init__(
-        self, idle_seconds: Callable[[], float], share: float, stop: threading.Event
+        self,
+        idle_seconds: Callable[[], float],
+        share: float,
+        stop: threading.Event,
+        cores: int | None = None,
     ) -> None:
         self._idle_seconds, self._stop = idle_seconds, stop
         self._rest_per_second = 1 / share - 1 if share else math.inf
-        self._cores = usable_cores()
+        self._cores = min(cores, usable_cores()) if cores else usable_cores()
         self._resumed = self.last_seen = time.monotonic()
 
     def restart(self) -> None:

@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 import torch
@@ -39,6 +39,11 @@ class Example:
     @property
     def size(self) -> int:
         return len(self.features) - 1 - self.first
+
+    def to(self, device: str) -> "Example":
+        tokens, features = self.tokens.to(device), self.features.to(device)
+        labels = self.labels and (self.labels[0].to(device), self.labels[1].to(device))
+        return replace(self, tokens=tokens, features=features, labels=labels)
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from scipy import stats
+from scipy import special
 
 from conf.errors import summary
 from datastore.traces import TraceStore
@@ -92,4 +92,4 @@ class Steward:
 
 
 def _is_below(right: int, asked: int, rate: float) -> bool:
-    return bool(stats.binom.cdf(right, asked, rate) < DOUBT)
+    return bool(special.bdtr(right, asked, min(rate, 1)) < DOUBT)

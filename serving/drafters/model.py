@@ -17,6 +17,7 @@ from serving.engine.messages import Request
 from serving.engine.pages import PagePool
 from serving.models.drafter import Blueprint, Drafter
 from serving.models.easyspec import GroupedModel
+from serving.models.grouping import SAMPLE, choose_groups
 from serving.models.small import ACCEPTANCE, Changed, acceptance_logits
 from serving.ops.base import PAGE, Segment
 from serving.ops.ranks import Ranks
@@ -61,7 +62,10 @@ class ModelSource(LearnedSource[Loaded]):
         self._blueprint, self._small, self._bridge = blueprint, blueprint.small, blueprint.bridge
         self._config, self._like = config, target_pool
         self.modes = config.layer_groups or _group_sizes(ranks.group.size)
-        self.mode, self._ranks = self.modes[0], ranks if max(self.modes) > 1 else Ranks(ranks.backend)
+        self.mode, self._ranks = (
+            self.modes[0],
+            ranks if max(self.modes) > 1 else Ranks(ranks.backend),
+        )
         self._pages = min(target_pool.size * 5 // 4, MOST_PAGES)  # pieces may outnumber tokens
         self._context = min(self._small.spec.context, self._pages * PAGE)
         self._unshared = torch.from_numpy(self._bridge.direct < 0).to(ranks.backend.device)
@@ -70,6 +74,12 @@ class ModelSource(LearnedSource[Loaded]):
         self._shadows: dict[Job, Shadow] = {}
         self._outlines: dict[Job, Outline] = {}
         self._model = self.prepare(None)
+        text = list(self._bridge.small.split(SAMPLE)[: min(self._context, self._pages * PAGE // 3)])
+        probe, layers = self._model.model.probe, self._small.spec.layers
+        self.groups = {
+            size: choose_groups(probe, text, layers, size, config.group_error)
+            for size in {1, *self.modes}
+        }
 
     def prepare(self, drafter: Drafter | None) -> Loaded:
         changes = self._blueprint.open(drafter) if drafter else {}
@@ -166,7 +176,7 @@ class ModelSource(LearnedSource[Loaded]):
         pieces = [piece for _, _, run in runs for piece in run]
         segments = [Segment(s.pages, at, len(run), at + len(run)) for s, at, run in runs]
         last = [end - 1 for end in accumulate(segment.count for segment in segments)]
-        return self._model.model.forward(pieces, segments, last, size)
+        return self._model.model.forward(pieces, segments, last, self.groups[size])
 
     def _next(
         self, jobs: list[Job], chains: dict[Job, list[Step]], logits: Tensor, states: Tensor

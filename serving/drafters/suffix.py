@@ -119,8 +119,10 @@ class HistorySource(Source):
         """Nothing is held for a job."""
 
     def learn(self, job: Job) -> None:
-        lead = job.request.prompt[-CONTEXT // 2 :]
-        self._history(job.request.tenant).add(lead, job.tokens[job.prompt_length :])
+        self.add(job.request.tenant, job.request.prompt, job.tokens[job.prompt_length :])
+
+    def add(self, tenant: str, prompt: list[int], reply: list[int]) -> None:
+        self._history(tenant).add(prompt[-CONTEXT // 2 :], reply)
 
     def erase(self, tenant: str) -> None:
         self._tenants.pop(tenant, None)

@@ -23,6 +23,7 @@ from serving.engine.engine import Engine
 from serving.engine.grammar import Grammars
 from serving.engine.job import Job
 from serving.engine.limits import limits_for
+from serving.engine.news import News
 from serving.engine.pages import PagePool
 from serving.engine.readout import Sampler
 from serving.engine.sampler import sample_on_host
@@ -61,6 +62,13 @@ class Assembly:
         for name, part in self._stateful().items():
             if state.get(name):
                 part.restore(state[name])
+
+    def hear(self, news: News) -> None:
+        """What another replica has learned."""
+        self.engine.speculator.tuner.hear(news.tallies)
+        if self.history in self.engine.speculator.sources:
+            for trace in news.replies:
+                self.history.add(trace.tenant, trace.prompt, trace.tokens[trace.prompt_length :])
 
     def erase(self, tenant: str) -> None:
         """Its requests under way are answered, and leave nothing."""

@@ -20,13 +20,19 @@ class Limits:
     prefill_chunk: int
 
 
+def usual_requests(on_gpu: bool) -> int:
+    return 64 if on_gpu else 16
+
+
 def limits_for(target: Target, config: EngineConfig) -> Limits:
-    limits = Limits(max(-(-(config.context or 0) // PAGE) * PAGE, 8192), 16, 192, 48)
+    limits = Limits(
+        max(-(-(config.context or 0) // PAGE) * PAGE, 8192), usual_requests(False), 192, 48
+    )
     if (device := target.backend.device).type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         room = min(free, int(total * config.memory_share) - torch.cuda.memory_reserved(device))
-        limits = Limits(cache_that_fits(target, config, room), 64, 1024, 256)
+        limits = Limits(cache_that_fits(target, config, room), usual_requests(True), 1024, 256)
     return replace(limits, **{key: n for key in vars(limits) if (n := getattr(config, key))})
 
 

@@ -180,7 +180,7 @@ class Speculator:
 
 
 def _arms_of(sources: tuple[Source, ...], most: int) -> list[Arm]:
-    """From the dearest to PLAIN. Cheap sources seldom have enough to say to fill a smaller budget."""
+    """From the dearest to PLAIN. Cheap sources seldom fill a budget, so they get only one."""
     arms: list[Arm] = []
     for cost in sorted({source.cost for source in sources}, reverse=True):
         tier = [source for source in sources if source.cost <= cost]

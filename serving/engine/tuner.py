@@ -51,6 +51,10 @@ class Tally:
         for name, value in vars(self).items():
             setattr(self, name, value * factor)
 
+    def add(self, other: "Tally") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
     @property
     def speed(self) -> float:
         return self.tokens / self.time
@@ -67,6 +71,7 @@ class Tuner(ABC):
     def __init__(self) -> None:
         self._loads: dict[int, dict[str, Tally]] = {}
         self._turns: dict[int, tuple[Arm, int]] = {}  # the arm on trial, and its steps left
+        self._untold: dict[int, dict[str, Tally]] = {}  # its own steps, for other replicas
 
     def choose(self, arms: Sequence[Arm], load: int, explore: bool) -> Arm:
         """The arms go from the dearest, which is the best guess, to PLAIN."""
@@ -94,34 +99,52 @@ class Tuner(ABC):
                     tally.fade(min(2 * TURN / tally.steps, 1))
 
     def observe(self, arm: Arm, load: int, tokens: int, time: float) -> Tally:
-        bucket = load.bit_length()
-        tallies = self._loads.setdefault(bucket, {})
-        for tally in tallies.values():
-            tally.fade(1 - 1 / HORIZON)
-        tally = tallies.setdefault(arm.name, Tally())
-        tally.steps += 1
-        tally.tokens += tokens / load
-        tally.squares += (tokens / load) ** 2
-        tally.time += time
+        bucket, step = load.bit_length(), Tally(1, tokens / load, (tokens / load) ** 2, time)
+        self._untold.setdefault(bucket, {}).setdefault(arm.name, Tally()).add(step)
         self._turns[bucket] = arm, self._turns[bucket][1] - 1
-        return tally
+        return self._add(bucket, arm.name, step)
+
+    def tell(self) -> dict[str, Any]:
+        """Its own steps since the last time. In plain passes, they compare across machines."""
+        untold, self._untold = self._untold, {}
+        return _written(untold)
+
+    def hear(self, told: dict[str, Any]) -> None:
+        for bucket, tallies in _read(told).items():
+            for name, tally in tallies.items():
+                self._add(bucket, name, tally)
 
     def state(self) -> dict[str, Any]:
-        """By the least load of each bucket, then by arm."""
-        return {
-            str(1 << bits - 1): {name: dict(vars(tally)) for name, tally in tallies.items()}
-            for bits, tallies in self._loads.items()
-        }
+        return _written(self._loads)
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._loads = {
-            int(load).bit_length(): {name: Tally(**tally) for name, tally in tallies.items()}
-            for load, tallies in state.items()
-        }
+        self._loads = _read(state)
+
+    def _add(self, bucket: int, name: str, steps: Tally) -> Tally:
+        tallies = self._loads.setdefault(bucket, {})
+        for tally in tallies.values():
+            tally.fade((1 - 1 / HORIZON) ** steps.steps)
+        tallies.setdefault(name, Tally()).add(steps)
+        return tallies[name]
 
     @abstractmethod
     def _explore(self, known: dict[Arm, Tally]) -> Arm:
         """The arm for the next turn."""
+
+
+def _written(loads: dict[int, dict[str, Tally]]) -> dict[str, Any]:
+    """By the least load of each bucket, then by arm."""
+    return {
+        str(1 << bits - 1): {name: dict(vars(tally)) for name, tally in tallies.items()}
+        for bits, tallies in loads.items()
+    }
+
+
+def _read(state: dict[str, Any]) -> dict[int, dict[str, Tally]]:
+    return {
+        int(load).bit_length(): {name: Tally(**tally) for name, tally in tallies.items()}
+        for load, tallies in state.items()
+    }
 
 
 def _in_debt(tallies: dict[str, Tally]) -> bool:

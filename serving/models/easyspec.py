@@ -7,15 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from serving.models.checkpoint import Weights
+from serving.models.grouping import Groups
 from serving.models.small import decoder
 from serving.ops.base import Segment
 from serving.ops.ranks import Ranks
-
-
-def layer_groups(layers: int, size: int) -> list[range]:
-    """The first layer and the last stay alone."""
-    edges = sorted({0, *range(1, layers - 1, size), layers - 1, layers})
-    return [range(start, end) for start, end in zip(edges, edges[1:], strict=False)]
 
 
 class GroupedModel:
@@ -31,20 +26,31 @@ class GroupedModel:
         self._cache = self._model.new_cache(pages, context)
 
     def forward(
-        self, tokens: Sequence[int], segments: Sequence[Segment], wanted: Sequence[int], size: int
+        self,
+        tokens: Sequence[int],
+        segments: Sequence[Segment],
+        wanted: Sequence[int],
+        groups: Groups,
     ) -> tuple[Tensor, Tensor]:
-        """The logits and the last state of the `wanted` rows, with layers in groups of `size`."""
-        states = self._ranks.call(self._states, tokens, segments, size)
+        """The logits and the last state of the `wanted` rows."""
+        states = self._ranks.call(self._states, tokens, segments, groups)
         states = states.index_select(0, self._ranks.backend.upload(wanted))
         return self._model.logits(states), states
 
-    def _states(self, tokens: Sequence[int], segments: Sequence[Segment], size: int) -> Tensor:
-        x, plan = self._model.inputs(tokens, segments), self._cache.plan(segments)
-        return self._cache.run(partial(self._run_layers, size), x, plan, size)
+    def probe(self, tokens: Sequence[int], segments: Sequence[Segment], groups: Groups) -> Tensor:
+        """Every row's logits, from a pass that is not worth recording."""
+        return self._model.logits(self._ranks.call(self._states, tokens, segments, groups, False))
 
-    def _run_layers(self, size: int, x: Tensor, plan: Any) -> Tensor:
+    def _states(
+        self, tokens: Sequence[int], segments: Sequence[Segment], groups: Groups, usual: bool = True
+    ) -> Tensor:
+        x, plan = self._model.inputs(tokens, segments), self._cache.plan(segments)
+        layers = partial(self._run_layers, groups)
+        return self._cache.run(layers, x, plan, hash(groups)) if usual else layers(x, plan)
+
+    def _run_layers(self, groups: Groups, x: Tensor, plan: Any) -> Tensor:
         model = self._model
-        for layers in layer_groups(model.spec.layers, size):
+        for layers in groups:
             if len(layers) == 1:
                 x = model.mlp(layers[0], model.attention(layers[0], self._cache, x, plan, x))
             else:

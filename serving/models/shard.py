@@ -12,7 +12,7 @@ from serving.ops.quantise import BLOCK
 
 
 def split(total: int, parts: int, unit: int = 1) -> list[range]:
-    """As evenly as whole units allow. Later parts are the larger, as the first rank has more to do."""
+    """As evenly as whole units allow. Later parts are larger: the first rank has more to do."""
     unit = unit if total >= unit * parts else 1
     units = -(-total // unit)
     edges = [min(units * part // parts * unit, total) for part in range(parts + 1)]

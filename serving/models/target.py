@@ -36,7 +36,8 @@ class Target:
             weights = Shard(weights, group.rank, group.size)
         self._own, make = weights.spec, backend.linears(int8=int8)
         self._widths, self._vocabularies = (
-            [len(part) for part in split(size, group.size)] for size in (spec.width, spec.vocabulary)
+            [len(part) for part in split(size, group.size)]
+            for size in (spec.width, spec.vocabulary)
         )
 
         def norm(name: str) -> Norm:

@@ -2,22 +2,19 @@
 
 import json
 import os
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 
-from datastore.registry import QUIET
 from pipeline.workload import demo_workload
-from tests.servers import QUICK, UNTUNED, Server, environment, free_port, wait_for
+from tests.cluster import Mlflow
+from tests.servers import QUICK, UNTUNED, Server, free_port, wait_for
 
 LESSONS = [request.body | {"max_tokens": 16} for request in demo_workload(40, 2)[0]]
 LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "n": 64, "learn": False}
@@ -26,41 +23,9 @@ OWN_DISK = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid()), "sh"
 OWN_DISK += ['mkdir "$0" && mount -t tmpfs -o size=100m none "$0" && exec "$@"']
 
 
-class Mlflow:
-    """Its app in one process, so that one signal reaches all of it."""
-
-    def __init__(self, folder):
-        self.port, self.folder = free_port(), folder
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.start()
-
-    def start(self):
-        stores = {
-            "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{self.folder}/mlflow.db",
-            "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
-            "_MLFLOW_SERVER_ARTIFACT_DESTINATION": f"{self.folder}/artifacts",
-            "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
-        }
-        command = ["uvicorn", "mlflow.server.fastapi_app:app", "--port", str(self.port)]
-        self.process = psutil.Popen(
-            [sys.executable, "-m", *command],
-            env=environment(**QUIET, **stores),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-        )
-
-    def answers(self):
-        routes = ("experiments/search", "registered-models/search")
-        with suppress(httpx.TransportError), httpx.Client(timeout=60, trust_env=False) as client:
-            return all(
-                client.get(f"{self.url}/api/2.0/mlflow/{route}?max_results=1").is_success
-                for route in routes
-            )
-
-
 @pytest.fixture(scope="module")
 def mlflow(tmp_path_factory):
-    mlflow = Mlflow(tmp_path_factory.mktemp("mlflow"))
+    mlflow = Mlflow(tmp_path_factory.mktemp("mlflow"), free_port())
     try:
         wait_for(mlflow.answers, 120, "MLflow")
         yield mlflow

@@ -12,13 +12,13 @@ from training.head_course import HeadCourse
 def main(file):
     blueprint, config, state, steps, pairs = pickle.loads(Path(file).read_bytes())
     with ray_cluster(None):
+        from actors.placement import here
         from actors.worker import hire
 
-        crew, results = Crew(HeadCourse(blueprint, config), [hire()]), []
+        crew, results = Crew(HeadCourse(blueprint, config), hire(1, here())), []
         for stage in range(3):
             crew.begin(state, steps, stage)
             results.append(([crew.step(pair) for pair in pairs], crew.state()))
-        crew.close()
     Path(file).write_bytes(pickle.dumps(results))
 
 

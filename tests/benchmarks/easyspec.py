@@ -1,0 +1,108 @@
+"""What EasySpec's groups cost in acceptance, and save in drafting time.
+
+python -m tests.benchmarks.easyspec CACHE EVAL.jsonl[,...] model=NAME method=osd draft.model=NAME
+
+The serving code drafts chains along the target's greedy replies, which CACHE keeps, and moves on as
+verification would. Acceptance is the accepted share of the drafted tokens. It is the same on any
+number of ranks, so one measures it. With tensor_parallel=N, only the time is measured, on N Ray
+actors, with the sizes taking turns.
+"""
+
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+
+from pipeline import stack
+from pipeline.config import load_config
+from serving.drafters.model import ModelSource
+from serving.engine.pages import PagePool
+from serving.ops.ranks import Ranks
+from tests.benchmarks.common import Subject
+from tests.benchmarks.learning import job_of
+from tests.benchmarks.recordings import recorded
+
+CHAIN, SIZES = 5, (1, 2, 4)
+
+
+class Uncalibrated(ModelSource):
+    """Keeps the approximate keys and values of accepted tokens, by making them again."""
+
+    calibrating = True
+
+    def _run(self, runs, size):
+        prompts = any(start < len(shadow.request.prompt) for shadow, start, _ in runs)
+        return super()._run(runs, size if self.calibrating or prompts else self.mode)
+
+
+def rounds(source, traces):
+    """Drafts for all the traces at once. Yields each round's chains and accepted tokens."""
+    texts = {job_of(trace, trace.prompt_length + 1): trace.tokens for trace in traces}
+    while jobs := [job for job, text in texts.items() if len(job.tokens) + CHAIN <= len(text)]:
+        assert all(map(source._catch_up, jobs))
+        accepted = 0
+        for job, steps in source._draft(jobs).items():
+            ahead = texts[job][len(job.tokens) :]
+            right = [next(iter(step)) == token for step, token in zip(steps, ahead, strict=False)]
+            accepted += (count := [*right, False].index(False))
+            job.tokens += ahead[: count + 1]
+        yield len(jobs), accepted
+    for job in texts:
+        source.release(job)
+
+
+def acceptance(source, exams):
+    for size, calibrating in [(1, True), *((n, c) for c in (True, False) for n in SIZES[1:])]:
+        source.mode, source.calibrating, found = size, calibrating, {}
+        for name, traces in exams.items():
+            found[name] = list(map(sum, zip(*rounds(source, traces), strict=True)))
+        found["all"] = list(map(sum, zip(*found.values(), strict=True)))
+        shares = ", ".join(f"{name} {b / a / CHAIN:.3f}" for name, (a, b) in found.items())
+        print(f"groups of {size}, calibrated {calibrating}: {shares}", flush=True)
+
+
+def drafting_time(source, traces):
+    seconds = Counter()
+    for trace in traces:
+        next(walk := rounds(source, [trace]), None)  # the prompt
+        while True:
+            source.mode = SIZES[seconds["rounds"] % len(SIZES)]
+            start = time.perf_counter()
+            if not next(walk, None):
+                break
+            seconds.update({source.mode: time.perf_counter() - start, -source.mode: 1, "rounds": 1})
+    for size in SIZES:
+        print(f"groups of {size}: {1000 * seconds[size] / seconds[-size]:.0f} ms a chain")
+
+
+def main(cache, eval_files, *overrides):
+    config = load_config(list(overrides))
+    subject, draft = Subject(config=config), config.draft
+    draft = replace(draft, layer_groups=SIZES, model_depth=CHAIN, confidence=0)
+    exams = {
+        file.rpartition("/")[2]: [
+            e.trace for e in recorded(subject, cache, file, config.eval_limit)
+        ]
+        for file in eval_files.split(",")
+    }
+    with ExitStack() as open_:
+        ranks = Ranks(subject.backend)
+        if config.tensor_parallel > 1:
+            layout = stack.plan(config)
+            open_.enter_context(stack.open_cluster(config))
+            from actors.placement import reserve
+            from actors.ranks import lead
+
+            ranks = lead(config.engine, 64, layout, open_.enter_context(reserve(layout)))
+        source = Uncalibrated(subject.model.blueprint, ranks, PagePool(512, False), draft)
+        for size in SIZES[1:]:
+            print(size, [group[0] for group in source.groups[size] if len(group) > 1], flush=True)
+        if config.tensor_parallel > 1:
+            drafting_time(source, [trace for traces in exams.values() for trace in traces])
+        else:
+            acceptance(source, exams)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

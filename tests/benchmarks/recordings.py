@@ -10,7 +10,8 @@ from datastore.records import Acceptance
 from datastore.traces import StoreAddress, TraceStore
 from tests.benchmarks.common import bodies
 from tests.engines import Bench
-from training.learner import Learner
+from training.desk import Desk
+from training.learner import Learner, Post
 from training.replay import Example
 
 
@@ -35,7 +36,8 @@ class Offline:
     def __init__(self, blueprint, config, home):
         address = StoreAddress(home, None, blueprint.target.fingerprint, config.store)
         self.store, self.drafter = TraceStore(address), None
-        self.learner = Learner(blueprint, address, None, config.train, config.gate, self)
+        post = Post(Desk(home, blueprint.fingerprint))
+        self.learner = Learner(blueprint, address, None, config.train, config.gate, self, post)
 
     def serve(self, drafter):
         self.drafter = drafter

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from conf.errors import UserError
-from pipeline.config import DEFAULTS, METHODS, describe, load_config
+from pipeline.config import DEFAULTS, GROUPS, describe, load_config
 from pipeline.listener import reserve_port
 from tests.models import save_tiny
 from tests.servers import draftloop, free_port
@@ -30,7 +30,8 @@ def test_types_lists_and_methods():
 
 def test_the_manual_has_every_key_and_method():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert [key for key in [*DEFAULTS, *METHODS] if f"`{key}`" not in manual] == []
+    keys = [*DEFAULTS, *GROUPS["method"], *GROUPS["placement"]]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 def assert_refused(result, message):

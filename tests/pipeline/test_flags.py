@@ -20,7 +20,10 @@ def config(line):
 @pytest.mark.parametrize(
     ("flags", "keys"),
     [
-        ("org/m --port 9 --host=::1 -tp 1 --dtype auto", "model=org/m port=9 host=::1"),
+        (
+            "org/m --port 9 --host=::1 -tp 2 --dtype auto",
+            "model=org/m port=9 host=::1 tensor_parallel=2",
+        ),
         ("--served-model-name a b home=h --api_key 'x=,[y'", "api.names=a,b home=h api.key=x=,[y"),
         ("--max-model-len 4K --max-num-seqs 3", "engine.context=4096 engine.max_requests=3"),
         ("--no-enable-prefix-caching -q int8", "engine.prefix_cache=false weights=int8"),

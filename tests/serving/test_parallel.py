@@ -10,6 +10,7 @@ from conf.errors import UserError
 from conf.schema import DraftConfig
 from serving.models.drafter import Blueprint, Drafter
 from serving.models.easyspec import GroupedModel
+from serving.models.grouping import choose_groups, grouped
 from serving.models.loading import open_checkpoint
 from serving.models.shard import Shard
 from serving.models.small import change_shapes, decoder
@@ -115,18 +116,22 @@ def test_more_ranks_than_heads_are_refused(tiny):
         Shard(tiny, 0, 5)
 
 
-def tree_logits(model, size):
+def tree_logits(model, size, layers=8):
     """Two texts exactly, then a tree on one and a token on the other, in groups."""
-    model.forward(TEXT * 2, [Segment([0], 0, 11, 11), Segment([1], 0, 11, 11)], [], 1)
+    model.forward(
+        TEXT * 2, [Segment([0], 0, 11, 11), Segment([1], 0, 11, 11)], [], grouped(layers, 1)
+    )
     drafts = [Segment([0], 11, 3, 11, [10, 10, 12]), Segment([1], 11, 1, 12)]
-    return model.forward([5, 6, 7, 6], drafts, range(4), size)[0]
+    return model.forward(
+        [5, 6, 7, 6], drafts, range(4), grouped(layers, size, range(1, layers - size, size))
+    )[0]
 
 
 @pytest.mark.parametrize("name", ["deep", "tiny_gpt2"])
 def test_groups_of_one_are_the_ordinary_drafter(name, request):
     small = request.getfixturevalue(name)
     with threaded_ranks(2) as (first, *_):
-        found = tree_logits(first.build(GroupedModel, small, first, 2, 32), 1)
+        found = tree_logits(first.build(GroupedModel, small, first, 2, 32), 1, small.spec.layers)
         model = decoder(small, first.backend, int8=True)
         segment = Segment([0], 0, 13, 13)
         expected, _ = model.forward([*TEXT, 6, 7], [segment], model.new_cache(1, 32), [11, 12])
@@ -143,7 +148,20 @@ def test_each_rank_runs_its_own_attention_of_a_group_to_the_same_result(deep, si
         found = tree_logits(together, size)
     assert found.equal(tree_logits(alone, size)) and found[1].equal(found[3])
     assert not found.equal(tree_logits(alone, 1))
-    assert ran[8:] == {2: [0, 2, 4, 6, 7], 4: [0, 2, 6, 7]}[size]
+    assert ran[8:] == {2: [0, 2, 4, 6, 7], 4: [0, 2, 5, 6, 7]}[size]
+
+
+def test_groups_go_where_they_do_the_least_harm_as_far_as_the_budget_allows():
+    harm = {1: 0.3, 2: 0.04, 3: 0.03, 4: 0.04, 5: 0.2, 6: 0.05}
+
+    def run(tokens, segments, groups):
+        moved = sum(harm[group[0]] for group in groups if len(group) > 1)
+        return torch.tensor([[0.5 + moved, 0.5 - moved]]).log()
+
+    def starts(budget):
+        return [g[0] for g in choose_groups(run, [0] * 40, 8, 2, budget) if len(g) > 1]
+
+    assert [starts(budget) for budget in (0, 0.06, 0.1, 1)] == [[3], [2, 4], [2, 4, 6], [2, 4, 6]]
 
 
 def easyspec(deep, ranks, **settings):
@@ -166,7 +184,13 @@ def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep)
 
             def spy(nodes):
                 opinions = propose(nodes)
-                found.update({len(n.job.tokens): o for n, o in zip(nodes, opinions, strict=True) if not n.depth})
+                found.update(
+                    {
+                        len(n.job.tokens): o
+                        for n, o in zip(nodes, opinions, strict=True)
+                        if not n.depth
+                    }
+                )
                 return opinions
 
             source.propose = spy

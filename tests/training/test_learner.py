@@ -15,6 +15,7 @@ from tests.training.lessons import crew_for, head_course
 from training.agenda import Agenda
 from training.checkpoints import Checkpoints
 from training.crew import Crew
+from training.desk import Desk
 from training.head_folder import write_head
 from training.replay import Example
 
@@ -32,7 +33,7 @@ def examples(bench):
 
 def test_a_steady_mix_is_no_drift_and_another_kind_of_traffic_is(tmp_path):
     agenda, kinds = (
-        Agenda(tmp_path / "file", TrainConfig()),
+        Agenda(Desk(tmp_path, "f"), TrainConfig()),
         [range(k, k + 200) for k in (0, 300, 600, 900)],
     )
     for _ in range(1500):
@@ -45,7 +46,7 @@ def test_a_steady_mix_is_no_drift_and_another_kind_of_traffic_is(tmp_path):
 
 def test_a_plateau_outlasts_a_restart_and_ends_when_the_traffic_has_doubled(tmp_path):
     first, traces = (
-        Agenda(tmp_path / "file", TrainConfig(patience=1)),
+        Agenda(Desk(tmp_path, "f"), TrainConfig(patience=1)),
         [trace(range(99)) for _ in range(20)],
     )
     for each in traces[:10]:
@@ -55,7 +56,7 @@ def test_a_plateau_outlasts_a_restart_and_ends_when_the_traffic_has_doubled(tmp_
     assert first.has_work(hurry=True) and not first.has_work(hurry=False), "only the gate is left"
     first.judged(promoted=False)
     first.save()
-    second, asleep = Agenda(tmp_path / "file", TrainConfig()), []
+    second, asleep = Agenda(Desk(tmp_path, "f"), TrainConfig()), []
     for each in traces:
         second.add(each, 96)
         asleep.append(second.asleep)
@@ -84,7 +85,7 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
     batches, crew = [replay.batch(64) for _ in range(8)], crew_for(course, replay)
     for batch in batches[:4]:
         crew.step([batch])
-    (checkpoints := Checkpoints(tmp_path / "file", course.config)).save(
+    (checkpoints := Checkpoints(Desk(tmp_path, "f"), course.config)).save(
         crew.state, 4, champion=3, tenants="ab"
     )
     state, steps, tenants = checkpoints.load(3)
@@ -95,8 +96,8 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
         resumed.distiller.average(), crew.distiller.average(), atol=0, rtol=0
     )
     assert checkpoints.load(2) is None
-    assert Checkpoints(tmp_path / "file", replace(course.config, adapters=2)).load(3) is None
-    (tmp_path / "file").write_bytes((tmp_path / "file").read_bytes()[:-9])
+    assert Checkpoints(Desk(tmp_path, "f"), replace(course.config, adapters=2)).load(3) is None
+    (file := tmp_path / "trainer" / "f.safetensors").write_bytes(file.read_bytes()[:-9])
     assert checkpoints.load(3) is None
 
 

@@ -1,0 +1,176 @@
+"""Replicas on Ray Serve, which places, replaces and scales them."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.config import ControllerOptions, RequestRouterConfig
+
+from actors.depot import Remote, lend
+from actors.engine import EngineSetup
+from actors.flights import PAUSE_SECONDS, Engines, Flight
+from actors.hub import HubActor
+from actors.placement import bundles, here, spawn
+from actors.replica import Replica
+from actors.router import Router
+from actors.supervisor import reason
+from actors.trainer import TrainerSetup
+from actors.undertaker import UndertakerActor
+from conf.errors import UserError
+from conf.schema import PlacementConfig
+from serving.api.ports import UnavailableError
+from serving.engine.limits import usual_requests
+from serving.engine.messages import Event, Request
+
+TRIES = 2  # replicas for one request, which may be what ends them
+BUSY = 0.5  # of a replica's batch: the load that autoscaling aims for
+STOP_SECONDS = 40
+QUIET = {"log_level": "ERROR", "enable_access_log": False}
+# Ten times a second, as it would by default, the controller takes a tenth of a core.
+PACE = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1", "PYTHONWARNINGS": "ignore"}
+CONTROLLER = ControllerOptions(runtime_env={"env_vars": PACE})
+
+
+class Fleet(Engines):
+    """A request that has had no token yet goes to another replica if its own is lost."""
+
+    def __init__(self, hub: Any, name: str, application: Any) -> None:
+        super().__init__()
+        self.actor, self._name, self._application = hub, name, application
+
+    async def start(self) -> None:
+        self._generate = (await asyncio.to_thread(self._deploy)).options(stream=True).generate
+        while (
+            status := (await asyncio.to_thread(serve.status)).applications[self._name]
+        ).status != "RUNNING":
+            if status.status == "DEPLOY_FAILED":
+                said = "\n".join(each.message for each in status.deployments.values())
+                cause = (said.strip() or status.message).splitlines()[-1]
+                raise UserError(f"a replica could not start: {cause.rpartition('start: ')[2]}")
+            await asyncio.sleep(PAUSE_SECONDS)
+        self._down = None
+
+    async def listen(self) -> None:
+        self._settled.set()
+        count = -1
+        with contextlib.suppress(RayError):
+            while True:
+                before, count = count, await self.actor.count.remote(count)
+                if count or before >= 0:  # a new hub has yet to hear from them
+                    self._down = None if count else "no replica is serving"
+        self._settled.clear()
+
+    async def restart(self) -> None:
+        try:
+            await self.actor.count.options(max_task_retries=-1).remote(0)
+        except RayError as error:
+            raise UserError(f"the replicas' hub has ended: {reason(error)}") from None
+
+    def _deploy(self) -> Any:
+        try:
+            ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+        except ValueError:  # our endpoint is the only door, so Serve needs no proxy
+            serve.start("Disabled", logging_config=QUIET, controller_options=CONTROLLER)
+        target = serve.RunTarget(self._application, self._name, route_prefix=None)
+        return serve.run_many([target], wait_for_applications_running=False)[0]
+
+    async def _submit(self, flight: Flight) -> None:
+        waiting, tries = {request.id: request for request in flight.requests}, TRIES
+        while waiting and tries:
+            unfinished = set(waiting)
+            try:
+                async for event in self._events(list(waiting.values())):
+                    if event.finish != "lost":
+                        waiting.pop(event.id, None)
+                        unfinished -= {event.id} if event.finish else set()
+                        flight.inbox.put_nowait(event)
+            except UnavailableError:
+                tries += 1  # it never took them
+            except RayTaskError as error:
+                return flight.fail("error", reason(error))
+            except (RayError, serve.exceptions.RayServeException):
+                pass
+            tries -= 1
+            for id_ in unfinished - waiting.keys() if tries else unfinished:
+                lost = "a replica ended during this request; it is being restarted"
+                flight.inbox.put_nowait(Event(id_, finish="lost", error=lost))
+            await asyncio.sleep(PAUSE_SECONDS * bool(waiting))
+        return None
+
+    async def _events(self, requests: list[Request]) -> AsyncIterator[Event]:
+        stream = self._generate.remote(requests)
+        try:
+            async for event in stream:
+                yield event
+        except asyncio.CancelledError:
+            stream.cancel()
+            raise
+
+    async def _abort(self, submitted: "asyncio.Task[None]", ids: list[str]) -> None:
+        submitted.cancel()
+
+
+@contextlib.asynccontextmanager
+async def open_fleet(
+    serving: EngineSetup, learning: TrainerSetup, config: PlacementConfig
+) -> AsyncIterator[tuple[Fleet, TrainerSetup]]:
+    """Also gives the trainer's set-up, with the hub's files in place of home's."""
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    files = serving.home, serving.address, learning.desk
+    hub = spawn(HubActor, here(), *files, config, threads=1024, restarted=True)
+    name, undertaker = f"draftloop-{uuid.uuid4().hex[:8]}", here() | {"lifetime": "detached"}
+    life = hub.live.options(max_task_retries=-1).remote()
+    buried = spawn(UndertakerActor, undertaker, threads=1).watch.remote([life], name)
+    features: Any = Remote(hub, "features")
+    desk: Any = Remote(hub, "desk")
+    lent: dict[str, Any] = {
+        "blueprint": lend(serving.blueprint, hub),
+        "address": replace(serving.address, features=features),
+    }
+    application = _deployment(serving, config).bind(replace(serving, home=None, **lent), hub)
+    try:
+        yield Fleet(hub, name, application), replace(learning, desk=desk, **lent)
+    finally:
+        ray.kill(hub)
+        with contextlib.suppress(RayError, TimeoutError):
+            await asyncio.wait_for(buried, STOP_SECONDS)
+
+
+def _deployment(setup: EngineSetup, config: PlacementConfig) -> Any:
+    resources, labels = bundles(setup.layout)
+    options: dict[str, Any] = {"placement_group_bundle_label_selector": labels} if labels else {}
+    if config.max_replicas:
+        batch = setup.config.max_requests or usual_requests(setup.layout.on_gpu)
+        options["autoscaling_config"] = {
+            "min_replicas": config.replicas,
+            "max_replicas": config.max_replicas,
+            "target_ongoing_requests": BUSY * batch,
+            "upscale_delay_s": config.scale_seconds,
+            "downscale_delay_s": 10 * config.scale_seconds,
+            "look_back_period_s": config.scale_seconds,
+            "metrics_interval_s": config.scale_seconds / 3,
+        }
+    else:
+        options["num_replicas"] = config.replicas
+    return serve.deployment(
+        Replica,
+        ray_actor_options={"num_cpus": 0},
+        placement_group_bundles=resources,
+        placement_group_strategy="PACK",
+        max_ongoing_requests=1 << 20,  # the endpoint bounds the queue, and the engine orders it
+        request_router_config=RequestRouterConfig(request_router_class=Router),
+        max_constructor_retry_count=1,
+        health_check_period_s=10,
+        health_check_timeout_s=setup.config.stuck_seconds / 3,
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=600,  # for the replies under way when it is scaled away
+        logging_config=QUIET,
+        **options,
+    )

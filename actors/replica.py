@@ -1,0 +1,66 @@
+"""One of Ray Serve's replicas. It carries requests to an engine in its placement group, and ends
+with that engine, so that Serve stops routing to it and starts another."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+
+from actors import channel
+from actors.engine import EngineSetup
+from actors.flights import PAUSE_SECONDS
+from actors.keeper import Keeper
+from serving.api.ports import UnavailableError
+from serving.engine.messages import Event, Request
+
+
+class Replica:
+    async def __init__(self, setup: EngineSetup, hub: Any) -> None:  # type: ignore[misc]
+        self._hub, self._name = hub, serve.get_replica_context().replica_id.unique_id
+        self._open, self._chores = contextlib.ExitStack(), list[asyncio.Task[None]]()
+        listener = self._open.enter_context(channel.listen())
+        self._keeper = Keeper(setup, ray.util.get_current_placement_group(), listener, False)
+        await self._keeper.start()
+        self._chores.append(asyncio.create_task(self._serve()))
+        await self._enlist(new=True)
+        self._chores.append(asyncio.create_task(self._stay_enlisted()))
+
+    async def generate(self, requests: list[Request]) -> AsyncGenerator[Event]:
+        if self._keeper.ended:
+            raise UnavailableError
+        async with contextlib.aclosing(self._keeper.generate(requests)) as events:
+            async for event in events:
+                yield event
+
+    async def __del__(self) -> None:
+        """Serve calls this once the replica has answered its requests."""
+        for chore in self._chores:
+            chore.cancel()
+        with contextlib.suppress(RayError, TimeoutError), self._open:
+            async with asyncio.timeout(5):
+                await self._hub.dismiss.remote(self._name)
+                await self._keeper.actor.save.remote()
+
+    async def _enlist(self, new: bool) -> None:
+        node, enlist = ray.util.get_node_ip_address(), self._hub.enlist.options(max_task_retries=-1)
+        await enlist.remote(self._name, self._keeper.actor, node, new)
+
+    async def _stay_enlisted(self) -> None:
+        while True:
+            with contextlib.suppress(RayError):
+                await self._hub.live.remote()
+            await asyncio.sleep(PAUSE_SECONDS)
+            with contextlib.suppress(RayError):
+                await self._enlist(new=False)
+
+    async def _serve(self) -> None:
+        await self._keeper.listen()
+        self._keeper.end()
+        self._open.close()
+        await asyncio.sleep(PAUSE_SECONDS)  # for the last events to leave
+        os._exit(1)

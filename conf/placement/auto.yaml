@@ -1,0 +1,3 @@
+# @package placement
+# One engine on this machine: on a GPU if there is one.
+device: auto

@@ -1,0 +1,3 @@
+# @package placement
+# One CPU machine. The trainer takes the engine's idle time.
+device: cpu

@@ -1,0 +1,3 @@
+# @package placement
+# One GPU. The trainer takes its idle time.
+device: gpu

@@ -1,0 +1,203 @@
+"""One real Ray job on two hosts: two replicas of two ranks, and a trainer on the second host.
+
+Only the first host has the model's folder and home. The tests run in order.
+"""
+
+import json
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import cycle
+
+import httpx
+import pytest
+
+from pipeline.workload import demo_workload
+from tests.cluster import HEAD, WORKER, Cluster, private_network
+from tests.servers import QUICK, UNTUNED, wait_for
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("CI") and (os.getuid() or not shutil.which("ip")),
+    reason="needs root and ip, to make hosts",
+)
+
+LESSONS = [
+    request.body | {"max_tokens": 16, "temperature": 0} for request in demo_workload(32, 2)[0]
+]
+LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "learn": False, "stream": True}
+
+
+class Job:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.http = httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, trust_env=False)
+
+    def is_healthy(self):
+        assert self.cluster.state("serve") in ("PENDING", "RUNNING")
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").is_success
+
+    def status(self):
+        return self.http.get("/admin/status").json()
+
+    def chat(self, body, **options):
+        reply = self.http.post("/v1/chat/completions", json=body | options)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["choices"][0]["message"]["content"]
+
+    def replicas(self, key):
+        return {replica["node"]: replica[key] for replica in self.status()["replicas"]}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with private_network():
+        cluster = Cluster(tmp_path_factory.mktemp("cluster"), tmp_path_factory.getbasetemp())
+        try:
+            cluster.start(head_cpus=2, worker_cpus=3)
+            (cluster.folder / "job" / "pipeline.py").write_text("raise SystemExit('not ours')")
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+def services(cluster):
+    return [
+        "placement=cluster",
+        f"redis.url={cluster.redis_url}",
+        f"mlflow.uri={cluster.mlflow.url}",
+    ]
+
+
+@pytest.fixture(scope="module")
+def job(cluster, parrot):
+    options = [
+        *QUICK,
+        UNTUNED,
+        "draft.max_rows=4",
+        "train.learning_rate=0.01",
+        "train.vocabulary=512",
+    ]
+    options += ["tensor_parallel=2", "placement.trial_seconds=12", f"home={cluster.folder}/home"]
+    cluster.submit("serve", "serve", f"model={parrot}", *services(cluster), *options)
+    try:
+        wait_for((job := Job(cluster)).is_healthy, 400, "the job")
+        yield job
+    finally:
+        print(cluster.log("serve"))
+
+
+def test_a_drafter_trained_on_one_node_serves_on_the_other_and_one_replica_tries_it_first(job):
+    assert job.cluster.worker.processes("TrainerActor")
+    assert not job.cluster.head.processes("TrainerActor")
+    with ThreadPoolExecutor(4) as pool:
+        job.plain = list(pool.map(lambda body: job.chat(body, speculation=False), LESSONS))
+    assert all(job.replicas("generated_tokens")[node] for node in (HEAD, WORKER))
+
+    def versions():
+        return list(job.replicas("drafter").values())
+
+    first = wait_for(lambda: any(found := versions()) and found, 200, "a promotion")
+    assert first[0] and not first[1]
+    wait_for(lambda: job.status()["trainer"]["state"] == "waiting", 200, "training to end")
+    wait_for(lambda: len(set(versions())) == 1, 60, "the end of its trial")
+    status = job.status()
+    assert status["traces"]["stored"] == len(LESSONS) and not any(status["parts"].values())
+    indexed = set(job.replicas("index_tokens").values())
+    assert len(indexed) == 1 and indexed.pop() > 16 * len(LESSONS), "each has the other's replies"
+    assert list((job.cluster.folder / "home" / "trainer").glob("*.safetensors"))
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda body: job.chat(body, learn=False), LESSONS)) == job.plain
+    assert job.chat(LESSONS[0]) == job.plain[0] and job.status()["drafter"]["right"]
+    assert 'draftloop:replicas{engine="0"' in job.http.get("/metrics").text
+
+
+def test_a_job_that_the_cluster_cannot_hold_fails_and_says_what_is_missing(job):
+    cluster = job.cluster
+    cluster.submit("big", "serve", "port=0", *services(cluster), "placement.device=gpu")
+    wait_for(lambda: cluster.state("big") == "FAILED", 100, "the refusal")
+    assert "needs 3 GPUs" in cluster.log("big") and "has 0 free: 3 missing" in cluster.log("big")
+
+
+@contextmanager
+def load(job):
+    """Every request in the block must get plain decoding's text."""
+    done = threading.Event()
+
+    def client():
+        for body, text in cycle(zip(LESSONS, job.plain, strict=True)):
+            assert job.chat(body, learn=False) == text
+            if done.wait(1.5):
+                return
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(client)
+        try:
+            yield
+        finally:
+            done.set()
+        running.result()
+
+
+@pytest.mark.parametrize("part", ["RankActor", "ServeReplica", "node"])
+def test_a_kill_under_load_fails_only_streams_that_had_begun(job, part):
+    cluster, before = job.cluster, job.status()
+    champion, (engine,) = before["drafter"]["version"], cluster.worker.processes("EngineActor")
+    request = {"method": "POST", "url": "/v1/completions", "json": LONG | {"speculation": False}}
+    with job.http.stream(**request) as one, job.http.stream(**request) as two, load(job):
+        engine.suspend()  # so that it is sure to hold requests when the kill comes
+        with ThreadPoolExecutor(4) as pool:
+            held = pool.map(lambda body: job.chat(body, learn=False), LESSONS[:4])
+            wait_for(lambda: job.status()["engine"]["generated_tokens"], 5, "a status meanwhile")
+            if part == "node":
+                cluster.worker.kill()
+            else:
+                cluster.worker.processes(part)[0].kill()
+                with suppress(Exception):
+                    engine.resume()
+            assert list(held) == job.plain[:4]
+        endings = [json.loads(list(filter(None, s.iter_lines()))[-2][5:]) for s in (one, two)]
+        assert sorted("error" in ending for ending in endings) == [False, True]
+        wait_for(lambda: job.status()["parts"]["replicas"], 60, "the loss to show")
+        assert job.is_healthy()
+        if part == "node":
+            cluster.add_worker(3)
+        wait_for(lambda: len(job.replicas("drafter")) == 2, 300, "a new replica")
+    assert all(version >= champion for version in job.replicas("drafter").values())
+    assert job.replicas("index_tokens")[WORKER] >= before["index"]["tokens"]
+    assert job.status()["engine"]["generated_tokens"] > before["engine"]["generated_tokens"]
+
+
+def test_a_new_hub_finds_the_replicas_and_an_erasure_reaches_them_all(job):
+    (hub,) = job.cluster.head.processes("HubActor")
+    with load(job):
+        hub.kill()
+        wait_for(lambda: job.cluster.head.processes("HubActor") not in ([], [hub]), 60, "a new hub")
+        wait_for(lambda: job.status()["engine"]["restarts"] == 0, 100, "its status")
+        wait_for(lambda: len(job.replicas("drafter")) == 2, 60, "the replicas")
+        assert job.http.delete("/admin/tenants/default").is_success
+        wait_for(lambda: not job.status()["parts"]["erasure"], 200, "the erasure")
+    assert job.replicas("index_tokens") == {HEAD: 0, WORKER: 0}
+    assert job.replicas("drafter") == {HEAD: None, WORKER: None}
+    assert job.status()["traces"]["stored"] == 0
+    assert not list((job.cluster.folder / "home").rglob("*.safetensors"))
+
+
+def test_stopping_the_job_frees_everything(job):
+    """Even when the command has no time to clean up."""
+    cluster = job.cluster
+    for command in cluster.head.processes("bin/draftloop"):
+        command.suspend()
+    cluster.http.post("/jobs/serve/stop")
+
+    def left():
+        hosts, names = (cluster.head, cluster.worker), ("Actor", "::Serve", "bin/draftloop")
+        return [p.cmdline() for host in hosts for name in names for p in host.processes(name)]
+
+    wait_for(lambda: not left(), 120, "every process to end")
+    groups = cluster.http.get("/v0/placement_groups").json()["data"]["result"]["result"]
+    assert {group["state"] for group in groups} == {"REMOVED"}
+    assert cluster.state("serve") == "STOPPED"
+    assert "hunter2" not in cluster.log("serve").partition("\n")[2].replace(cluster.redis_url, "")
