@@ -72,7 +72,7 @@ class DraftConfig:
     confidence: float = bounded(0.4, 0, 1)
     mapping: Literal["ngram", "direct", "string"] = "ngram"
     layer_groups: tuple[int, ...] = ()  # empty: 1, 2 and 4, as far as there are ranks
-    group_error: float = bounded(0.1, 0, 1)
+    group_error: float = bounded(0.13, 0, 1)
 
 
 @dataclass(frozen=True)

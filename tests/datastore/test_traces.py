@@ -1,9 +1,11 @@
 """One suite for both stores."""
 
 import os
+import random
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import torch
 from conf.errors import UserError
 from conf.schema import StoreConfig
 from datastore.features import FeatureStore
+from datastore.ration import Ration
 from datastore.records import Acceptance, Trace, decode
 from datastore.redis_server import private_redis
 from datastore.traces import StoreAddress, TraceStore
@@ -145,3 +148,26 @@ def test_erasing_takes_one_tenants_traces_and_keeps_cursors_valid(open_store, tm
     assert len(list((tmp_path / "features").iterdir())) == 3
     held = on_disk(tmp_path)
     assert b"7771,7771" in held and b"7772,7772" not in held and b'"tenant":"a"' not in held
+
+
+@pytest.mark.parametrize("replicas", [1, 4])
+def test_sampling_keeps_to_the_rate_and_does_not_favour_short_traces(monkeypatch, replicas):
+    chance, clock, kept = random.Random(0), [0.0], []
+    monkeypatch.setattr("datastore.ration.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    (ration := Ration(400)).sharers = replicas
+    while clock[0] < 2000:
+        clock[0] += chance.expovariate(10)
+        kept += filter(ration.allows, [chance.choice([20, 500])])
+    assert 0.99 * 400 < sum(kept) * replicas / 2000 <= 400 + 1
+    assert kept.count(500) == pytest.approx(len(kept) / 2, rel=0.15)
+
+
+def test_a_trace_beyond_the_rate_is_counted_and_not_stored(open_store):
+    writer = TraceWriter(open_store(tokens_per_second=0.01))
+    assert [writer.offer(trace(n), Acceptance(), FEATURES) for n in range(3)] == [
+        True,
+        False,
+        False,
+    ]
+    assert writer.flush(10) and (status := writer.status(10))["stored"] == 1
+    assert (status["unsampled"], status["dropped"]) == (2, 0)

@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: draftloop, type: file, options: {path: /etc/grafana/draftloop}}
