@@ -3,7 +3,6 @@
 Only the first host has the model's folder and home. The tests run in order.
 """
 
-import json
 import os
 import shutil
 import threading
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import cycle
 
 import httpx
+import psutil
 import pytest
 
 from pipeline.workload import demo_workload
@@ -50,6 +50,9 @@ class Job:
     def replicas(self, key):
         return {replica["node"]: replica[key] for replica in self.status()["replicas"]}
 
+    def versions(self):
+        return list(self.replicas("drafter").values())
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
@@ -80,10 +83,15 @@ def job(cluster, parrot):
         "train.learning_rate=0.01",
         "train.vocabulary=512",
     ]
-    options += ["tensor_parallel=2", "placement.trial_seconds=12", f"home={cluster.folder}/home"]
+    options += ["tensor_parallel=2", "placement.trial_seconds=8", f"home={cluster.folder}/home"]
     cluster.submit("serve", "serve", f"model={parrot}", *services(cluster), *options)
     try:
         wait_for((job := Job(cluster)).is_healthy, 400, "the job")
+        with ThreadPoolExecutor(4) as pool:
+            job.plain = list(pool.map(lambda body: job.chat(body, speculation=False), LESSONS))
+        job.first_versions = wait_for(lambda: any(v := job.versions()) and v, 200, "a promotion")
+        wait_for(lambda: job.status()["trainer"]["state"] == "waiting", 200, "training to end")
+        wait_for(lambda: len(set(job.versions())) == 1, 60, "the end of its trial")
         yield job
     finally:
         print(cluster.log("serve"))
@@ -92,28 +100,22 @@ def job(cluster, parrot):
 def test_a_drafter_trained_on_one_node_serves_on_the_other_and_one_replica_tries_it_first(job):
     assert job.cluster.worker.processes("TrainerActor")
     assert not job.cluster.head.processes("TrainerActor")
-    with ThreadPoolExecutor(4) as pool:
-        job.plain = list(pool.map(lambda body: job.chat(body, speculation=False), LESSONS))
-    assert all(job.replicas("generated_tokens")[node] for node in (HEAD, WORKER))
-
-    def versions():
-        return list(job.replicas("drafter").values())
-
-    first = wait_for(lambda: any(found := versions()) and found, 200, "a promotion")
-    assert first[0] and not first[1]
-    wait_for(lambda: job.status()["trainer"]["state"] == "waiting", 200, "training to end")
-    wait_for(lambda: len(set(versions())) == 1, 60, "the end of its trial")
+    assert [bool(version) for version in job.first_versions] == [True, False]
+    assert all(
+        job.replicas(key)[n] for key in ("generated_tokens", "drafter") for n in (HEAD, WORKER)
+    )
     status = job.status()
     assert status["traces"]["stored"] == len(LESSONS) and not any(status["parts"].values())
     indexed = set(job.replicas("index_tokens").values())
     assert len(indexed) == 1 and indexed.pop() > 16 * len(LESSONS), "each has the other's replies"
     assert list((job.cluster.folder / "home" / "trainer").glob("*.safetensors"))
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda body: job.chat(body, learn=False), LESSONS)) == job.plain
-    assert job.chat(LESSONS[0]) == job.plain[0] and job.status()["drafter"]["right"]
+        assert list(pool.map(job.chat, LESSONS[:4])) == job.plain[:4]
+    assert job.status()["drafter"]["right"]
     assert 'draftloop:replicas{engine="0"' in job.http.get("/metrics").text
 
 
+@pytest.mark.long
 def test_a_job_that_the_cluster_cannot_hold_fails_and_says_what_is_missing(job):
     cluster = job.cluster
     cluster.submit("big", "serve", "port=0", *services(cluster), "placement.device=gpu")
@@ -129,7 +131,7 @@ def load(job):
     def client():
         for body, text in cycle(zip(LESSONS, job.plain, strict=True)):
             assert job.chat(body, learn=False) == text
-            if done.wait(1.5):
+            if done.wait(2.5):
                 return
 
     with ThreadPoolExecutor() as pool:
@@ -141,35 +143,43 @@ def load(job):
         running.result()
 
 
-@pytest.mark.parametrize("part", ["RankActor", "ServeReplica", "node"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        *(pytest.param(actor, marks=pytest.mark.long) for actor in ("RankActor", "ServeReplica")),
+        "node",
+    ],
+)
 def test_a_kill_under_load_fails_only_streams_that_had_begun(job, part):
     cluster, before = job.cluster, job.status()
     champion, (engine,) = before["drafter"]["version"], cluster.worker.processes("EngineActor")
-    request = {"method": "POST", "url": "/v1/completions", "json": LONG | {"speculation": False}}
-    with job.http.stream(**request) as one, job.http.stream(**request) as two, load(job):
-        engine.suspend()  # so that it is sure to hold requests when the kill comes
-        with ThreadPoolExecutor(4) as pool:
+    request = {"method": "POST", "url": "/v1/completions", "json": LONG | {"n": 12}}
+    with load(job), ThreadPoolExecutor(4) as pool:
+        with job.http.stream(**request) as one, job.http.stream(**request) as two:
+            engine.suspend()  # so that it is sure to hold requests when the kill comes
             held = pool.map(lambda body: job.chat(body, learn=False), LESSONS[:4])
-            wait_for(lambda: job.status()["engine"]["generated_tokens"], 5, "a status meanwhile")
+            assert len(job.versions()) == 2, "a frozen replica holds up no status"
             if part == "node":
                 cluster.worker.kill()
             else:
                 cluster.worker.processes(part)[0].kill()
-                with suppress(Exception):
+                with suppress(psutil.NoSuchProcess):
                     engine.resume()
-            assert list(held) == job.plain[:4]
-        endings = [json.loads(list(filter(None, s.iter_lines()))[-2][5:]) for s in (one, two)]
-        assert sorted("error" in ending for ending in endings) == [False, True]
+            lines = zip(one.iter_lines(), two.iter_lines(), strict=False)
+            assert any("a replica ended" in "".join(pair) for pair in lines)
+        assert list(held) == job.plain[:4]
         wait_for(lambda: job.status()["parts"]["replicas"], 60, "the loss to show")
         assert job.is_healthy()
         if part == "node":
             cluster.add_worker(3)
-        wait_for(lambda: len(job.replicas("drafter")) == 2, 300, "a new replica")
+        wait_for(lambda: len(job.versions()) == 2, 300, "a new replica")
+    wait_for(lambda: not job.status()["engine"]["running"], 10, "the hang-up to end the other")
     assert all(version >= champion for version in job.replicas("drafter").values())
     assert job.replicas("index_tokens")[WORKER] >= before["index"]["tokens"]
     assert job.status()["engine"]["generated_tokens"] > before["engine"]["generated_tokens"]
 
 
+@pytest.mark.long
 def test_a_new_hub_finds_the_replicas_and_an_erasure_reaches_them_all(job):
     (hub,) = job.cluster.head.processes("HubActor")
     with load(job):

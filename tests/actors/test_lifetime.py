@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from datastore.redis_server import private_redis
 from datastore.redis_stream import connect
 from tests.servers import Server, alive, draftloop, environment, wait_for
@@ -60,6 +62,7 @@ with ray_cluster(None):
 """
 
 
+@pytest.mark.long
 def test_existing_ray_redis_and_mlflow_are_used_and_left_running(tiny_chat, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import psutil
+import pytest
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
@@ -15,6 +16,7 @@ from tests.models import GPT2, save_tiny
 from tests.servers import COMMAND, QUICK, UNTUNED, Server, alive, environment, wait_for, write
 
 
+@pytest.mark.long
 def test_a_followed_log_teaches_a_small_model_on_two_workers_through_a_kill(parrot, tmp_path):
     """Across two real vocabularies. Then a server starts with the result."""
     gpt2 = open_checkpoint(GPT2, drafter=True).folder

@@ -75,7 +75,7 @@ def test_a_real_model_is_split_evenly_and_gives_the_same_logits(smol, size):
         assert run(sharded(smol, first), tokens[:3])[0].equal(found[:3])
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("odd", "size"), [("llama", 2), ("qwen3", 4)], indirect=["odd"])
 def test_speculation_and_batches_change_nothing(odd, size):
     requests = [ask(TEXT[:n] * 3, 12, temperature=n % 2, seed=n, logprobs=2) for n in (3, 8, 11)]
     with threaded_ranks(size) as (first, *_):
