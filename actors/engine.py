@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from datastore.home import Home
 from datastore.records import Acceptance, Trace
 from datastore.traces import StoreAddress, TraceStore
 from datastore.writer import TraceWriter
+from serving.drafters.kit import Corpus
 from serving.engine.build import assemble
 from serving.engine.grammar import Grammars
 from serving.engine.messages import Request
@@ -38,6 +40,7 @@ class EngineSetup:
     int8: bool
     config: EngineConfig
     draft: DraftConfig
+    corpora: Sequence[Corpus]
     layout: Layout
     address: StoreAddress
     home: Home | None  # a replica has none: the hub looks after it and the stores
@@ -64,6 +67,7 @@ class EngineActor:
             self._trace,
             Grammars(setup.tokenizer, spec.vocabulary, setup.eos),
             self._retention,
+            setup.corpora,
         )
         if setup.home:
             self._parts.restore(setup.home.read_engine_state() or {})
@@ -164,9 +168,8 @@ class EngineActor:
         return self._parts.engine.counts["generated_tokens"], self._parts.history.tokens
 
     def _keep_house(self) -> None:
-        history = self._parts.history
         while True:
-            self._runner.between_steps(lambda: history.expire(time.time() - self._retention))
+            self._runner.between_steps(lambda: self._parts.expire(time.time() - self._retention))
             time.sleep(SAVE_SECONDS)
             release_freed_memory()
 

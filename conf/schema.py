@@ -8,7 +8,17 @@ from typing import Any, Literal
 
 from conf.errors import UserError
 
-SourceName = Literal["request", "history", "table", "head", "model"]
+# As in serving/drafters/catalogue.py.
+SourceName = Literal[
+    "request", "history", "table", "head", "model", "model_tree", "model_ahead", "lookup", "ngram",
+    "automaton", "lookahead", "corpus", "code", "nearest", "searched_skips", "planned_skips",
+    "early_exit", "quantised",
+]  # fmt: skip
+PolicyName = Literal[
+    "merged", "levels", "beam", "gainful", "slots", "best_first", "rollouts", "fixed", "fitted",
+    "confident", "beam_mass", "predicted_risk", "predicted_length", "first", "hierarchy", "fused",
+    "staged", "extended", "sampled",
+]  # fmt: skip
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 
 DEFAULT_TENANT = "default"
@@ -61,7 +71,15 @@ class EngineConfig:
 @dataclass(frozen=True)
 class DraftConfig:
     sources: tuple[SourceName, ...] = ("request", "history", "table", "head")
-    max_rows: int = bounded(16, 1, 64)
+    policy: PolicyName = "merged"
+    verifier: Literal["match", "rejection", "distinct", "kseq"] = "match"
+    max_rows: int = bounded(16, 1, 512)
+    width: int = bounded(3, 1, 64)
+    depth: int = bounded(4, 1, 64)
+    threshold: float = bounded(0.0, 0)
+    corpus: tuple[str, ...] = ()
+    head: Literal["eagle3", "medusa", "hydra", "mlp", "redrafter", "block"] = "eagle3"
+    device: Literal["target", "cpu"] = "target"
     tune: bool = True
     bandit: Literal["ucb", "exp3"] = "ucb"
     history_tokens: int = bounded(262144, 2)
@@ -73,6 +91,25 @@ class DraftConfig:
     mapping: Literal["ngram", "direct", "string"] = "ngram"
     layer_groups: tuple[int, ...] = ()  # empty: 1, 2 and 4, as far as there are ranks
     group_error: float = bounded(0.13, 0, 1)
+
+    def __post_init__(self) -> None:
+        if not all(1 <= size <= 64 for size in self.layer_groups):
+            raise UserError("draft.layer_groups: each size must be from 1 to 64")
+        if self.verifier != "match" and (self.tune or self.policy != "sampled"):
+            raise UserError(
+                f"draft.verifier={self.verifier} needs draws that nothing cuts:"
+                " draft.policy=sampled draft.tune=false"
+            )
+        if self.models > 1 or (self.models and "head" in self.sources):
+            raise UserError("draft.sources may hold only one trained drafter: the head or a model")
+
+    @property
+    def models(self) -> int:
+        return sum(name.startswith("model") for name in self.sources)
+
+    @property
+    def needs_corpus(self) -> bool:
+        return not {"corpus", "code"}.isdisjoint(self.sources)
 
 
 @dataclass(frozen=True)
@@ -179,6 +216,8 @@ class Config:
     clients: tuple[int, ...] = ()
     peers: tuple[str, ...] = ()
     warm_peers: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+    train_seconds: float = bounded(120.0, 0.1)
 
     api: ApiConfig = ApiConfig()
     engine: EngineConfig = EngineConfig()
@@ -196,20 +235,18 @@ class Config:
             for value in getattr(self, key):
                 if not low <= value <= high:
                     raise UserError(f"{key}={value}: it must be from {low} to {high}")
-        if not all(1 <= size <= 64 for size in self.draft.layer_groups):
-            raise UserError("draft.layer_groups: each size must be from 1 to 64")
         redis = (self.redis.url or "").startswith(("redis://", "rediss://"))
         if self.placement.nodes == "any" and not (redis and is_tracking_server(self.mlflow.uri)):
             raise UserError(
                 "several nodes share no disk, so they need redis.url=redis://… or rediss://…,"
                 " and a tracking server as mlflow.uri"
             )
-        sources = self.draft.sources
-        if "model" in sources and not self.draft.model:
+        if self.draft.models and not self.draft.model:
             raise UserError("draft.model=NAME is needed: the small model that is to draft")
-        if self.draft.model and ("model" not in sources or "head" in sources):
+        if self.draft.model and not (self.draft.models or self.methods):
             raise UserError(
                 "draft.model drafts in place of the head; add method=osd or method=omnidraft"
             )
-        if self.draft.model and (self.train.start or self.train.adapters):
-            raise UserError("train.start and train.adapters are for the head, not for draft.model")
+        other = self.draft.model or self.draft.head != "eagle3"
+        if other and (self.train.start or self.train.adapters):
+            raise UserError("train.start and train.adapters are for the EAGLE-3 head only")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from conf.schema import Config
+from pipeline.presets import choose_presets
 from pipeline.report import report_path
 from pipeline.schedule import requests_needed
 from pipeline.traffic import Traffic
@@ -11,6 +12,8 @@ LESSONS = 300
 
 
 def run(config: Config, name: str = "bench") -> None:
+    if config.methods:
+        return rank(config)
     config = replace(
         config, clients=config.clients or (1, 4, 16), temperature=config.temperature or (0, 0.7)
     )
@@ -26,3 +29,14 @@ def run(config: Config, name: str = "bench") -> None:
 
     skip = lessons.skip if lessons else exam.skip
     benchmark(replace(config, out=str(out)), lessons or [], list(exam), skip, exam.skip, name)
+    return None
+
+
+def rank(config: Config) -> None:
+    presets = choose_presets(config)
+    exam = Traffic("eval", config.eval, config.eval_limit)
+    lessons = Traffic("learn", config.learn, config.limit or LESSONS)
+    out = report_path(config.out or "report.json", [exam.path, lessons.path])
+    from pipeline.ranking import rank_methods
+
+    rank_methods(config, presets, lessons, exam, out)

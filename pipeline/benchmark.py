@@ -44,7 +44,7 @@ def benchmark(
     skip_exam: Skip,
     run_name: str = "bench",
 ) -> None:
-    exam = _unseen(exam, lessons, skip_exam)
+    exam = unseen(exam, lessons, skip_exam)
     urls = [name for name in config.peers if name.startswith(("http://", "https://"))]
     local = [name for name in dict.fromkeys(config.peers) if name not in urls]
     urls = list(dict.fromkeys([*urls, *config.warm_peers]))
@@ -143,7 +143,7 @@ def _scratch_site(config: Config, model: stack.Model, path: Path) -> Iterator[st
                 log.warning("What %s stored was not removed: %s", address.scope, summary(error))
 
 
-def _unseen(exam: list[Logged], lessons: Lessons, skip: Skip) -> list[Logged]:
+def unseen(exam: list[Logged], lessons: Lessons, skip: Skip) -> list[Logged]:
     def question(request: Logged) -> str:
         return repr(request.body.get("messages") or request.body["prompt"])
 

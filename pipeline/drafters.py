@@ -24,7 +24,7 @@ def run(config: Config, action: str) -> None:
     if home:
         model, fingerprint = made_for(home)
         config = replace(config, model=model) if config.model == Config.model else config
-    if not home or config.draft.model:
+    if not home or config.draft.model or config.draft.head != "eagle3":
         from pipeline import stack  # seconds of imports
 
         opened = stack.open_model(config)

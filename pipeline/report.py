@@ -51,7 +51,7 @@ def publish(report: dict[str, Any], out: Path) -> None:
         console.print(_table(cell))
         for name, row in cell["contestants"].items():
             if not row["ours"]:
-                plain, learned = (_spread(row[f"{ours}_lead"]) for ours in ("plain", "learned"))
+                plain, learned = (spread(row[f"{ours}_lead"]) for ours in ("plain", "learned"))
                 print(f"Decoding against {name}: plain {plain}, learned {learned}.")
     print("Medians come with quartiles, and ratios of total speed with 95% intervals.")
     plot(report, out.with_suffix(".png"))
@@ -98,7 +98,7 @@ def record(
         print(f"Logged the MLflow run {run} to {redact(uri or str(home / 'mlflow'))}")
 
 
-def _spread(figure: dict[str, float], digits: int = 2, between: str = " ") -> str:
+def spread(figure: dict[str, float], digits: int = 2, between: str = " ") -> str:
     middle, low, high = (f"{value:.{digits}f}" for value in figure.values())
     return f"{middle}{between}({low}-{high})"
 
@@ -121,8 +121,8 @@ def _table(cell: dict[str, Any]) -> Table:
         table.add_row(
             Text(name),
             *(f"{row[key]:.2f}" if row[key] else "" for key in COUNTS),
-            _spread(row["tokens_per_second"], 1, "\n"),
-            *(_spread(row[key], 2, "\n") for key in SPREADS),
+            spread(row["tokens_per_second"], 1, "\n"),
+            *(spread(row[key], 2, "\n") for key in SPREADS),
             f"{row['peak_bytes'] / 1e9:.2f}" if row["peak_bytes"] else "",
             f"{row['same_text']}/{row['requests']}",
         )

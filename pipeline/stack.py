@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -23,12 +23,14 @@ from datastore.home import MANIFEST, Home, open_home
 from datastore.redis_server import find_server, private_redis
 from datastore.redis_stream import check_reachable, portable
 from datastore.traces import StoreAddress
+from pipeline.corpus import read_corpus
 from pipeline.listener import reserve_port, url_of
 from pipeline.paths import absolute
 from serving.api.chat import ChatTemplate
 from serving.api.served import ServedModel
 from serving.api.server import serve_http
 from serving.api.vocabulary import Vocabulary
+from serving.drafters.kit import Corpus
 from serving.engine.grammar import Grammars
 from serving.models.checkpoint import Checkpoint
 from serving.models.drafter import Blueprint
@@ -49,6 +51,7 @@ T = TypeVar("T")
 class Model:
     blueprint: Blueprint
     served: ServedModel
+    corpora: Sequence[Corpus]
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -74,6 +77,8 @@ def plan(config: Config, servers: int = 1) -> Layout:
     """Before the model is fetched, so that a cluster that is too small is refused at once."""
     if config.placement.replicas and not all(map(find_spec, ("grpc", "aiohttp_cors"))):
         raise UserError("replicas need Ray Serve: pip install 'draftloop[cluster]'")
+    if config.draft.needs_corpus and not config.draft.corpus:
+        raise UserError("draft.corpus=PATH is needed: the files or folders to retrieve from")
     address = outside_address(config.ray.address)
     return lay_out(config, *free_resources(address), private=not address, servers=servers)
 
@@ -103,10 +108,11 @@ def open_model(config: Config) -> Model:
         spec.context,
         eos,
     )
-    return Model(_blueprint(config, checkpoint, vocabulary), served)
+    corpora = [read_corpus(name, vocabulary) for name in config.draft.corpus]
+    return Model(blueprint_for(config, checkpoint, vocabulary), served, corpora)
 
 
-def _blueprint(config: Config, target: Checkpoint, vocabulary: Vocabulary) -> Blueprint:
+def blueprint_for(config: Config, target: Checkpoint, vocabulary: Vocabulary) -> Blueprint:
     if config.draft.model:
         small = open_checkpoint(config.draft.model, drafter=True)
         return Blueprint(
@@ -116,7 +122,7 @@ def _blueprint(config: Config, target: Checkpoint, vocabulary: Vocabulary) -> Bl
         blueprint = Blueprint(target, start=find_head(config.train.start))
         read_head(blueprint)
         return blueprint
-    return Blueprint(target)
+    return Blueprint(target, head=config.draft.head)
 
 
 def home_path(config: Config, model: Model) -> Path:
@@ -176,6 +182,7 @@ async def start_server(
         config.weights == "int8",
         replace(config.engine, memory_share=config.engine.memory_share / layout.gpu_sharers),
         config.draft,
+        model.corpora,
         layout,
         address,
         site.home,

@@ -96,6 +96,8 @@ def _request(record: Any) -> dict[str, Any]:
         record = record["body"]
     elif "custom_id" in record and ("response" in record or "error" in record):
         raise ValueError("a batch's output holds no request; give its input file")
+    elif isinstance(turns := record.get("turns"), list):  # Spec-Bench: later ones need answers
+        record = record | {"messages": [{"role": "user", "content": turn} for turn in turns[:1]]}
     body = {key: record[key] for key in KEPT if record.get(key) is not None}
     if isinstance(turns := body.get("messages", record.get("conversations")), list):
         body.pop("prompt", None)

@@ -44,6 +44,8 @@ class Bench:
         on=None,
         blueprint=None,
         grammars=None,
+        corpora=(),
+        costs=None,
         **settings,
     ):
         config = EngineConfig(
@@ -60,7 +62,17 @@ class Bench:
         self.blueprint = blueprint or Blueprint(checkpoint)
         draft = draft or DraftConfig(tune=False, max_rows=16)
         sink = lambda *trace: self.traces.append(trace)  # noqa: E731
-        self.parts = assemble(target, self.blueprint, decode, config, draft, sink, grammars)
+        self.parts = assemble(
+            target,
+            self.blueprint,
+            decode,
+            config,
+            draft,
+            sink,
+            grammars,
+            corpora=corpora,
+            costs=costs,
+        )
         self.engine = self.parts.engine
 
     def use(self, *sources):

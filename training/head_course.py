@@ -1,6 +1,6 @@
 """Trains the EAGLE-3 head."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,13 +94,13 @@ class HeadCourse(Course):
         scaled = [replace(e, features=e.features[:, : len(scale)] * scale) for e in examples]
         losses = []
         with mixed_precision(self.device):
-            depths = unroll({**trained, **fixed}, self.teacher_on_device, scaled, config.unroll)
+            depths = self.unroll({**trained, **fixed}, scaled, config.unroll)
             for depth, logits in enumerate(depths):
                 later, exists = ahead(examples, depth)
                 losses.append(
                     divergence(config.loss, logits, outputs[later], buckets[later])[exists].sum()
                 )
-        decay = DEPTH_DECAY ** torch.arange(config.unroll)
+        decay = DEPTH_DECAY ** torch.arange(len(losses))
         return (torch.stack(losses) * decay).sum() / decay.sum()
 
     def weights(self, trained: Tensors, fixed: Tensors) -> dict[str, Tensor]:
@@ -136,6 +136,11 @@ class HeadCourse(Course):
     def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
         write_head(weights, self.blueprint.target, folder, adapter)
 
+    def unroll(
+        self, tensors: Tensors, examples: Sequence[Example], depths: int
+    ) -> Iterator[Tensor]:
+        return unroll(tensors, self.teacher_on_device, examples, depths)
+
     def _fresh(self) -> dict[str, Tensor]:
         spec, generator = self.teacher.spec, torch.Generator().manual_seed(0)
         shapes = head_shapes(spec, 1, int(spec.mlp_width * MLP_SHARE), self.config.adapters)
@@ -165,7 +170,7 @@ class HeadCourse(Course):
         noise, total = noise.to(self.device), 0
         with self.on_device():
             alive = torch.ones(example.size, dtype=torch.bool)
-            depth_logits = unroll(weights, self.teacher_on_device, [example], depths)
+            depth_logits = self.unroll(weights, [example], depths)
             for depth, logits in enumerate(depth_logits):
                 later, exists = ahead([example], depth)
                 alive &= exists & (ids[(logits + noise[later]).argmax(1)] == emitted[later])

@@ -1,7 +1,7 @@
 """Drafts with a small language model, in any vocabulary (OSD, OmniDraft)."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -73,6 +73,8 @@ class ModelSource(LearnedSource[Loaded]):
         self._runs: defaultdict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
         self._shadows: dict[Job, Shadow] = {}
         self._outlines: dict[Job, Outline] = {}
+        self._room = config.model_depth  # slots past a shadow's newest piece
+        self._reach = config.model_depth  # and positions
         self._model = self.prepare(None)
         text = list(self._bridge.small.split(SAMPLE)[: min(self._context, self._pages * PAGE // 3)])
         probe, layers = self._model.model.probe, self._small.spec.layers
@@ -129,11 +131,13 @@ class ModelSource(LearnedSource[Loaded]):
 
     def _catch_up(self, job: Job) -> bool:
         """Leaves a few rows for the chain's first pass. False if there is no room."""
-        pool, depth = self._model.pool, self._config.model_depth
+        pool, depth = self._model.pool, self._room
         shadow = self._shadows.setdefault(job, Shadow(job.request))
         shadow.tokens += self._bridge.translate(job.tokens[shadow.read :])
         shadow.read = len(job.tokens)
-        if len(shadow.tokens) + depth > self._context:  # it starts afresh on the end of the text
+        if (
+            len(shadow.tokens) + self._reach > self._context
+        ):  # it starts afresh on the end of the text
             pool.release(shadow)
             del shadow.tokens[: -(self._context // 2)]
         if not shadow.pages:
@@ -163,10 +167,13 @@ class ModelSource(LearnedSource[Loaded]):
                     runs.append((shadow, len(shadow.tokens) + depth - 1, [next(iter(step))]))
                 else:
                     del hopes[job]
+        self._commit(shadows)
+        return chains
+
+    def _commit(self, shadows: Iterable[Shadow]) -> None:
         for shadow in shadows:
             shadow.computed = len(shadow.tokens)
             self._model.pool.publish(shadow)
-        return chains
 
     def _deepest(self, job: Job) -> int:
         return min(self._config.model_depth, self._context // 2, job.remaining)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -23,6 +23,7 @@ CHILDREN = 4  # the most tokens that a learned source offers after a node
 class Opinion:
     chances: dict[int, float]  # of a few tokens, summing to at most 1
     grade: int = 0  # the kind of evidence, such as a match's length; calibrated apart
+    state: Tensor | None = field(default=None, compare=False)  # of a network that gave it
 
 
 def favourites(node: Node, chances: dict[int, float], count: int) -> dict[int, float]:
@@ -40,6 +41,7 @@ class Source(ABC):
     name: str
     cost = 0  # a rank: the tuner also tries drafting without the dearer sources
     scratch_slots = 0  # cache slots that it needs past a job's newest token
+    replays = True  # it reads nothing of the target but the features and tokens of the true text
     modes: tuple[int, ...] = (1,)  # its ways of drafting, each an arm of the tuner; the usual first
     mode = 1  # the one for this step
 
@@ -47,9 +49,14 @@ class Source(ABC):
     def ready(self) -> bool:
         return True
 
+    @property
+    def remembers(self) -> bool:
+        """Whether it learns from replies or passes by itself."""
+        return (type(self).learn, type(self).observe) != (Source.learn, Source.observe)
+
     @abstractmethod
     def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
-        """What may follow each node. A step asks for all its roots, then one depth at a time."""
+        """What may follow each node. A step first asks for roots alone, and then parents first."""
 
     @abstractmethod
     def release(self, job: Job) -> None:
@@ -63,6 +70,9 @@ class Source(ABC):
         Each tree's rows start at its given row of `drawn`, the token after each, and `features`.
         """
 
+    def follow(self, tree: Tree, readout: Readout) -> None:  # noqa: B027
+        """The target has scored the tree. Only that job may gain from it."""
+
     def observe(self, tree: Tree, readout: Readout) -> None:  # noqa: B027
         """The target has scored the tree, whose job allows learning."""
 
@@ -71,6 +81,9 @@ class Source(ABC):
 
     def erase(self, tenant: str) -> None:  # noqa: B027
         """Drops all that it has learned from a tenant."""
+
+    def expire(self, before: float) -> None:  # noqa: B027
+        """Drops the replies that ended before this time."""
 
     def state(self) -> Any:
         """What it has learned by itself, as JSON's types, or None."""

@@ -93,10 +93,10 @@ class TokenTable:
 
 class TableSource(Source):
     name = "table"
-    cost = 1
+    cost, replays = 1, False
 
-    def __init__(self, max_entries: int) -> None:
-        self._max_entries = max_entries
+    def __init__(self, max_entries: int, offered: int = 3) -> None:
+        self._max_entries, self._offered = max_entries, offered
         self._tenants: dict[str, TokenTable] = {}
 
     @property
@@ -108,7 +108,9 @@ class TableSource(Source):
         for node in nodes:
             table = self._tenants.get(node.job.request.tenant)
             found = table.consult(node.context) if table else None
-            opinions.append(found and Opinion(favourites(node, found.chances, 3), found.grade))
+            opinions.append(
+                found and Opinion(favourites(node, found.chances, self._offered), found.grade)
+            )
         return opinions
 
     def release(self, job: Job) -> None:
@@ -117,7 +119,8 @@ class TableSource(Source):
     def observe(self, tree: Tree, readout: Readout) -> None:
         table = self._table(tree.job.request.tenant)
         for row, node in enumerate(tree.rows):  # a rejected row is still right about its own branch
-            table.add(node.context, readout.likeliest(row))
+            if chances := readout.likeliest(row):
+                table.add(node.context, chances)
 
     def erase(self, tenant: str) -> None:
         self._tenants.pop(tenant, None)

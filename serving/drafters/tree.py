@@ -1,6 +1,6 @@
 """A draft: a tree of tokens that may follow a job's newest one."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,14 @@ if TYPE_CHECKING:
 CONTEXT = 32  # the most tokens that a source may look back from a node
 
 
+@dataclass(frozen=True)
+class Draws:
+    """Children that were sampled, in order, and the distribution that they came from."""
+
+    chances: dict[int, float]
+    tokens: list[int]
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     job: Job
@@ -21,6 +29,7 @@ class Node:
     weight: float = 1.0  # the estimated chance that verification gets here
     source: str = ""
     candidates: "list[Candidate]" = field(default_factory=list)
+    draws: Draws | None = None
 
     @property
     def token(self) -> int:
@@ -51,7 +60,7 @@ class Tree:
         self.grown = [self.root]  # every node considered, parents first
         self.rows = [self.root]  # those that the target will score, parents first
         self.parents = [-1]  # each row's parent row
-        self.guesses: dict[str, Container[int]] = {}  # each source's, for the token after the root
+        self.guesses: dict[str, Mapping[int, float]] = {}  # each source's, after the root
         self._children: dict[tuple[int, int], int] = {}
 
     def keep(self, nodes: list[Node]) -> None:

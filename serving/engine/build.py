@@ -3,7 +3,7 @@
 import math
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Acceptance, Trace
-from serving.drafters.head_tree import TreeHead
-from serving.drafters.mixer import Mixer
-from serving.drafters.model import ModelSource
+from serving.drafters.catalogue import POLICIES, SOURCES
+from serving.drafters.kit import Corpus, Kit
+from serving.drafters.policies.base import Policy
 from serving.drafters.source import LearnedSource, Source
-from serving.drafters.suffix import HistorySource, RequestSource
+from serving.drafters.suffix import HistorySource
 from serving.drafters.table import TableSource
 from serving.engine.cache import TargetCache
 from serving.engine.costs import CostModel
@@ -26,6 +26,7 @@ from serving.engine.limits import limits_for
 from serving.engine.news import News
 from serving.engine.pages import PagePool
 from serving.engine.readout import Sampler
+from serving.engine.rejection import RejectingSampler
 from serving.engine.sampler import sample_on_host
 from serving.engine.scheduler import Scheduler
 from serving.engine.speculator import Speculator
@@ -76,12 +77,22 @@ class Assembly:
             if job.request.tenant == tenant:
                 job.request = replace(job.request, learn=False)
         self.engine.cache.pool.forget_prefixes()
-        for source in (self.history, self.table, self.learned):
+        self.engine.speculator.policy.erase()
+        for source in self._sources():
             source.erase(tenant)
 
-    def _stateful(self) -> dict[str, Source | Mixer | Tuner]:
-        speculator, sources = self.engine.speculator, (self.history, self.table, self.learned)
-        return {s.name: s for s in sources} | {"mixer": speculator.mixer, "tuner": speculator.tuner}
+    def expire(self, before: float) -> None:
+        for source in self._sources():
+            source.expire(before)
+
+    def _sources(self) -> set[Source]:
+        return {self.history, self.table, self.learned, *self.engine.speculator.sources}
+
+    def _stateful(self) -> dict[str, Source | Policy | Tuner]:
+        speculator = self.engine.speculator
+        policy = "mixer" if speculator.config.policy == "merged" else speculator.config.policy
+        sources = {source.name: source for source in self._sources()}
+        return sources | {policy: speculator.policy, "tuner": speculator.tuner}
 
     def status(self) -> dict[str, Any]:
         engine, scheduler, pool = self.engine, self.engine.scheduler, self.engine.cache.pool
@@ -131,16 +142,13 @@ def assemble(
     sink: TraceSink,
     grammars: Grammars | None = None,
     retention: float = math.inf,
+    corpora: Sequence[Corpus] = (),
+    costs: CostModel | None = None,
 ) -> Assembly:
     """`retention` is the seconds for which a reply may be kept."""
     limits = limits_for(target, config)
     pool = PagePool(limits.cache_tokens // PAGE, config.prefix_cache)
     cache = TargetCache(target, pool, min(config.context or target.spec.context, pool.size * PAGE))
-    history = HistorySource(draft.history_tokens, retention)
-    table = TableSource(draft.table_entries)
-    learned, sampler = _learned(target, cache, blueprint, draft), _sampler(target)
-    available: list[Source] = [RequestSource(), history, table, learned]
-    sources = [source for source in available if source.name in draft.sources]
 
     def blank_pass(rows: int, cached: int) -> None:
         segment = Segment(range(-(-(cached + rows) // PAGE)), cached, rows, cached + rows)
@@ -163,24 +171,22 @@ def assemble(
         features = cache.features((job, max(job.computed - TRACE_ROWS, 0), job.computed))
         sink(record, replace(job.acceptance, drafter_version=learned.version), features)
 
-    speculator = Speculator(sources, pool, CostModel.measure(blank_pass, cache.context), draft)
+    costs = costs or CostModel.measure(blank_pass, cache.context)
+    kit = Kit(draft, target, cache, costs, blueprint, decode, corpora, retention)
+    # These three keep what they have learned, or are given, whether or not they draft.
+    trained = next((name for name in draft.sources if name.startswith("model")), "head")
+    built = {name: SOURCES[name](kit) for name in {"history", "table", trained, *draft.sources}}
+    history, table = built["history"], built["table"]
+    learned: Any = built[trained]
+    assert isinstance(history, HistorySource) and isinstance(table, TableSource)
+    sources = [built[name] for name in dict.fromkeys(draft.sources)]
+    speculator = Speculator(sources, POLICIES[draft.policy](kit), pool, costs, draft)
+    sampler = _sampler(target) if draft.verifier == "match" else RejectingSampler(draft.verifier)
     scheduler, interval = Scheduler(pool, limits), config.stream_ms / 1000
     engine = Engine(
         target, cache, scheduler, speculator, sampler, decode, grammars, trace, interval
     )
     return Assembly(engine, history, table, learned)
-
-
-def _learned(
-    target: Target, cache: TargetCache, blueprint: Blueprint, draft: DraftConfig
-) -> LearnedSource[Any]:
-    if blueprint.small:
-        return ModelSource(blueprint, target.ranks, cache.pool, draft)
-    if target.backend.name != "cuda":
-        return TreeHead(target, cache, blueprint, draft.head_depth)
-    from serving.drafters.head_chain import ChainHead  # needs triton
-
-    return ChainHead(target, cache, blueprint, draft.head_depth, draft.max_rows)
 
 
 def _sampler(target: Target) -> Sampler:

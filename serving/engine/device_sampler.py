@@ -81,7 +81,7 @@ class DeviceSampler:
         tokens = backend.download(torch.where(peak[:, 0].isfinite(), drawn, -1))
         asked = [tree.job.sampling.logprobs for tree in trees]
         counts = [n for n in asked if n is not None]
-        counts += [LIKELIEST for tree in trees if tree.job.request.learn]
+        counts += [LIKELIEST for tree in trees if tree.job.request.learn or tree.rows[1:]]
         ranking = self._rank(logits, drawn, max(counts)) if counts else None
         meanwhile(drawn)
         backend.synchronise()

@@ -35,7 +35,7 @@ class Engine:
     ) -> None:
         self.target, self.cache = target, cache
         self.scheduler, self.speculator = scheduler, speculator
-        self._sampler, self._decode, self._trace = sampler, decode, trace
+        self.sampler, self._decode, self._trace = sampler, decode, trace
         self._grammars, self._stream_seconds = grammars, stream_seconds
         self.jobs: dict[str, Job] = {}
         self.counts: Counter[str] = Counter()
@@ -94,7 +94,7 @@ class Engine:
 
         started = time.perf_counter()
         logits, features = self.target.forward(tokens, [*segments.values()], self.cache.kv, wanted)
-        readouts = self._sampler([*round_.trees.values()], logits, anticipate) if wanted else []
+        readouts = self.sampler([*round_.trees.values()], logits, anticipate) if wanted else []
         rows = {job: segment.count for job, segment in segments.items()}
         self.speculator.time_pass(round_, rows, time.perf_counter() - started)
         return segments, features, dict(zip(round_.trees, readouts, strict=True))

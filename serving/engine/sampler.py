@@ -22,17 +22,36 @@ LUCK = 6.0  # noise exceeds this for one token in 400
 NEGLIGIBLE = 5.5  # logits this far below the best are left out of `likeliest`
 
 
+def _edited(
+    logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+) -> Scores:
+    if not has_edits(sampling, len(tokens) - prompt_length):
+        return logits
+    edit, scores = edits(sampling, tokens, prompt_length), logits.astype(np.float64)
+    biased = scores[edit.ids] + edit.bias
+    scores[edit.ids] = np.where(biased > 0, biased / edit.factor, biased * edit.factor) - edit.fine
+    return scores
+
+
+def _peak(scores: Scores) -> tuple[int, float]:
+    if not np.isfinite(peak := float(scores[best := int(scores.argmax())])):
+        raise FloatingPointError("the model's logits are not finite")
+    return best, peak
+
+
+def distribution(
+    logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+) -> NDArray[np.float64]:
+    """What `sample` draws from, at a temperature above 0."""
+    _, peak = _peak(scores := _edited(logits, sampling, tokens, prompt_length))
+    chances = np.exp((scores.astype(np.float64) - peak) / sampling.temperature)
+    chances *= scores >= _cut(scores, peak, sampling)
+    return chances / chances.sum()
+
+
 def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> int:
     """The token after `tokens`. Ties go to the lowest id."""
-    scores = logits
-    if has_edits(sampling, len(tokens) - prompt_length):
-        edit, scores = edits(sampling, tokens, prompt_length), logits.astype(np.float64)
-        biased = scores[edit.ids] + edit.bias
-        scaled = np.where(biased > 0, biased / edit.factor, biased * edit.factor)
-        scores[edit.ids] = scaled - edit.fine
-    best = int(scores.argmax())
-    if not np.isfinite(peak := float(scores[best])):
-        raise FloatingPointError("the model's logits are not finite")
+    best, peak = _peak(scores := _edited(logits, sampling, tokens, prompt_length))
     if (temperature := sampling.temperature) == 0:
         return best
     key, cut = noise_key(sampling.seed, len(tokens)), _cut(scores, peak, sampling)
@@ -78,10 +97,12 @@ class HostReadout:
     logits: Scores
 
     def token(self, row: int) -> int:
+        job = self.job
+        return sample(self.allowed(row), job.sampling, job.tokens, job.prompt_length)
+
+    def allowed(self, row: int) -> Scores:
         job, logits = self.job, self.logits[row]
-        if job.grammar:
-            logits = np.where(job.grammar.mask(job.tokens), logits, -np.inf)
-        return sample(logits, job.sampling, job.tokens, job.prompt_length)
+        return np.where(job.grammar.mask(job.tokens), logits, -np.inf) if job.grammar else logits
 
     def logprobs(self, row: int, token: int) -> Logprobs:
         return logprobs(self.logits[row], token, self.job.sampling.logprobs or 0)

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from conf.schema import DraftConfig
-from serving.drafters.mixer import Mixer
-from serving.drafters.policy import cut, grow
+from serving.drafters.policies.base import Policy, cut
 from serving.drafters.source import Source
 from serving.drafters.tree import Tree
 from serving.engine.costs import CostModel, Work
@@ -39,12 +38,17 @@ class Round:
 
 class Speculator:
     def __init__(
-        self, sources: Sequence[Source], pool: PagePool, costs: CostModel, config: DraftConfig
+        self,
+        sources: Sequence[Source],
+        policy: Policy,
+        pool: PagePool,
+        costs: CostModel,
+        config: DraftConfig,
     ) -> None:
         self.sources, self.costs = sources, costs
-        self._pool, self._config = pool, config
+        self._pool, self.config = pool, config
         self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
-        self.mixer, self.tuner = Mixer(), TUNERS[config.bandit]()
+        self.policy, self.tuner = policy, TUNERS[config.bandit]()
         self.drafting_seconds, self._audition = 0.0, 0
         self._arms_for: dict[tuple[Source, ...], list[Arm]] = {}
         # Of the steps that could draft: their time, and the cost model's for decoding them plainly.
@@ -73,7 +77,7 @@ class Speculator:
         round_.arm = arms[0]
         if fair and self._audition > 0:
             self._audition -= len(round_.drafting)
-        elif self._config.tune:
+        elif self.config.tune:
             round_.arm, round_.teaches_tuner = self.tuner.choose(arms, round_.load, fair), fair
         if round_.arm is not PLAIN:
             self._fill(round_, base)
@@ -98,6 +102,9 @@ class Speculator:
         self, round_: Round, readouts: Mapping[Job, Readout], gained: Mapping[Job, int]
     ) -> None:
         sampling = (time.perf_counter() - round_.passed) / round_.slowness  # drafted or not
+        for source in self._sources_of(round_.arm):
+            for tree in round_.drafting:
+                source.follow(tree, readouts[tree.job])
         for job, tree in round_.trees.items():
             if job.request.learn and gained[job]:
                 self._calibrate(tree, job.tokens[-gained[job] :])
@@ -138,7 +145,7 @@ class Speculator:
     def _arms(self) -> list[Arm]:
         ready = tuple(source for source in self.sources if source.ready)
         if ready not in self._arms_for:
-            self._arms_for[ready] = _arms_of(ready, self._config.max_rows)
+            self._arms_for[ready] = _arms_of(ready, self.config.max_rows)
         return self._arms_for[ready]
 
     def _sources_of(self, arm: Arm) -> list[Source]:
@@ -148,8 +155,8 @@ class Speculator:
         trees, arm, sources = round_.drafting, round_.arm, self._sources_of(round_.arm)
         for source in sources:
             source.mode = arm.mode
-        if not self._config.tune:
-            for tree, nodes in grow(trees, sources, self.mixer, arm.rows, MIN_WEIGHT).items():
+        if not self.config.tune:
+            for tree, nodes in self.policy.grow(trees, sources, arm.rows, MIN_WEIGHT).items():
                 tree.keep(nodes)
             return
 
@@ -163,20 +170,14 @@ class Speculator:
         price = min((seconds(n, n * shortest) - plain) / n for n in (1, 3, 7))
         floor = max(price * round_.load / plain, MIN_WEIGHT)
         if floor < 1:
-            best = grow(trees, sources, self.mixer, arm.rows, floor)
+            best = self.policy.grow(trees, sources, arm.rows, floor)
             spent = time.perf_counter() - round_.started
             cut(best, round_.load, lambda rows, pairs: spent + seconds(rows, pairs))
 
     def _calibrate(self, tree: Tree, emitted: list[int]) -> None:
         for source, tokens in tree.guesses.items():
             self.guesses[source].update(asked=1, right=int(emitted[0] in tokens))
-        node = tree.root
-        for token in emitted:
-            self.mixer.observe(node.candidates, token)
-            children = [n for n in tree.grown if n.parent is node and n.token == token]
-            if not children:
-                return
-            node = children[0]
+        self.policy.observe(tree, emitted)
 
 
 def _arms_of(sources: tuple[Source, ...], most: int) -> list[Arm]:

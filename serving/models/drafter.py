@@ -12,6 +12,7 @@ from torch import Tensor
 from serving.models import head, small, topics
 from serving.models.bridge import Bridge
 from serving.models.checkpoint import Checkpoint
+from serving.models.light_heads import LIGHT_HEADS
 
 FORMAT = 1
 WHOLE_NUMBERS = ("d2t", topics.ADAPTERS)
@@ -41,10 +42,12 @@ class Blueprint:
     small: Checkpoint | None = None
     tokenizers: tuple[str, str] = "", ""  # the target's and the small model's, serialised
     start: Path | None = None  # of a head made elsewhere, to put to the gate
+    head: str = "eagle3"  # or one of LIGHT_HEADS
 
     @property
     def fingerprint(self) -> str:
-        return "-".join(model.fingerprint for model in (self.target, self.small) if model)
+        kind = self.small.fingerprint if self.small else self.head
+        return self.target.fingerprint + f"-{kind}" * (kind != "eagle3")
 
     @cached_property
     def bridge(self) -> Bridge:
@@ -95,6 +98,8 @@ class Blueprint:
 
         if self.small:
             return small.change_shapes(self.small.spec, rows(small.DOWN))
+        if light := LIGHT_HEADS.get(self.head):
+            return light.shapes(self.target.spec, max(rows("d2t"), 1))
         sizes = max(rows("d2t"), 1), max(rows("mlp.up_proj.weight"), 1)
         return head.head_shapes(self.target.spec, *sizes, adapters=rows(topics.ADAPTERS))
 

@@ -104,6 +104,10 @@ class Target:
     def mlp(self, i: int, x: Tensor) -> Tensor:
         return self._summed(self._layers[i].down, self._layers[i].gate_up(x), x)
 
+    def read(self, states: Tensor) -> Tensor:
+        """The logits of the whole vocabulary."""
+        return self._group.join(self.logits(states), self._vocabularies)
+
     def _summed(self, linear: Linear, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._group.sum(linear(x, None if self._group.rank else residual))
 
@@ -132,7 +136,7 @@ class Target:
         layers = partial(self._run_layers, cache)
         features = cache.run(layers, self.inputs(tokens), cache.plan(segments))
         states = features[:, -self.spec.width :].index_select(0, self.backend.upload(wanted))
-        return self._group.join(self.logits(states), self._vocabularies), features
+        return self.read(states), features
 
     def _run_layers(self, cache: KeyValueCache, x: Tensor, plan: Any) -> Tensor:
         taps = dict.fromkeys(self.spec.taps, x)

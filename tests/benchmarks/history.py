@@ -15,7 +15,7 @@ import torch
 from conf.schema import Config, DraftConfig
 from pipeline.stack import open_model
 from serving.drafters.mixer import Mixer
-from serving.drafters.policy import grow
+from serving.drafters.policies.merged import grow
 from serving.drafters.suffix import HistorySource
 from serving.drafters.table import TableSource
 from serving.drafters.tree import Tree

@@ -8,7 +8,7 @@ import torch
 
 from conf.schema import DraftConfig
 from serving.drafters.mixer import Mixer
-from serving.drafters.policy import cut
+from serving.drafters.policies.base import cut
 from serving.drafters.source import Opinion
 from serving.drafters.suffix import History
 from serving.drafters.suffix_index import SuffixIndex

@@ -42,7 +42,7 @@ def test_a_replica_drafts_from_anothers_replies_and_takes_over_its_tuners_record
     heard = other.engine.speculator.tuner
     assert heard.state()["1"].keys() == tuner.state()["1"].keys() >= {"plain"}
     assert not tuner.tell() and not heard.tell(), "news is told once, and not passed on"
-    other.engine.speculator._config = DraftConfig(("history",), tune=False)
+    other.engine.speculator.config = DraftConfig(("history",), tune=False)
     found, counts = other.counted(replace(request, learn=False))
     assert found == replies and counts["tokens"] > 3 * counts["passes"]
 

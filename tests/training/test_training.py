@@ -48,13 +48,13 @@ def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
     request = ask([9, 8, 7, 6] * 6, 20, learn=True)
     text = request.prompt + bench.plain(request).tokens
 
-    def steer(node, logits, ids):
+    def steer(self, node, logits, state, ids):
         if node.context == tuple(text[: node.next_position][-32:]):
             served[len(node.job.tokens) - 2, node.depth] = torch.tensor(logits)
         right = text[node.next_position]
         return Opinion({right: 0.7, right ^ 1: 0.29})
 
-    monkeypatch.setattr(head_tree, "_opinion", steer)
+    monkeypatch.setattr(head_tree.Opinions, "of", steer)
     weights = random_head(tiny)
     bench.swap(drafter_of(tiny, weights))
     monkeypatch.setattr(head_tree, "WORTH_A_PASS", 0)

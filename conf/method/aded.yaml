@@ -1,0 +1,11 @@
+# @package _global_
+# ADED: tree search over the token table.
+draft:
+  sources: [table]
+  policy: rollouts
+  width: 8
+  depth: 4
+  max_rows: 24
+  tune: false
+train:
+  enabled: false

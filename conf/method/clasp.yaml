@@ -1,0 +1,12 @@
+# @package _global_
+# CLaSp: the target without the layers that the newest token can spare.
+draft:
+  sources: [planned_skips]
+  policy: confident
+  width: 1
+  depth: 8
+  threshold: 0.7
+  max_rows: 9
+  tune: false
+train:
+  enabled: false

@@ -1,0 +1,11 @@
+# @package _global_
+# DEL: the target, up to an exit that is chosen as it runs.
+draft:
+  sources: [early_exit]
+  policy: levels
+  width: 1
+  depth: 18
+  max_rows: 19
+  tune: false
+train:
+  enabled: false

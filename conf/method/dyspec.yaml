@@ -1,0 +1,9 @@
+# @package _global_
+# DySpec: the head, one place at a time.
+draft:
+  sources: [head]
+  policy: slots
+  width: 8
+  depth: 16
+  max_rows: 64
+  tune: false

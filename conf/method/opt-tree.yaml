@@ -1,0 +1,10 @@
+# @package _global_
+# OPT-Tree: the head, for as long as a level pays.
+draft:
+  sources: [head]
+  policy: gainful
+  width: 16
+  depth: 10
+  threshold: 0.2
+  max_rows: 50
+  tune: false

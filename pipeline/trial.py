@@ -1,0 +1,130 @@
+"""One method on a bare engine, for `bench methods=…`."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from conf.schema import DraftConfig, EngineConfig
+from datastore.records import Trace
+from pipeline.stack import Model
+from serving.drafters.policies.base import Explorer, Growth
+from serving.drafters.source import Source
+from serving.engine.build import assemble
+from serving.engine.costs import CostModel, Work
+from serving.engine.messages import Request
+from serving.engine.replay import Recording, replaying
+from serving.models.drafter import Drafter
+from serving.models.target import Target
+
+REHEARSALS = 6  # the last lessons, from which a policy and the tuner learn
+
+
+@dataclass
+class Outcome:
+    """Of one request, after its first token."""
+
+    tokens: list[int] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    seconds: float = 0.0
+    pass_seconds: float = 0.0  # by the cost curve: of its passes, and of decoding it plainly
+    plain_seconds: float = 0.0
+
+
+class Idle(Explorer):
+    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+        """Drafts nothing, so that the sources only watch."""
+
+
+class Trial:
+    def __init__(
+        self,
+        model: Model,
+        target: Target,
+        engine: EngineConfig,
+        draft: DraftConfig,
+        costs: CostModel | None = None,
+    ) -> None:
+        self.traces: dict[int, tuple[Trace, Tensor]] = {}  # by the request's seed
+        self.parts = assemble(
+            target,
+            model.blueprint,
+            model.served.vocabulary.decode,
+            engine,
+            draft,
+            lambda trace, _, features: self.traces.update({trace.seed: (trace, features.cpu())}),
+            corpora=model.corpora,
+            costs=copy.deepcopy(costs),
+        )
+        self.engine = self.parts.engine
+        self.costs = costs or self.engine.speculator.costs
+        sources = self.engine.speculator.sources
+        # The tuner follows the clock, and a device's head is queued by its sampler.
+        self.replays = all(source.replays for source in sources) and not draft.tune
+        self.replays &= draft.policy != "merged" or target.backend.name != "cuda"
+
+    def fits(self, request: Request) -> bool:
+        return len(request.prompt) + request.sampling.max_tokens <= self.engine.cache.context
+
+    def serve(self, requests: Sequence[Request]) -> Iterator[int]:
+        """All at once. Yields how many have ended at each step."""
+        for request in requests:
+            self.engine.add(self.engine.prepare(request))
+        while self.engine.jobs:
+            yield sum(bool(event.finish) for event in self.engine.step())
+
+    def learn(
+        self, drafter: Drafter | None, lessons: Sequence[Request], known: Mapping[str, Recording]
+    ) -> None:
+        """Most lessons are only read: no drafts are made of them."""
+        speculator, rehearsed = self.engine.speculator, lessons[-REHEARSALS:]
+        sources, policy = speculator.sources, speculator.policy
+        with replaying(self.engine, known):
+            speculator.sources = [source for source in sources if source.remembers]
+            speculator.policy = Idle(policy.kit)
+            sum(self.serve(lessons[:-REHEARSALS] if speculator.sources else []))
+        speculator.sources, speculator.policy = sources, policy
+        if drafter:
+            self.parts.swap(self.parts.learned.prepare(drafter), 1)
+        for request in rehearsed:
+            self.run(request, known if self.replays else None)
+        self.traces.clear()
+
+    def run(self, request: Request, known: Mapping[str, Recording] | None = None) -> Outcome:
+        if known:
+            with replaying(self.engine, known):
+                return self.run(request)
+        outcome = Outcome()
+        for _ in self.steps(request, outcome):
+            pass
+        return outcome
+
+    def steps(self, request: Request, outcome: Outcome) -> Iterator[None]:
+        engine = self.engine
+        engine.add(job := engine.prepare(request))
+        while engine.jobs:
+            decoding, cached, before = job.decoding, job.computed, engine.counts.copy()
+            started = time.perf_counter()
+            engine.step()
+            if decoding:
+                outcome.seconds += time.perf_counter() - started
+                outcome.counts += (new := engine.counts - before)
+                rows = 1 + new["drafted"]
+                outcome.pass_seconds += self.costs.seconds(Work(rows, cached, rows * cached))
+                outcome.plain_seconds += new["tokens"] * self.costs.seconds(Work(1, cached, cached))
+            outcome.tokens = job.tokens
+            yield
+
+
+def race(trials: Sequence[Trial], request: Request) -> list[Outcome]:
+    """Whichever is behind takes the next step, so that the machine's drift falls on all."""
+    outcomes = [Outcome() for _ in trials]
+    going = {i: trial.steps(request, outcomes[i]) for i, trial in enumerate(trials)}
+    while going:
+        behind = min(going, key=lambda i: len(outcomes[i].tokens))
+        if next(going[behind], True):
+            del going[behind]
+    return outcomes

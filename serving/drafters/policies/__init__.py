@@ -1,0 +1,1 @@
+"""Ways to grow a draft tree from what the sources propose."""
