@@ -26,23 +26,26 @@ def listen() -> Iterator[socket.socket]:
         yield listener
 
 
+def frame(events: list[Event]) -> bytes:
+    message = pickle.dumps(events)
+    return LENGTH.pack(len(message)) + message
+
+
+async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[list[Event]]:
+    """Ends when the sender's process does."""
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+            yield pickle.loads(await reader.readexactly(length))
+
+
 class Sender:
     def __init__(self, path: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(path)
 
     def __call__(self, events: list[Event]) -> None:
-        message = pickle.dumps(events)
         try:
-            self._socket.sendall(LENGTH.pack(len(message)) + message)
+            self._socket.sendall(frame(events))
         except ConnectionError:
             raise SystemExit from None  # nobody is left to serve, so the engine's thread ends
-
-
-async def receive(connection: socket.socket) -> AsyncIterator[list[Event]]:
-    """Ends when the sender's process does."""
-    reader, writer = await asyncio.open_unix_connection(sock=connection)
-    with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-            yield pickle.loads(await reader.readexactly(length))

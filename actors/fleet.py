@@ -12,26 +12,28 @@ import ray
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.config import ControllerOptions, RequestRouterConfig
+from ray.serve.exceptions import RayServeException
 
+from actors import relay
 from actors.depot import Remote, lend
 from actors.engine import EngineSetup
 from actors.flights import PAUSE_SECONDS, Engines, Flight
 from actors.hub import HubActor
 from actors.placement import bundles, here, spawn
-from actors.replica import Replica
+from actors.replica import Outcome, Replica
 from actors.router import Router
 from actors.supervisor import reason
 from actors.trainer import TrainerSetup
 from actors.undertaker import UndertakerActor
 from conf.errors import UserError
 from conf.schema import PlacementConfig
-from serving.api.ports import UnavailableError
 from serving.engine.limits import usual_requests
 from serving.engine.messages import Event, Request
 
 TRIES = 2  # replicas for one request, which may be what ends them
 BUSY = 0.5  # of a replica's batch: the load that autoscaling aims for
 STOP_SECONDS = 40
+LAG_SECONDS = 30  # by which a call's events may trail its answer
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 # Ten times a second, as it would by default, the controller takes a tenth of a core.
 PACE = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1", "PYTHONWARNINGS": "ignore"}
@@ -41,12 +43,15 @@ CONTROLLER = ControllerOptions(runtime_env={"env_vars": PACE})
 class Fleet(Engines):
     """A request that has had no token yet goes to another replica if its own is lost."""
 
-    def __init__(self, hub: Any, name: str, application: Any) -> None:
+    application: Any
+
+    def __init__(self, hub: Any, name: str) -> None:
         super().__init__()
-        self.actor, self._name, self._application = hub, name, application
+        self.actor, self._name = hub, name
+        self._attempts: dict[str, asyncio.Queue[Event | None]] = {}
 
     async def start(self) -> None:
-        self._generate = (await asyncio.to_thread(self._deploy)).options(stream=True).generate
+        self._generate = (await asyncio.to_thread(self._deploy)).generate
         while (
             status := (await asyncio.to_thread(serve.status)).applications[self._name]
         ).status != "RUNNING":
@@ -78,40 +83,57 @@ class Fleet(Engines):
             ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
         except ValueError:  # our endpoint is the only door, so Serve needs no proxy
             serve.start("Disabled", logging_config=QUIET, controller_options=CONTROLLER)
-        target = serve.RunTarget(self._application, self._name, route_prefix=None)
+        target = serve.RunTarget(self.application, self._name, route_prefix=None)
         return serve.run_many([target], wait_for_applications_running=False)[0]
+
+    def deliver(self, event: Event) -> None:
+        if inbox := self._attempts.get(event.id):
+            inbox.put_nowait(event)
 
     async def _submit(self, flight: Flight) -> None:
         waiting, tries = {request.id: request for request in flight.requests}, TRIES
         while waiting and tries:
             unfinished = set(waiting)
             try:
-                async for event in self._events(list(waiting.values())):
-                    if event.finish != "lost":
-                        waiting.pop(event.id, None)
-                        unfinished -= {event.id} if event.finish else set()
-                        flight.inbox.put_nowait(event)
-            except UnavailableError:
-                tries += 1  # it never took them
+                tries -= await self._attempt(flight, waiting, unfinished) != "not taken"
             except RayTaskError as error:
                 return flight.fail("error", reason(error))
-            except (RayError, serve.exceptions.RayServeException):
-                pass
-            tries -= 1
+            except (RayError, RayServeException):
+                tries -= 1
             for id_ in unfinished - waiting.keys() if tries else unfinished:
                 lost = "a replica ended during this request; it is being restarted"
                 flight.inbox.put_nowait(Event(id_, finish="lost", error=lost))
             await asyncio.sleep(PAUSE_SECONDS * bool(waiting))
         return None
 
-    async def _events(self, requests: list[Request]) -> AsyncIterator[Event]:
-        stream = self._generate.remote(requests)
+    async def _attempt(
+        self, flight: Flight, waiting: dict[str, Request], unfinished: set[str]
+    ) -> Outcome:
+        """Takes requests out of `waiting` as they begin, and out of `unfinished` as they end."""
+        # New names, so that what a lost replica still sends is not taken for the next one's.
+        ids, inbox = {uuid.uuid4().hex: id_ for id_ in waiting}, asyncio.Queue[Event | None]()
+        self._attempts |= dict.fromkeys(ids, inbox)
+        call = self._generate.remote([replace(waiting[id_], id=name) for name, id_ in ids.items()])
+
+        def ended(_: object) -> None:
+            well = not (answer.cancelled() or answer.exception()) and answer.result() == "answered"
+            answer.get_loop().call_later(LAG_SECONDS * well, inbox.put_nowait, None)
+
+        (answer := asyncio.ensure_future(call)).add_done_callback(ended)
         try:
-            async for event in stream:
-                yield event
+            while unfinished and (event := await inbox.get()):
+                waiting.pop(id_ := ids[event.id], None)
+                unfinished -= {id_} if event.finish else set()
+                if not unfinished:  # the router must know before the client can ask again
+                    await asyncio.wait([answer], timeout=0.1)
+                flight.inbox.put_nowait(replace(event, id=id_))
+            return await answer if unfinished else "answered"
         except asyncio.CancelledError:
-            stream.cancel()
+            call.cancel()
             raise
+        finally:
+            for name in ids:
+                del self._attempts[name]
 
     async def _abort(self, submitted: "asyncio.Task[None]", ids: list[str]) -> None:
         submitted.cancel()
@@ -134,13 +156,17 @@ async def open_fleet(
         "blueprint": lend(serving.blueprint, hub),
         "address": replace(serving.address, features=features),
     }
-    application = _deployment(serving, config).bind(replace(serving, home=None, **lent), hub)
-    try:
-        yield Fleet(hub, name, application), replace(learning, desk=desk, **lent)
-    finally:
-        ray.kill(hub)
-        with contextlib.suppress(RayError, TimeoutError):
-            await asyncio.wait_for(buried, STOP_SECONDS)
+    fleet, setup = Fleet(hub, name), replace(serving, home=None, **lent)
+    async with relay.listen(ray.util.get_node_ip_address(), fleet.deliver) as address:
+        fleet.application = _deployment(serving, config).bind(setup, hub, address)
+        try:
+            yield fleet, replace(learning, desk=desk, **lent)
+        finally:
+            ray._private.worker._worker_logs_enabled = False  # Ray reports each end as a death
+            hub.close.remote()
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(buried, STOP_SECONDS)
+            ray.kill(hub)
 
 
 def _deployment(setup: EngineSetup, config: PlacementConfig) -> Any:

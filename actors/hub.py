@@ -41,7 +41,7 @@ class HubActor(Depot):
         self._changing = threading.RLock()  # over what they hold
         self._gone: Status = {}
         self._like: Status = {}
-        self._deaths = 0
+        self._deaths, self._closed = 0, threading.Event()
         threading.Thread(target=self._keep_up, name="hub", daemon=True).start()
 
     def enlist(self, name: str, engine: Any, node: str, new: bool) -> None:
@@ -71,8 +71,11 @@ class HubActor(Depot):
             return len(self._members)
 
     def live(self) -> None:
-        """Never returns, so the call ends when this process does."""
-        threading.Event().wait()
+        """Fails when this process ends, and returns when the command is stopping."""
+        self._closed.wait()
+
+    def close(self) -> None:
+        self._closed.set()
 
     def pid(self) -> None:
         """No one process holds the model."""

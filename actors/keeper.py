@@ -57,8 +57,9 @@ class Keeper(Engines):
         self._down, self._heard = None, time.monotonic()
         self._settled.set()
         watch = asyncio.create_task(self._watch())
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
         try:
-            async for events in channel.receive(connection):
+            async for events in channel.read_frames(reader):
                 self._heard = time.monotonic()
                 for event in events:
                     if flight := self._flights.get(event.id):
@@ -66,6 +67,7 @@ class Keeper(Engines):
                         flight.inbox.put_nowait(event)
         finally:
             watch.cancel()
+            writer.close()
         self._down = self._down or "the engine's process ended"
         self._settled.clear()
         self.restarts += 1

@@ -4,8 +4,7 @@ with that engine, so that Serve stops routing to it and starts another."""
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Literal
 
 import ray
 from ray import serve
@@ -15,27 +14,35 @@ from actors import channel
 from actors.engine import EngineSetup
 from actors.flights import PAUSE_SECONDS
 from actors.keeper import Keeper
-from serving.api.ports import UnavailableError
-from serving.engine.messages import Event, Request
+from actors.relay import Relay, RelayAddress
+from serving.engine.messages import Request
+
+Outcome = Literal["answered", "lost", "not taken"]
 
 
 class Replica:
-    async def __init__(self, setup: EngineSetup, hub: Any) -> None:  # type: ignore[misc]
+    async def __init__(self, setup: EngineSetup, hub: Any, relay: RelayAddress) -> None:  # type: ignore[misc]
         self._hub, self._name = hub, serve.get_replica_context().replica_id.unique_id
         self._open, self._chores = contextlib.ExitStack(), list[asyncio.Task[None]]()
         listener = self._open.enter_context(channel.listen())
+        self._relay = Relay()
+        await self._relay.connect(relay)
         self._keeper = Keeper(setup, ray.util.get_current_placement_group(), listener, False)
         await self._keeper.start()
         self._chores.append(asyncio.create_task(self._serve()))
         await self._enlist(new=True)
         self._chores.append(asyncio.create_task(self._stay_enlisted()))
 
-    async def generate(self, requests: list[Request]) -> AsyncGenerator[Event]:
+    async def generate(self, requests: list[Request]) -> Outcome:
+        """The events go by the relay. The call lasts as long, for Serve to count and to cancel."""
         if self._keeper.ended:
-            raise UnavailableError
+            return "not taken"
         async with contextlib.aclosing(self._keeper.generate(requests)) as events:
             async for event in events:
-                yield event
+                if event.finish == "lost":
+                    return "lost"
+                self._relay.send(event)
+        return "answered"
 
     async def __del__(self) -> None:
         """Serve calls this once the replica has answered its requests."""
@@ -53,13 +60,14 @@ class Replica:
     async def _stay_enlisted(self) -> None:
         while True:
             with contextlib.suppress(RayError):
-                await self._hub.live.remote()
+                return await self._hub.live.remote()
             await asyncio.sleep(PAUSE_SECONDS)
             with contextlib.suppress(RayError):
                 await self._enlist(new=False)
 
     async def _serve(self) -> None:
-        await self._keeper.listen()
+        ends = [asyncio.create_task(each) for each in (self._keeper.listen(), self._relay.closed())]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         self._keeper.end()
         self._open.close()
         await asyncio.sleep(PAUSE_SECONDS)  # for the last events to leave

@@ -10,7 +10,7 @@ from ray.exceptions import RayError
 
 class UndertakerActor:
     def watch(self, life: list[Any], application: str) -> None:
-        """`life` holds a call that ends only with the command."""
+        """`life` holds a call that ends only as the command does."""
         with contextlib.suppress(RayError):
             ray.get(life)
         try:

@@ -62,7 +62,7 @@ def choose_groups(run: Pass, text: list[int], layers: int, size: int, budget: fl
 
     cheapest = _cheapest({start: error(start) ** 2 for start in starts}, size)
     within = [chosen for cost, chosen in cheapest if cost <= budget**2]
-    return grouped(layers, size, max([cheapest[1][1], *within], key=len))
+    return grouped(layers, size, within[-1] or cheapest[1][1])
 
 
 def _cheapest(costs: dict[int, float], size: int) -> list[tuple[float, tuple[int, ...]]]:

@@ -23,7 +23,7 @@ from tests.benchmarks.overhead import stopped
 from tests.models import DEFAULT
 from tests.servers import Server, alive, wait_for
 
-CLIENTS, HEAT = 8, 24
+CLIENTS, HEAT = 8, 32
 PATIENT = {"RAY_health_check_failure_threshold": "1000"}
 
 
@@ -44,7 +44,7 @@ def family(servers):
     return [p for s in servers for p in (psutil.Process(s.process.pid), *alive(s.children()))]
 
 
-def main(file, heats=6):
+def main(file, heats=5):
     traffic = [body | {"temperature": 0} for body in bodies(file, int(heats) * HEAT)]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as open_:
 
@@ -56,7 +56,8 @@ def main(file, heats=6):
         for each in (*sides[0], *sides[1]):
             open_.enter_context(each)
             wait_for(lambda s=each: s.status()["trainer"]["state"] == "off", 120, "the trainer")
-        totals = [], []
+        totals, endpoint = ([], []), psutil.Process(sides[0][0].process.pid)
+        before = sum(endpoint.cpu_times()[:2])
         for number in range(int(heats)):
             for side in (0, 1)[:: (-1) ** number]:
                 with stopped(family(sides[1 - side])):
@@ -64,6 +65,8 @@ def main(file, heats=6):
                     heat = traffic[number * HEAT : (number + 1) * HEAT]
                     totals[side].append(asyncio.run(throughput(sides[side], heat)))
             print([f"{tokens / seconds:.1f}" for *_, (tokens, seconds) in totals], flush=True)
+        tokens, seconds = np.sum(totals[0], 0)[0], sum(endpoint.cpu_times()[:2]) - before
+        print(f"The endpoint streamed {tokens / seconds:.0f} tokens for each second on a core")
         line = "{ratio:.3f} ({low:.3f}-{high:.3f}) of the two servers' throughput"
         print(line.format(**speed_up(*map(np.array, totals))))
 
