@@ -20,7 +20,7 @@ from serving.engine.replay import Recording, replaying
 from serving.models.drafter import Drafter
 from serving.models.target import Target
 
-REHEARSALS = 6  # the last lessons, from which a policy and the tuner learn
+REHEARSALS = 4  # the last lessons, from which a policy and the tuner learn
 
 
 @dataclass

@@ -79,4 +79,5 @@ def replaying(engine: Engine, recordings: Mapping[str, Recording]) -> Iterator[N
     try:
         yield
     finally:
+        engine.cache.pool.forget_prefixes()  # no keys were written to those pages
         engine.target, engine.sampler, speculator.config, speculator.costs = before

@@ -29,7 +29,8 @@ def test_types_lists_and_methods():
 
 
 def test_the_manual_has_every_key_and_method():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / page).read_text() for page in ("configuration.md", "methods.md"))
     keys = [*DEFAULTS, *GROUPS["method"], *GROUPS["placement"]]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 

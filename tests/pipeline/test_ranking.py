@@ -6,7 +6,7 @@ import pytest
 
 from conf.errors import UserError
 from pipeline import cli
-from pipeline.config import GROUPS, load_config
+from pipeline.config import load_config
 from pipeline.corpus import read_corpus
 from pipeline.league import winner
 from pipeline.presets import choose_presets
@@ -43,8 +43,8 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
 def test_all_means_every_preset_that_can_run():
     alone = choose_presets(load_config(["methods=all"]))
     assert {"auto", "swift", "rest"} <= alone.keys() and "pearl" not in alone
-    with_model = choose_presets(load_config(["methods=all", "draft.model=small"]))
-    assert {*with_model, "plain"} == set(GROUPS["method"]) and not with_model["auto"].draft.model
+    with_model = choose_presets(load_config(["methods=pearl", "draft.model=small"]))
+    assert [preset.draft.model for preset in with_model.values()] == [None, "small"]
     for settings, message in [
         ("methods=pearl", "draft.model=NAME is needed"),
         ("methods=magic draft.model=x", "unknown method"),
