@@ -79,7 +79,9 @@ class Host:
         own = ["--pid", "--mount-proc", "--fork", "--kill-child", *namespaces]
         reaper = "import os, signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nos.read(0, 1)"
         self._shell = psutil.Popen(
-            ["unshare", *own, sys.executable, "-c", reaper], stdin=subprocess.PIPE
+            ["unshare", *own, sys.executable, "-c", reaper],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
         )
         self._first = wait_for(self._shell.children, 10, "a host")[0]
         wait_for(lambda: self._first.cmdline()[0] == sys.executable, 10, "its mounts")

@@ -8,6 +8,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import cycle
 
 import httpx
@@ -27,6 +28,7 @@ LESSONS = [
     request.body | {"max_tokens": 16, "temperature": 0} for request in demo_workload(32, 2)[0]
 ]
 LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "learn": False, "stream": True}
+LONG |= {"n": 12, "speculation": False}
 
 
 class Job:
@@ -153,11 +155,11 @@ def load(job):
 def test_a_kill_under_load_fails_only_streams_that_had_begun(job, part):
     cluster, before = job.cluster, job.status()
     champion, (engine,) = before["drafter"]["version"], cluster.worker.processes("EngineActor")
-    request = {"method": "POST", "url": "/v1/completions", "json": LONG | {"n": 12}}
+    request = {"method": "POST", "url": "/v1/completions", "json": LONG}
     with load(job), ThreadPoolExecutor(4) as pool:
         with job.http.stream(**request) as one, job.http.stream(**request) as two:
             engine.suspend()  # so that it is sure to hold requests when the kill comes
-            held = pool.map(lambda body: job.chat(body, learn=False), LESSONS[:4])
+            held = pool.map(partial(job.chat, learn=False), LESSONS[:4])
             assert len(job.versions()) == 2, "a frozen replica holds up no status"
             if part == "node":
                 cluster.worker.kill()
@@ -173,6 +175,12 @@ def test_a_kill_under_load_fails_only_streams_that_had_begun(job, part):
         if part == "node":
             cluster.add_worker(3)
         wait_for(lambda: len(job.versions()) == 2, 300, "a new replica")
+
+        def serves():
+            assert list(pool.map(partial(job.chat, learn=False), LESSONS[:4])) == job.plain[:4]
+            return job.replicas("generated_tokens")[WORKER]
+
+        wait_for(serves, 60, "it to be given requests")
     wait_for(lambda: not job.status()["engine"]["running"], 10, "the hang-up to end the other")
     assert all(version >= champion for version in job.replicas("drafter").values())
     assert job.replicas("index_tokens")[WORKER] >= before["index"]["tokens"]
