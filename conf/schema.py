@@ -71,17 +71,17 @@ class EngineConfig:
 @dataclass(frozen=True)
 class DraftConfig:
     sources: tuple[SourceName, ...] = ("request", "history", "table", "head")
+    max_rows: int = bounded(16, 1, 512)
+    tune: bool = True
+    bandit: Literal["ucb", "exp3"] = "ucb"
     policy: PolicyName = "merged"
     verifier: Literal["match", "rejection", "distinct", "kseq"] = "match"
-    max_rows: int = bounded(16, 1, 512)
     width: int = bounded(3, 1, 64)
     depth: int = bounded(4, 1, 64)
     threshold: float = bounded(0.0, 0)
     corpus: tuple[str, ...] = ()
     head: Literal["eagle3", "medusa", "hydra", "mlp", "redrafter", "block"] = "eagle3"
     device: Literal["target", "cpu"] = "target"
-    tune: bool = True
-    bandit: Literal["ucb", "exp3"] = "ucb"
     history_tokens: int = bounded(262144, 2)
     table_entries: int = bounded(131072, 2)
     head_depth: int = bounded(4, 1, 16)

@@ -44,6 +44,7 @@ class Worker:
 
     def join(self, rank: int, size: int, meeting: Any) -> None:
         assert self._course is not None
+        self._meeting = meeting  # torch would let go of a store that is written in Python
         join(rank, size, meeting, self._course.device)
 
     def begin(self, state: State, steps: int, zero: int) -> None:

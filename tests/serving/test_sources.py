@@ -1,5 +1,6 @@
 """Each source's own mechanism. tests/training/test_presets.py runs them all in the engine."""
 
+import copy
 import random
 import re
 import threading
@@ -108,7 +109,7 @@ def test_lookahead_fills_its_pool_with_the_targets_own_guesses(tiny):
         guesses = found._guesses[tree.job]
         texts = guesses.trails()
         follow(tree, readout)
-        checked.append((tree.root.context, texts, guesses.levels[-1], dict(guesses.pool)))
+        checked.append((tree.root.context, texts, guesses.levels[-1], copy.deepcopy(guesses.pool)))
 
     found.follow = spy
     bench.run(ask([3, 1, 4, 1, 5], 16))
