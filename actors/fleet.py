@@ -35,7 +35,7 @@ BUSY = 0.5  # of a replica's batch: the load that autoscaling aims for
 STOP_SECONDS = 40
 LAG_SECONDS = 30  # by which a call's events may trail its answer
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
-# Ten times a second, as it would by default, the controller takes a tenth of a core.
+# By default the controller wakes ten times a second, on cores that an engine may need.
 PACE = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1", "PYTHONWARNINGS": "ignore"}
 CONTROLLER = ControllerOptions(runtime_env={"env_vars": PACE})
 
@@ -52,9 +52,7 @@ class Fleet(Engines):
 
     async def start(self) -> None:
         self._generate = (await asyncio.to_thread(self._deploy)).generate
-        while (
-            status := (await asyncio.to_thread(serve.status)).applications[self._name]
-        ).status != "RUNNING":
+        while (status := await asyncio.to_thread(self._status)).status != "RUNNING":
             if status.status == "DEPLOY_FAILED":
                 said = "\n".join(each.message for each in status.deployments.values())
                 cause = (said.strip() or status.message).splitlines()[-1]
@@ -77,6 +75,9 @@ class Fleet(Engines):
             await self.actor.count.options(max_task_retries=-1).remote(0)
         except RayError as error:
             raise UserError(f"the replicas' hub has ended: {reason(error)}") from None
+
+    def _status(self) -> Any:
+        return serve.status().applications[self._name]
 
     def _deploy(self) -> Any:
         try:

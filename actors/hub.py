@@ -98,17 +98,14 @@ class HubActor(Depot):
             self._like = live[0] if live else self._like
             status = combine(live, self._gone, self._like) if self._like else {"engine": {}}
         status["engine"] |= {"restarts": self._deaths, "replicas": len(members)}
-        short = (
-            f"{len(members)} of {self._least} are serving" if len(members) < self._least else None
-        )
-        return status | {"shortage": short, "replicas": [_brief(*each) for each in members.items()]}
+        status["replicas"] = [_brief(*each) for each in members.items()]
+        shortage = f"{len(members)} of {self._least} are serving"
+        return status | {"shortage": shortage if len(members) < self._least else None}
 
     def storage(self, seconds: float) -> Status:
         found = [m.answers.get("storage") for m in self._poll("storage", seconds / 4).values()]
-        theirs, traces = (
-            [each["traces"] for each in found if each],
-            self._writer.status(seconds / 2),
-        )
+        theirs = [each["traces"] for each in found if each]
+        traces = self._writer.status(seconds / 2)
         for name in ("dropped", "unsampled"):
             traces[name] = sum(each[name] for each in theirs)
         traces["error"] = next((each["error"] for each in (traces, *theirs) if each["error"]), None)

@@ -52,7 +52,8 @@ def lead(config: EngineConfig, head_dim: int, layout: Layout, group: Any) -> Ran
 
 
 def _join(config: EngineConfig, head_dim: int, layout: Layout, rank: int, meeting: Any) -> Ranks:
-    threads = config.threads or min(layout.cores, usable_cores())
+    # A GPU that turns out to be too old leaves the work to all the cores.
+    threads = config.threads or (None if layout.on_gpu else min(layout.cores, usable_cores()))
     name = "cpu" if config.backend == "auto" and not layout.on_gpu else config.backend
     backend = select_backend(replace(config, backend=name, threads=threads), head_dim)
     return Ranks(backend, Group(meeting, rank, layout.ranks, backend.device))

@@ -35,8 +35,10 @@ class Team:
         return self._engine.trouble
 
     async def engine_status(self) -> dict[str, Any]:
-        self._known |= (status := await self._engine.ask("status"))
-        return status
+        """A new hub knows nothing of the replicas at first, and then the last figures stand."""
+        status = await self._engine.ask("status")
+        self._known |= status
+        return dict(self._known)
 
     async def engine_pid(self) -> int | None:
         return await self._engine.ask("pid")

@@ -109,6 +109,8 @@ def open_model(config: Config) -> Model:
         eos,
     )
     corpora = [read_corpus(name, vocabulary) for name in config.draft.corpus]
+    for corpus in corpora:  # a tokenizer may have more tokens than its model
+        corpus[corpus >= spec.vocabulary] = -1
     return Model(blueprint_for(config, checkpoint, vocabulary), served, corpora)
 
 

@@ -45,7 +45,8 @@ class TreeHead(HeadSource):
             self._states.clear()
             run, (states, attended) = list(nodes), self._start(head, nodes)
         else:
-            run, segments = self._branches.place(self._worthwhile(nodes) if self._choosy else nodes)
+            able = [node for node in nodes if node.parent in self._states]
+            run, segments = self._branches.place(self._worthwhile(able) if self._choosy else able)
             if not run:
                 return [None] * len(nodes)
             states = torch.stack([self._states[node.parent] for node in run])
@@ -64,12 +65,11 @@ class TreeHead(HeadSource):
         return states.index_select(0, last), attended.index_select(0, last)
 
     def _worthwhile(self, nodes: Sequence[Node]) -> list[Node]:
-        """The heaviest nodes of each job whose parents the head has read."""
-        if nodes[0].depth >= self._depth:
+        """The heaviest nodes of each job."""
+        if not nodes or nodes[0].depth >= self._depth:
             return []
         by_job: dict[Job, list[Node]] = {}
         for node in sorted(nodes, key=lambda node: -node.weight):
-            if node.parent in self._states:
-                by_job.setdefault(node.job, []).append(node)
+            by_job.setdefault(node.job, []).append(node)
         chosen = [node for group in by_job.values() for node in group[:WIDTH]]
         return chosen if sum(node.weight for node in chosen) >= WORTH_A_PASS else []

@@ -17,7 +17,7 @@ import pytest
 
 from pipeline.workload import demo_workload
 from tests.cluster import HEAD, WORKER, Cluster, private_network
-from tests.servers import QUICK, UNTUNED, wait_for
+from tests.servers import QUICK, UNTUNED, wait_for, write
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("CI") and (os.getuid() or not shutil.which("ip")),
@@ -219,3 +219,22 @@ def test_stopping_the_job_frees_everything(job):
     assert {group["state"] for group in groups} == {"REMOVED"}
     assert cluster.state("serve") == "STOPPED"
     assert "hunter2" not in cluster.log("serve").partition("\n")[2].replace(cluster.redis_url, "")
+
+
+@pytest.mark.long
+def test_learn_and_bench_run_as_jobs(cluster, parrot):
+    for name, requests in zip(("lessons", "exam"), demo_workload(32, 2), strict=True):
+        write(cluster.folder / "job" / name, requests)
+    common = [f"model={parrot}", *services(cluster), "placement.replicas=1", *QUICK]
+    common += ["train.learning_rate=0.01", "train.vocabulary=512", f"home={cluster.folder}/learned"]
+    bench = ["eval=exam", "eval_limit=2", "clients=1", "temperature=0"]
+    for command, options, said in [
+        ("learn", ["traffic=lessons"], "promoted as version"),
+        ("bench", bench, "identical to plain decoding's in all 2 replies"),
+    ]:
+        cluster.submit(command, command, *common, *options)
+        wait_for(lambda job=command: cluster.state(job) in ("SUCCEEDED", "FAILED"), 400, command)
+        assert cluster.state(command) == "SUCCEEDED" and said in cluster.log(command), cluster.log(
+            command
+        )
+    assert "Drafting with version" in cluster.log("bench")

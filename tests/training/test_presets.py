@@ -8,6 +8,7 @@ import torch
 
 from pipeline.config import GROUPS, load_config
 from pipeline.corpus import as_corpus
+from serving.drafters.catalogue import POLICIES
 from serving.engine.costs import CostModel
 from serving.engine.replay import Recording, replaying
 from serving.models.drafter import Blueprint, Drafter
@@ -49,12 +50,12 @@ def build(model, lessons):
         course = course_for(blueprint := Blueprint(model, head=kind), train)
         return Drafter.of(distil(course, replay, 25), blueprint.fingerprint)
 
-    def bench(name):
-        draft = load_config([f"method={name}", "methods=all", "draft.model=small"]).draft
+    def bench(name, *settings, tune=False):
+        draft = load_config([f"method={name}", "methods=all", "draft.model=small", *settings]).draft
         small = (model, ONE_VOCABULARY) if draft.models else ()
         blueprint, costs = Blueprint(model, *small, head=draft.head), CostModel([1, 999], [1, 2])
         parts = {"blueprint": blueprint, "corpora": corpora, "costs": costs, "cache_tokens": 4096}
-        found = Bench(model, draft=replace(draft, tune=False), on=lessons.engine.target, **parts)
+        found = Bench(model, draft=replace(draft, tune=tune), on=lessons.engine.target, **parts)
         if "head" in draft.sources:
             found.swap(head(draft.head))
         return found
@@ -75,6 +76,14 @@ def test_a_preset_drafts_is_accepted_and_changes_no_text(build, lessons, name):
     assert bench.engine.drafted_by_source.keys() & {source.name for source in speculator.sources}
     bench.parts.restore(bench.parts.state())
     bench.parts.erase("default")
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_any_policy_takes_any_sources_with_the_tuner_on(build, lessons, policy):
+    sources = ["head,lookup,table", "table,head", "model_tree,nearest"][len(policy) % 3]
+    bench = build("auto", f"draft.policy={policy}", f"draft.sources={sources}", tune=True)
+    replies, counts = bench.counted(*requests(learn=True))
+    assert replies == [lessons.plain(request) for request in requests()] and counts["drafted"]
 
 
 @pytest.mark.parametrize("name", ["eagle2", "dflash", "dresd", "osd", "rest"])

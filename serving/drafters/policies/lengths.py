@@ -46,18 +46,23 @@ class Predicting(Explorer):
     def __init__(self, kit: Kit) -> None:
         super().__init__(kit)
         self._inputs: dict[Node, Vector] = {}  # of this step
-        self._network: Regressor | None = None
+        self._networks: dict[int, Regressor] = {}  # by the size of the input, which is a source's
 
     def erase(self) -> None:
-        self._network = None
+        self._networks.clear()
 
     def predict(self, node: Node, inputs: Vector) -> float:
-        self._inputs[node], self._network = inputs, self._network or Regressor(len(inputs))
-        return self._network(inputs)
+        self._inputs[node] = inputs
+        return self._network(inputs)(inputs)
 
     def teach(self, node: Node, slope: float) -> None:
-        if self._network and node.job.request.shared and np.isfinite(self._inputs[node]).all():
-            self._network.descend(self._inputs[node], slope)
+        if node.job.request.shared and np.isfinite(inputs := self._inputs[node]).all():
+            self._network(inputs).descend(inputs, slope)
+
+    def _network(self, inputs: Vector) -> Regressor:
+        if len(inputs) not in self._networks:
+            self._networks[len(inputs)] = Regressor(len(inputs))
+        return self._networks[len(inputs)]
 
 
 class PredictedRisk(Predicting):
