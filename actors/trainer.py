@@ -19,7 +19,8 @@ from datastore.traces import StoreAddress
 from serving.models.drafter import Blueprint, Drafter
 from training.desk import Desk
 from training.erasure import retire
-from training.learner import RETRY_SECONDS, Learner, Post
+from training.learner import RETRY_SECONDS, Learner
+from training.post import Post
 
 log = logging.getLogger(__name__)
 

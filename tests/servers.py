@@ -6,7 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 
 import httpx
@@ -48,6 +52,26 @@ def wait_for(condition, seconds, what):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.2)
     return result
+
+
+@contextmanager
+def steady_traffic(chat, bodies, texts, pause):
+    """Every request sent during the block must get its text."""
+    done = threading.Event()
+
+    def client():
+        for body, text in cycle(zip(bodies, texts, strict=True)):
+            assert chat(body) == text
+            if done.wait(pause):
+                return
+
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(client)
+        try:
+            yield
+        finally:
+            done.set()
+        running.result()
 
 
 def alive(processes):

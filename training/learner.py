@@ -7,24 +7,24 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from dataclasses import asdict
+from typing import Any
 
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.registry import Registry
 from datastore.traces import StoreAddress, TraceStore
-from serving.models.drafter import Blueprint, Drafter
+from serving.models.drafter import Blueprint
 from serving.ops.memory import release_freed_memory
 from training.agenda import Agenda
 from training.champion import Champion, Reign
 from training.checkpoints import Checkpoints
 from training.course import Tensors
 from training.courses import course_for
-from training.crew import ALONE, Crew, CrewLostError, Peers
-from training.desk import Desk
+from training.crew import Crew, CrewLostError
 from training.gate import judge
 from training.pacer import Pacer, StoppedError
+from training.post import Engine, Post
 from training.replay import Example, Replay
 from training.steward import Steward
 
@@ -32,26 +32,6 @@ log = logging.getLogger(__name__)
 
 LOG_EVERY = 8
 RETRY_SECONDS = 10
-
-
-class Engine(Protocol):
-    def serve(self, drafter: Drafter | None) -> None: ...
-
-    def live(self) -> dict[str, Any]:
-        """The `drafter` part of its status."""
-
-    def idle_seconds(self) -> float: ...
-
-
-@dataclass(frozen=True)
-class Post:
-    """Where the trainer works."""
-
-    desk: Desk
-    peers: Peers = ALONE
-    device: str = "cpu"
-    own_device: bool = False  # then it never gives way to requests
-    cores: int | None = None
 
 
 class Learner:

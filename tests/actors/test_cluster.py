@@ -5,11 +5,9 @@ Only the first host has the model's folder and home. The tests run in order.
 
 import os
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
-from itertools import cycle
 
 import httpx
 import psutil
@@ -17,7 +15,7 @@ import pytest
 
 from pipeline.workload import demo_workload
 from tests.cluster import HEAD, WORKER, Cluster, private_network
-from tests.servers import QUICK, UNTUNED, wait_for, write
+from tests.servers import QUICK, UNTUNED, steady_traffic, wait_for, write
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("CI") and (os.getuid() or not shutil.which("ip")),
@@ -125,24 +123,8 @@ def test_a_job_that_the_cluster_cannot_hold_fails_and_says_what_is_missing(job):
     assert "needs 3 GPUs" in cluster.log("big") and "has 0 free: 3 missing" in cluster.log("big")
 
 
-@contextmanager
 def load(job):
-    """Every request in the block must get plain decoding's text."""
-    done = threading.Event()
-
-    def client():
-        for body, text in cycle(zip(LESSONS, job.plain, strict=True)):
-            assert job.chat(body, learn=False) == text
-            if done.wait(2.5):
-                return
-
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(client)
-        try:
-            yield
-        finally:
-            done.set()
-        running.result()
+    return steady_traffic(partial(job.chat, learn=False), LESSONS, job.plain, pause=2.5)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +216,6 @@ def test_learn_and_bench_run_as_jobs(cluster, parrot):
     ]:
         cluster.submit(command, command, *common, *options)
         wait_for(lambda job=command: cluster.state(job) in ("SUCCEEDED", "FAILED"), 400, command)
-        assert cluster.state(command) == "SUCCEEDED" and said in cluster.log(command), cluster.log(
-            command
-        )
+        print(log := cluster.log(command))
+        assert cluster.state(command) == "SUCCEEDED" and said in log
     assert "Drafting with version" in cluster.log("bench")

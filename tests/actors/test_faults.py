@@ -2,11 +2,8 @@
 
 import json
 import os
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import cycle
 from pathlib import Path
 
 import httpx
@@ -14,7 +11,7 @@ import pytest
 
 from pipeline.workload import demo_workload
 from tests.cluster import Mlflow
-from tests.servers import QUICK, UNTUNED, Server, free_port, wait_for
+from tests.servers import QUICK, UNTUNED, Server, free_port, steady_traffic, wait_for
 
 LESSONS = [request.body | {"max_tokens": 16} for request in demo_workload(40, 2)[0]]
 LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "n": 64, "learn": False}
@@ -47,24 +44,8 @@ def server(parrot, mlflow, tmp_path_factory):
     assert "hunter2" not in server.log and "Traceback" not in server.log
 
 
-@contextmanager
 def traffic(server):
-    """Every request in the block must get plain decoding's text."""
-    done = threading.Event()
-
-    def client():
-        for body, text in cycle(zip(LESSONS, server.plain, strict=True)):
-            assert server.chat(body) == text
-            if done.wait(0.7):
-                return
-
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(client)
-        try:
-            yield
-        finally:
-            done.set()
-        running.result()
+    return steady_traffic(server.chat, LESSONS, server.plain, pause=0.7)
 
 
 def trouble(server, part, healthy=True):

@@ -11,7 +11,8 @@ from datastore.traces import StoreAddress, TraceStore
 from tests.benchmarks.common import bodies
 from tests.engines import Bench
 from training.desk import Desk
-from training.learner import Learner, Post
+from training.learner import Learner
+from training.post import Post
 from training.replay import Example
 
 
