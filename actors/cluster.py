@@ -62,13 +62,12 @@ def ray_cluster(address: str | None) -> Iterator[None]:
             os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
         import ray
 
-        on_terminate = signal.getsignal(signal.SIGTERM)
+        ray._private.utils.set_sigterm_handler = lambda handler: None  # the command has its own
         try:
             # Workers put this folder first on their path, where a user's pipeline.py would
             # shadow ours.
             with chdir(private):
                 _join(address) if address else _start(Path(private))
-            signal.signal(signal.SIGTERM, on_terminate)  # Ray installs its own
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
@@ -87,6 +86,22 @@ def _join(address: str) -> None:
         raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Until the end of the block. Raised in one of Python's hooks for a fork, one would be lost."""
+    held: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = [signal.signal(number, lambda number, _: held.append(number)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
+@_signals_held()
 def _start(private: Path) -> None:
     import ray
 

@@ -12,6 +12,7 @@ from tests.servers import Server, alive, draftloop, environment, wait_for
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
 
 
+@pytest.mark.long
 def test_without_redis_beside_a_users_own_modules_until_ctrl_c(tiny_chat, tmp_path):
     for name in (
         "pipeline.py",

@@ -11,6 +11,7 @@ from tests.servers import environment
 from tests.training.lessons import crew_for, head_course, replay_of, traffic
 
 
+@pytest.mark.long
 def test_two_workers_reach_the_loss_of_one_under_every_zero_stage(tiny, tmp_path):
     """From one worker's checkpoint, and with batches of unequal size."""
     (bench := Bench(tiny)).run(*traffic(40, 0, learn=True))
