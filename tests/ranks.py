@@ -9,6 +9,7 @@ from torch import distributed
 
 from conf.schema import EngineConfig
 from serving.models.target import Target
+from serving.ops.cpu import instruction_sets
 from serving.ops.group import Group
 from serving.ops.ranks import Ranks
 from serving.ops.select import select_backend
@@ -19,8 +20,9 @@ def _stop():
 
 
 @contextlib.contextmanager
-def threaded_ranks(size, backend="cpu"):
-    """All of them, the first one first."""
+def threaded_ranks(size):
+    """All of them, the first one first. Their products take float32, which hides no error."""
+    backend = next(name for name in instruction_sets() if "bf16" not in name)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store, backend = distributed.HashStore(), select_backend(EngineConfig(backend, 1), 16)
 

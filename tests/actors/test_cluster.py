@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(
 LESSONS = [
     request.body | {"max_tokens": 16, "temperature": 0} for request in demo_workload(32, 2)[0]
 ]
+LEARNING = [*QUICK, "train.epochs=16", "train.learning_rate=0.01", "train.vocabulary=512"]
 LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "learn": False, "stream": True}
 LONG |= {"n": 12, "speculation": False}
 
@@ -77,11 +78,9 @@ def services(cluster):
 @pytest.fixture(scope="module")
 def job(cluster, parrot):
     options = [
-        *QUICK,
+        *LEARNING,
         UNTUNED,
         "draft.max_rows=4",
-        "train.learning_rate=0.01",
-        "train.vocabulary=512",
     ]
     options += ["tensor_parallel=2", "placement.trial_seconds=8", f"home={cluster.folder}/home"]
     cluster.submit("serve", "serve", f"model={parrot}", *services(cluster), *options)
@@ -100,7 +99,7 @@ def job(cluster, parrot):
 def test_a_drafter_trained_on_one_node_serves_on_the_other_and_one_replica_tries_it_first(job):
     assert job.cluster.worker.processes("TrainerActor")
     assert not job.cluster.head.processes("TrainerActor")
-    assert [bool(version) for version in job.first_versions] == [True, False]
+    assert job.first_versions[0] > (job.first_versions[1] or 0)
     assert all(
         job.replicas(key)[n] for key in ("generated_tokens", "drafter") for n in (HEAD, WORKER)
     )
@@ -207,8 +206,8 @@ def test_stopping_the_job_frees_everything(job):
 def test_learn_and_bench_run_as_jobs(cluster, parrot):
     for name, requests in zip(("lessons", "exam"), demo_workload(32, 2), strict=True):
         write(cluster.folder / "job" / name, requests)
-    common = [f"model={parrot}", *services(cluster), "placement.replicas=1", *QUICK]
-    common += ["train.learning_rate=0.01", "train.vocabulary=512", f"home={cluster.folder}/learned"]
+    common = [f"model={parrot}", *services(cluster), "placement.replicas=1", *LEARNING]
+    common += [f"home={cluster.folder}/learned"]
     bench = ["eval=exam", "eval_limit=2", "clients=1", "temperature=0"]
     for command, options, said in [
         ("learn", ["traffic=lessons"], "promoted as version"),

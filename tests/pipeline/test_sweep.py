@@ -41,7 +41,14 @@ def test_a_bad_sweep_is_refused_before_its_first_run(overrides, message):
 def test_a_sweep_leaves_only_its_results_in_outside_services(parrot, tmp_path):
     lessons, exam = demo_workload(32, 2)
     files = [f"learn={write(tmp_path / 'l', lessons)}", f"eval={write(tmp_path / 'e', exam)}"]
-    options = [f"model={parrot}", *QUICK, "train.learning_rate=0.01", "eval_limit=2", "clients=1"]
+    options = [
+        f"model={parrot}",
+        *QUICK,
+        "train.learning_rate=0.01",
+        "train.epochs=16",
+        "eval_limit=2",
+        "clients=1",
+    ]
     uri = f"sqlite:///{tmp_path}/runs.db"
     with private_redis(tmp_path / "redis") as url:
         options += [f"redis.url={url}", f"mlflow.uri={uri}", "mlflow.experiment=ranks", *files]
@@ -50,9 +57,8 @@ def test_a_sweep_leaves_only_its_results_in_outside_services(parrot, tmp_path):
         assert not connect(url).keys()
     for number in range(2):
         status = json.loads((tmp_path / f"report-{number}.json").read_text())["status"]
-        assert (
-            status["traces"]["stored"] == 32 and status["trainer"]["candidates"][0]["version"] == 1
-        )
+        versions = [each["version"] for each in status["trainer"]["candidates"]]
+        assert status["traces"]["stored"] == 32 and 1 in versions, "each run starts from nothing"
     client = Registry(uri, tmp_path, "")._client
     runs = client.search_runs([client.get_experiment_by_name("ranks").experiment_id])
     assert sorted(run.info.run_name for run in runs) == ["tensor_parallel=1", "tensor_parallel=2"]

@@ -4,6 +4,7 @@ import copy
 import random
 import re
 import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,10 +21,12 @@ from serving.models.drafter import Blueprint
 from serving.models.loading import open_checkpoint
 from serving.models.small import Changed
 from serving.models.target import Target
-from tests.engines import Bench, ask, spell
+from tests import engines
+from tests.engines import ask, spell
 from tests.models import ONE_VOCABULARY, save_tiny
 from tests.ranks import sharded, threaded_ranks
 
+Bench = partial(engines.Bench, backend="portable")  # so that every machine writes the same text
 TEXT = random.Random(0).choices(range(3), k=300)
 
 

@@ -48,7 +48,8 @@ class PretendGpu(TorchFunctionMode):
 
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 @pytest.mark.parametrize("kind", ["head", "model"])
-def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served):
+def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     blueprint = Blueprint(tiny) if kind == "head" else Blueprint(tiny, tiny_gpt2, TWO_VOCABULARIES)
     config = TrainConfig(vocabulary=96, lora_rank=2, adapters=2 * (kind == "head"))
     host, replay = course_for(blueprint, config), served[1]

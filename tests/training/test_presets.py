@@ -1,5 +1,6 @@
 """Every preset, on a tiny model and with drafters that were really trained for it."""
 
+import itertools
 from dataclasses import replace
 from functools import cache
 
@@ -35,7 +36,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lessons(model):
-    (bench := Bench(model)).run(*(ask([n, n // 2], 24, learn=True) for n in range(100)))
+    (bench := Bench(model, backend="portable")).run(
+        *(ask([n, n // 2], 24, learn=True) for n in range(100))
+    )
     return bench
 
 
@@ -82,6 +85,9 @@ def test_a_preset_drafts_is_accepted_and_changes_no_text(build, lessons, name):
 def test_any_policy_takes_any_sources_with_the_tuner_on(build, lessons, policy):
     sources = ["head,lookup,table", "table,head", "model_tree,nearest"][len(policy) % 3]
     bench = build("auto", f"draft.policy={policy}", f"draft.sources={sources}", tune=True)
+    turns = itertools.count()
+    bench.engine.speculator.tuner.choose = lambda arms, *_: arms[next(turns) % len(arms)]
+    bench.engine.speculator.tuner.observe = lambda *_: None
     replies, counts = bench.counted(*requests(learn=True))
     assert replies == [lessons.plain(request) for request in requests()] and counts["drafted"]
 
