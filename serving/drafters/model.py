@@ -62,10 +62,8 @@ class ModelSource(LearnedSource[Loaded]):
         self._blueprint, self._small, self._bridge = blueprint, blueprint.small, blueprint.bridge
         self._config, self._like = config, target_pool
         self.modes = config.layer_groups or _group_sizes(ranks.group.size)
-        self.mode, self._ranks = (
-            self.modes[0],
-            ranks if max(self.modes) > 1 else Ranks(ranks.backend),
-        )
+        self.mode = self.modes[0]
+        self._ranks = ranks if max(self.modes) > 1 else Ranks(ranks.backend)
         self._pages = min(target_pool.size * 5 // 4, MOST_PAGES)  # pieces may outnumber tokens
         self._context = min(self._small.spec.context, self._pages * PAGE)
         self._unshared = torch.from_numpy(self._bridge.direct < 0).to(ranks.backend.device)
@@ -135,9 +133,7 @@ class ModelSource(LearnedSource[Loaded]):
         shadow = self._shadows.setdefault(job, Shadow(job.request))
         shadow.tokens += self._bridge.translate(job.tokens[shadow.read :])
         shadow.read = len(job.tokens)
-        if (
-            len(shadow.tokens) + self._reach > self._context
-        ):  # it starts afresh on the end of the text
+        if len(shadow.tokens) + self._reach > self._context:  # it starts afresh on the text's end
             pool.release(shadow)
             del shadow.tokens[: -(self._context // 2)]
         if not shadow.pages:
