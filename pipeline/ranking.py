@@ -1,6 +1,5 @@
 """`draftloop bench methods=…`: ranks presets on one traffic, from traces that are made once."""
 
-import gc
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from conf.errors import UserError
@@ -24,12 +22,11 @@ from pipeline.progress import Bar
 from pipeline.traffic import Logged, Skip, Traffic
 from pipeline.trial import Outcome, Trial, race
 from serving.api.errors import ApiError
-from serving.engine.messages import Request, Sampling
+from serving.engine.messages import Request
 from serving.engine.readout import LIKELIEST
 from serving.engine.replay import Recording
 from serving.models.drafter import Blueprint, Drafter
 from serving.models.target import Target
-from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
 from training.teacher import Teacher
 from training.timed import train_for
@@ -54,9 +51,6 @@ class Ranking:
         self._plain = Trial(plainly, self._target, config.engine, DraftConfig(()))
         self._known = self._record()
         self._exam = [replace(each, learn=False, cache_salt="exam") for each in self._exam]
-        before, blank = _private_bytes(), self._trial(plainly, DraftConfig(()))
-        self._engine_bytes = _private_bytes() - before
-        del blank
         if not self._model.corpora:
             replies = [self._known[each.id].tokens[len(each.prompt) :] for each in self._lessons]
             self._model = replace(self._model, corpora=[as_corpus(replies)])
@@ -65,8 +59,8 @@ class Ranking:
         vocabulary, config = self._model.served.vocabulary, self._config
         blueprint = stack.blueprint_for(preset, self._model.checkpoint, vocabulary)
         drafter = self._trained(blueprint, preset.train) if preset.train.enabled else None
-        model, before = replace(self._model, blueprint=blueprint), _private_bytes()
-        trial = self._trial(model, preset.draft)
+        model = replace(self._model, blueprint=blueprint)
+        trial = Trial(model, self._target, config.engine, preset.draft, self._plain.costs)
         trial.learn(drafter, self._lessons, self._known)
         # A rejection verifier's text is its own.
         exact = trial.replays and (preset.draft.verifier == "match" or not any(config.temperature))
@@ -79,7 +73,7 @@ class Ranking:
             "rows_per_pass": 1 + counts["drafted"] / counts["passes"],
             "estimate": sum(outcome.plain_seconds for outcome in outcomes) / seconds,
             "replayed": exact,
-            "bytes": max(_private_bytes() - before - self._engine_bytes, 0),
+            "bytes": trial.drafting_bytes(),
             "train_seconds": config.train_seconds * preset.train.enabled,
             "declined": preset.train.enabled and not drafter,
         }
@@ -99,12 +93,6 @@ class Ranking:
             name: {key: speed_up(totals[name], totals[key]) for key in ("plain", "auto")}
             for name in trials
         }
-
-    def _trial(self, model: stack.Model, draft: DraftConfig) -> Trial:
-        """After one real pass, so that the target's cache takes the same memory in each."""
-        trial = Trial(model, self._target, self._config.engine, draft, self._plain.costs)
-        trial.run(Request("", [0], Sampling(max_tokens=1), learn=False))
-        return trial
 
     def _requests(self, logged: Sequence[Logged], skip: Skip) -> list[Request]:
         found, heat = [], {"temperature": next(iter(self._config.temperature), 0)}
@@ -152,12 +140,6 @@ class Ranking:
                     raise UserError(
                         "a method's text differed from plain decoding's, which is a bug"
                     )
-
-
-def _private_bytes() -> int:
-    gc.collect()
-    release_freed_memory()
-    return (memory := psutil.Process().memory_info()).rss - memory.shared
 
 
 def rank_methods(

@@ -1,10 +1,13 @@
 """One method on a bare engine, for `bench methods=…`."""
 
 import copy
+import gc
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 
 from torch import Tensor
 
@@ -68,6 +71,21 @@ class Trial:
 
     def fits(self, request: Request) -> bool:
         return len(request.prompt) + request.sampling.max_tokens <= self.engine.cache.context
+
+    def drafting_bytes(self) -> int:
+        """All that the sources and the policy hold, their caches in full, and the target aside."""
+        kit = (speculator := self.engine.speculator).policy.kit
+        shared = (kit, *vars(kit).values(), kit.target.backend, kit.target.ranks, kit.cache.pool)
+        seen, total = set(map(id, shared)), 0
+        found: list[object] = [*speculator.sources, speculator.policy]
+        while found:
+            each = found.pop()
+            if id(each) in seen or isinstance(each, type | ModuleType | FunctionType):
+                continue
+            seen.add(id(each))
+            total += each.nbytes if isinstance(each, Tensor) else sys.getsizeof(each)
+            found += () if isinstance(each, Tensor) else gc.get_referents(each)
+        return total
 
     def serve(self, requests: Sequence[Request]) -> Iterator[int]:
         """All at once. Yields how many have ended at each step."""

@@ -184,26 +184,31 @@ def test_a_new_hub_finds_the_replicas_and_an_erasure_reaches_them_all(job):
     assert not list((job.cluster.folder / "home").rglob("*.safetensors"))
 
 
+def stop_serving(cluster):
+    def processes():
+        hosts, names = (cluster.head, cluster.worker), ("Actor", "::Serve", "bin/draftloop")
+        return [process for host in hosts for name in names for process in host.processes(name)]
+
+    cluster.http.post("/jobs/serve/stop")
+    wait_for(lambda: not processes(), 120, "every process to end")
+    groups = cluster.http.get("/v0/placement_groups").json()["data"]["result"]["result"]
+    assert all(group["state"] == "REMOVED" for group in groups)
+    return groups
+
+
 def test_stopping_the_job_frees_everything(job):
     """Even when the command has no time to clean up."""
     cluster = job.cluster
     for command in cluster.head.processes("bin/draftloop"):
         command.suspend()
-    cluster.http.post("/jobs/serve/stop")
-
-    def left():
-        hosts, names = (cluster.head, cluster.worker), ("Actor", "::Serve", "bin/draftloop")
-        return [p.cmdline() for host in hosts for name in names for p in host.processes(name)]
-
-    wait_for(lambda: not left(), 120, "every process to end")
-    groups = cluster.http.get("/v0/placement_groups").json()["data"]["result"]["result"]
-    assert {group["state"] for group in groups} == {"REMOVED"}
+    assert stop_serving(cluster)
     assert cluster.state("serve") == "STOPPED"
     assert "hunter2" not in cluster.log("serve").partition("\n")[2].replace(cluster.redis_url, "")
 
 
 @pytest.mark.long
 def test_learn_and_bench_run_as_jobs(cluster, parrot):
+    stop_serving(cluster)
     for name, requests in zip(("lessons", "exam"), demo_workload(32, 2), strict=True):
         write(cluster.folder / "job" / name, requests)
     common = [f"model={parrot}", *services(cluster), "placement.replicas=1", *LEARNING]

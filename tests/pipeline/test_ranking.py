@@ -36,6 +36,7 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
     assert ["speed_up" in row for row in rows.values()] == [True] * 4 + [False] * 2
     assert all(rows[name]["tokens_per_pass"] > 1 for name in ("rest", "aded", "dresd"))
     assert {name for name, row in rows.items() if row["train_seconds"]} == {"auto", "medusa"}
+    assert 0 < rows["prompt-lookup"]["bytes"] < 10_000 < rows["aded"]["bytes"] < 1_000_000
     assert f"draftloop serve {' '.join(report['use'])}" in capsys.readouterr().out
     load_config(report["use"])
 
