@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ Row = dict[str, Any]
 class Ranking:
     def __init__(self, config: Config, lessons: Traffic, exam: Traffic) -> None:
         self._config, self._model = config, stack.open_model(config)
-        self._seeds = iter(range(1 << 62))
+        self._seeds = count()
         self._exam = self._requests(unseen(list(exam), lessons, exam.skip), exam.skip)
         self._lessons = self._requests(list(lessons), lessons.skip)
         checkpoint, self._drafters = self._model.checkpoint, dict[object, Drafter | None]()
@@ -62,8 +63,7 @@ class Ranking:
         model = replace(self._model, blueprint=blueprint)
         trial = Trial(model, self._target, config.engine, preset.draft, self._plain.costs)
         trial.learn(drafter, self._lessons, self._known)
-        # A rejection verifier's text is its own.
-        exact = trial.replays and (preset.draft.verifier == "match" or not any(config.temperature))
+        exact = trial.replays and self._keeps_text(trial)
         outcomes = [trial.run(each, self._known if exact else None) for each in self._exam]
         self._check(trial, outcomes)
         counts = sum((outcome.counts for outcome in outcomes), Counter[str]())
@@ -133,8 +133,13 @@ class Ranking:
             torch.set_num_threads(threads)
         return self._drafters[key]
 
+    def _keeps_text(self, trial: Trial) -> bool:
+        """Under sampling, a rejection verifier's text is its own."""
+        verifier = trial.engine.speculator.config.verifier
+        return verifier == "match" or not any(self._config.temperature)
+
     def _check(self, trial: Trial, outcomes: Sequence[Outcome]) -> None:
-        if trial.engine.speculator.config.verifier == "match" or not any(self._config.temperature):
+        if self._keeps_text(trial):
             for request, outcome in zip(self._exam, outcomes, strict=True):
                 if outcome.tokens != self._known[request.id].tokens:
                     raise UserError(

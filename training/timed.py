@@ -35,6 +35,6 @@ def train_for(
         crew.step([batch])
         seconds -= time.monotonic() - started
     weights = course.weights(crew.distiller.average(), fixed)
-    rivals = map(course.replayer, (weights, None))
-    verdict = judge(next(rivals), next(rivals), replay.held_out_examples(), gate)
+    candidate, untrained = map(course.replayer, (weights, None))
+    verdict = judge(candidate, untrained, replay.held_out_examples(), gate)
     return Drafter.of(weights, blueprint.fingerprint) if verdict.promote else None

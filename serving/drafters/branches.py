@@ -29,18 +29,13 @@ class Branches:
     def release(self, job: Job) -> None:
         self._drafts.pop(job, None)
 
-    def has_parent(self, node: Node) -> bool:
-        return node.job in self._drafts and node.branch[:-1] in self._drafts[node.job].indices
-
     def place(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Segment]]:
         """Those that have room and a parent, in the order of the segments' rows."""
         by_job: dict[Job, list[Node]] = {}
         for node in nodes:
-            if (
-                self.has_parent(node)
-                and len((draft := self._drafts[node.job]).parents) < self._room
-            ):
-                draft.indices[branch := node.branch] = draft.trunk + len(draft.parents)
+            draft, branch = self._drafts.get(node.job), node.branch
+            if draft and branch[:-1] in draft.indices and len(draft.parents) < self._room:
+                draft.indices[branch] = draft.trunk + len(draft.parents)
                 draft.parents.append(draft.indices[branch[:-1]])
                 by_job.setdefault(node.job, []).append(node)
         segments = []

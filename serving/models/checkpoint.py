@@ -49,9 +49,8 @@ class Checkpoint:
     def digest(self) -> str:
         """Of enough of each tensor to tell one fine-tune from another."""
         samples = (self._stored(name, (slice(4),)) for name in sorted(self.spec.tensor_shapes()))
-        return hashlib.sha256(b"".join(s.float().numpy().tobytes() for s in samples)).hexdigest()[
-            :16
-        ]
+        content = b"".join(sample.float().numpy().tobytes() for sample in samples)
+        return hashlib.sha256(content).hexdigest()[:16]
 
     def _stored(self, name: str, part: Part) -> Tensor:
         shard, stored = self.files[name]
