@@ -20,14 +20,13 @@ from pipeline import stack, transformers_peer
 from pipeline.client import connect
 from pipeline.config import describe
 from pipeline.contest import interleave
-from pipeline.contestants import Contestant, Ours, Peer, as_engine_request
+from pipeline.contestants import Contestant, Ours, Peer
+from pipeline.exam import servable, unseen
 from pipeline.figures import summarise
 from pipeline.report import check_texts, publish, record
 from pipeline.schedule import cells
 from pipeline.teaching import describe_learning, teach, with_temperatures
 from pipeline.traffic import Logged, Skip, Traffic
-from serving.api.errors import ApiError
-from serving.api.served import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,9 @@ def benchmark(
         async with AsyncExitStack() as open_:
             enter = open_.enter_async_context
             learned = await enter(stack.start_server(config, model, site, layout))
-            servable = _servable(exam, learned.model, skip_exam)
+            asked = [each for each, _ in servable(exam, learned.model, skip_exam)]
+            if len(asked) < 2:
+                raise UserError("eval needs at least two requests that the server accepts")
             if done.get("command") == command:
                 log.info("Resuming: the learning and %d tables are done", len(done["cells"]))
             else:
@@ -88,7 +89,7 @@ def benchmark(
                     await peer.warm(with_temperatures(lessons, config), len(lessons), skip_lesson)
             for contestant in contestants:
                 await contestant.run(WARM_UP)
-            for cell in list(cells(config, servable))[len(done["cells"]) :]:
+            for cell in list(cells(config, asked))[len(done["cells"]) :]:
                 figures = summarise(await interleave(contestants, cell, skip_exam))
                 about = {key: getattr(cell, key) for key in ("clients", "temperature", "repeats")}
                 done["cells"].append(about | {"contestants": figures})
@@ -141,33 +142,6 @@ def _scratch_site(config: Config, model: stack.Model, path: Path) -> Iterator[st
                     Registry(config.mlflow.uri, path, name).discard()
             except Exception as error:  # the results matter more
                 log.warning("What %s stored was not removed: %s", address.scope, summary(error))
-
-
-def unseen(exam: list[Logged], lessons: Lessons, skip: Skip) -> list[Logged]:
-    def question(request: Logged) -> str:
-        return repr(request.body.get("messages") or request.body["prompt"])
-
-    asked = {question(request) for request in exam}
-    seen = {text for request in lessons if (text := question(request)) in asked}
-    for request in exam:
-        if question(request) in seen:
-            skip(request.where, "it is also in the learning traffic")
-    if len(asked - seen) < 2:
-        raise UserError("eval needs at least two requests that are not in the learning traffic")
-    return [request for request in exam if question(request) not in seen]
-
-
-def _servable(exam: list[Logged], model: ServedModel, skip: Skip) -> list[Logged]:
-    kept = []
-    for request in exam:
-        try:
-            as_engine_request(request, model)
-            kept.append(request)
-        except ApiError as reason:
-            skip(request.where, reason)
-    if len(kept) < 2:
-        raise UserError("eval needs at least two requests that the server accepts")
-    return kept
 
 
 async def _check_urls(urls: list[str]) -> None:

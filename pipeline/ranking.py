@@ -14,15 +14,13 @@ import torch
 from conf.errors import UserError
 from conf.schema import Config, DraftConfig, TrainConfig
 from pipeline import stack
-from pipeline.benchmark import unseen
-from pipeline.contestants import as_engine_request
 from pipeline.corpus import as_corpus
+from pipeline.exam import servable, unseen
 from pipeline.figures import speed_up
 from pipeline.league import publish_league
 from pipeline.progress import Bar
 from pipeline.traffic import Logged, Skip, Traffic
 from pipeline.trial import Outcome, Trial, race
-from serving.api.errors import ApiError
 from serving.engine.messages import Request
 from serving.engine.readout import LIKELIEST
 from serving.engine.replay import Recording
@@ -35,6 +33,8 @@ from training.timed import train_for
 log = logging.getLogger(__name__)
 
 FINALISTS = 3
+REHEARSED = 1 / 4  # of the lessons
+SCREENING = 1 / 3  # of the exam. The rest times the finalists, so that no luck counts twice
 
 Row = dict[str, Any]
 
@@ -52,6 +52,10 @@ class Ranking:
         self._plain = Trial(plainly, self._target, config.engine, DraftConfig(()))
         self._known = self._record()
         self._exam = [replace(each, learn=False, cache_salt="exam") for each in self._exam]
+        cut = round(len(self._exam) * SCREENING)
+        self._screening, self._final = self._exam[:cut], self._exam[cut:]
+        cut = len(self._lessons) - int(len(self._lessons) * REHEARSED)
+        self._read, self._rehearsed = self._lessons[:cut], self._lessons[cut:]
         if not self._model.corpora:
             replies = [self._known[each.id].tokens[len(each.prompt) :] for each in self._lessons]
             self._model = replace(self._model, corpora=[as_corpus(replies)])
@@ -62,12 +66,12 @@ class Ranking:
         drafter = self._trained(blueprint, preset.train) if preset.train.enabled else None
         model = replace(self._model, blueprint=blueprint)
         trial = Trial(model, self._target, config.engine, preset.draft, self._plain.costs)
-        trial.learn(drafter, self._lessons, self._known)
+        trial.learn(drafter, self._read, self._rehearsed, self._known)
         exact = trial.replays and self._keeps_text(trial)
-        outcomes = [trial.run(each, self._known if exact else None) for each in self._exam]
-        self._check(trial, outcomes)
+        outcomes = [trial.run(each, self._known if exact else None) for each in self._screening]
+        self._check(trial, self._screening, outcomes)
         counts = sum((outcome.counts for outcome in outcomes), Counter[str]())
-        seconds = sum(each.seconds + each.pass_seconds * exact for each in outcomes)
+        seconds = sum(each.seconds for each in outcomes)
         return trial, {
             "tokens_per_pass": counts["tokens"] / counts["passes"],
             "rows_per_pass": 1 + counts["drafted"] / counts["passes"],
@@ -81,13 +85,13 @@ class Ranking:
     def final(self, trials: dict[str, Trial]) -> dict[str, Row]:
         """For real, beside plain decoding."""
         heats = []
-        with Bar("Timing the best", len(self._exam)) as bar:
-            for request in self._exam:
+        with Bar("Timing the best", len(self._final)) as bar:
+            for request in self._final:
                 heats.append(race([self._plain, *trials.values()], request))
                 bar.advance()
         totals = {}
         for name, outcomes in zip(["plain", *trials], zip(*heats, strict=True), strict=True):
-            self._check(trials.get(name, self._plain), outcomes)
+            self._check(trials.get(name, self._plain), self._final, outcomes)
             totals[name] = np.array([(each.counts["tokens"], each.seconds) for each in outcomes])
         return {
             name: {key: speed_up(totals[name], totals[key]) for key in ("plain", "auto")}
@@ -95,18 +99,13 @@ class Ranking:
         }
 
     def _requests(self, logged: Sequence[Logged], skip: Skip) -> list[Request]:
-        found, heat = [], {"temperature": next(iter(self._config.temperature), 0)}
-        for each in logged:
-            try:
-                body = each.body | heat | {"seed": next(self._seeds)}
-                found.append(as_engine_request(replace(each, body=body), self._model.served))
-            except ApiError as reason:
-                skip(each.where, reason)
-        return found
+        heat = {"temperature": next(iter(self._config.temperature), 0)}
+        seeded = [replace(e, body=e.body | heat | {"seed": next(self._seeds)}) for e in logged]
+        return [request for _, request in servable(seeded, self._model.served, skip)]
 
     def _record(self) -> dict[str, Recording]:
         requests, teacher, known = self._lessons + self._exam, Teacher(self._model.checkpoint), {}
-        if too_long := [r for r in requests if not self._plain.fits(r)]:
+        if too_long := [r for r in requests if not self._plain.engine.fits(r)]:
             raise UserError(f"{len(too_long)} requests do not fit the cache; raise engine.context")
         with Bar("Making the target's replies", len(requests)) as bar:
             for ended in self._plain.serve(requests):
@@ -120,13 +119,13 @@ class Ranking:
             tops = [dict(zip(*row, strict=True)) for row in zip(ids, chances, strict=True)]
             known[request.id] = Recording(trace.tokens, features, [{}] * (size - len(tops)) + tops)
         self._exam = [each for each in self._exam if len(known[each.id].likeliest) > 1]
-        if len(self._exam) < 2:
-            raise UserError("eval needs at least two requests with a reply long enough to time")
+        if len(self._exam) < 3:
+            raise UserError("eval needs at least three requests with a reply long enough to time")
         return known
 
     def _trained(self, blueprint: Blueprint, config: TrainConfig) -> Drafter | None:
         if (key := (blueprint.fingerprint, config)) not in self._drafters:
-            traces = [self._plain.traces[each.sampling.seed] for each in self._lessons]
+            traces = [self._plain.traces[each.sampling.seed] for each in self._read]
             threads, seconds = torch.get_num_threads(), self._config.train_seconds
             torch.set_num_threads(self._config.engine.threads or usable_cores())
             self._drafters[key] = train_for(seconds, blueprint, config, self._config.gate, traces)
@@ -138,9 +137,9 @@ class Ranking:
         verifier = trial.engine.speculator.config.verifier
         return verifier == "match" or not any(self._config.temperature)
 
-    def _check(self, trial: Trial, outcomes: Sequence[Outcome]) -> None:
+    def _check(self, trial: Trial, asked: Sequence[Request], outcomes: Sequence[Outcome]) -> None:
         if self._keeps_text(trial):
-            for request, outcome in zip(self._exam, outcomes, strict=True):
+            for request, outcome in zip(asked, outcomes, strict=True):
                 if outcome.tokens != self._known[request.id].tokens:
                     raise UserError(
                         "a method's text differed from plain decoding's, which is a bug"

@@ -3,10 +3,9 @@
 import copy
 import gc
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 
 from torch import Tensor
@@ -23,7 +22,7 @@ from serving.engine.replay import Recording, replaying
 from serving.models.drafter import Drafter
 from serving.models.target import Target
 
-REHEARSALS = 4  # the last lessons, from which a policy and the tuner learn
+LIVE_REHEARSALS = 2  # for sources that need real passes
 
 
 @dataclass
@@ -33,8 +32,7 @@ class Outcome:
     tokens: list[int] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     seconds: float = 0.0
-    pass_seconds: float = 0.0  # by the cost curve: of its passes, and of decoding it plainly
-    plain_seconds: float = 0.0
+    plain_seconds: float = 0.0  # of decoding it plainly, by the cost curve
 
 
 class Idle(Explorer):
@@ -65,12 +63,10 @@ class Trial:
         self.engine = self.parts.engine
         self.costs = costs or self.engine.speculator.costs
         sources = self.engine.speculator.sources
-        # The tuner follows the clock, and a device's head is queued by its sampler.
-        self.replays = all(source.replays for source in sources) and not draft.tune
-        self.replays &= draft.policy != "merged" or target.backend.name != "cuda"
-
-    def fits(self, request: Request) -> bool:
-        return len(request.prompt) + request.sampling.max_tokens <= self.engine.cache.context
+        # A device's head is queued by its sampler.
+        self._live = any(not (source.replays or source.remembers) for source in sources)
+        self._live |= draft.policy == "merged" and target.backend.name == "cuda"
+        self.replays = all(source.replays for source in sources) and not self._live
 
     def drafting_bytes(self) -> int:
         """All that the sources and the policy hold, their caches in full, and the target aside."""
@@ -95,20 +91,28 @@ class Trial:
             yield sum(bool(event.finish) for event in self.engine.step())
 
     def learn(
-        self, drafter: Drafter | None, lessons: Sequence[Request], known: Mapping[str, Recording]
+        self,
+        drafter: Drafter | None,
+        lessons: Sequence[Request],
+        rehearsals: Sequence[Request],
+        known: Mapping[str, Recording],
     ) -> None:
-        """Most lessons are only read: no drafts are made of them."""
-        speculator, rehearsed = self.engine.speculator, lessons[-REHEARSALS:]
-        sources, policy = speculator.sources, speculator.policy
+        """Lessons are only read. Rehearsals are drafted for, so that a policy and the tuner find
+        how far to trust the drafter, which must not have trained on them."""
+        speculator = self.engine.speculator
+        sources, policy, config = speculator.sources, speculator.policy, speculator.config
+        if not (policy.learns or config.tune):
+            read = len(rehearsals) - LIVE_REHEARSALS * self._live
+            lessons, rehearsals = [*lessons, *rehearsals[:read]], rehearsals[read:]
         with replaying(self.engine, known):
             speculator.sources = [source for source in sources if source.remembers]
-            speculator.policy = Idle(policy.kit)
-            sum(self.serve(lessons[:-REHEARSALS] if speculator.sources else []))
-        speculator.sources, speculator.policy = sources, policy
+            speculator.policy, speculator.config = Idle(policy.kit), replace(config, tune=False)
+            sum(self.serve(lessons if speculator.sources else []))
+        speculator.sources, speculator.policy, speculator.config = sources, policy, config
         if drafter:
             self.parts.swap(self.parts.learned.prepare(drafter), 1)
-        for request in rehearsed:
-            self.run(request, known if self.replays else None)
+        for request in rehearsals:
+            self.run(request, None if self._live else known)
         self.traces.clear()
 
     def run(self, request: Request, known: Mapping[str, Recording] | None = None) -> Outcome:
@@ -125,13 +129,11 @@ class Trial:
         engine.add(job := engine.prepare(request))
         while engine.jobs:
             decoding, cached, before = job.decoding, job.computed, engine.counts.copy()
-            started = time.perf_counter()
+            started = engine.speculator.now()
             engine.step()
             if decoding:
-                outcome.seconds += time.perf_counter() - started
+                outcome.seconds += engine.speculator.now() - started
                 outcome.counts += (new := engine.counts - before)
-                rows = 1 + new["drafted"]
-                outcome.pass_seconds += self.costs.seconds(Work(rows, cached, rows * cached))
                 outcome.plain_seconds += new["tokens"] * self.costs.seconds(Work(1, cached, cached))
             outcome.tokens = job.tokens
             yield

@@ -1,6 +1,5 @@
 """The engine's step: schedule, draft, one target pass, verify, emit."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -43,9 +42,12 @@ class Engine:
         self.accepted_by_source: Counter[str] = Counter()
         self.accepted_by_position: Counter[int] = Counter()
 
+    def fits(self, request: Request) -> bool:
+        return 0 < len(request.prompt) <= self.cache.context - request.sampling.max_tokens
+
     def prepare(self, request: Request) -> Job:
         """Safe on any thread, so that no step waits for a grammar to compile."""
-        if not 0 < len(request.prompt) <= self.cache.context - request.sampling.max_tokens:
+        if not self.fits(request):
             raise ValueError(f"the request does not fit a context of {self.cache.context} tokens")
         if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocabulary:
             raise ValueError("the prompt holds a token outside the vocabulary")
@@ -92,11 +94,11 @@ class Engine:
             rows = features.index_select(0, self.target.backend.upload(wanted))
             self.speculator.anticipate(round_, drawn, rows)
 
-        started = time.perf_counter()
+        started = self.speculator.now()
         logits, features = self.target.forward(tokens, [*segments.values()], self.cache.kv, wanted)
         readouts = self.sampler([*round_.trees.values()], logits, anticipate) if wanted else []
         rows = {job: segment.count for job, segment in segments.items()}
-        self.speculator.time_pass(round_, rows, time.perf_counter() - started)
+        self.speculator.time_pass(round_, rows, self.speculator.now() - started)
         return segments, features, dict(zip(round_.trees, readouts, strict=True))
 
     def _verify(self, tree: Tree, readout: Readout) -> list[int]:

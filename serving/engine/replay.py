@@ -1,13 +1,14 @@
 """Runs an engine on recorded replies, with no pass of the target.
 
 Verification only matches tokens. So this accepts just what a real run would, for any source that
-reads nothing of the target but the true text's features.
+reads nothing of the target but the true text's features. Each pass moves the speculator's clock by
+what the cost curve says, so the tuner learns as it would in a real run.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from serving.drafters.tree import Tree
 from serving.engine.engine import Engine
 from serving.engine.job import Job
 from serving.engine.messages import Logprobs
+from serving.engine.speculator import work_of
 from serving.ops.base import Segment
 
 
@@ -53,10 +55,13 @@ class Playback:
     def __init__(self, engine: Engine, recordings: Mapping[str, Recording]) -> None:
         self._engine, self._recordings = engine, recordings
         self.spec, self.backend = engine.target.spec, engine.target.backend
+        self._costs = engine.speculator.costs
 
     def forward(self, _: Any, segments: Sequence[Segment], *__: Any) -> tuple[None, Tensor]:
         """A row off the true text gets the features of its position, and is never kept."""
         jobs: dict[int, Job] = {id(job.pages): job for job in self._engine.jobs.values()}
+        work = work_of({jobs[id(segment.pages)]: segment.count for segment in segments})
+        self._engine.speculator.replayed_seconds += self._costs.seconds(work)
         rows = []
         for segment in segments:
             recording = self._recordings[jobs[id(segment.pages)].request.id]
@@ -71,13 +76,13 @@ class Playback:
 
 @contextmanager
 def replaying(engine: Engine, recordings: Mapping[str, Recording]) -> Iterator[None]:
-    """By request id. Meanwhile time means nothing, so the tuner and the costs are left alone."""
+    """By request id. The cost curve learns nothing meanwhile."""
     speculator, playback = engine.speculator, Playback(engine, recordings)
-    before = engine.target, engine.sampler, speculator.config, speculator.costs
+    before = engine.target, engine.sampler, speculator.costs
     engine.target, engine.sampler = playback, playback  # type: ignore[assignment]
-    speculator.config, speculator.costs = replace(before[2], tune=False), copy.deepcopy(before[3])
+    speculator.costs = copy.deepcopy(speculator.costs)
     try:
         yield
     finally:
         engine.cache.pool.forget_prefixes()  # no keys were written to those pages
-        engine.target, engine.sampler, speculator.config, speculator.costs = before
+        engine.target, engine.sampler, speculator.costs = before

@@ -55,10 +55,14 @@ class Speculator:
         self.seconds = self.plain_seconds = 0.0
         # How each source does on its own, whether or not its tokens were given rows.
         self.guesses: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.replayed_seconds = 0.0  # that passes would have taken, had they not been recorded
+
+    def now(self) -> float:
+        return time.perf_counter() + self.replayed_seconds
 
     def draft(self, batch: dict[Job, int], load: int) -> Round:
         """`load` also counts jobs that are yet to decode: drafts delay them just the same."""
-        started = time.perf_counter()
+        started = self.now()
         for job in batch:
             if not job.decoding:  # new or preempted: what the sources hold for it is gone
                 self.release(job)
@@ -81,7 +85,7 @@ class Speculator:
             round_.arm, round_.teaches_tuner = self.tuner.choose(arms, round_.load, fair), fair
         if round_.arm is not PLAIN:
             self._fill(round_, base)
-        self.drafting_seconds += time.perf_counter() - started
+        self.drafting_seconds += self.now() - started
         return round_
 
     def anticipate(self, round_: Round, drawn: Tensor, features: Tensor) -> None:
@@ -94,14 +98,14 @@ class Speculator:
 
     def time_pass(self, round_: Round, rows: Mapping[Job, int], seconds: float) -> None:
         work = work_of(rows)
-        round_.slowness, round_.passed = seconds / self.costs.seconds(work), time.perf_counter()
+        round_.slowness, round_.passed = seconds / self.costs.seconds(work), self.now()
         if all(job.decoding and job.request.learn for job in rows):  # prompts need no logits
             self.costs.observe(work, seconds)
 
     def observe(
         self, round_: Round, readouts: Mapping[Job, Readout], gained: Mapping[Job, int]
     ) -> None:
-        sampling = (time.perf_counter() - round_.passed) / round_.slowness  # drafted or not
+        sampling = (self.now() - round_.passed) / round_.slowness  # drafted or not
         for source in self._sources_of(round_.arm):
             for tree in round_.drafting:
                 source.follow(tree, readouts[tree.job])
@@ -114,7 +118,7 @@ class Speculator:
         tokens = [gained[tree.job] for tree in round_.drafting]
         if not (tokens and all(tokens)):
             return
-        seconds = (time.perf_counter() - round_.started) / round_.slowness
+        seconds = (self.now() - round_.started) / round_.slowness
         passes = max((seconds - round_.prompt_seconds) / round_.plain_seconds, 1)
         # A job that did not draft counts for one token, under any arm.
         total = sum(tokens) + round_.load - len(tokens)
@@ -171,7 +175,7 @@ class Speculator:
         floor = max(price * round_.load / plain, MIN_WEIGHT)
         if floor < 1:
             best = self.policy.grow(trees, sources, arm.rows, floor)
-            spent = time.perf_counter() - round_.started
+            spent = self.now() - round_.started
             cut(best, round_.load, lambda rows, pairs: spent + seconds(rows, pairs))
 
     def _calibrate(self, tree: Tree, emitted: list[int]) -> None:

@@ -16,7 +16,7 @@ from tests.servers import write
 
 
 def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
-    lessons, exam = demo_workload(40, 3)
+    lessons, exam = demo_workload(48, 4)
     questions = [
         {"question_id": n, "turns": [r.body["messages"][-1]["content"], "And?"], "max_tokens": 24}
         for n, r in enumerate(exam)

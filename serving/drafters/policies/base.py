@@ -111,6 +111,10 @@ class Policy(ABC):
     def __init__(self, kit: Kit) -> None:
         self.kit, self.config = kit, kit.config
 
+    @property
+    def learns(self) -> bool:
+        return type(self).observe is not Policy.observe
+
     @abstractmethod
     def grow(
         self, trees: Sequence[Tree], sources: Sequence[Source], rows: int, floor: float
