@@ -51,7 +51,7 @@ class Bench:
         config = EngineConfig(
             **{
                 "cache_tokens": 2048,
-                "backend": "cpu",
+                "backend": "auto",
                 "threads": min(usable_cores(), 2),
                 "stream_ms": 0,
                 **settings,

@@ -32,7 +32,10 @@ def limits_for(target: Target, config: EngineConfig) -> Limits:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         room = min(free, int(total * config.memory_share) - torch.cuda.memory_reserved(device))
-        limits = Limits(cache_that_fits(target, config, room), usual_requests(True), 1024, 256)
+        requests = config.max_requests or usual_requests(True)
+        # A small model would otherwise fill a large device with pages that nothing can use.
+        useful = 2 * requests * -(-(config.context or target.spec.context) // PAGE) * PAGE
+        limits = Limits(min(cache_that_fits(target, config, room), useful), requests, 1024, 256)
     return replace(limits, **{key: n for key in vars(limits) if (n := getattr(config, key))})
 
 

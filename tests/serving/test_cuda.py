@@ -277,6 +277,8 @@ class WholeEngine(Case):
     @needs_gpu
     def test_the_cache_takes_its_share_of_the_device(self):
         target = Target(self.tiny, self.backend)
-        Bench(self.tiny, on=target, cache_tokens=None, memory_share=0.3).run(ask([1, 2]))
+        settings = {"on": target, "cache_tokens": None, "memory_share": 0.05}
+        self.assertEqual(Bench(self.tiny, **settings).engine.cache.pool.size * 16, 2 * 64 * 256)
+        Bench(self.tiny, max_requests=10**6, **settings).run(ask([1, 2]))
         total = torch.cuda.mem_get_info()[1]
-        self.assertTrue(0.1 < torch.cuda.max_memory_reserved() / total <= 0.3)
+        self.assertTrue(0.01 < torch.cuda.max_memory_reserved() / total <= 0.05)

@@ -36,7 +36,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lessons(model):
-    (bench := Bench(model, backend="portable")).run(
+    (bench := Bench(model, backend="cuda" if torch.cuda.is_available() else "portable")).run(
         *(ask([n, n // 2], 24, learn=True) for n in range(100))
     )
     return bench
