@@ -19,6 +19,7 @@ usage: draftloop COMMAND [KEY=VALUE ...]
   learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
           follow=true out=DIR                keep reading it, and export each champion
   bench   learn=FILE eval=FILE out=FILE      plain, cold and learned, side by side
+          methods=all                        rank the published methods on that traffic
           --multirun KEY=A,B ...             once for each combination, into one MLflow experiment
   drafters list | rollback | pin | unpin     the drafter's versions, on a running server too
   drafters export out=DIR                    the drafter, for vLLM or SGLang

@@ -47,9 +47,7 @@ WITHOUT_EFFECT = {
     "disable_log_requests": ("requests are never logged", "true"),
     "enable_log_requests": ("requests are never logged", "false"),
 }
-REFUSED = {
-    "tokenizer": ("put the tokenizer in the model's folder", None),
-}
+REFUSED = {"tokenizer": "put the tokenizer in the model's folder"}
 SWITCHES = {name for name in [*RENAMED, *WITHOUT_EFFECT] if re.match("en|disable|trust", name)}
 SPECULATIVE = "speculative_config"
 PAIR = re.compile(r"\+*[\w.]+=")
@@ -146,14 +144,14 @@ def _translate(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, 
         return {name: value}
     if any(key.startswith(f"{name}.") for key in defaults):
         raise UserError(f"{name} is a group of keys; `draftloop config` lists them")
-    if name not in WITHOUT_EFFECT | REFUSED:
+    if name in REFUSED:
+        raise UserError(f"{_spelled(name)} is not supported: {REFUSED[name]}")
+    if name not in WITHOUT_EFFECT:
         known = [*defaults, *RENAMED, *WITHOUT_EFFECT, *REFUSED, SPECULATIVE, "config"]
         near = difflib.get_close_matches(name, known, 1, 0.75)
         hint = f"did you mean {_spelled(near[0])}?" if near else "--help lists the flags"
         raise UserError(f"{_spelled(name)} is not supported; {hint}")
-    instead, harmless = (WITHOUT_EFFECT | REFUSED)[name]
+    instead, harmless = WITHOUT_EFFECT[name]
     if value.lower() != harmless:
-        if name in REFUSED:
-            raise UserError(f"{_spelled(name)} is not supported: {instead}")
         log.warning("%s has no effect: %s", _spelled(name), instead)
     return {}

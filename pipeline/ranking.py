@@ -104,7 +104,8 @@ class Ranking:
         return [request for _, request in servable(seeded, self._model.served, skip)]
 
     def _record(self) -> dict[str, Recording]:
-        requests, teacher, known = self._lessons + self._exam, Teacher(self._model.checkpoint), {}
+        requests, known = self._lessons + self._exam, {}
+        teacher = Teacher(self._model.checkpoint).to(self.backend.device.type)
         if too_long := [r for r in requests if not self._plain.engine.fits(r)]:
             raise UserError(f"{len(too_long)} requests do not fit the cache; raise engine.context")
         with Bar("Making the target's replies", len(requests)) as bar:
@@ -128,7 +129,8 @@ class Ranking:
             traces = [self._plain.traces[each.sampling.seed] for each in self._read]
             threads, seconds = torch.get_num_threads(), self._config.train_seconds
             torch.set_num_threads(self._config.engine.threads or usable_cores())
-            self._drafters[key] = train_for(seconds, blueprint, config, self._config.gate, traces)
+            gate, device = self._config.gate, self.backend.device.type
+            self._drafters[key] = train_for(seconds, blueprint, config, gate, traces, device)
             torch.set_num_threads(threads)
         return self._drafters[key]
 

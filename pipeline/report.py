@@ -21,15 +21,9 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 HEADINGS = (
-    *(
-        "tokens\na pass",
-        "rows\na pass",
-        "decode\ntokens/s",
-        "decode\nx plain",
-        "throughput\nx plain",
-    ),
-    *("first token\nseconds", "end to end\nseconds", "peak\nGB", "same\ntext"),
-)
+    "tokens\na pass", "rows\na pass", "decode\ntokens/s", "decode\nx plain", "throughput\nx plain",
+    "first token\nseconds", "end to end\nseconds", "peak\nGB", "same\ntext",
+)  # fmt: skip
 COUNTS = ("tokens_per_pass", "rows_per_pass")
 SPREADS = ("speed_up", "throughput_gain", "first_token_seconds", "total_seconds")
 

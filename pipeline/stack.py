@@ -167,9 +167,8 @@ async def start_server(
 ) -> AsyncIterator[Server]:
     """Needs `open_cluster`. Without a socket, it is the command's own: on any port of loopback,
     with no bound on its queue or its traces, and with no trial for a new drafter."""
-    from actors.engine import (
-        EngineSetup,  # these import ray, which the cluster must configure first
-    )
+    # These import ray, which the cluster must configure first.
+    from actors.engine import EngineSetup
     from actors.team import start_team
     from actors.trainer import TrainerSetup
 

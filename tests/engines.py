@@ -133,9 +133,6 @@ class Oracle(Source):
         token = script[at] ^ self.shift
         return Opinion({token ^ 1: 0.55, token: 0.44} if self.decoy else {token: 0.99})
 
-    def release(self, job):
-        pass
-
 
 def random_head(checkpoint, seed=0, vocabulary=50, mlp_width=96):
     torch.manual_seed(seed)

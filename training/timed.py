@@ -20,11 +20,12 @@ def train_for(
     config: TrainConfig,
     gate: GateConfig,
     traces: Sequence[tuple[Trace, Tensor]],
+    device: str,
 ) -> Drafter | None:
     """None if the gate declines it, or there is too little to learn from."""
-    course = course_for(blueprint, config)
+    course = course_for(blueprint, config, device)
     features = {trace.id: rows for trace, rows in traces}
-    replay = Replay(course.teacher, features.get, gate.hold_out)
+    replay = Replay(course.teacher_on_device, features.get, gate.hold_out)
     if not sum(replay.add(trace) for trace, _ in traces):
         return None
     trained, fixed = course.begin(None, replay)

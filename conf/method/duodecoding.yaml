@@ -1,5 +1,5 @@
 # @package _global_
-# DuoDecoding: the same on the CPU, with several sequences where it is unsure.
+# DuoDecoding: draft.model works on the CPU while the target verifies, on several sequences.
 defaults:
   - osd
 draft:

@@ -1,5 +1,5 @@
 # @package _global_
-# The same for a draft.model with another tokenizer, with OmniDraft's loss.
+# OmniDraft: OSD for a draft.model with another tokenizer, with its own loss.
 defaults:
   - osd
 train:

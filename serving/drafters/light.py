@@ -9,7 +9,6 @@ from serving.drafters.kit import Kit
 from serving.drafters.opinions import Opinions
 from serving.drafters.source import LearnedSource, Opinion
 from serving.drafters.tree import Node
-from serving.engine.job import Job
 from serving.models.drafter import Drafter
 from serving.models.light_heads import DEPTH, LIGHT_HEADS, LightHead
 
@@ -35,9 +34,6 @@ class LightSource(LearnedSource[LightHead | None]):
 
     def swap(self, prepared: LightHead | None, version: int | None) -> None:
         self._head, self.version = prepared, version
-
-    def release(self, job: Job) -> None:
-        """Nothing is held for a job."""
 
     def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
         head = self._head

@@ -58,8 +58,7 @@ class Source(ABC):
     def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
         """What may follow each node. A step first asks for roots alone, and then parents first."""
 
-    @abstractmethod
-    def release(self, job: Job) -> None:
+    def release(self, job: Job) -> None:  # noqa: B027
         """The job has ended, or lost its pages."""
 
     def anticipate(  # noqa: B027

@@ -115,9 +115,6 @@ class HistorySource(Source):
             for history, node in zip(histories, nodes, strict=True)
         ]
 
-    def release(self, job: Job) -> None:
-        """Nothing is held for a job."""
-
     def learn(self, job: Job) -> None:
         self.add(job.request.tenant, job.request.prompt, job.tokens[job.prompt_length :])
 

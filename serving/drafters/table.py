@@ -8,7 +8,6 @@ from typing import Any
 
 from serving.drafters.source import Opinion, Source, favourites
 from serving.drafters.tree import Node, Tree
-from serving.engine.job import Job
 from serving.engine.readout import LIKELIEST, Readout
 
 ORDERS = (3, 2, 1)
@@ -112,9 +111,6 @@ class TableSource(Source):
                 found and Opinion(favourites(node, found.chances, self._offered), found.grade)
             )
         return opinions
-
-    def release(self, job: Job) -> None:
-        """Nothing is held for a job."""
 
     def observe(self, tree: Tree, readout: Readout) -> None:
         table = self._table(tree.job.request.tenant)

@@ -76,5 +76,9 @@ class Tree:
             self.parents.append(parent)
             stack += [(row, child) for child in children.get(node, [])]
 
+    def disown(self) -> None:
+        """The rows stay in the pass, but verification ends at the root."""
+        self._children.clear()
+
     def child_row(self, row: int, token: int) -> int | None:
         return self._children.get((row, token))

@@ -70,7 +70,7 @@ class DeviceSampler:
         self, trees: Sequence[Tree], logits: Tensor, meanwhile: Callable[[Tensor], None]
     ) -> list[DeviceReadout]:
         backend, nodes = self._backend, [node for tree in trees for node in tree.rows]
-        scores = self._edit(self._mask(logits, nodes), nodes)
+        scores = self._edit(self._mask(logits, trees), nodes)
         peak = scores.amax(1, keepdim=True)
         if any(tree.job.sampling.temperature for tree in trees):
             heat = backend.send(torch.tensor([node.job.sampling.temperature for node in nodes]))
@@ -91,14 +91,17 @@ class DeviceSampler:
             for first, n in zip(firsts, asked, strict=False)
         ]
 
-    def _mask(self, logits: Tensor, nodes: Sequence[Node]) -> Tensor:
+    def _mask(self, logits: Tensor, trees: Sequence[Tree]) -> Tensor:
         masks = {}
-        for row, node in enumerate(nodes):
+        for row, (tree, node) in enumerate((t, n) for t in trees for n in t.rows):
             if grammar := node.job.grammar:
                 try:
                     masks[row] = grammar.mask(node.job.tokens, node.branch)
                 except GrammarError as error:  # the other jobs of the pass go on
-                    node.job.refuse(error)
+                    if node.depth:
+                        tree.disown()
+                    else:
+                        node.job.refuse(error)
         if not masks:
             return logits
         rows = self._backend.upload(list(masks))

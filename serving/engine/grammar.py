@@ -47,7 +47,7 @@ class Grammar:
 
     def mask(self, tokens: list[int], branch: tuple[int, ...] = ()) -> NDArray[np.bool]:
         """True for each token that may come next."""
-        matcher = self._judge.at(tokens, branch)
+        matcher = (self._scout if branch else self._judge).at(tokens, branch)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _check(matcher)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool)

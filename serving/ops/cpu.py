@@ -80,7 +80,7 @@ class Plan:
 
 class CpuCache(KeyValueCache):
     def __init__(self, index: int, layers: Sequence[AttentionLayer], pages: int) -> None:
-        self._specs, spec = layers, layers[0]
+        self._keep_alive, spec = layers, layers[0]
         if spec.head_dim % 16:
             raise ValueError(f"the kernels need a head size divisible by 16, not {spec.head_dim}")
         self._shape = (len(layers), pages, spec.kv_heads, spec.head_dim)

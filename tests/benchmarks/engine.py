@@ -1,4 +1,4 @@
-"""Times the bare engine's step. Needs only torch, transformers and, on a GPU, triton.
+"""Times the bare engine's step. Needs only torch, transformers, llguidance and, on a GPU, triton.
 
 python -m tests.benchmarks.engine                  # random weights shaped like Llama-3-8B
 python -m tests.benchmarks.engine MODEL --clients 1 16 --context 160
@@ -58,9 +58,6 @@ class Chain(Source):
 
     def propose(self, nodes):
         return [Opinion({0: 0.999}) if node.depth < self.rows - 1 else None for node in nodes]
-
-    def release(self, job):
-        pass
 
 
 def memory(device):

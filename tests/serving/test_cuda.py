@@ -1,6 +1,6 @@
 """The CUDA back end: on a GPU if there is one, and otherwise in Triton's interpreter.
 
-On unittest alone, so that deploy/gpu-check.sh needs only torch, triton and transformers.
+On unittest alone, so that deploy/gpu-check.sh needs few packages.
 """
 
 import contextlib
@@ -31,6 +31,7 @@ with mock.patch.dict(os.environ, INTERPRET := {"TRITON_INTERPRET": str(int(not G
 from conf.schema import DraftConfig  # noqa: E402
 from serving.drafters.tree import Tree  # noqa: E402
 from serving.engine.costs import CostModel  # noqa: E402
+from serving.engine.grammar import Grammar  # noqa: E402
 from serving.engine.job import Job  # noqa: E402
 from serving.engine.noise import gumbels, noise_key, seed_key  # noqa: E402
 from serving.engine.sampler import logprobs, sample  # noqa: E402
@@ -206,6 +207,19 @@ class WholeEngine(Case):
         self.assertEqual(reply, bench.plain(request))
         self.assertEqual((reply.tokens[1:3], reply.tokens[4:]), ([11, 12], [0]))
         self.assertGreaterEqual(counts["accepted"], 2)
+
+    def test_a_limit_met_on_a_drafted_branch_does_not_fail_the_reply(self):
+        bench, mask, failed = self.bench(), Grammar.mask, []
+        request = ask([5, 17], 9, grammar='start: "ab" /[x-z]/', stop_tokens=frozenset([0]))
+
+        def fragile(grammar, tokens, branch=()):
+            if branch:
+                failed.append(grammar._scout.at(tokens, branch).consume_token(1))  # it is banned
+            return mask(grammar, tokens, branch)
+
+        with mock.patch.object(Grammar, "mask", fragile):
+            self.assertEqual(bench.run(request), [bench.plain(request)])
+        self.assertIn(False, failed)
 
     def test_the_head_drafts_what_it_would_on_a_cpu(self):
         """The device must find by itself how much of each draft the host is going to accept."""

@@ -30,9 +30,6 @@ class Scripted(Source):
             chances and Opinion(chances, 0, s) for chances, s in zip(found, states, strict=True)
         ]
 
-    def release(self, job):
-        pass
-
 
 def make(name, **settings):
     def vectors(tokens):

@@ -25,9 +25,6 @@ class Stubborn(Source):
     def propose(self, nodes):
         return [self.opinion] * len(nodes)
 
-    def release(self, job):
-        pass
-
 
 @pytest.fixture(scope="module")
 def truth(tiny):
