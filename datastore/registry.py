@@ -3,18 +3,15 @@
 import copy
 import os
 import time
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
-
-from filelock import FileLock
 
 from conf.schema import DEFAULT_TENANT, is_tracking_server
+from datastore.mlflow_database import own_database
 from datastore.weights import MISSING, WeightFiles
 
 CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
@@ -53,7 +50,7 @@ class Registry:
         from mlflow import MlflowClient
 
         folder, served = home / "mlflow", is_tracking_server(uri)
-        uri = uri or _own_database(folder)
+        uri = uri or own_database(folder)
         self._client = MlflowClient(uri, uri)
         self._files = WeightFiles(self._client, uri, None if served else folder / "artifacts")
         self.name = f"draftloop-{fingerprint}"
@@ -190,26 +187,6 @@ class Registry:
 
     def _registered(self) -> Any:
         return _unless_missing(self._client.get_registered_model, self.name)
-
-
-def _own_database(folder: Path) -> str:
-    """MLflow makes its tables in many transactions, and could never open what a kill left. So they
-    are made elsewhere first."""
-    from mlflow import MlflowClient
-
-    def uri(file: Path) -> str:
-        return f"sqlite:///{quote(str(file))}"
-
-    if not (database := folder / "mlflow.db").exists():
-        folder.mkdir(exist_ok=True)
-        with FileLock(folder / "lock"):
-            for stale in folder.glob("new-*"):
-                stale.unlink()
-            if not database.exists():
-                new = folder / f"new-{uuid.uuid4().hex}.db"  # MLflow remembers each URI
-                MlflowClient(uri(new), uri(new)).search_registered_models()
-                new.replace(database)
-    return uri(database)
 
 
 def _unless_missing(get: Callable[[str], Any], key: str) -> Any:

@@ -1,3 +1,6 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from conf.errors import UserError
@@ -51,6 +54,29 @@ def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
     run = moved.start_run("head", {})
     assert moved.weights(moved.register(run, 30, b"three", {})) == b"three"
     assert not home.exists()
+
+
+def test_a_registry_from_an_earlier_mlflow_is_migrated(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    registry = Registry(None, old, "f1")
+    registry.crown(registry.register(registry.start_run("head", {}), 1, b"one", {}).number)
+    from alembic.command import downgrade
+    from mlflow.store.db.utils import _get_alembic_config
+
+    downgrade(_get_alembic_config(f"sqlite:///{old}/mlflow/mlflow.db"), "-2")
+
+    def edit(script):
+        with closing(sqlite3.connect(next(tmp_path.rglob("mlflow.db")))) as database:
+            database.executescript(f"PRAGMA user_version = 1; {script}")
+
+    edit("")
+    later = Registry(None, old.rename(tmp_path / "new"), "f1")
+    assert (later.serving()[1], later.weights(later.version(1))) == (1, b"one")
+    assert later.register(later.start_run("head", {}), 2, b"two", {}).number == 2
+    edit("UPDATE alembic_version SET version_num = 'unknown'")
+    with pytest.raises(UserError, match="needs a later MLflow"):
+        Registry(None, tmp_path / "new", "f1")
+    assert later.weights(later.version(2)) == b"two" and not list(tmp_path.rglob("new-*"))
 
 
 def test_with_a_bare_database_the_heads_stay_under_home(tmp_path, monkeypatch):

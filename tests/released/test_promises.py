@@ -1,0 +1,104 @@
+"""Each folder here holds what a release offered and stored. Never edit one: add a migration."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import get_args, get_type_hints
+from unittest import mock
+
+import pytest
+import torch
+
+from conf import schema
+from conf.schema import StoreConfig, TrainConfig
+from datastore.home import open_home
+from datastore.traces import StoreAddress, TraceStore
+from pipeline import cli, flags
+from pipeline.bookmark import Bookmark
+from pipeline.config import DEFAULTS, GROUPS
+from pipeline.traffic import Traffic
+from serving.api import metrics, openapi
+from serving.api.admin import Admin
+from serving.api.app import create_app
+from serving.models.drafter import WHOLE_NUMBERS, Blueprint, Drafter
+from tests.engines import Bench, ask
+from training.agenda import Agenda
+from training.checkpoints import Checkpoints
+from training.desk import Desk
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def choices(hint):
+    return [hint] if isinstance(hint, str) else [c for h in get_args(hint) for c in choices(h)]
+
+
+def surface():
+    parts = [mock.Mock() for _ in range(3)]
+    app = create_app(*parts, Admin(parts[0], "", parts[2]))
+    sections = {"": schema.Config} | {
+        f"{name}.": hint
+        for name, hint in get_type_hints(schema.Config).items()
+        if hasattr(hint, "__dataclass_fields__")
+    }
+    return {
+        "commands": {*cli.COMMANDS, *cli.DRAFTERS},
+        "keys": set(DEFAULTS),
+        "choices": {
+            *(f"{group}={name}" for group, names in GROUPS.items() for name in names),
+            *(
+                f"{prefix}{key}={choice}"
+                for prefix, section in sections.items()
+                for key, hint in get_type_hints(section).items()
+                for choice in choices(hint)
+            ),
+        },
+        "flags": {*flags.SHORT, *flags.RENAMED, *flags.WITHOUT_EFFECT},
+        "routes": {f"{v} {path}" for path, verbs in app.openapi()["paths"].items() for v in verbs},
+        "fields": {f"{b.__name__}.{name}" for b in openapi.BODIES for name in b.model_fields},
+        "metrics": {*metrics.COUNTERS, *metrics.GAUGES, *metrics.BREAKDOWNS},
+    }
+
+
+def test_all_that_it_offered_is_still_offered(release):
+    now = surface()
+    for kind, names in json.loads((release / "surface.json").read_text()).items():
+        assert set(names) <= now[kind]
+
+
+def test_its_home_opens_whole(release, tiny, tmp_path):
+    path = shutil.copytree(release / "home", tmp_path / "home")
+    with closing(sqlite3.connect(path / "traces.db")) as database:
+        database.executescript((release / "traces.sql").read_text())
+    (tmp_path / "log").write_text('{"prompt": "One"}\n')
+    with open_home(path, "tiny", "f1", "redis") as home:
+        store = TraceStore(StoreAddress(path, None, "f1", StoreConfig()))
+        ((_, trace),) = store.read(None)
+        assert trace.prompt == [5, 9, 5, 9] and store.features.get(trace.id).tolist() == [[1, 1]]
+
+        (bench := Bench(tiny)).parts.restore(state := home.read_engine_state())
+        assert json.loads(json.dumps(bench.parts.state())) == state and all(
+            state[part] for part in ("history", "table", "tuner")
+        )
+        bench.run(ask([5, 9], 4))
+
+        desk = Desk(path, "f1")
+        assert Agenda(desk, TrainConfig()).progress.steps == 1
+        weights, steps, tenants = Checkpoints(desk, TrainConfig()).load(3)
+        assert (weights["trained"]["w"].tolist(), steps, tenants) == ([1, 1], 7, ["default"])
+        assert home.read_erasures() == ["legal"]
+        assert Bookmark(home.bookmarks, Traffic("", str(tmp_path / "log"), None)).played == 1
+
+
+def test_its_drafters_still_fit(release, tiny):
+    for kind, shapes in json.loads((release / "drafters.json").read_text()).items():
+        blueprint = Blueprint(tiny, tiny) if kind == "small" else Blueprint(tiny, head=kind)
+        tensors = {
+            name: torch.zeros(shape, dtype=torch.int64 if name in WHOLE_NUMBERS else torch.bfloat16)
+            for name, shape in shapes.items()
+        }
+        weights = Drafter.of(tensors, "").weights
+        assert blueprint.open(Drafter(weights, blueprint.fingerprint, 1, 1)).keys() == shapes.keys()
