@@ -19,7 +19,7 @@ from serving.models.head import Head
 from serving.models.target import Target
 
 WIDTH = 3  # nodes of one job expanded at each depth of a merged tree
-WORTH_A_PASS = 0.2  # the least total weight for which the head runs again there
+WORTH_A_PASS = 0.25  # the least total of weight times doubt for which the head runs again there
 
 
 class TreeHead(HeadSource):
@@ -65,11 +65,11 @@ class TreeHead(HeadSource):
         return states.index_select(0, last), attended.index_select(0, last)
 
     def _worthwhile(self, nodes: Sequence[Node]) -> list[Node]:
-        """The heaviest nodes of each job."""
+        """The heaviest nodes of each job, unless cheaper sources are sure of what follows."""
         if not nodes or nodes[0].depth >= self._depth:
             return []
         by_job: dict[Job, list[Node]] = {}
         for node in sorted(nodes, key=lambda node: -node.weight):
             by_job.setdefault(node.job, []).append(node)
         chosen = [node for group in by_job.values() for node in group[:WIDTH]]
-        return chosen if sum(node.weight for node in chosen) >= WORTH_A_PASS else []
+        return chosen if sum(node.weight * node.doubt for node in chosen) >= WORTH_A_PASS else []

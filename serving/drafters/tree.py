@@ -28,6 +28,7 @@ class Node:
     depth: int = 0
     weight: float = 1.0  # the estimated chance that verification gets here
     source: str = ""
+    doubt: float = 1.0  # of the next token, as the sources asked so far leave it
     candidates: "list[Candidate]" = field(default_factory=list)
     draws: Draws | None = None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from conf.schema import DraftConfig
 from serving.drafters.policies.base import Policy, cut
-from serving.drafters.source import Source
+from serving.drafters.source import LearnedSource, Source
 from serving.drafters.tree import Tree
 from serving.engine.costs import CostModel, Work
 from serving.engine.job import Job
@@ -18,7 +18,9 @@ from serving.engine.readout import Readout
 from serving.engine.tuner import PLAIN, TUNERS, Arm
 
 MIN_WEIGHT = 0.02
-AUDITION = 256  # drafts that a new version is sure of: the tuner could drop a bad one unmeasured
+# Drafts that a new drafter is sure of. In one short turn, reading the text so far makes a good one
+# look bad, and a bad one would be dropped before the steward had measured it.
+AUDITION = 256
 GLIMPSE = 16  # a source that sits out still observes one pass in this many, so it can come back
 
 
@@ -49,7 +51,8 @@ class Speculator:
         self._pool, self.config = pool, config
         self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
         self.policy, self.tuner = policy, TUNERS[config.bandit]()
-        self.drafting_seconds, self._audition = 0.0, 0
+        self.drafting_seconds = 0.0
+        self._audition = AUDITION * any(isinstance(s, LearnedSource) and s.ready for s in sources)
         self._arms_for: dict[tuple[Source, ...], list[Arm]] = {}
         # Of the steps that could draft: their time, and the cost model's for decoding them plainly.
         self.seconds = self.plain_seconds = 0.0
@@ -78,10 +81,10 @@ class Speculator:
         # A step in which a request has opted out is no fair trial of an arm.
         fair = all(job.request.speculate and job.request.learn for job in batch)
         arms = self._arms()
-        round_.arm = arms[0]
         if fair and self._audition > 0:
-            self._audition -= len(round_.drafting)
-        elif self.config.tune:
+            arms, self._audition = arms[:1], self._audition - len(round_.drafting)
+        round_.arm = arms[0]
+        if self.config.tune:
             round_.arm, round_.teaches_tuner = self.tuner.choose(arms, round_.load, fair), fair
         if round_.arm is not PLAIN:
             self._fill(round_, base)

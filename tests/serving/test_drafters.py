@@ -16,7 +16,7 @@ from serving.drafters.table import TokenTable
 from serving.drafters.tree import Tree
 from serving.engine.job import Job
 from serving.models.drafter import BadDrafterError, Drafter
-from tests.engines import Bench, ask, drafter_of, random_head, spell
+from tests.engines import Bench, Oracle, ask, drafter_of, random_head, spell
 
 PROMPT = list(range(3, 43))
 
@@ -185,3 +185,19 @@ def test_an_erased_tenant_leaves_no_state_and_its_open_requests_add_none(tiny):
     reused = bench.engine.scheduler.reused_tokens
     bench.run(open_)
     assert bench.engine.scheduler.reused_tokens == reused
+
+
+@pytest.mark.parametrize(("decoy", "deepest"), [(False, 0), (True, 1)])
+def test_the_head_runs_deeper_only_where_cheaper_sources_doubt(tiny, decoy, deepest):
+    bench, request, depths = Bench(tiny), ask(PROMPT, 4), set()
+    bench.swap(drafter_of(tiny, random_head(tiny)))
+    head, propose = bench.parts.learned, bench.parts.learned.propose
+
+    def note(nodes):
+        depths.update(n.depth for n, found in zip(nodes, propose(nodes), strict=True) if found)
+        return [None] * len(nodes)
+
+    head.propose = note
+    bench.use(Oracle({request.id: bench.plain(request).tokens}, 4, decoy=decoy), head)
+    bench.run(request)
+    assert max(depths) == deepest

@@ -9,7 +9,7 @@ from conf.schema import DraftConfig
 from serving.engine.costs import CostModel, Work
 from serving.engine.runner import Runner
 from serving.engine.tuner import PLAIN, TUNERS, Arm
-from tests.engines import Bench, Oracle, ask
+from tests.engines import Bench, Oracle, ask, drafter_of, random_head
 
 WIDE, NARROW = Arm(("head",), 8), Arm(("head",), 4)
 ARMS = [WIDE, NARROW, PLAIN]
@@ -121,3 +121,12 @@ def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny)
     assert [finish() for _ in range(3)] == ["error"] * 3
     runner.thread.join(5)
     assert not runner.thread.is_alive()
+
+
+def test_a_new_drafters_audition_counts_in_its_record(tiny):
+    bench = Bench(tiny, draft=DraftConfig(("head",)))
+    bench.run(ask([1, 2], 3))
+    bench.swap(drafter_of(tiny, random_head(tiny)))
+    bench.run(ask([1, 2], 40, learn=True))
+    ((arm, record),) = bench.engine.speculator.tuner.state()["1"].items()
+    assert arm == "head:16" and record["steps"] > 20

@@ -6,8 +6,8 @@ from typing import Any
 from serving.drafters.kit import Kit
 from serving.drafters.mixer import Mixer
 from serving.drafters.policies.base import Grown, Policy, rank, within_grammar
-from serving.drafters.source import Source
-from serving.drafters.tree import Tree
+from serving.drafters.source import Opinion, Source
+from serving.drafters.tree import Node, Tree
 
 
 class Merged(Policy):
@@ -36,6 +36,13 @@ class Merged(Policy):
         self.mixer.restore(state)
 
 
+def _ask(source: Source, nodes: Sequence[Node]) -> list[Opinion | None]:
+    for node, opinion in zip(nodes, opinions := source.propose(nodes), strict=True):
+        if opinion and opinion.chances:
+            node.doubt = min(node.doubt, 1 - max(opinion.chances.values()))
+    return opinions
+
+
 def grow(
     trees: Sequence[Tree], sources: Sequence[Source], mixer: Mixer, rows: int, floor: float
 ) -> Grown:
@@ -44,7 +51,7 @@ def grow(
     frontier = [(tree, tree.root) for tree in trees]
     while frontier:
         nodes = [node for _, node in frontier]
-        proposals = {source.name: source.propose(nodes) for source in sources}
+        proposals = {source.name: _ask(source, nodes) for source in sources}
         for i, (tree, node) in enumerate(frontier):
             opinions = {name: opinion for name, row in proposals.items() if (opinion := row[i])}
             opinions = within_grammar(node, opinions)
