@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from conf.errors import UserError
 from conf.schema import Config
 from pipeline.presets import choose_presets
 from pipeline.report import report_path
@@ -35,6 +36,8 @@ def run(config: Config, name: str = "bench") -> None:
 def rank(config: Config) -> None:
     presets = choose_presets(config)
     exam = Traffic("eval", config.eval, config.eval_limit)
+    if len(exam) < 3:
+        raise UserError("bench with methods needs at least three eval requests")
     lessons = Traffic("learn", config.learn, config.limit or LESSONS)
     out = report_path(config.out or "report.json", [exam.path, lessons.path])
     from pipeline.ranking import rank_methods

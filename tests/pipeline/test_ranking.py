@@ -39,6 +39,8 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
     assert 0 < rows["prompt-lookup"]["bytes"] < 10_000 < rows["aded"]["bytes"] < 1_000_000
     assert f"draftloop serve {' '.join(report['use'])}" in capsys.readouterr().out
     load_config(report["use"])
+    with pytest.raises(UserError, match="with methods needs at least three"):
+        cli._run("bench", ["methods=rest", "eval_limit=2", *files])
 
 
 def test_all_means_every_preset_that_can_run():
