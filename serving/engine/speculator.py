@@ -81,10 +81,10 @@ class Speculator:
         # A step in which a request has opted out is no fair trial of an arm.
         fair = all(job.request.speculate and job.request.learn for job in batch)
         arms = self._arms()
-        if fair and self._audition > 0:
-            arms, self._audition = arms[:1], self._audition - len(round_.drafting)
         round_.arm = arms[0]
         if self.config.tune:
+            if fair and self._audition > 0:
+                arms, self._audition = arms[:1], self._audition - len(round_.drafting)
             round_.arm, round_.teaches_tuner = self.tuner.choose(arms, round_.load, fair), fair
         if round_.arm is not PLAIN:
             self._fill(round_, base)
