@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from conf.errors import UserError
 
@@ -16,6 +16,9 @@ def snapshot(
     model: str, files: list[str], revision: str | None = None, local_files_only: bool = False
 ) -> Path:
     try:
+        if not local_files_only:
+            # Take the commit whose files are served. A mirror's listing can name a newer one.
+            revision = Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
         found = snapshot_download(
             model,
             revision=revision,

@@ -20,7 +20,8 @@ def test_it_learns_on_a_gpu_and_no_text_changes(source, parrot, smol, tmp_path):
     settings = [*QUICK, UNTUNED, "train.share=0.5", "train.learning_rate=0.01"]
     settings += [f"draft.sources={source}", "engine.memory_share=0.2"]
     if source == "model":
-        small = save_tiny(tmp_path / "small", seed=1, tokenizer=smol.folder, initializer_range=0.02)
+        near = {"initializer_range": 0.004, "gain": 300, "num_hidden_layers": 1}
+        small = save_tiny(tmp_path / "small", tokenizer=smol.folder, **near)
         settings += [f"draft.model={small}", "train.lora_rank=0"]
     with Server(parrot, tmp_path / "home", *settings) as server, ThreadPoolExecutor(6) as pool:
         assert server.status()["engine"]["backend"] == "cuda"
@@ -30,9 +31,8 @@ def test_it_learns_on_a_gpu_and_no_text_changes(source, parrot, smol, tmp_path):
         def promoted():
             version = server.status()["drafter"]["version"]
             assert list(pool.map(server.chat, exam)) == plain
-            return version
+            return version and source in server.status()["speculation"]["by_source"]
 
-        wait_for(promoted, 90, "a promotion")
-        assert server.status()["speculation"]["by_source"][source]
+        wait_for(promoted, 90, "a promoted drafter to be accepted")
         assert server.stop() == 0
     assert "Traceback" not in server.log
