@@ -13,7 +13,7 @@ from conf.schema import Config
 from datastore.files import write_atomically
 from pipeline.report import FORMAT, spread
 
-HEADINGS = ("method", "tokens a pass", "rows", "x plain", "x auto", "MB", "training")
+HEADINGS = ("method", "tokens a pass", "rows", "estimate", "x plain", "x auto", "MB", "training")
 
 
 def winner(rows: dict[str, dict[str, Any]]) -> str:
@@ -44,12 +44,14 @@ def publish_league(
             name,
             f"{row['tokens_per_pass']:.2f}",
             f"{row['rows_per_pass']:.1f}",
-            spread(row["speed_up"]) if timed else f"~{row['estimate']:.2f}",
+            f"~{row['estimate']:.2f}",
+            spread(row["speed_up"]) if timed else "",
             spread(row["against_auto"]) if timed and name != "auto" else "",
             f"{row['bytes'] / 1e6:.0f}",
             f"{row['train_seconds']:g} s{', declined' * row['declined']}"
             * bool(row["train_seconds"]),
         )
-    Console(width=max(Console().width, 110)).print(table)
-    print("~ is estimated from the cost curve. The others were timed side by side: 95% intervals.")
+    Console(width=max(Console().width, 120)).print(table)
+    print("~ is the speed-up over plain decoding, estimated from the cost curve.")
+    print("The best were then timed side by side, on other requests: 95% intervals.")
     print(f"Wrote {out}. Use: draftloop serve {shlex.join(settings)}")

@@ -37,7 +37,9 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
     assert all(rows[name]["tokens_per_pass"] > 1 for name in ("rest", "aded", "dresd"))
     assert {name for name, row in rows.items() if row["train_seconds"]} == {"auto", "medusa"}
     assert 0 < rows["prompt-lookup"]["bytes"] < 10_000 < rows["aded"]["bytes"] < 1_000_000
-    assert f"draftloop serve {' '.join(report['use'])}" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(f"~{row['estimate']:.2f}" in printed for row in rows.values())
+    assert f"draftloop serve {' '.join(report['use'])}" in printed
     load_config(report["use"])
     with pytest.raises(UserError, match="with methods needs at least three"):
         cli._run("bench", ["methods=rest", "eval_limit=2", *files])
