@@ -4,7 +4,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -49,6 +49,7 @@ class Assembly:
     history: HistorySource
     table: TableSource
     learned: LearnedSource[Any]
+    _aside: dict[str, Any] = field(default_factory=dict)  # the saved state of other methods' parts
 
     def swap(self, prepared: object, version: int | None) -> None:
         # Otherwise it is the one that a restored record is about.
@@ -57,12 +58,15 @@ class Assembly:
         self.learned.swap(prepared, version)
 
     def state(self) -> dict[str, Any]:
-        return {name: part.state() for name, part in self._stateful().items()}
+        return self._aside | {name: part.state() for name, part in self._stateful().items()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name, part in self._stateful().items():
-            if state.get(name):
-                part.restore(state[name])
+        parts = self._stateful()
+        for name, saved in state.items():
+            if saved and name in parts:
+                parts[name].restore(saved)
+            elif saved:
+                self._aside[name] = saved
 
     def hear(self, news: News) -> None:
         """What another replica has learned."""
@@ -78,6 +82,7 @@ class Assembly:
                 job.request = replace(job.request, learn=False)
         self.engine.cache.pool.forget_prefixes()
         self.engine.speculator.policy.erase()
+        self._aside.clear()  # nothing here can tell which of it is the tenant's
         for source in self._sources():
             source.erase(tenant)
 

@@ -130,3 +130,16 @@ def test_the_ngram_cache_fills_from_each_tenants_own_traffic_and_is_restored(tin
     first.run(ask([70], 1, learn=True, tenant="a"), ask([80], 1, tenant="b"))
     second.parts.restore(first.parts.state())
     assert list(runs := second.parts.learned._runs) == ["a"] and runs["a"][49, 48] == 70
+
+
+def test_a_spell_with_another_method_keeps_this_ones_state_but_not_past_an_erasure(tiny, tiny_gpt2):
+    first = bench_for(tiny, tiny_gpt2, TWO_VOCABULARIES)
+    first.run(ask([70], 12, learn=True, tenant="a"))
+    saved = first.parts.state()
+    other = Bench(tiny, draft=DraftConfig(("lookup",), policy="fitted", tune=False))
+    other.parts.restore(saved)
+    other.run(ask([70], 12, learn=True))
+    for part in ("model", "mixer"):
+        assert other.parts.state()[part] == saved[part] and saved[part]
+    other.parts.erase("a")
+    assert "model" not in other.parts.state()
