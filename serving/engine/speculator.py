@@ -102,7 +102,7 @@ class Speculator:
     def time_pass(self, round_: Round, rows: Mapping[Job, int], seconds: float) -> None:
         work = work_of(rows)
         round_.slowness, round_.passed = seconds / self.costs.seconds(work), self.now()
-        if all(job.decoding and job.request.learn for job in rows):  # prompts need no logits
+        if all(job.decoding for job in rows):  # prompts need no logits
             self.costs.observe(work, seconds)
 
     def observe(

@@ -72,6 +72,13 @@ def test_the_cost_model_follows_the_machine():
     assert [costs.seconds(Work(n)) for n in (1, 4)] == pytest.approx([0.03, 0.05], rel=0.02)
 
 
+def test_it_does_so_even_where_no_request_allows_learning(tiny):
+    bench = Bench(tiny, draft=DraftConfig(), costs=CostModel([1, 48], [60, 60]))
+    bench.run(ask([1, 2, 3], 100, learn=False))
+    assert bench.engine.speculator.costs.seconds(Work(1)) < 50
+    assert not bench.engine.speculator.tuner.state()
+
+
 def test_the_cost_model_finds_the_price_of_rows_and_of_context(monkeypatch):
     def truth(rows, cached):
         return max(0.02, rows * 0.002) + cached * 2e-6 + rows * cached * 1e-6
