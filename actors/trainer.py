@@ -44,14 +44,15 @@ class RemoteEngine:
         self._ask(self._actor.swap, drafter)
 
     def live(self) -> dict[str, Any]:
-        return self._ask(self._actor.status)["drafter"]
+        """Waits out a restart, which would otherwise be reported as the registry's fault."""
+        return self._ask(self._actor.status, retries=-1)["drafter"]
 
     def idle_seconds(self) -> float:
         return self._ask(self._actor.idle_seconds)
 
-    def _ask(self, method: Any, *arguments: Any) -> Any:
+    def _ask(self, method: Any, *arguments: Any, retries: int = 2) -> Any:
         """Of this engine or the next."""
-        return ray.get(method.options(max_task_retries=2).remote(*arguments))
+        return ray.get(method.options(max_task_retries=retries).remote(*arguments))
 
 
 class TrainerActor:

@@ -103,13 +103,15 @@ def test_the_engine_is_replaced_and_only_its_own_requests_fail(server, fault):
         next(lines := reply.iter_lines())
         getattr(engine, fault)()
         with traffic(server):
+            # A status that is asked for before the fault is noticed waits for the next engine.
+            wait_for(lambda: server.http.get("/health").status_code == 503, 60, "/health to fail")
             assert "engine" in trouble(server, "engine", healthy=False)
             *_, last, done = filter(None, lines)
     assert "being restarted" in json.loads(last[5:])["error"]["message"] and done == "data: [DONE]"
     after = server.status()
     assert after["engine"]["restarts"] == before["engine"]["restarts"] + 1
     assert after["drafter"]["version"] >= before["drafter"]["version"] and after["index"]["tokens"]
-    assert server.http.get("/health").status_code == 200
+    assert server.http.get("/health").status_code == 200 and not after["parts"]["registry"]
 
 
 def test_mlflow_redis_and_the_trainer_die_and_an_erasure_waits_for_them(server, mlflow):
