@@ -111,7 +111,8 @@ def test_the_engine_is_replaced_and_only_its_own_requests_fail(server, fault):
     after = server.status()
     assert after["engine"]["restarts"] == before["engine"]["restarts"] + 1
     assert after["drafter"]["version"] >= before["drafter"]["version"] and after["index"]["tokens"]
-    assert server.http.get("/health").status_code == 200 and not after["parts"]["registry"]
+    assert server.http.get("/health").status_code == 200
+    wait_for(lambda: not server.status()["parts"]["registry"], 30, "the drafter to be up to date")
 
 
 def test_mlflow_redis_and_the_trainer_die_and_an_erasure_waits_for_them(server, mlflow):
