@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from conf.errors import UserError
 
-# As in serving/drafters/catalogue.py.
+# As in serving/spec_decode/registry.py.
 SourceName = Literal[
     "request", "history", "table", "head", "model", "model_tree", "model_ahead", "lookup", "ngram",
     "automaton", "lookahead", "corpus", "code", "nearest", "searched_skips", "planned_skips",
@@ -59,7 +59,7 @@ class EngineConfig:
     memory_share: float = bounded(0.8, 0.01, 1)
     context: int | None = bounded(None, 2)
     stuck_seconds: float = bounded(120.0, 3)
-    # Unset, these four suit the back end: see serving/engine/limits.py.
+    # Unset, these four suit the back end: see serving/kv_cache/sizing.py.
     cache_tokens: int | None = bounded(None, 128)
     max_requests: int | None = bounded(None, 1)
     max_batch_tokens: int | None = bounded(None, 1)

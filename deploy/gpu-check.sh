@@ -5,5 +5,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 
-"$python" -m unittest --verbose tests.serving.test_cuda
+"$python" -m unittest --verbose tests.gpu.test_cuda
 "$python" -m tests.benchmarks.engine "$@"

@@ -13,34 +13,34 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from actors.cluster import free_resources, outside_address, ray_cluster
-from actors.layout import Layout, lay_out
+from actors.cluster.ray_cluster import free_resources, outside_address, ray_cluster
+from actors.cluster.resources import Layout, lay_out
 from conf.documents import read_text
 from conf.errors import UserError
 from conf.keys import Keyring
 from conf.schema import ApiConfig, Config
 from datastore.home import MANIFEST, Home, open_home
-from datastore.redis_server import find_server, private_redis
-from datastore.redis_stream import check_reachable, portable
-from datastore.traces import StoreAddress
-from pipeline.corpus import read_corpus
+from datastore.traces.redis_server import find_server, private_redis
+from datastore.traces.redis_stream import check_reachable, portable
+from datastore.traces.store import StoreAddress
 from pipeline.listener import reserve_port, url_of
 from pipeline.paths import absolute
-from serving.api.chat import ChatTemplate
-from serving.api.served import ServedModel
+from pipeline.traffic.corpus import read_corpus
+from serving.api.openai.chat_template import ChatTemplate
+from serving.api.served_model import ServedModel
 from serving.api.server import serve_http
-from serving.api.vocabulary import Vocabulary
-from serving.drafters.kit import Corpus
-from serving.engine.grammar import Grammars
-from serving.models.checkpoint import Checkpoint
-from serving.models.drafter import Blueprint
-from serving.models.loading import open_checkpoint
-from serving.models.shard import share_heads
-from training.desk import Desk
-from training.head_folder import find_head, read_head
+from serving.distributed.sharding import share_heads
+from serving.models.draft.drafter import Blueprint
+from serving.models.loader.checkpoint import Checkpoint
+from serving.models.loader.loading import open_checkpoint
+from serving.sampling.grammar import Grammars
+from serving.spec_decode.context import Corpus
+from serving.tokenizer.tokenizer import Vocabulary
+from training.export.eagle3_folder import find_head, read_head
+from training.state_store import Desk
 
 if TYPE_CHECKING:
-    from actors.team import Team
+    from actors.runtime import Team
 
 log = logging.getLogger(__name__)
 
@@ -168,9 +168,9 @@ async def start_server(
     """Needs `open_cluster`. Without a socket, it is the command's own: on any port of loopback,
     with no bound on its queue or its traces, and with no trial for a new drafter."""
     # These import ray, which the cluster must configure first.
-    from actors.engine import EngineSetup
-    from actors.team import start_team
-    from actors.trainer import TrainerSetup
+    from actors.engine.actor import EngineSetup
+    from actors.runtime import start_team
+    from actors.trainer.actor import TrainerSetup
 
     blueprint, api, placement, address = model.blueprint, config.api, config.placement, site.address
     if not reserved:

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from serving.models.loading import open_checkpoint
-from tests.models import SMALL, save_tiny
+from serving.models.loader.loading import open_checkpoint
+from tests.support.models import SMALL, save_tiny
 
 LONGEST = [
     "test_cluster",

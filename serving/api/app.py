@@ -12,14 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from serving.api import openapi
-from serving.api.access import Door
-from serving.api.admin import Admin
+from serving.api.admin.metrics import Metrics
+from serving.api.admin.routes import Admin
+from serving.api.auth import Door
+from serving.api.engine_client import Service, UnavailableError
 from serving.api.errors import ApiError
-from serving.api.generation import GenerationResponse
-from serving.api.metrics import Metrics
-from serving.api.ports import Service, UnavailableError
-from serving.api.replies import Reply
-from serving.api.schemas import (
+from serving.api.openai.generation import GenerationResponse
+from serving.api.openai.protocol import (
     Chat,
     Completion,
     Detokenize,
@@ -28,8 +27,9 @@ from serving.api.schemas import (
     TokenizeText,
     parse,
 )
-from serving.api.served import ServedModel
-from serving.api.translate import translate
+from serving.api.openai.replies import Reply
+from serving.api.openai.translate import translate
+from serving.api.served_model import ServedModel
 
 
 def _as_api_error(error: Exception) -> ApiError:

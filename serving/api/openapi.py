@@ -5,16 +5,16 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from serving.api import schemas
-from serving.api.schemas import Body, Json
+from serving.api.openai import protocol
+from serving.api.openai.protocol import Body, Json
 
 REFERENCE = "#/components/schemas/{model}"
 BODIES: tuple[type[Body], ...] = (
-    schemas.Chat,
-    schemas.Completion,
-    schemas.TokenizeText,
-    schemas.TokenizeChat,
-    schemas.Detokenize,
+    protocol.Chat,
+    protocol.Completion,
+    protocol.TokenizeText,
+    protocol.TokenizeChat,
+    protocol.Detokenize,
 )
 
 

@@ -13,11 +13,11 @@ import uvicorn
 from conf.errors import UserError
 from conf.keys import Keyring
 from conf.schema import ApiConfig
-from serving.api.access import Door
-from serving.api.admin import Admin
+from serving.api.admin.routes import Admin
 from serving.api.app import create_app
-from serving.api.ports import Service
-from serving.api.served import ServedModel
+from serving.api.auth import Door
+from serving.api.engine_client import Service
+from serving.api.served_model import ServedModel
 
 GOODBYE_SECONDS = 2  # for the errors that end a drain to reach their clients
 UNSENT_BYTES = 128 << 10

@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from serving.drafters.tree import Tree
-from serving.engine.cache import TargetCache
-from serving.engine.grammar import GrammarError, Grammars
-from serving.engine.job import Job
-from serving.engine.messages import Event, Request
-from serving.engine.readout import Readout, Sampler
+from serving.core.request import Event, Request
+from serving.core.sequence import Job
+from serving.core.tree import Tree
 from serving.engine.scheduler import Scheduler
-from serving.engine.speculator import Round, Speculator
-from serving.engine.text import Decode
-from serving.engine.verifier import verify
-from serving.models.target import Target
+from serving.kv_cache.target_cache import TargetCache
+from serving.models.llama import Target
 from serving.ops.base import Segment
+from serving.sampling.base import Readout, Sampler
+from serving.sampling.grammar import GrammarError, Grammars
+from serving.sampling.verification import verify
+from serving.spec_decode.speculator import Round, Speculator
+from serving.tokenizer.detokenizer import Decode
 
 
 class Engine:

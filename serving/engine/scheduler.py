@@ -3,9 +3,9 @@
 import time
 from collections import deque
 
-from serving.engine.job import Job
-from serving.engine.limits import Limits
-from serving.engine.pages import PagePool
+from serving.core.sequence import Job
+from serving.kv_cache.block_manager import PagePool
+from serving.kv_cache.sizing import Limits
 
 
 class Scheduler:

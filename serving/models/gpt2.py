@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from serving.models.checkpoint import Weights
+from serving.models.loader.checkpoint import Weights
 from serving.models.spec import ModelSpec
 from serving.ops.base import AttentionLayer, Backend, KeyValueCache, Segment
 

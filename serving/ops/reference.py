@@ -22,7 +22,7 @@ from serving.ops.base import (
     Segment,
     slots_of,
 )
-from serving.ops.quantise import round_trip
+from serving.ops.quant.int8 import round_trip
 
 TILE_ROWS = 8
 

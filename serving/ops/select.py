@@ -68,7 +68,7 @@ def _cuda(exact: bool) -> Backend:
 
 def _kernels(name: str, threads: int, head_dim: int) -> Backend:
     try:
-        from serving.ops import cpu
+        from serving.ops.cpu import backend as cpu
     except ImportError:
         raise UserError("the CPU kernels were not built; reinstall with a C compiler") from None
     if head_dim % 16:

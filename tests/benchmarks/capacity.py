@@ -13,17 +13,17 @@ from pathlib import Path
 
 import psutil
 
-from actors.cluster import ray_cluster
+from actors.cluster.ray_cluster import ray_cluster
 from conf.schema import Config
 from datastore.home import Home
 from datastore.records import Acceptance, encode
-from datastore.redis_server import private_redis
-from datastore.redis_stream import connect
-from datastore.traces import StoreAddress, TraceStore
-from serving.drafters.suffix import HistorySource
+from datastore.traces.redis_server import private_redis
+from datastore.traces.redis_stream import connect
+from datastore.traces.store import StoreAddress, TraceStore
+from serving.spec_decode.proposers.suffix import HistorySource
 from tests.benchmarks.common import Subject
 from tests.benchmarks.recordings import offline, recorded
-from training.desk import Desk
+from training.state_store import Desk
 
 EACH = 64
 OUTCOME = Acceptance(40, 120, 40, 300, 80, {"request": 10, "history": 40, "head": 30}, 12)
@@ -58,9 +58,9 @@ def redis(examples, home):
 
 def hub(examples, home):
     with ray_cluster(None):
-        from actors.depot import Remote
-        from actors.hub import HubActor
-        from actors.placement import here, spawn
+        from actors.cluster.placement import here, spawn
+        from actors.replicas.coordinator import HubActor
+        from actors.replicas.file_server import Remote
 
         files = Home(home, "sqlite"), StoreAddress(home, None, "model", Config.store)
         actor = spawn(HubActor, here(), *files, Desk(home, "model"), Config.placement)

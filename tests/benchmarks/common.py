@@ -5,10 +5,10 @@ from itertools import islice
 
 from conf.schema import Config, EngineConfig
 from pipeline.stack import open_model
-from pipeline.traffic import Traffic
-from serving.api.schemas import Chat
-from serving.api.translate import translate
-from serving.models.target import Target
+from pipeline.traffic.requests import Traffic
+from serving.api.openai.protocol import Chat
+from serving.api.openai.translate import translate
+from serving.models.llama import Target
 from serving.ops.select import select_backend
 
 

@@ -15,10 +15,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from pipeline import stack
-from pipeline.config import load_config
-from serving.drafters.model import ModelSource
-from serving.engine.pages import PagePool
-from serving.ops.ranks import Ranks
+from pipeline.cli.config import load_config
+from serving.distributed.executor import Ranks
+from serving.kv_cache.block_manager import PagePool
+from serving.spec_decode.proposers.draft_model import ModelSource
 from tests.benchmarks.common import Subject
 from tests.benchmarks.learning import job_of
 from tests.benchmarks.recordings import recorded
@@ -91,8 +91,8 @@ def main(cache, eval_files, *overrides):
         if config.tensor_parallel > 1:
             layout = stack.plan(config)
             open_.enter_context(stack.open_cluster(config))
-            from actors.placement import reserve
-            from actors.ranks import lead
+            from actors.cluster.placement import reserve
+            from actors.engine.tensor_parallel import lead
 
             ranks = lead(config.engine, 64, layout, open_.enter_context(reserve(layout)))
         source = Uncalibrated(subject.model.blueprint, ranks, PagePool(512, False), draft)

@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 
 from conf.schema import DraftConfig, EngineConfig
-from serving.drafters.source import Opinion, Source
-from serving.engine.limits import bytes_per_token
-from serving.models.checkpoint import Checkpoint
-from serving.models.loading import open_checkpoint
+from serving.kv_cache.sizing import bytes_per_token
+from serving.models.llama import Target
+from serving.models.loader.checkpoint import Checkpoint
+from serving.models.loader.loading import open_checkpoint
 from serving.models.spec import ModelSpec
-from serving.models.target import Target
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
-from tests.engines import Bench, ask, drafter_of, random_head
+from serving.spec_decode.proposer import Opinion, Source
+from tests.support.engines import Bench, ask, drafter_of, random_head
 
 LLAMA_3_8B = ModelSpec(
     vocabulary=128256,

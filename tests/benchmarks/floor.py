@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from conf.schema import DraftConfig
 from tests.benchmarks.common import Subject, bodies
-from tests.engines import Bench, drafter_of, random_head
+from tests.support.engines import Bench, drafter_of, random_head
 
 REQUESTS = {1: 16, 4: 48, 16: 128}
 

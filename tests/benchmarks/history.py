@@ -14,15 +14,15 @@ import torch
 
 from conf.schema import Config, DraftConfig
 from pipeline.stack import open_model
-from serving.drafters.mixer import Mixer
-from serving.drafters.policies.merged import grow
-from serving.drafters.suffix import HistorySource
-from serving.drafters.table import TableSource
-from serving.drafters.tree import Tree
-from serving.engine.job import Job
+from serving.core.sequence import Job
+from serving.core.tree import Tree
+from serving.spec_decode.calibration import Mixer
+from serving.spec_decode.merged_policy import grow
+from serving.spec_decode.proposers.suffix import HistorySource
+from serving.spec_decode.proposers.token_table import TableSource
 from tests.benchmarks.common import bodies
 from tests.benchmarks.engine import memory
-from tests.engines import ask, spell
+from tests.support.engines import ask, spell
 
 
 def replies(file):

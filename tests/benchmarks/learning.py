@@ -13,17 +13,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.config import load_config
-from serving.drafters.model import ModelSource
-from serving.drafters.tree import Tree
-from serving.engine.job import Job
-from serving.engine.pages import PagePool
-from serving.ops.ranks import Ranks
+from pipeline.cli.config import load_config
+from serving.core.sequence import Job
+from serving.core.tree import Tree
+from serving.distributed.executor import Ranks
+from serving.kv_cache.block_manager import PagePool
+from serving.spec_decode.proposers.draft_model import ModelSource
 from tests.benchmarks.common import Subject
 from tests.benchmarks.recordings import offline, recorded
-from tests.engines import ask, spell
-from training.courses import course_for
-from training.gate import DEPTH
+from tests.support.engines import ask, spell
+from training.recipes.registry import course_for
+from training.release.gate import DEPTH
 
 
 def job_of(trace, length):

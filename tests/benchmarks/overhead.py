@@ -17,12 +17,12 @@ import numpy as np
 import psutil
 
 from conf.schema import DraftConfig
-from pipeline.client import connect, stream
-from pipeline.figures import speed_up
+from pipeline.bench.figures import speed_up
+from pipeline.traffic.http_client import connect, stream
 from tests.benchmarks.common import Subject, bodies
-from tests.engines import Bench
-from tests.models import DEFAULT
-from tests.servers import Server, alive, wait_for
+from tests.support.engines import Bench
+from tests.support.models import DEFAULT
+from tests.support.servers import Server, alive, wait_for
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import torch
 
 from serving.ops.base import PAGE, Segment
-from serving.ops.cpu import instruction_sets
+from serving.ops.cpu.backend import instruction_sets
 from tests.benchmarks.common import Subject
 
 WINDOW, WINDOWS = 512, 16

@@ -15,8 +15,8 @@ from dataclasses import replace
 import psutil
 
 from pipeline import stack
-from pipeline.config import load_config
-from serving.models.target import Target
+from pipeline.cli.config import load_config
+from serving.models.llama import Target
 from serving.ops.base import Segment
 from serving.ops.memory import release_freed_memory
 
@@ -44,8 +44,8 @@ def main(*overrides):
     config, kept, seen = load_config(list(overrides)), [], set()
     checkpoint, own = stack.open_model(config).checkpoint, psutil.Process()
     with stack.open_cluster(config):
-        from actors.placement import reserve
-        from actors.ranks import lead
+        from actors.cluster.placement import reserve
+        from actors.engine.tensor_parallel import lead
 
         for size in (1, 2, 4, 1):
             layout = stack.plan(replace(config, tensor_parallel=size))

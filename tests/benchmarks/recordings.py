@@ -7,13 +7,13 @@ from pathlib import Path
 
 from conf.schema import DraftConfig, StoreConfig
 from datastore.records import Acceptance
-from datastore.traces import StoreAddress, TraceStore
+from datastore.traces.store import StoreAddress, TraceStore
 from tests.benchmarks.common import bodies
-from tests.engines import Bench
-from training.desk import Desk
-from training.learner import Learner
-from training.post import Post
-from training.replay import Example
+from tests.support.engines import Bench
+from training.context import Post
+from training.data.replay_buffer import Example
+from training.state_store import Desk
+from training.trainer import Learner
 
 
 def recorded(subject, cache, file, count):

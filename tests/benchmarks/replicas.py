@@ -16,12 +16,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from pipeline.client import connect, stream
-from pipeline.figures import speed_up
+from pipeline.bench.figures import speed_up
+from pipeline.traffic.http_client import connect, stream
 from tests.benchmarks.common import bodies
 from tests.benchmarks.overhead import stopped
-from tests.models import DEFAULT
-from tests.servers import Server, alive, wait_for
+from tests.support.models import DEFAULT
+from tests.support.servers import Server, alive, wait_for
 
 CLIENTS, HEAT = 8, 32
 PATIENT = {"RAY_health_check_failure_threshold": "1000"}

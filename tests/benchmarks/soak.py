@@ -21,10 +21,10 @@ import httpx
 import psutil
 
 from datastore.home import made_for
-from datastore.registry import PINNED, Registry
+from datastore.registry.model_registry import PINNED, Registry
 from tests.benchmarks.common import bodies
-from tests.models import SMALL
-from tests.servers import QUICK, UNTUNED, Server, alive
+from tests.support.models import SMALL
+from tests.support.servers import QUICK, UNTUNED, Server, alive
 
 CLIENTS, REPEATED, AUDITED = 32, 48, 100
 CAPS = ["store.trace_mb=0.1", "store.feature_mb=40", "store.versions=3", "engine.cache_tokens=1536"]

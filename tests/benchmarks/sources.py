@@ -12,11 +12,11 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline.config import load_config
+from pipeline.cli.config import load_config
 from tests.benchmarks.common import Subject, bodies
 from tests.benchmarks.floor import duel
 from tests.benchmarks.learning import job_of
-from tests.engines import Bench
+from tests.support.engines import Bench
 
 FREE = ("request", "history", "table")
 WARM_REQUESTS = 8

@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 from tests.benchmarks.common import bodies
-from tests.models import DEFAULT
-from tests.servers import Server
+from tests.support.models import DEFAULT
+from tests.support.servers import Server
 
 
 def gaps(server, trainer, body):

@@ -14,19 +14,20 @@ import torch
 from conf import schema
 from conf.schema import StoreConfig, TrainConfig
 from datastore.home import open_home
-from datastore.traces import StoreAddress, TraceStore
-from pipeline import cli, flags
-from pipeline.bookmark import Bookmark
-from pipeline.config import DEFAULTS, GROUPS
-from pipeline.traffic import Traffic
-from serving.api import metrics, openapi
-from serving.api.admin import Admin
+from datastore.traces.store import StoreAddress, TraceStore
+from pipeline.cli import entrypoint, flags
+from pipeline.cli.config import DEFAULTS, GROUPS
+from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.requests import Traffic
+from serving.api import openapi
+from serving.api.admin import metrics
+from serving.api.admin.routes import Admin
 from serving.api.app import create_app
-from serving.models.drafter import WHOLE_NUMBERS, Blueprint, Drafter
-from tests.engines import Bench, ask
-from training.agenda import Agenda
-from training.checkpoints import Checkpoints
-from training.desk import Desk
+from serving.models.draft.drafter import WHOLE_NUMBERS, Blueprint, Drafter
+from tests.support.engines import Bench, ask
+from training.budget import Agenda
+from training.optim.checkpoints import Checkpoints
+from training.state_store import Desk
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -45,7 +46,7 @@ def surface():
         if hasattr(hint, "__dataclass_fields__")
     }
     return {
-        "commands": {*cli.COMMANDS, *cli.DRAFTERS},
+        "commands": {*entrypoint.COMMANDS, *entrypoint.DRAFTERS},
         "keys": set(DEFAULTS),
         "choices": {
             *(f"{group}={name}" for group, names in GROUPS.items() for name in names),

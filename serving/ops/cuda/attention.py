@@ -2,7 +2,7 @@
 
 Keys are read in blocks by position, wherever a tree put them, and a hidden block leaves a query's
 sums exactly as they were. So a token gets the same bits in a tree, in a prompt chunk or alone.
-serving/ops/cuda/plan.py describes `rows`, `tiles` and `lists`.
+serving/ops/cuda/metadata.py describes `rows`, `tiles` and `lists`.
 """
 
 import triton

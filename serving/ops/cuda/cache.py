@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 from serving.ops.base import PAGE, AttentionLayer, KeyValueCache, Segment
 from serving.ops.cuda.attention import attend_kernel, join_kernel, store_kernel
 from serving.ops.cuda.graphs import Graphs
-from serving.ops.cuda.plan import SPLIT, Plan, make_plan
+from serving.ops.cuda.metadata import SPLIT, Plan, make_plan
 from serving.ops.cuda.transfer import send
 
 BLOCK = 64  # positions read at a time

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from serving.ops.cuda.plan import Plan, Shape
+from serving.ops.cuda.metadata import Plan, Shape
 
 MOST_ROWS = 512  # a larger pass is slow enough to hide its launches
 MOST_NUMBERS = 1 << 20

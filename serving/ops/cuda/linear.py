@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.ops.base import Norm
-from serving.ops.quantise import BLOCK, quantise
+from serving.ops.quant.int8 import BLOCK, quantise
 
 # Narrow in the outputs, so that one tile of rows still keeps a whole GPU reading weights.
 ROWS, COLUMNS, DEPTH = 64, 32, 128

@@ -1,4 +1,4 @@
-"""serving/engine/noise.py, on the device."""
+"""serving/core/noise.py, on the device."""
 
 import torch
 import triton

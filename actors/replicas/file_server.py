@@ -1,0 +1,49 @@
+"""Lends the files of the command's node to the other nodes, since they share no disk."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayTaskError
+
+from serving.models.draft.drafter import Blueprint
+from serving.models.loader.checkpoint import Checkpoint
+
+
+class Depot:
+    """The part of an actor that runs calls for a `Remote`."""
+
+    def __init__(self, **parts: Any) -> None:
+        self._lent = parts | {"checkpoint": Checkpoint}
+
+    def use(self, part: str, method: str, *arguments: Any) -> Any:
+        return getattr(self._lent[part], method)(*arguments)
+
+
+class Remote:
+    """Stands in for one of a depot's parts."""
+
+    def __init__(self, depot: Any, part: str) -> None:
+        self._depot, self._part = depot, part
+
+    def __getattr__(self, method: str) -> Any:
+        if method.startswith("_"):
+            raise AttributeError(method)
+        return partial(self._call, method)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return ray.get(self._depot.use.remote(self._part, method, *arguments))
+        except RayTaskError as error:
+            raise error.cause from None
+
+
+def lend(blueprint: Blueprint, depot: Any) -> Blueprint:
+    """A node that has the same weights at the same path reads its own."""
+    courier, small = Remote(depot, "checkpoint").tensor, blueprint.small
+    return replace(
+        blueprint,
+        target=replace(blueprint.target, courier=courier),
+        small=small and replace(small, courier=courier),
+    )

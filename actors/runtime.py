@@ -1,0 +1,127 @@
+"""An engine and its trainer, as the HTTP layer and the workflows see them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+
+from actors.cluster.placement import reserve
+from actors.engine import output_channel
+from actors.engine.actor import EngineSetup
+from actors.engine.client import Engines
+from actors.engine.local_client import Keeper
+from actors.erasure import Eraser
+from actors.trainer.actor import RemoteEngine, TrainerSetup
+from actors.trainer.supervisor import Supervisor, briefly
+from conf.schema import PlacementConfig
+from serving.api.engine_client import UnavailableError
+
+CHAMPION_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
+RESEAT_SECONDS = 5  # and for a running one to give it to a new engine
+
+
+class Team:
+    def __init__(self, engine: Engines, trainer: Supervisor, eraser: Eraser) -> None:
+        self._engine, self._trainer, self._eraser = engine, trainer, eraser
+        self.generate, self.abandon, self.erase = engine.generate, engine.abandon, eraser.erase
+        self._known: dict[str, Any] = {}
+        self._asking = asyncio.Lock()  # so that no number of scrapes can take the engine's threads
+        self.running = asyncio.create_task(self._run())  # ends if there is no engine to be had
+
+    @property
+    def trouble(self) -> str | None:
+        return self._engine.trouble
+
+    async def engine_status(self) -> dict[str, Any]:
+        """A new hub knows nothing of the replicas at first, and then the last figures stand."""
+        status = await self._engine.ask("status")
+        self._known |= status
+        return dict(self._known)
+
+    async def engine_pid(self) -> int | None:
+        return await self._engine.ask("pid")
+
+    async def trainer_status(self, seconds: float = 5) -> dict[str, Any]:
+        return await self._trainer.status(seconds)
+
+    async def status(self, seconds: float = 5) -> dict[str, Any]:
+        trainer, _ = await asyncio.gather(self.trainer_status(seconds), self._refresh(seconds))
+        status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
+        status["engine"] = {"restarts": self._engine.restarts} | status["engine"]
+        status["parts"] = {
+            "engine": self.trouble,
+            **({"replicas": status.pop("shortage")} if "shortage" in status else {}),
+            "traces": status["traces"]["error"],
+            "home": status.pop("save_error", None),
+            "trainer": trainer["error"],
+            "registry": trainer.get("registry_error"),
+            "erasure": self._eraser.trouble,
+        }
+        return status
+
+    async def _refresh(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError, UnavailableError):
+            async with asyncio.timeout(seconds), self._asking:
+                if not self.trouble or "replicas" in self._known:  # a hub answers without them
+                    await self.engine_status()
+                    self._known |= await self._engine.ask("storage", seconds / 2)
+
+    async def catch_up(self) -> None:
+        """Returns once the trainer has learned what it can from the requests so far."""
+        await self._engine.ask("save")
+        await self._eraser.finish()
+        await self._trainer.catch_up()
+
+    async def stop_trainer(self) -> None:
+        """Ends learning, and frees the trainer's memory. The engine serves on."""
+        self._eraser.stop()
+        await self._trainer.stop()
+
+    async def stop(self) -> None:
+        await self.stop_trainer()
+        if not self.trouble:
+            await briefly("engine", self._engine.actor.save)
+        self.running.cancel()
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                await self._engine.listen()
+                await self._engine.restart()
+                await self._trainer.wait_for("reseat", RESEAT_SECONDS)
+        finally:
+            self._engine.end()
+
+
+@contextlib.asynccontextmanager
+async def start_team(
+    serving: EngineSetup, learning: TrainerSetup, placement: PlacementConfig
+) -> AsyncIterator[Team]:
+    assert serving.home is not None
+    async with contextlib.AsyncExitStack() as ending:
+        engine: Engines
+        if placement.replicas:
+            from actors.replicas.serve_client import open_fleet  # needs Ray Serve
+
+            fleet = open_fleet(serving, learning, placement)
+            engine, learning = await ending.enter_async_context(fleet)
+        else:
+            group = ending.enter_context(reserve(serving.layout))
+            engine = Keeper(serving, group, ending.enter_context(output_channel.listen()))
+            ending.callback(ray.kill, engine.actor)
+        trainer = Supervisor(RemoteEngine(engine.actor), learning)
+        ending.callback(trainer.kill)
+        if placement.replicas:  # first, or the trainer's device could split one across nodes
+            await engine.start()
+        eraser = Eraser(serving.home, engine, trainer)
+        ending.callback(eraser.stop)
+        if not placement.replicas:
+            await engine.start()
+        await trainer.wait_for("ready", CHAMPION_SECONDS)
+        team = Team(engine, trainer, eraser)
+        try:
+            yield team
+        finally:
+            await team.stop()

@@ -1,0 +1,1 @@
+"""The trainer's processes, and the supervisor that restarts them."""

@@ -1,0 +1,1 @@
+"""Drafter versions and training curves, in MLflow."""

@@ -1,0 +1,1 @@
+"""Traces, acceptance statistics and features of finished requests."""

@@ -1,0 +1,150 @@
+"""One method on a bare engine, for `bench methods=…`."""
+
+import copy
+import gc
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import FunctionType, ModuleType
+
+from torch import Tensor
+
+from conf.schema import DraftConfig, EngineConfig
+from datastore.records import Trace
+from pipeline.bench.methods.replay import Recording, replaying
+from pipeline.stack import Model
+from serving.core.request import Request
+from serving.engine.builder import assemble
+from serving.models.draft.drafter import Drafter
+from serving.models.llama import Target
+from serving.spec_decode.cost_model import CostModel, Work
+from serving.spec_decode.policy import Explorer, Growth
+from serving.spec_decode.proposer import Source
+
+LIVE_REHEARSALS = 2  # for sources that need real passes
+
+
+@dataclass
+class Outcome:
+    """Of one request, after its first token."""
+
+    tokens: list[int] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    seconds: float = 0.0
+    plain_seconds: float = 0.0  # of decoding it plainly, by the cost curve
+
+
+class Idle(Explorer):
+    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+        """Drafts nothing, so that the sources only watch."""
+
+
+class Trial:
+    def __init__(
+        self,
+        model: Model,
+        target: Target,
+        engine: EngineConfig,
+        draft: DraftConfig,
+        costs: CostModel | None = None,
+    ) -> None:
+        self.traces: dict[int, tuple[Trace, Tensor]] = {}  # by the request's seed
+        self.parts = assemble(
+            target,
+            model.blueprint,
+            model.served.vocabulary.decode,
+            engine,
+            draft,
+            lambda trace, _, features: self.traces.update({trace.seed: (trace, features.cpu())}),
+            corpora=model.corpora,
+            costs=copy.deepcopy(costs),
+        )
+        self.engine = self.parts.engine
+        self.costs = costs or self.engine.speculator.costs
+        sources = self.engine.speculator.sources
+        # A device's head is queued by its sampler.
+        self._live = any(not (source.replays or source.remembers) for source in sources)
+        self._live |= draft.policy == "merged" and target.backend.name == "cuda"
+        self.replays = all(source.replays for source in sources) and not self._live
+
+    def drafting_bytes(self) -> int:
+        """All that the sources and the policy hold, their caches in full, and the target aside."""
+        kit = (speculator := self.engine.speculator).policy.kit
+        shared = (kit, *vars(kit).values(), kit.target.backend, kit.target.ranks, kit.cache.pool)
+        seen, total = set(map(id, shared)), 0
+        found: list[object] = [*speculator.sources, speculator.policy]
+        while found:
+            each = found.pop()
+            if id(each) in seen or isinstance(each, type | ModuleType | FunctionType):
+                continue
+            seen.add(id(each))
+            total += each.nbytes if isinstance(each, Tensor) else sys.getsizeof(each)
+            found += () if isinstance(each, Tensor) else gc.get_referents(each)
+        return total
+
+    def serve(self, requests: Sequence[Request]) -> Iterator[int]:
+        """All at once. Yields how many have ended at each step."""
+        for request in requests:
+            self.engine.add(self.engine.prepare(request))
+        while self.engine.jobs:
+            yield sum(bool(event.finish) for event in self.engine.step())
+
+    def learn(
+        self,
+        drafter: Drafter | None,
+        lessons: Sequence[Request],
+        rehearsals: Sequence[Request],
+        known: Mapping[str, Recording],
+    ) -> None:
+        """Lessons are only read. Rehearsals are drafted for, so that a policy and the tuner find
+        how far to trust the drafter, which must not have trained on them."""
+        speculator = self.engine.speculator
+        sources, policy, config = speculator.sources, speculator.policy, speculator.config
+        if not (policy.learns or config.tune):
+            read = len(rehearsals) - LIVE_REHEARSALS * self._live
+            lessons, rehearsals = [*lessons, *rehearsals[:read]], rehearsals[read:]
+        with replaying(self.engine, known):
+            speculator.sources = [source for source in sources if source.remembers]
+            speculator.policy, speculator.config = Idle(policy.kit), replace(config, tune=False)
+            sum(self.serve(lessons if speculator.sources else []))
+        speculator.sources, speculator.policy, speculator.config = sources, policy, config
+        if drafter:
+            self.parts.swap(self.parts.learned.prepare(drafter), 1)
+        for request in rehearsals:
+            self.run(request, None if self._live else known)
+        self.traces.clear()
+
+    def run(self, request: Request, known: Mapping[str, Recording] | None = None) -> Outcome:
+        if known:
+            with replaying(self.engine, known):
+                return self.run(request)
+        outcome = Outcome()
+        for _ in self.steps(request, outcome):
+            pass
+        return outcome
+
+    def steps(self, request: Request, outcome: Outcome) -> Iterator[None]:
+        engine = self.engine
+        engine.add(job := engine.prepare(request))
+        while engine.jobs:
+            decoding, cached, before = job.decoding, job.computed, engine.counts.copy()
+            started = engine.speculator.now()
+            engine.step()
+            if decoding:
+                outcome.seconds += engine.speculator.now() - started
+                outcome.counts += (new := engine.counts - before)
+                outcome.plain_seconds += new["tokens"] * self.costs.seconds(Work(1, cached, cached))
+            outcome.tokens = job.tokens
+            yield
+
+
+def race(trials: Sequence[Trial], request: Request) -> list[Outcome]:
+    """Whichever is behind takes the next step, so that the machine's drift falls on all."""
+    outcomes = [Outcome() for _ in trials]
+    going = {i: trial.steps(request, outcomes[i]) for i, trial in enumerate(trials)}
+    while going:
+        behind = min(going, key=lambda i: len(outcomes[i].tokens))
+        if next(going[behind], True):
+            del going[behind]
+    return outcomes

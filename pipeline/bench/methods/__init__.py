@@ -1,0 +1,1 @@
+"""`draftloop bench methods=…`: presets ranked on in-process engines."""

@@ -1,0 +1,88 @@
+"""Runs an engine on recorded replies, with no pass of the target.
+
+Verification only matches tokens. So this accepts just what a real run would, for any source that
+reads nothing of the target but the true text's features. Each pass moves the speculator's clock by
+what the cost curve says, so the tuner learns as it would in a real run.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from serving.core.request import Logprobs
+from serving.core.sequence import Job
+from serving.core.tree import Tree
+from serving.engine.engine import Engine
+from serving.ops.base import Segment
+from serving.spec_decode.speculator import work_of
+
+
+@dataclass(frozen=True)
+class Recording:
+    tokens: list[int]
+    features: Tensor  # of the last tokens, the very last aside
+    likeliest: Sequence[dict[int, float]]  # at each place of the reply
+
+
+@dataclass(frozen=True)
+class Recorded:
+    tree: Tree
+    recording: Recording
+    start: int  # the job's tokens before the pass
+
+    def token(self, row: int) -> int:
+        return self.recording.tokens[self.start + self.tree.rows[row].depth]
+
+    def logprobs(self, row: int, token: int) -> Logprobs:
+        raise NotImplementedError
+
+    def likeliest(self, row: int) -> dict[int, float]:
+        """Nothing is known off the true text."""
+        node, tokens = self.tree.rows[row], self.recording.tokens
+        at = self.start + node.depth
+        true = at < len(tokens) and [*node.branch] == tokens[self.start : at]
+        return self.recording.likeliest[at - self.tree.job.prompt_length] if true else {}
+
+
+class Playback:
+    """Stands in for the target and the sampler."""
+
+    def __init__(self, engine: Engine, recordings: Mapping[str, Recording]) -> None:
+        self._engine, self._recordings = engine, recordings
+        self.spec, self.backend = engine.target.spec, engine.target.backend
+        self._costs = engine.speculator.costs
+
+    def forward(self, _: Any, segments: Sequence[Segment], *__: Any) -> tuple[None, Tensor]:
+        """A row off the true text gets the features of its position, and is never kept."""
+        jobs: dict[int, Job] = {id(job.pages): job for job in self._engine.jobs.values()}
+        work = work_of({jobs[id(segment.pages)]: segment.count for segment in segments})
+        self._engine.speculator.replayed_seconds += self._costs.seconds(work)
+        rows = []
+        for segment in segments:
+            recording = self._recordings[jobs[id(segment.pages)].request.id]
+            held, skipped = len(recording.features), len(recording.tokens) - 1
+            at = torch.tensor(segment.positions()) - skipped + held
+            rows.append(recording.features[at.clamp(0, held - 1)])
+        return None, torch.cat(rows).to(self.backend.device)
+
+    def __call__(self, trees: Sequence[Tree], _: Tensor, __: Callable[..., None]) -> list[Recorded]:
+        return [Recorded(t, self._recordings[t.job.request.id], len(t.job.tokens)) for t in trees]
+
+
+@contextmanager
+def replaying(engine: Engine, recordings: Mapping[str, Recording]) -> Iterator[None]:
+    """By request id. The cost curve learns nothing meanwhile."""
+    speculator, playback = engine.speculator, Playback(engine, recordings)
+    before = engine.target, engine.sampler, speculator.costs
+    engine.target, engine.sampler = playback, playback  # type: ignore[assignment]
+    speculator.costs = copy.deepcopy(speculator.costs)
+    try:
+        yield
+    finally:
+        engine.cache.pool.forget_prefixes()  # no keys were written to those pages
+        engine.target, engine.sampler, speculator.costs = before

@@ -1,0 +1,1 @@
+"""`draftloop bench`: servers timed side by side over HTTP."""

@@ -1,0 +1,94 @@
+"""The servers that a benchmark times, behind one call."""
+
+import json
+import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import httpx
+
+from conf.errors import UserError, redact
+from pipeline.learning.playback import BATCH, play
+from pipeline.progress import Bar
+from pipeline.stack import Server
+from pipeline.traffic.http_client import Timed, stream
+from pipeline.traffic.requests import Logged, Skip
+from serving.api.openai.protocol import Chat, Completion, parse
+from serving.api.openai.translate import translate
+from serving.api.served_model import ServedModel
+from serving.core.request import Request
+
+
+def as_engine_request(request: Logged, model: ServedModel) -> Request:
+    """As the endpoint would make it, or ApiError."""
+    body = json.dumps(request.body).encode()
+    parsed = parse(Chat, body) if "messages" in request.body else parse(Completion, body)
+    return translate(parsed, model)[0]
+
+
+class Contestant(ABC):
+    name: str
+    batches = True  # can serve several requests at once
+
+    @abstractmethod
+    async def run(self, request: Logged) -> Timed: ...
+
+    async def counts(self) -> Counter[str]:
+        """The engine's running totals, if it is ours."""
+        return Counter()
+
+    async def pid(self) -> int | None:
+        """Of the process that holds the model, if that is known."""
+        return None
+
+
+class Ours(Contestant):
+    def __init__(
+        self, name: str, server: Server, client: httpx.AsyncClient, speculation: bool
+    ) -> None:
+        self.name, self._team, self._client = name, server.team, client
+        self._own = {"speculation": speculation, "learn": False}
+
+    async def run(self, request: Logged) -> Timed:
+        # A new salt, so that no contestant finds another's prompt in the prefix cache.
+        body = request.body | self._own | {"cache_salt": uuid.uuid4().hex}
+        return await stream(self._client, request.route, body)
+
+    async def counts(self) -> Counter[str]:
+        totals = (await self._team.engine_status())["speculation"]
+        return Counter({key: totals[key] for key in ("passes", "tokens", "drafted")})
+
+    async def pid(self) -> int | None:
+        return await self._team.engine_pid()
+
+
+class Peer(Contestant):
+    """Any OpenAI-compatible server."""
+
+    def __init__(self, url: str, client: httpx.AsyncClient) -> None:
+        self.name, self._client, self._model = redact(url), client, ""
+
+    async def introduce(self) -> None:
+        try:
+            self._model = (await self._client.get("/v1/models", timeout=10)).json()["data"][0]["id"]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+            raise UserError(redact(f"the peer {self.name} lists no model: {error!r}")) from None
+
+    async def warm(self, lessons: Iterator[Logged], count: int, skip: Skip) -> None:
+        named = (replace(each, body=each.body | {"model": self._model}) for each in lessons)
+        with self._blamed(), Bar("Warming a peer", count) as bar:
+            await play(self._client, named, BATCH, skip, bar)
+
+    async def run(self, request: Logged) -> Timed:
+        with self._blamed():
+            return await stream(self._client, request.route, request.body | {"model": self._model})
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            raise UserError(redact(f"the peer {self.name} failed: {error!r}")) from None

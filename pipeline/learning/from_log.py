@@ -1,0 +1,73 @@
+"""Plays a log from where it was left, follows it if asked, and exports each champion."""
+
+import asyncio
+import contextlib
+import logging
+from itertools import islice, takewhile
+from pathlib import Path
+
+from conf.schema import Config
+from pipeline import stack
+from pipeline.learning import playback
+from pipeline.learning.exporter import Publisher
+from pipeline.progress import Bar
+from pipeline.traffic.http_client import connect
+from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.requests import Traffic
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 1
+
+
+def study(config: Config, traffic: Traffic, out: Path | None) -> None:
+    layout, model = stack.plan(config), stack.open_model(config)
+    path = stack.home_path(config, model)
+
+    async def learn(site: stack.Site, bookmark: Bookmark) -> str:
+        async with stack.start_server(config, model, site, layout) as server:
+            publisher = Publisher(config, model.blueprint, path, out)
+            async with publisher.following(server.team):
+                lessons = islice(traffic, bookmark.played, None)
+                count = len(traffic) - bookmark.played
+                status = await playback.teach(
+                    server, lessons, count, config, traffic.skip, bookmark
+                )
+                if config.follow:
+                    log.info("%s\nFollowing %s", playback.describe_learning(status), traffic.path)
+                    await _follow(server, traffic, config, bookmark)
+        return playback.describe_learning(status)
+
+    with (
+        contextlib.suppress(*[KeyboardInterrupt] * config.follow),
+        stack.open_site(config, model, path) as site,
+        stack.open_cluster(config),
+    ):
+        bookmark = Bookmark(site.home.bookmarks, traffic)
+        if bookmark.played:
+            log.info("Resuming after the %d requests that this home has had", bookmark.played)
+        try:
+            print(stack.run_until_signalled(learn(site, bookmark)))
+        finally:
+            bookmark.save()
+        print(f"Read {len(traffic)} requests and skipped {traffic.skipped}. Saved in {path}.")
+
+
+async def _follow(
+    server: stack.Server, traffic: Traffic, config: Config, bookmark: Bookmark
+) -> None:
+    arrivals = traffic.arrivals()
+    async with connect(server.url) as client:
+        while True:
+            present = islice(filter(None, takewhile(bool, arrivals)), playback.WAVE)
+            if wave := await asyncio.to_thread(list, present):
+                lessons = playback.with_temperatures(wave, config)
+                with Bar(f"Serving {len(wave)} new requests", len(wave)) as bar:
+                    await playback.play(
+                        client, lessons, playback.BATCH, traffic.skip, bar, bookmark
+                    )
+                bookmark.save()
+            if len(wave) == playback.WAVE:  # a backlog would leave the trainer no idle time
+                await server.team.catch_up()
+            else:
+                await asyncio.sleep(POLL_SECONDS)

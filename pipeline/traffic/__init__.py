@@ -1,0 +1,1 @@
+"""Reading requests from logs, and sending them to a server."""

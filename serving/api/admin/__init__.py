@@ -1,0 +1,1 @@
+"""The operator's routes, metrics and status page."""

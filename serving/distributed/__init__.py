@@ -1,0 +1,1 @@
+"""Tensor parallelism: collectives, running a call on every rank, and sharding."""

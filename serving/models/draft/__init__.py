@@ -1,0 +1,1 @@
+"""The networks that draft, and the form in which their weights travel."""

@@ -1,0 +1,73 @@
+"""A small language model as the drafter, and what training may change in it.
+
+A version holds only changes to the model's own checkpoint: whole tensors, or LoRA's two factors.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from serving.models.gpt2 import Gpt2, Gpt2Spec
+from serving.models.llama import Target
+from serving.models.loader.checkpoint import Weights
+from serving.models.spec import ModelSpec
+from serving.ops.base import Backend
+
+UP, DOWN = ".up", ".down"  # after a matrix's name: it gains up @ down
+ACCEPTANCE = "acceptance.weight"
+
+Decoder = Target | Gpt2
+
+
+def decoder(weights: Weights, backend: Backend, *, int8: bool = False) -> Decoder:
+    return (Gpt2 if isinstance(weights.spec, Gpt2Spec) else Target)(weights, backend, int8=int8)
+
+
+def layer_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """What may be trained. The embeddings stay, or tokens missing from the traffic would fade."""
+    shapes = spec.tensor_shapes().items()
+    return {name: shape for name, shape in shapes if name.startswith(("model.layers.", "h."))}
+
+
+def change_shapes(spec: ModelSpec, rank: int) -> dict[str, tuple[int, ...]]:
+    """Rank 0 changes the layers in full."""
+    shapes = layer_shapes(spec)
+    if rank:
+        shapes = {
+            name + factor: size
+            for name, shape in shapes.items()
+            if len(shape) == 2
+            for factor, size in ((UP, (shape[0], rank)), (DOWN, (rank, shape[1])))
+        }
+    return shapes | {ACCEPTANCE: (spec.width + 2,)}
+
+
+@dataclass(frozen=True)
+class Changed:
+    base: Weights
+    changes: Mapping[str, Tensor]
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.base.spec
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.base
+
+    def tensor(self, name: str) -> Tensor:
+        if name in self.changes:
+            return self.changes[name]
+        tensor = self.base.tensor(name)
+        if name + UP not in self.changes:
+            return tensor
+        return tensor.float().addmm(*(self.changes[name + part].float() for part in (UP, DOWN)))
+
+
+def acceptance_logits(weight: Tensor, states: Tensor, chances: Tensor) -> Tensor:
+    """The acceptance head: the log-odds that each drafted piece is right, from the last state and
+    the model's own chance for the piece. With zero weights it is that chance."""
+    odds = chances.logit(1e-4)[:, None]
+    inputs = [torch.rms_norm(states, states.shape[1:]), odds, torch.ones_like(odds)]
+    return odds[:, 0] + torch.cat(inputs, 1) @ weight.float()

@@ -1,0 +1,108 @@
+"""The drafter that learns: what it is made for, and the checked form in which versions travel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from serving.models.draft import draft_model, eagle3, topic_router
+from serving.models.draft.light_heads import LIGHT_HEADS
+from serving.models.draft.vocab_mapper import Bridge
+from serving.models.loader.checkpoint import Checkpoint
+
+FORMAT = 1
+WHOLE_NUMBERS = ("d2t", topic_router.ADAPTERS)
+
+
+class BadDrafterError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Drafter:
+    weights: bytes  # safetensors
+    target: str  # the fingerprint of its blueprint
+    version: int | None = None
+    format: int = FORMAT
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor], target: str) -> "Drafter":
+        return cls(save({name: tensor.contiguous() for name, tensor in tensors.items()}), target)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A head for the target, unless there is a small model."""
+
+    target: Checkpoint
+    small: Checkpoint | None = None
+    tokenizers: tuple[str, str] = "", ""  # the target's and the small model's, serialised
+    start: Path | None = None  # of a head made elsewhere, to put to the gate
+    head: str = "eagle3"  # or one of LIGHT_HEADS
+
+    @property
+    def fingerprint(self) -> str:
+        kind = self.small.fingerprint if self.small else self.head
+        return self.target.fingerprint + f"-{kind}" * (kind != "eagle3")
+
+    @cached_property
+    def bridge(self) -> Bridge:
+        assert self.small is not None
+        return Bridge(self.target, self.small, self.tokenizers)
+
+    def open(self, drafter: Drafter) -> dict[str, Tensor]:
+        """All the weights, checked, or BadDrafterError."""
+        if drafter.format != FORMAT:
+            raise BadDrafterError(
+                f"it has format {drafter.format}, and this draftloop reads {FORMAT}"
+            )
+        if drafter.target != self.fingerprint:
+            raise BadDrafterError(
+                f"it was trained for model {drafter.target}, not {self.fingerprint}"
+            )
+        try:
+            tensors = load(drafter.weights)
+        except SafetensorError as error:
+            raise BadDrafterError(f"its file is damaged: {error}") from None
+        self.check(tensors)
+        return tensors
+
+    def check(self, tensors: Mapping[str, Tensor]) -> None:
+        shapes = self._shapes(tensors)
+        if odd := sorted(shapes.keys() ^ tensors.keys()):
+            raise BadDrafterError(f"{odd[0]} is {'missing' if odd[0] in shapes else 'unknown'}")
+        for name, tensor in tensors.items():
+            if tensor.shape != shapes[name]:
+                raise BadDrafterError(f"{name} has shape {tuple(tensor.shape)}, not {shapes[name]}")
+            if tensor.is_floating_point() == (name in WHOLE_NUMBERS):
+                raise BadDrafterError(f"{name} has the wrong type")
+            if not tensor.isfinite().all():
+                raise BadDrafterError(f"{name} is not finite")
+        if not self.small and not _within(eagle3.token_ids(tensors), self.target.spec.vocabulary):
+            raise BadDrafterError("its vocabulary reaches outside the target's")
+        if (chosen := tensors.get(topic_router.ADAPTERS)) is not None and not _within(
+            chosen, len(chosen) + 1
+        ):
+            raise BadDrafterError("a topic names an adapter that it lacks")
+
+    def _shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+        """Those that it should have, given the sizes that are its own choice."""
+
+        def rows(ending: str) -> int:
+            found = (t.shape[0] for name, t in tensors.items() if name.endswith(ending) and t.ndim)
+            return next(found, 0)
+
+        if self.small:
+            return draft_model.change_shapes(self.small.spec, rows(draft_model.DOWN))
+        if light := LIGHT_HEADS.get(self.head):
+            return light.shapes(self.target.spec, max(rows("d2t"), 1))
+        sizes = max(rows("d2t"), 1), max(rows("mlp.up_proj.weight"), 1)
+        return eagle3.head_shapes(self.target.spec, *sizes, adapters=rows(topic_router.ADAPTERS))
+
+
+def _within(numbers: Tensor, limit: int) -> bool:
+    return bool(numbers.min() >= 0 and numbers.max() < limit)

@@ -1,0 +1,108 @@
+"""The EAGLE-3 head. This one definition serves and trains, under EAGLE-3's own tensor names.
+
+A row pairs a state (the target's fused features at one token, or the head's own output) with the
+embedding of the next token, and predicts the token after that.
+
+An adapter is a few more neurons in the MLP, which are switched on for one kind of traffic. So rows
+with different adapters share a pass and a cache, and one adapter exports as a wider MLP.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from serving.models.draft.topic_router import ADAPTERS, Router, topic_shapes
+from serving.models.spec import ModelSpec
+from serving.ops.base import LinearMaker, Norm
+
+ADAPTER_WIDTH = 64
+MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # along which each has the neurons
+
+
+def head_shapes(
+    spec: ModelSpec, vocabulary: int, mlp_width: int, adapters: int = 0
+) -> dict[str, tuple[int, ...]]:
+    width, queries, keys = spec.width, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    neurons = adapters * ADAPTER_WIDTH
+    adapted = {
+        f"adapters.{name}.weight": (width, neurons) if axis else (neurons, width)
+        for name, axis in MLP_AXES.items()
+    }
+    return {
+        **(adapted | topic_shapes(adapters) if adapters else {}),
+        "fc.weight": (width, 3 * width),
+        "midlayer.input_layernorm.weight": (width,),
+        "midlayer.hidden_norm.weight": (width,),
+        "midlayer.self_attn.q_proj.weight": (queries, 2 * width),
+        "midlayer.self_attn.k_proj.weight": (keys, 2 * width),
+        "midlayer.self_attn.v_proj.weight": (keys, 2 * width),
+        "midlayer.self_attn.o_proj.weight": (width, queries),
+        "midlayer.post_attention_layernorm.weight": (width,),
+        "midlayer.mlp.gate_proj.weight": (mlp_width, width),
+        "midlayer.mlp.up_proj.weight": (mlp_width, width),
+        "midlayer.mlp.down_proj.weight": (width, mlp_width),
+        "norm.weight": (width,),
+        "lm_head.weight": (vocabulary, width),
+        "d2t": (vocabulary,),  # target id minus draft id
+    }
+
+
+def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:
+    """The target's id for each of the head's outputs."""
+    return tensors["d2t"] + torch.arange(len(tensors["d2t"]), device=tensors["d2t"].device)
+
+
+def mlp_weights(tensors: Mapping[str, Tensor], adapters: range) -> dict[str, Tensor]:
+    """The MLP's weights, widened by these adapters, which count from 1."""
+    start, size = (adapters.start - 1) * ADAPTER_WIDTH, len(adapters) * ADAPTER_WIDTH
+    weights = {}
+    for part, axis in MLP_AXES.items():
+        weight = tensors[name := f"midlayer.mlp.{part}.weight"]
+        if adapters:
+            extra = tensors[f"adapters.{part}.weight"].narrow(axis, start, size)
+            weight = torch.cat([weight, extra], axis)
+        weights[name] = weight
+    return weights
+
+
+class Head:
+    """Attention is the caller's: paged when serving, unrolled when training."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], spec: ModelSpec, make: LinearMaker) -> None:
+        def layer(name: str) -> Tensor:
+            return tensors[f"midlayer.{name}.weight"]
+
+        def norm(weight: Tensor) -> Norm:
+            return Norm(weight.float(), spec.eps)
+
+        self.token_ids = token_ids(tensors)
+        self.fuse = make(tensors["fc.weight"])
+        self._embedding_norm = norm(layer("input_layernorm"))
+        self._state_norm = norm(layer("hidden_norm"))
+        self._qkv = make(*(layer(f"self_attn.{part}_proj") for part in "qkv"))
+        self._attention_out = make(layer("self_attn.o_proj"))
+        count = len(tensors.get(ADAPTERS, ()))
+        gate, up, down = mlp_weights(tensors, range(1, count + 1)).values()
+        self._gate_up = make(gate, up, norm=norm(layer("post_attention_layernorm")), gated=True)
+        self._down = make(down)
+        self.router = Router(tensors) if count else None
+        owners = torch.zeros(len(up), dtype=torch.int64, device=up.device)
+        owners[len(up) - count * ADAPTER_WIDTH :] = (
+            torch.arange(count * ADAPTER_WIDTH) // ADAPTER_WIDTH + 1
+        )
+        self._switches = torch.stack(
+            [(owners == 0) | (owners == i) for i in range(count + 1)]
+        ).float()
+        self.logits = make(tensors["lm_head.weight"], norm=norm(tensors["norm.weight"]))
+
+    def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
+        return self._qkv(torch.cat([self._embedding_norm(embeddings), self._state_norm(states)], 1))
+
+    def advance(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
+        """`adapters` has one for each row, if there is a router."""
+        states = self._attention_out(attended, states)
+        neurons = self._gate_up(states)
+        if adapters is not None:
+            neurons = neurons * self._switches.index_select(0, adapters)
+        return self._down(neurons, states)

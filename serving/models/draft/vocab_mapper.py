@@ -1,0 +1,49 @@
+"""Carries tokens between the target's vocabulary and a small model's, whose tokens are "pieces"."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from serving.models.loader.checkpoint import Checkpoint
+from serving.tokenizer.token_bytes import Lexicon
+
+
+class Bridge:
+    """Each of the target's tokens is translated by itself. A text's pieces then only ever grow, so
+    the small model's cache is never cut back, and each token ends where a piece does."""
+
+    def __init__(self, target: Checkpoint, small: Checkpoint, tokenizers: tuple[str, str]) -> None:
+        self.target = ours = Lexicon(tokenizers[0], target.spec.vocabulary)
+        self.small = theirs = Lexicon(tokenizers[1], small.spec.vocabulary)
+        if target.eos and small.eos and (end := ours.spellings[max(target.eos)]) not in theirs.ids:
+            theirs.spellings[max(small.eos)] = end
+        # Each piece's token, or -1. Two tokens can be spelled alike, and then the same id wins.
+        self.direct = np.array(
+            [
+                piece
+                if text and ours.spellings[piece : piece + 1] == [text]
+                else ours.ids.get(text, -1)
+                for piece, text in enumerate(theirs.spellings)
+            ]
+        )
+        shared = np.flatnonzero(self.direct >= 0)
+        self.piece_of = np.full(target.spec.vocabulary, -1)  # the reverse
+        self.piece_of[self.direct[shared]] = shared
+        self._pieces: dict[int, tuple[int, ...]] = {
+            token: (piece,) for token, piece in enumerate(self.piece_of.tolist()) if piece >= 0
+        }
+
+    def pieces(self, token: int) -> tuple[int, ...]:
+        """At least one."""
+        if token not in self._pieces:
+            self._pieces[token] = self.small.split(self.target.spellings[token]) or (0,)
+        return self._pieces[token]
+
+    def translate(self, tokens: Iterable[int]) -> list[int]:
+        return [piece for token in tokens for piece in self.pieces(token)]
+
+    def tokens(self, piece: int) -> tuple[int, ...]:
+        """At least one."""
+        if (token := int(self.direct[piece])) >= 0:
+            return (token,)
+        return self.target.split(self.small.spellings[piece]) or (0,)

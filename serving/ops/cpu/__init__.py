@@ -1,0 +1,1 @@
+"""The CPU back end: C kernels, and the weight layouts that they read."""

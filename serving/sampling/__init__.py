@@ -1,0 +1,1 @@
+"""Choosing tokens from the target's logits, and verifying drafts against them."""

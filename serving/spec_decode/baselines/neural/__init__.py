@@ -1,0 +1,1 @@
+"""Proposers that run a network: the target itself, a light head or a draft model."""

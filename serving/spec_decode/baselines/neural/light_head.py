@@ -1,0 +1,66 @@
+"""Drafts with a head that keeps no cache."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from serving.core.tree import Node
+from serving.models.draft.drafter import Drafter
+from serving.models.draft.light_heads import DEPTH, LIGHT_HEADS, LightHead
+from serving.spec_decode.context import Kit
+from serving.spec_decode.proposer import LearnedSource, Opinion
+from serving.spec_decode.proposers.top_tokens import Opinions
+
+
+class LightSource(LearnedSource[LightHead | None]):
+    name = "head"
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit, self._opinions = kit, Opinions(kit.config)
+        self._head: LightHead | None = None
+        self._carries: dict[Node | None, Tensor] = {}  # of this step
+
+    @property
+    def ready(self) -> bool:
+        return self._head is not None
+
+    def prepare(self, drafter: Drafter | None) -> LightHead | None:
+        if drafter is None:
+            return None
+        blueprint, target = self._kit.blueprint, self._kit.target
+        tensors = {name: t.to(target.backend.device) for name, t in blueprint.open(drafter).items()}
+        return LIGHT_HEADS[blueprint.head](tensors, target.spec, target.backend.linears(int8=True))
+
+    def swap(self, prepared: LightHead | None, version: int | None) -> None:
+        self._head, self.version = prepared, version
+
+    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
+        head = self._head
+        assert head is not None
+        if nodes[0].depth == 0:
+            self._carries.clear()
+        found: dict[Node, Opinion | None] = {}
+        for depth in sorted({node.depth for node in nodes if node.depth < DEPTH}):
+            run = [
+                n for n in nodes if n.depth == depth and (not depth or n.parent in self._carries)
+            ]
+            if run:
+                embeddings = self._kit.target.embed([node.token for node in run])
+                carries, states = head.step(self._carried(head, run), embeddings, depth)
+                self._carries.update(zip(run, carries, strict=True))
+                ids = head.token_ids.cpu().numpy()
+                found |= zip(
+                    run, self._opinions(run, run, head.logits(states), states, ids), strict=True
+                )
+        return [found.get(node) for node in nodes]
+
+    def _carried(self, head: LightHead, nodes: list[Node]) -> Tensor:
+        if nodes[0].depth:
+            return torch.stack([self._carries[node.parent] for node in nodes])
+        places = [
+            (n.job, max(n.job.computed + i, 0)) for n in nodes for i in range(-head.window, 0)
+        ]
+        features = self._kit.cache.features(*((job, at, at + 1) for job, at in places))
+        states = features[:, -self._kit.target.spec.width :].float()
+        return head.start(states.unflatten(0, (len(nodes), -1)))

@@ -1,0 +1,1 @@
+"""Proposers that look continuations up in text."""

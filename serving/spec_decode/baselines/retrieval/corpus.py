@@ -1,0 +1,52 @@
+"""Retrieval from files that the user gives."""
+
+import random
+
+from serving.core.sequence import Job
+from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
+from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
+from serving.spec_decode.context import Kit
+
+MOST, LENGTH = 64, 10  # continuations from one corpus, and tokens in each
+
+
+class CorpusSource(Retriever):
+    """REST: what followed the longest match, by how often."""
+
+    name = "corpus"
+
+    def __init__(self, kit: Kit) -> None:
+        super().__init__(kit)
+        self._corpora = list(map(SuffixArray, kit.corpora))
+
+    def continuations(self, job: Job) -> Continuations:
+        found = [corpus.match(job.tokens, MOST, LENGTH) for corpus in self._corpora]
+        longest = max((length for length, _ in found), default=0)
+        return [(tokens, 1) for length, each in found if length == longest for tokens in each]
+
+
+class CodeSource(CorpusSource):
+    """CodeSwift: every corpus has an equal say, so a project is not drowned by a general one. It
+    skips half of the searches at the start of a line, and those that have failed before."""
+
+    name = "code"
+    SKIPPED = 0.5
+
+    def __init__(self, kit: Kit) -> None:
+        super().__init__(kit)
+        self._random, self._missing = random.Random(0), dict[Job, set[int]]()
+
+    def continuations(self, job: Job) -> Continuations:
+        missing = self._missing.setdefault(job, set())
+        _, newline, indent = self.kit.decode(job.tokens[-3:]).rpartition("\n")
+        starting = newline and not indent.strip()
+        if job.tokens[-1] in missing or (starting and self._random.random() < self.SKIPPED):
+            return []
+        found = [corpus.match(job.tokens, MOST, LENGTH)[1] for corpus in self._corpora]
+        if not any(found):
+            missing.add(job.tokens[-1])
+        return [(tokens, 1 / len(each)) for each in found for tokens in each]
+
+    def release(self, job: Job) -> None:
+        super().release(job)
+        self._missing.pop(job, None)

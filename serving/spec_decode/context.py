@@ -1,0 +1,28 @@
+"""What a source or a policy is built from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conf.schema import DraftConfig
+from serving.kv_cache.target_cache import TargetCache
+from serving.models.draft.drafter import Blueprint
+from serving.models.llama import Target
+from serving.spec_decode.cost_model import CostModel
+from serving.tokenizer.detokenizer import Decode
+
+Corpus = NDArray[np.int32]  # the tokens of some files, with -1 before each and after the last
+
+
+@dataclass(frozen=True)
+class Kit:
+    config: DraftConfig
+    target: Target
+    cache: TargetCache
+    costs: CostModel
+    blueprint: Blueprint
+    decode: Decode
+    corpora: Sequence[Corpus]
+    retention: float  # the seconds for which a reply may be kept

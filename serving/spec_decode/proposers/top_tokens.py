@@ -1,0 +1,57 @@
+"""From a network's logits to the few tokens that it offers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from conf.schema import DraftConfig
+from serving.core.noise import gumbels, noise_key
+from serving.core.tree import Node
+from serving.spec_decode.proposer import CHILDREN, Opinion
+
+DRAWN_FROM = 64  # tokens, under a verifier that needs a distribution
+
+
+def scratch_slots(config: DraftConfig) -> int:
+    """The most nodes that a policy has a network run, for one job in one step."""
+    return max(config.width * config.depth, 2 * config.max_rows, 4 * config.depth)
+
+
+class Opinions:
+    def __init__(self, config: DraftConfig) -> None:
+        self._coupled = config.verifier == "match"
+        self._count = max(CHILDREN, config.width) if self._coupled else DRAWN_FROM
+
+    def __call__(
+        self,
+        asked: Sequence[Node],
+        run: Sequence[Node],
+        logits: Tensor,
+        states: Tensor,
+        ids: NDArray[np.int64] | None = None,
+    ) -> list[Opinion | None]:
+        """There is a row for each node that was `run`. `ids` has each output's token, or -1."""
+        rows = zip(run, logits.cpu().numpy(), states, strict=True)
+        found = {node: self.of(node, row, state, ids) for node, row, state in rows}
+        return [found.get(node) for node in asked]
+
+    def of(
+        self, node: Node, logits: NDArray[np.float32], state: Tensor, ids: NDArray[np.int64] | None
+    ) -> Opinion:
+        peak, sampling = logits.max(), node.job.sampling
+        if not np.isfinite(peak):
+            return Opinion({})  # counts as a miss
+        scores = logits - peak
+        chances = np.exp(scores)
+        chances /= chances.sum()
+        likely = np.flatnonzero(chances > 0.002)
+        tokens, ranks = likely if ids is None else ids[likely], scores[likely]
+        if sampling.temperature and self._coupled:  # offer those that the target's noise favours
+            noise = gumbels(noise_key(sampling.seed, node.next_position), tokens)
+            ranks = ranks + noise * sampling.temperature
+        best = ranks.argsort()[-self._count :]
+        found = dict(zip(tokens[best].tolist(), chances[likely[best]].tolist(), strict=True))
+        found.pop(-1, None)
+        return Opinion(found, node.depth, state)

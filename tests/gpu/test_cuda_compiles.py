@@ -1,0 +1,61 @@
+"""The interpreter accepts more than the compiler does, so the kernels are also compiled for GPUs.
+
+Triton is a compiler or an interpreter for a whole process, so this file runs itself in another.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+SHARED_MEMORY = 99 << 10  # the least that any GPU since Ampere gives a block
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_compile_and_fit_for_llama_3_8b(tmp_path, capability):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.gpu.test_cuda_compiles", str(capability)]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env, text=True)
+    shared = [(name, int(size)) for name, size in map(str.split, lines.splitlines())]
+    kernels = {"narrow", "multiply", "store", "attend", "join", "perturb"}
+    assert {name.removesuffix("_kernel") for name, _ in shared} == kernels
+    assert [kernel for kernel in shared if kernel[1] > SHARED_MEMORY] == []
+
+
+def compile_all(capability):
+    """Makes the back end's own launches, but stops each short of the device."""
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from serving.ops.base import AttentionLayer, Norm, Segment
+    from serving.ops.cuda.backend import CudaBackend
+    from serving.ops.cuda.noise import perturb
+
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def only_compile(kernel, *arguments, warmup, **options):
+        print(kernel.__name__, run(kernel, *arguments, warmup=True, **options).metadata.shared)
+
+    triton.JITFunction.run = only_compile
+    backend, x = CudaBackend(torch.device("cpu"), torch.bfloat16), torch.zeros(3, 4096)
+    weight, norm = torch.zeros(64, 4096), Norm(torch.ones(4096), 1e-5)
+    backend.linears()(weight)(x, torch.zeros(3, 64))
+    for int8 in (False, True):
+        backend.linears(int8=int8)(weight, weight, bias=torch.zeros(128), norm=norm, gated=True)(x)
+    norms = [Norm(torch.ones(128), 1e-6)] * 2
+    layers = [AttentionLayer(32, 8, 128, torch.zeros(16, 128), *rest) for rest in ([], [9, *norms])]
+    cache = backend.cache(layers, 1)
+    for layer in range(2):
+        cache.attend(layer, torch.zeros(3, 6144), cache.plan([Segment([0], 0, 3, 2, [1])]))
+    for ids in (None, torch.arange(4096)):
+        perturb(x, torch.arange(3), torch.arange(3), torch.ones(3), ids)
+
+
+if __name__ == "__main__":
+    compile_all(int(sys.argv[1]))

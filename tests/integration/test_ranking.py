@@ -1,0 +1,85 @@
+"""`bench methods=…`, and the files that it and the retrieval methods read."""
+
+import json
+
+import pytest
+
+from conf.errors import UserError
+from pipeline.bench.methods.leaderboard import winner
+from pipeline.bench.methods.presets import choose_presets
+from pipeline.cli import entrypoint
+from pipeline.cli.config import load_config
+from pipeline.traffic.corpus import read_corpus
+from pipeline.traffic.demo_workload import demo_workload
+from serving.tokenizer.tokenizer import Vocabulary
+from tests.support.servers import write
+
+
+def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
+    lessons, exam = demo_workload(48, 4)
+    questions = [
+        {"question_id": n, "turns": [r.body["messages"][-1]["content"], "And?"], "max_tokens": 24}
+        for n, r in enumerate(exam)
+    ]
+    (tmp_path / "question.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    files = [f"learn={write(tmp_path / 'log', lessons)}", f"eval={tmp_path}/question.jsonl"]
+    options = [
+        f"model={parrot}",
+        f"out={tmp_path}/out.json",
+        "train_seconds=0.5",
+        "gate.hold_out=0.3",
+    ]
+    entrypoint._run("bench", ["methods=rest,medusa,prompt-lookup,aded,dresd", *files, *options])
+    report = json.loads((tmp_path / "out.json").read_text())
+    rows = report["methods"]
+    assert {name for name, row in rows.items() if not row["replayed"]} == {"auto", "aded"}
+    assert ["speed_up" in row for row in rows.values()] == [True] * 4 + [False] * 2
+    assert all(rows[name]["tokens_per_pass"] > 1 for name in ("rest", "aded", "dresd"))
+    assert {name for name, row in rows.items() if row["train_seconds"]} == {"auto", "medusa"}
+    assert 0 < rows["prompt-lookup"]["bytes"] < 10_000 < rows["aded"]["bytes"] < 1_000_000
+    printed = capsys.readouterr().out
+    assert all(f"~{row['estimate']:.2f}" in printed for row in rows.values())
+    assert f"draftloop serve {' '.join(report['use'])}" in printed
+    load_config(report["use"])
+    with pytest.raises(UserError, match="with methods needs at least three"):
+        entrypoint._run("bench", ["methods=rest", "eval_limit=2", *files])
+
+
+def test_all_means_every_preset_that_can_run():
+    alone = choose_presets(load_config(["methods=all"]))
+    assert {"auto", "swift", "rest"} <= alone.keys() and "pearl" not in alone
+    with_model = choose_presets(load_config(["methods=pearl", "draft.model=small"]))
+    assert [preset.draft.model for preset in with_model.values()] == [None, "small"]
+    for settings, message in [
+        ("methods=pearl", "draft.model=NAME is needed"),
+        ("methods=magic draft.model=x", "unknown method"),
+        ("methods=rest clients=4", "takes no clients"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            choose_presets(load_config(settings.split()))
+
+
+def test_the_default_stands_unless_it_is_beaten_beyond_the_noise():
+    rows = {"auto": {}, "lucky": {"against_auto": {"ratio": 1.3, "low": 0.9}}}
+    assert winner(rows) == "auto"
+    assert winner(rows | {"sure": {"against_auto": {"ratio": 1.1, "low": 1.05}}}) == "sure"
+
+
+def test_a_corpus_reads_alike_however_it_was_saved(smol, tmp_path):
+    text, vocabulary = "def café():\n    return 1\n", Vocabulary(smol.folder)
+    (tmp_path / "a.py").write_text(text)
+    clean = read_corpus(str(tmp_path / "a.py"), vocabulary).tolist()
+    (tmp_path / "b.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "c.py").write_bytes(text.encode("utf-16"))
+    (tmp_path / ".env").write_text("KEY=secret")
+    (tmp_path / "d.so").write_bytes(b"\x7fELF\0\0")
+    (tmp_path / "e").symlink_to("nowhere")
+    (tmp_path / "empty").mkdir()
+    assert read_corpus(str(tmp_path), vocabulary).tolist() == [-1, *clean[1:] * 3]
+    for name, message in [
+        ("d.so", "is not text"),
+        ("empty", "holds no text"),
+        ("x", "there is no"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read_corpus(str(tmp_path / name), vocabulary)

@@ -1,0 +1,26 @@
+"""Run by test_workers.py, since a process joins only one group of workers in its life."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from actors.cluster.ray_cluster import ray_cluster
+from training.optim.worker_group import Crew
+from training.recipes.eagle3 import HeadCourse
+
+
+def main(file):
+    blueprint, config, state, steps, pairs = pickle.loads(Path(file).read_bytes())
+    with ray_cluster(None):
+        from actors.cluster.placement import here
+        from actors.trainer.worker import hire
+
+        crew, results = Crew(HeadCourse(blueprint, config), hire(1, here())), []
+        for stage in range(3):
+            crew.begin(state, steps, stage)
+            results.append(([crew.step(pair) for pair in pairs], crew.state()))
+    Path(file).write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,59 @@
+import pytest
+
+from actors.cluster.resources import lay_out
+from conf.errors import UserError
+from pipeline.cli.config import load_config
+
+SERVICES = "redis.url=redis://r mlflow.uri=http://m"
+CPUS, GPUS = {"CPU": 16}, {"CPU": 64, "GPU": 8}
+
+
+def layout(settings, *nodes, private=False, servers=1):
+    return lay_out(load_config(settings.split()), dict(enumerate(nodes)), 0, private, servers)
+
+
+def test_each_profile_reserves_what_it_says():
+    assert (found := layout("placement=cpu", GPUS)).rank == {"CPU": 64} and not found.trainer
+    assert layout("", GPUS) == (found := layout("placement=gpu", GPUS))
+    assert found.rank["GPU"] + found.trainer["GPU"] == 1
+    assert (found := layout("placement=node8", GPUS)).ranks == 4 and not found.anywhere
+    found = layout(f"placement=cluster {SERVICES}", {}, GPUS)
+    assert found.anywhere and found.rank == found.trainer == {"GPU": 1, "CPU": 1}
+
+
+def test_cores_are_divided_between_all_that_may_run():
+    assert layout("tensor_parallel=2 placement.trainer=own", CPUS).cores == 5
+    assert layout("placement.replicas=2 placement.max_replicas=4", CPUS).cores == 4
+    assert layout(f"placement=cluster {SERVICES}", CPUS, CPUS).cores == 8
+    assert layout("", CPUS, private=True, servers=2).cores == 16, "they take turns"
+    assert layout("tensor_parallel=4", {"CPU": 2}, private=True).cores == 1
+
+
+def test_a_benchmarks_two_servers_share_one_gpu():
+    found = layout("", {"CPU": 8, "GPU": 1}, servers=2)
+    assert 2 * found.rank["GPU"] + found.trainer["GPU"] == 1 and found.gpu_sharers == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "message"),
+    [
+        ("placement=gpu", [CPUS, GPUS], "needs 1 GPU .* this node has 0 free: 1 missing"),
+        (
+            "placement=node8 placement.trainer=own",
+            [GPUS],
+            "9 GPUs .2 replicas of 4 ranks, and 1 tr",
+        ),
+        (f"placement=cluster {SERVICES} tensor_parallel=8", [GPUS] * 2, "cluster has 16 free: 1 m"),
+        (f"placement=cluster {SERVICES} engine.threads=10", [CPUS] * 2, "has room for 2"),
+        ("", [{}, CPUS], "needs 1 CPU"),
+        ("placement=cluster redis.url=redis://r", [CPUS], "tracking server"),
+        ("placement.max_replicas=2", [CPUS], "need placement.replicas"),
+        ("placement.replicas=3 placement.max_replicas=2", [CPUS], "is less than"),
+        ("placement=gpu engine.backend=avx2", [GPUS], "does not run on"),
+        ("train.workers=2", [GPUS], "needs placement.trainer=own"),
+        ("placement=moon", [CPUS], "unknown placement 'moon'"),
+    ],
+)
+def test_what_cannot_be_placed_is_refused(settings, nodes, message):
+    with pytest.raises(UserError, match=message):
+        layout(settings, *nodes)

@@ -1,0 +1,246 @@
+"""Formats and tool calls, from a request's body to its reply, on random weights: there, only the
+grammar can make a reply valid."""
+
+import json
+import re
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from conf.schema import Config, DraftConfig
+from pipeline.stack import open_model
+from serving.api.errors import ApiError
+from serving.api.openai.chat_template import ChatTemplate
+from serving.api.openai.protocol import Chat, parse
+from serving.api.openai.replies import Reply
+from serving.api.openai.tool_parser import FORMATS, CallReader
+from serving.api.openai.translate import translate
+from serving.core.request import Event
+from tests.support.engines import Bench, Oracle
+from tests.support.models import save_tiny
+
+HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 120, "seed": 1}
+ORDER = {
+    "$defs": {"size": {"enum": ["small", "<|im_end|>", 'a "}" 語']}},
+    "type": "object",
+    "properties": {
+        "is_urgent_delivery": {"type": "boolean"},
+        "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}, "minItems": 2, "maxItems": 3},
+        "note": {"anyOf": [{"type": "string", "maxLength": 9}, {"type": "null"}]},
+    },
+    "required": ["is_urgent_delivery", "sizes", "note"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "order", "parameters": ORDER}},
+    {"type": "function", "function": {"name": "order_nothing"}},
+]
+# Each writes a call as one family's own template does.
+NATIVE = "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}{{ m.content }}{% for c in m.tool_calls %}CALL{% endfor %}]{% endfor %}{{ mood }}"  # noqa: E501
+NAME, ARGUMENTS = '{"name": "{{ c.function.name }}", ', "{{ c.function.arguments | tojson }}}"
+TEMPLATES = {
+    "hermes": NATIVE.replace("CALL", f'<tool_call>\n{NAME}"arguments": {ARGUMENTS}\n</tool_call>'),
+    "llama3_json": NATIVE.replace("CALL", f'{NAME}"parameters": {ARGUMENTS}'),
+}
+
+
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+@pytest.fixture(scope="module")
+def opened(tmp_path_factory, smol):
+    folder = tmp_path_factory.mktemp("long")
+    save_tiny(folder, tokenizer=smol.folder, max_position_embeddings=1024)
+    return open_model(Config(model=str(folder)))
+
+
+@pytest.fixture(scope="module")
+def model(opened):
+    return opened.served
+
+
+@pytest.fixture
+def bench(opened, model):
+    draft = DraftConfig(("request",), tune=False)
+    return Bench(opened.checkpoint, model.vocabulary.decode, draft, grammars=model.grammars)
+
+
+def in_format(model, name):
+    return replace(model, template=ChatTemplate(model.vocabulary, TEMPLATES[name]))
+
+
+def translated(model, **fields):
+    body = parse(Chat, json.dumps(HI | fields).encode())
+    return body, translate(body, model)[0]
+
+
+def answer(bench, model, **fields):
+    """The choice, having checked that drafts changed nothing."""
+    body, request = translated(model, logprobs=True, **fields)
+    (reply,) = bench.run(request)
+    assert reply == bench.plain(request)
+    event = Event(request.id, reply.tokens, reply.text, finish=reply.finish)
+    return Reply(body, model, [request]).choice(event)
+
+
+def allows(model, text, **fields):
+    request = translated(model, **fields)[1]
+    grammar, tokens = model.grammars(request.sampling.grammar, 0), []
+    for token in [*model.vocabulary.encode(text, False), min(model.eos)]:
+        if not grammar.mask(tokens)[token]:
+            return False
+        tokens.append(token)
+    return True
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_k": 900, "presence_penalty": 1}])
+def test_a_schema_is_kept_and_its_forced_tokens_are_drafted(bench, model, sampling):
+    choice = answer(bench, model, **formatted(ORDER), **sampling)
+    jsonschema.validate(json.loads(choice["message"]["content"]), ORDER)
+    assert choice["finish_reason"] == "stop"
+    assert (
+        bench.engine.accepted_by_source["grammar"] == bench.engine.drafted_by_source["grammar"] > 8
+    )
+
+
+def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(bench, model):
+    request = translated(model, guided_regex="[0-9]{12}")[1]
+    plain, prose = bench.plain(request), model.vocabulary.encode(" Once upon a time" * 9, False)
+    for script, rows in ((prose, 0), (plain.tokens, 9)):
+        bench.use(Oracle({request.id: script}, 3))
+        replies, counts = bench.counted(request)
+        assert replies == [plain] and counts["drafted"] == counts["accepted"] == rows
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": "a/\\/\n\\\\\\d{2}"}}, r"a//\n\\\d\d"),
+        ({"structured_outputs": {"choice": ['"\n| /.*/', "é"]}}, r'"\n\| /\.\*/|é'),
+        ({"guided_json": '{"type": "integer", "minimum": 10, "maximum": 12}'}, "1[012]"),
+        ({"guided_choice": ["yes"], "tools": TOOLS, "tool_choice": "none"}, "yes"),
+    ],
+)
+def test_vllms_formats(bench, model, fields, pattern):
+    assert re.fullmatch(pattern, answer(bench, model, **fields)["message"]["content"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        (formatted({"type": "wizard"}), "response_format"),
+        (formatted({"type": "array", "uniqueItems": True}), "response_format"),
+        (formatted({"$ref": "other.json"}), "response_format"),
+        (formatted({"type": "integer", "minimum": 2, "maximum": 1}), "response_format"),
+        (formatted({"description": "x" * 300_000}), "response_format"),
+        (formatted({}) | {"guided_regex": "a"}, "response_format"),
+        (formatted({}) | {"ignore_eos": True}, "ignore_eos"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_json": "[" * 9999}, "guided_json"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
+        ({"tools": TOOLS[1:] * 2}, "tools"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_by_name(model, fields, param):
+    with pytest.raises(ApiError, match=param) as refusal:
+        translated(model, **fields)
+    assert (refusal.value.status, refusal.value.body()["error"]["param"]) == (400, param)
+
+
+def test_a_grammar_that_fails_midway_fails_its_own_request_only(bench, model):
+    broken, other = (translated(model, guided_regex="[0-9]{12}")[1] for _ in range(2))
+
+    def meddle():
+        if (job := bench.engine.jobs.get(broken.id)) and job.generated > 3:
+            job.grammar._judge._matcher.consume_token(0)
+
+    first, second = bench.run(broken, other, between_steps=meddle)
+    assert (first.finish, second) == ("refused", bench.plain(other))
+
+
+@pytest.mark.parametrize("form", [None, *FORMATS])
+def test_a_required_call_is_valid(bench, model, form):
+    model = in_format(model, form) if form else model
+    assert model.template.tool_format is FORMATS[form or "hermes"]
+    named = {"type": "function", "function": {"name": "order"}}
+    for wish in ({"tool_choice": "required", "parallel_tool_calls": False}, {"tool_choice": named}):
+        choice = answer(bench, model, tools=TOOLS, **wish)
+        (call,) = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+        schema = ORDER if call["function"]["name"] == "order" else {"maxProperties": 0}
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+    assert answer(bench, model, tools=TOOLS, **wish, max_tokens=22)["finish_reason"] == "length"
+
+
+def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
+    call = '<tool_call>\n{"name": "order_nothing", "arguments": {}}\n</tool_call>'
+    assert allows(model, "No <tool needed.", tools=TOOLS)
+    assert allows(model, f"Wait.\n{call}\n{call}", tools=TOOLS)
+    assert not allows(model, f"{call}\n{call}", tools=TOOLS, parallel_tool_calls=False)
+    assert not allows(model, call.replace("nothing", "pizza"), tools=TOOLS)
+    assert not allows(model, "Wait <tool_call> and see", tools=TOOLS)
+    either = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert [allows(model, text, **either) for text in (call, '{"a": 1}', "Hi")] == [1, 1, 0]
+    llama = in_format(model, "llama3_json")
+    assert allows(llama, 'Say {"name": "Ann"}', tools=TOOLS)
+    assert not allows(llama, '{"name": "Ann", "parameters": {}}', tools=TOOLS)
+    with pytest.raises(ApiError, match="look like JSON"):
+        translated(llama, **either)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 11, 999])
+def test_calls_are_read_the_same_in_chunks_of_any_size(size):
+    def read(form, text):
+        reader, said, calls = CallReader(FORMATS[form], FORMATS[form].after_text), "", {}
+        for at in range(0, len(text), size):
+            more, pieces = reader.push(text[at : at + size], at + size >= len(text))
+            said += more
+            for piece in pieces:
+                assert ("id" in piece) == (piece["index"] not in calls)
+                call = calls.setdefault(piece["index"], [piece["function"].get("name"), ""])
+                call[1] += piece["function"]["arguments"]
+        return said, list(calls.values()), reader.complete
+
+    hard = json.dumps({"a": {"b": '}\\"</tool_call>{"name": "x'}, "c": "\\"})
+    call = f'<tool_call>\n{{"name": "f", "arguments": {hard}}}\n</tool_call>'
+    assert read("hermes", f"a <b \n{call}\n{call}") == ("a <b", [["f", hard]] * 2, True)
+    assert read("hermes", "1 <tool_ \n") == ("1 <tool_ \n", [], False)
+    assert read("hermes", call[:42]) == ("", [["f", hard[:3]]], False)
+    assert read("llama3_json", f'{{"name": "f", "parameters": {hard}}}') == (
+        "",
+        [["f", hard]],
+        True,
+    )
+    for text in ('So {"name": "f", "parameters": {}}', '{"name": "Ann"}'):
+        assert read("llama3_json", text) == (text, [], False)
+
+
+def test_tools_calls_and_results_reach_the_prompt(model):
+    call = {"id": "1", "function": {"name": "order_nothing", "arguments": '{"é":1}'}}
+    messages = [*HI["messages"], {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": "done"})
+
+    def prompt(model, **fields):
+        request = translated(model, messages=messages, tools=TOOLS, **fields)[1]
+        return model.vocabulary.decode(request.prompt)
+
+    taught = prompt(model)
+    native = prompt(in_format(model, "hermes"), chat_template_kwargs={"mood": "calm"})
+    for text in (taught, native):
+        assert "is_urgent_delivery" in text
+        assert '<tool_call>\n{"name": "order_nothing", "arguments": {"é": 1}}\n</tool_call>' in text
+    assert "user\n<tool_response>\ndone" in taught and native.endswith("[tooldone]calm")
+
+
+def test_a_prediction_is_drafted_and_changes_nothing(bench, model):
+    expected = answer(bench, model, guided_regex="( (red|green|blue|pink|grey)){30}")
+    request = translated(model, guided_regex="( (red|green|blue|pink|grey)){30}")[1]
+    predicted = replace(request, prediction=tuple(bench.plain(request).tokens))
+    (reply,), counts = bench.counted(predicted)
+    assert reply.text == expected["message"]["content"]
+    assert counts["passes"] < bench.counted(request)[1]["passes"] / 2
+    assert translated(model, prediction={"type": "content", "content": "a b"})[1].prediction

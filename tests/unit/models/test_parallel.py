@@ -1,0 +1,221 @@
+"""Tensor parallelism and EasySpec, with each rank on a thread. tests/actors/ has them as actors."""
+
+import gc
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conf.errors import UserError
+from conf.schema import DraftConfig
+from serving.distributed.executor import OutOfStepError, Ranks
+from serving.distributed.sharding import Shard
+from serving.models.draft.draft_model import change_shapes, decoder
+from serving.models.draft.drafter import Blueprint, Drafter
+from serving.models.draft.easyspec import GroupedModel
+from serving.models.draft.layer_groups import choose_groups, grouped
+from serving.models.llama import Target
+from serving.models.loader.loading import open_checkpoint
+from serving.ops.base import Segment
+from tests.support.engines import Bench, Oracle, ask, drafter_of, random_head
+from tests.support.models import ONE_VOCABULARY, save_tiny
+from tests.support.ranks import sharded, threaded_ranks
+
+TEXT = [7, 3, 99, 41, 8, 8, 63, 2, 50, 17, 29]
+ODD = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 16, "hidden_size": 72}
+KINDS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {"tie_word_embeddings": True},
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def odd(request, tmp_path_factory):
+    """Nothing in it divides evenly."""
+    folder, kind = tmp_path_factory.mktemp("odd"), request.param
+    return open_checkpoint(str(save_tiny(folder, kind, **ODD, **KINDS[kind])))
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deep")
+    return open_checkpoint(str(save_tiny(folder, num_hidden_layers=8, initializer_range=0.05)))
+
+
+def run(target, tokens):
+    segment = Segment(range(32), 0, len(tokens), len(tokens))
+    return target.forward(tokens, [segment], target.new_cache(32, 512), range(len(tokens)))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("int8", [False, True])
+def test_logits_match_one_ranks(odd, size, int8):
+    with threaded_ranks(size) as (first, *_):
+        several, one = sharded(odd, first, int8), Target(odd, first.backend, int8)
+        for found, expected in zip(run(several, TEXT), run(one, TEXT), strict=True):
+            # A head of 16 is half an int8 block, so its weights round differently.
+            assert (found - expected).norm() < (0.05 if int8 else 1e-5) * expected.norm()
+        assert several.embed(torch.tensor(TEXT)).equal(one.embed(TEXT))
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_real_model_is_split_evenly_and_gives_the_same_logits(smol, size):
+    def numbers(weights):
+        names = {*weights.spec.tensor_shapes(), "lm_head.weight"}
+        return sum(weights.tensor(name).numel() for name in names)
+
+    whole = numbers(Shard(smol, 0, 1))
+    assert all(numbers(Shard(smol, rank, size)) < 1.15 * whole / size for rank in range(size))
+    tokens = list(range(1000, 1130))  # enough for a sum to go in two exchanges
+    with threaded_ranks(size) as (first, *_):
+        found, expected = (
+            run(target, tokens)[0] for target in (sharded(smol, first), Target(smol, first.backend))
+        )
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+        assert run(sharded(smol, first), tokens[:3])[0].equal(found[:3])
+
+
+@pytest.mark.parametrize(("odd", "size"), [("llama", 2), ("qwen3", 4)], indirect=["odd"])
+def test_speculation_and_batches_change_nothing(odd, size):
+    requests = [ask(TEXT[:n] * 3, 12, temperature=n % 2, seed=n, logprobs=2) for n in (3, 8, 11)]
+    with threaded_ranks(size) as (first, *_):
+        bench = Bench(odd, on=sharded(odd, first), prefill_chunk=7, max_batch_tokens=16)
+        plain = [bench.plain(request) for request in requests]
+        bench.swap(drafter_of(odd, random_head(odd)))
+        assert bench.run(*requests) == plain
+        scripts = {request.id: reply.tokens for request, reply in zip(requests, plain, strict=True)}
+        bench.use(Oracle(scripts, 3, decoy=True))  # so accepted rows move in every rank's cache
+        replies, counts = bench.counted(*requests)
+        assert replies == plain and counts["accepted"] > counts["passes"]
+
+
+def test_the_first_rank_decides_a_tie_that_another_sees_otherwise(tiny):
+    with threaded_ranks(2) as (first, second):
+        bench = Bench(tiny, on=sharded(tiny, first))
+        plain, join = bench.plain(request := ask(TEXT, 24)), second.group.join
+
+        def nudged(own, widths):
+            joined = join(own, widths)
+            return -joined if sum(widths) == tiny.spec.vocabulary else joined
+
+        second.group.join = nudged
+        assert bench.run(request) == [plain]
+
+
+def test_a_call_that_fails_part_way_is_fatal():
+    with threaded_ranks(2) as (first, _), pytest.raises(OutOfStepError, match="division"):
+        first.call(_invert_rank, first)
+
+
+def _invert_rank(ranks):
+    return 1 / ranks.group.rank
+
+
+def test_more_ranks_than_heads_are_refused(tiny):
+    with pytest.raises(UserError, match="more than the model's 4 heads"):
+        Shard(tiny, 0, 5)
+
+
+def tree_logits(model, size, layers=8):
+    """Two texts exactly, then a tree on one and a token on the other, in groups."""
+    model.forward(
+        TEXT * 2, [Segment([0], 0, 11, 11), Segment([1], 0, 11, 11)], [], grouped(layers, 1)
+    )
+    drafts = [Segment([0], 11, 3, 11, [10, 10, 12]), Segment([1], 11, 1, 12)]
+    return model.forward(
+        [5, 6, 7, 6], drafts, range(4), grouped(layers, size, range(1, layers - size, size))
+    )[0]
+
+
+@pytest.mark.parametrize("name", ["deep", "tiny_gpt2"])
+def test_groups_of_one_are_the_ordinary_drafter(name, request):
+    small = request.getfixturevalue(name)
+    with threaded_ranks(2) as (first, *_):
+        found = tree_logits(first.build(GroupedModel, small, first, 2, 32), 1, small.spec.layers)
+        model = decoder(small, first.backend, int8=True)
+        segment = Segment([0], 0, 13, 13)
+        expected, _ = model.forward([*TEXT, 6, 7], [segment], model.new_cache(1, 32), [11, 12])
+    assert found[1:3].equal(expected)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_each_rank_runs_its_own_attention_of_a_group_to_the_same_result(deep, size):
+    with threaded_ranks(4) as (first, *others):
+        alone = GroupedModel(deep, Ranks(first.backend), 2, 32)
+        together, ran = first.build(GroupedModel, deep, first, 2, 32), []
+        cache = list(others[0]._twins.values())[-1]._cache
+        cache.attend = lambda i, *rest, attend=cache.attend: ran.append(i) or attend(i, *rest)
+        found = tree_logits(together, size)
+    assert found.equal(tree_logits(alone, size)) and found[1].equal(found[3])
+    assert not found.equal(tree_logits(alone, 1))
+    assert ran[8:] == {2: [0, 2, 4, 6, 7], 4: [0, 2, 5, 6, 7]}[size]
+
+
+def test_groups_go_where_they_do_the_least_harm_as_far_as_the_budget_allows():
+    harm = {1: 0.3, 2: 0.04, 3: 0.03, 4: 0.04, 5: 0.2, 6: 0.05}
+
+    def run(tokens, segments, groups):
+        moved = sum(harm[group[0]] for group in groups if len(group) > 1)
+        return torch.tensor([[0.5 + moved, 0.5 - moved]]).log()
+
+    def starts(budget):
+        return [g[0] for g in choose_groups(run, [0] * 40, 8, 2, budget) if len(g) > 1]
+
+    assert [starts(budget) for budget in (0, 0.06, 0.1, 1)] == [[3], [2, 4], [2, 4, 6], [2, 4, 6]]
+
+
+def easyspec(deep, ranks, **settings):
+    draft = DraftConfig(("model",), model="", confidence=0, model_depth=4, **settings)
+    blueprint = Blueprint(deep, deep, ONE_VOCABULARY)
+    return Bench(deep, draft=draft, on=sharded(deep, ranks), blueprint=blueprint)
+
+
+def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep):
+    requests = [ask(TEXT[:n], 24, temperature=n % 2 / 10, seed=n, learn=True) for n in (3, 8, 11)]
+    with threaded_ranks(2) as (first, second):
+        bench, exact = (easyspec(deep, first, tune=False, layer_groups=(n,)) for n in (4, 1))
+        plain = [bench.plain(request) for request in requests]
+        replies, counts = bench.counted(*requests)
+        assert replies == plain and counts["accepted"]
+
+        def first_guesses(each):
+            found = {}
+            source, propose = each.parts.learned, each.parts.learned.propose
+
+            def spy(nodes):
+                opinions = propose(nodes)
+                found.update(
+                    {
+                        len(n.job.tokens): o
+                        for n, o in zip(nodes, opinions, strict=True)
+                        if not n.depth
+                    }
+                )
+                return opinions
+
+            source.propose = spy
+            each.run(replace(requests[1], learn=False))
+            return found
+
+        fuzzy, ordinary = first_guesses(bench), first_guesses(exact)
+        assert len(shared := fuzzy.keys() & ordinary.keys()) > 1
+        assert all(fuzzy[at] == ordinary[at] for at in shared)
+
+        held = len(second._twins)
+        changes = {n: torch.randn(s) / 50 for n, s in change_shapes(deep.spec, 2).items()}
+        bench.swap(Drafter.of(changes, bench.blueprint.fingerprint))
+        gc.collect()
+        assert bench.run(*requests) == plain
+        assert len(second._twins) == held, "the old version is let go on every rank"
+
+
+def test_each_size_of_group_is_an_arm_of_the_tuner(deep):
+    with threaded_ranks(2) as (first, _):
+        bench, sizes = easyspec(deep, first, max_rows=4), set()
+        speculator, source = bench.engine.speculator, bench.parts.learned
+        arms = speculator._arms()
+        assert [arm.name for arm in arms] == ["model:4", "model:4:2", "model:2", "plain"]
+        speculator.tuner.choose = lambda *_: arms[1]
+        speculator.costs.seconds = lambda work: 1.0  # so that rows are free
+        bench.run(ask(TEXT, 6), between_steps=lambda: sizes.add(source.mode))
+        assert sizes == {1, 2}

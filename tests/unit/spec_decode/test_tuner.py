@@ -1,0 +1,139 @@
+import json
+import queue
+import random
+from collections import Counter
+
+import pytest
+
+from conf.schema import DraftConfig
+from serving.engine.loop import Runner
+from serving.spec_decode.cost_model import CostModel, Work
+from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
+from tests.support.engines import Bench, Oracle, ask, drafter_of, random_head
+
+WIDE, NARROW = Arm(("head",), 8), Arm(("head",), 4)
+ARMS = [WIDE, NARROW, PLAIN]
+SECONDS = {WIDE: 0.04, NARROW: 0.025, PLAIN: 0.02}
+
+
+@pytest.fixture(params=TUNERS)
+def tuner(request):
+    return TUNERS[request.param]()
+
+
+def play(tuner, accept, load=1, steps=3000):
+    chance, chosen = random.Random(0), Counter()
+    for _ in range(steps):
+        arm, tokens = tuner.choose(ARMS, load, explore=True), 1
+        while tokens < arm.rows and chance.random() < accept:
+            tokens += 1
+        tuner.observe(arm, load, tokens * load, SECONDS[arm])
+        chosen[arm] += 1
+    return chosen
+
+
+@pytest.mark.parametrize(("accept", "best"), [(0.0, PLAIN), (0.6, NARROW), (0.99, WIDE)])
+def test_the_fastest_arm_wins_not_the_one_with_most_tokens(tuner, accept, best):
+    assert play(tuner, accept)[best] > 2000
+    assert tuner.choose(ARMS, 1, explore=False) == best
+
+
+def test_drafting_resumes_when_the_drafter_improves(tuner):
+    play(tuner, 0.0)
+    assert play(tuner, 0.6)[PLAIN] < 1000
+
+
+def test_trying_a_useless_drafter_costs_a_hundredth(tuner):
+    chosen = play(tuner, 0.0, steps=1000)
+    seconds = sum(SECONDS[arm] * steps for arm, steps in chosen.items())
+    assert chosen[WIDE] and 1 < seconds / (1000 * SECONDS[PLAIN]) < 1.015
+
+
+def test_a_new_drafter_is_not_held_to_the_record_of_the_old(tuner):
+    play(tuner, 0.99)
+    tuner.forget("head")
+    assert play(tuner, 0.0, steps=1000)[PLAIN] > 500
+
+
+def test_each_load_has_its_own_choice_and_a_restart_keeps_them(tuner):
+    restarted = type(tuner)()
+    play(tuner, 0.6, load=1)
+    play(tuner, 0.0, load=16)
+    restarted.restore(json.loads(json.dumps(tuner.state())))
+    assert [restarted.choose(ARMS, n, explore=False) for n in (1, 16, 4)] == [NARROW, PLAIN, WIDE]
+
+
+def test_the_cost_model_follows_the_machine():
+    costs = CostModel([1, 4, 8], [0.02, 0.02, 0.04])
+    assert [costs.seconds(Work(n)) for n in (6, 16)] == pytest.approx([0.03, 0.08])
+    for _ in range(1000):
+        costs.observe(Work(1), 0.03)
+        costs.observe(Work(4), 0.05)
+    assert [costs.seconds(Work(n)) for n in (1, 4)] == pytest.approx([0.03, 0.05], rel=0.02)
+
+
+def test_it_does_so_even_where_no_request_allows_learning(tiny):
+    bench = Bench(tiny, draft=DraftConfig(), costs=CostModel([1, 48], [60, 60]))
+    bench.run(ask([1, 2, 3], 100, learn=False))
+    assert bench.engine.speculator.costs.seconds(Work(1)) < 50
+    assert not bench.engine.speculator.tuner.state()
+
+
+def test_the_cost_model_finds_the_price_of_rows_and_of_context(monkeypatch):
+    def truth(rows, cached):
+        return max(0.02, rows * 0.002) + cached * 2e-6 + rows * cached * 1e-6
+
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    costs = CostModel.measure(lambda *shape: clock.__setitem__(0, clock[0] + truth(*shape)), 4096)
+    for rows, cached in [(1, 0), (7, 3000), (100, 500)]:
+        found = costs.seconds(Work(rows, cached, rows * cached))
+        assert found == pytest.approx(truth(rows, cached), rel=0.01)
+
+
+@pytest.mark.parametrize(("curve", "drafts"), [([1, 1, 1], True), ([1, 2, 48], False)])
+def test_the_engine_buys_rows_only_where_they_are_cheap(tiny, curve, drafts):
+    bench, request = Bench(tiny, draft=DraftConfig()), ask([1, 2, 3], 30)
+    bench.use(Oracle({request.id: bench.plain(request).tokens}, 7))
+    bench.engine.speculator.costs = CostModel([1, 2, 48], curve)
+    assert bool(bench.counted(request)[1]["accepted"]) == drafts
+
+
+@pytest.mark.parametrize(("queued", "drafts"), [(0, True), (15, False)])
+def test_doubtful_rows_are_not_bought_while_prompts_wait(tiny, queued, drafts):
+    bench = Bench(tiny, draft=DraftConfig(), prefill_chunk=8)
+    engine, first = bench.engine, ask([1, 2, 3], 30)
+    bench.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # chances of about a half
+    engine.speculator.costs = CostModel([1, 8, 48], [1, 1, 6])
+    engine.add(engine.prepare(first))
+    engine.step()
+    for _ in range(queued):
+        engine.add(engine.prepare(ask([5] * 50)))
+    engine.step()
+    assert bool(engine.counts["drafted"]) == drafts
+
+
+def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny):
+    bench, emitted = Bench(tiny), queue.SimpleQueue()
+    engine, runner = bench.engine, Runner(bench.engine, lambda events: [*map(emitted.put, events)])
+
+    def finish(*sources):
+        bench.use(*sources)
+        runner.between_steps(lambda: engine.add(engine.prepare(ask([1, 2], stream=False))))
+        return emitted.get(timeout=20).finish
+
+    assert [finish(Oracle({}, 3)), finish()] == ["error", "length"]  # the oracle raises KeyError
+    assert engine.cache.pool.available == engine.cache.pool.size
+    engine.target.forward = None
+    assert [finish() for _ in range(3)] == ["error"] * 3
+    runner.thread.join(5)
+    assert not runner.thread.is_alive()
+
+
+def test_a_new_drafters_audition_counts_in_its_record(tiny):
+    bench = Bench(tiny, draft=DraftConfig(("head",)))
+    bench.run(ask([1, 2], 3))
+    bench.swap(drafter_of(tiny, random_head(tiny)))
+    bench.run(ask([1, 2], 40, learn=True))
+    ((arm, record),) = bench.engine.speculator.tuner.state()["1"].items()
+    assert arm == "head:16" and record["steps"] > 20

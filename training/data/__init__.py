@@ -1,0 +1,1 @@
+"""The traces that the trainer learns from."""

@@ -1,0 +1,1 @@
+"""Drafters as folders that other servers load."""

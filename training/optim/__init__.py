@@ -1,0 +1,1 @@
+"""Gradient steps with DeepSpeed, on one worker or several."""

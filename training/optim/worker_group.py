@@ -1,0 +1,109 @@
+"""Runs a distiller on every worker in step. The first worker is this process."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conf.schema import TrainConfig
+from serving.models.draft.drafter import Blueprint
+from training.data.replay_buffer import Example
+from training.optim.distiller import Distiller, State, join
+from training.recipes.base import Course, Tensors
+from training.recipes.registry import course_for
+
+# Starts a call to one of a Worker's methods in another process, and returns what waits for it.
+Peer = Callable[..., Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The workers after the first, and the store of torch.distributed through which all meet."""
+
+    calls: Sequence[Peer]
+    meeting: Any
+
+
+ALONE = Peers((), None)
+
+
+class CrewLostError(Exception):
+    """The workers are out of step. A process joins only one group, so all must start anew."""
+
+
+class Worker:
+    distiller: Distiller
+
+    def __init__(self, course: Course | None = None) -> None:
+        self._course = course
+
+    def enrol(self, blueprint: Blueprint, config: TrainConfig, device: str) -> None:
+        self._course = self._course or course_for(blueprint, config, device)
+
+    def join(self, rank: int, size: int, meeting: Any) -> None:
+        assert self._course is not None
+        self._meeting = meeting  # torch would let go of a store that is written in Python
+        join(rank, size, meeting, self._course.device)
+
+    def begin(self, state: State, steps: int, zero: int) -> None:
+        assert self._course is not None
+        if "distiller" in vars(self):
+            del self.distiller
+            gc.collect()  # DeepSpeed's engine is a cycle, and holds four copies of the weights
+        self.distiller = Distiller(self._course, state, steps, zero)
+
+    def revise(self, fixed: Tensors) -> None:
+        self.distiller.revise(fixed)
+
+    def step(self, examples: Sequence[Example], positions: int, threads: int) -> float:
+        torch.set_num_threads(threads)
+        return self.distiller.step(examples, positions)
+
+    def state(self) -> State | None:
+        return self.distiller.state()
+
+
+class Crew:
+    """Examples and state travel in the calls, so the other workers need no store and no home."""
+
+    def __init__(self, course: Course, peers: Peers = ALONE) -> None:
+        self._own, self._peers, self.size = Worker(course), peers.calls, 1 + len(peers.calls)
+        # Apart from joining, which would wait a long time for a worker that is already dead.
+        self._call("enrol", [(course.blueprint, course.config, course.device)] * self.size)
+        self._call("join", [(rank, self.size, peers.meeting) for rank in range(self.size)])
+
+    @property
+    def distiller(self) -> Distiller:
+        return self._own.distiller
+
+    def begin(self, state: State, steps: int = 0, zero: int = 0) -> None:
+        """`zero` is the ZeRO stage, which one worker has no use for."""
+        self._call("begin", [(state, steps, zero if self._peers else 0)] * self.size)
+
+    def revise(self, fixed: Tensors) -> None:
+        self._call("revise", [(fixed,)] * self.size)
+
+    def step(self, batches: Sequence[Sequence[Example]]) -> float:
+        """One batch for each worker, none of them empty."""
+        positions = sum(example.size for batch in batches for example in batch)
+        threads = max(torch.get_num_threads() // self.size, 1)
+        return self._call("step", [(batch, positions, threads) for batch in batches])
+
+    def state(self) -> State:
+        return self._call("state", [()] * self.size)
+
+    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
+        own, *others = arguments
+        try:
+            waits = [peer(method, *each) for peer, each in zip(self._peers, others, strict=True)]
+            result = getattr(self._own, method)(*own)
+            for wait in waits:
+                wait()
+        except Exception as error:
+            if not self._peers or isinstance(error, FloatingPointError):  # all raise that together
+                raise
+            reason = str(error).partition("\n")[0]
+            raise CrewLostError(f"a training worker failed: {reason}") from error
+        return result

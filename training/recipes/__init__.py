@@ -1,0 +1,1 @@
+"""How each kind of drafter is initialised, trained, evaluated and exported."""

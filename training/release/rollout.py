@@ -1,0 +1,45 @@
+"""Which drafter each replica is to serve: a new one goes to one replica first."""
+
+import time
+
+from serving.models.draft.drafter import Drafter
+from training.release.canary import PROBATION
+
+
+class Rollout:
+    """Only a version newer than any before goes on trial. The champion at start-up, a rollback and
+    a pin reach every replica at once. The steward judges the trial, and ends a bad one."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._deadline = seconds, 0.0
+        self._newest: int | None = None
+        self.settled: Drafter | None = None
+        self.on_trial: Drafter | None = None
+
+    @property
+    def known(self) -> bool:
+        return self._newest is not None
+
+    def wanted(self, first: bool) -> Drafter | None:
+        return self.on_trial if first and self.on_trial else self.settled
+
+    def serve(self, drafter: Drafter | None) -> None:
+        version = (drafter.version or 0) if drafter else 0
+        if self.on_trial and self.on_trial.version == version:
+            return
+        if self._newest is not None and version > self._newest:
+            # One that was still on trial has served a whole round with no rollback.
+            self.settled, self.on_trial = self.on_trial or self.settled, drafter
+            self._deadline = time.monotonic() + self._seconds
+        else:
+            self.settled, self.on_trial = drafter, None
+        self._newest = max(version, self._newest or 0)
+
+    def review(self, version: int | None, asked: int) -> None:
+        """Takes the first replica's figures."""
+        trial = self.on_trial
+        if trial and version == trial.version and (asked >= PROBATION or self._is_overdue()):
+            self.settled, self.on_trial = trial, None
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() >= self._deadline
