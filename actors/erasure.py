@@ -5,8 +5,8 @@ import logging
 
 from ray.exceptions import RayError
 
-from actors.engine.client import Engines
-from actors.trainer.supervisor import Supervisor, reason
+from actors.engine.client import RayEngineClient
+from actors.trainer.supervisor import TrainerSupervisor, reason
 from conf.schema import DEFAULT_TENANT
 from datastore.home import Home
 from serving.api.engine_client import UnavailableError
@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 5
 
 
-class Eraser:
+class TenantEraser:
     """It is what starts the trainer, as none may run while there are traces to erase."""
 
-    def __init__(self, home: Home, engine: Engines, trainer: Supervisor) -> None:
+    def __init__(self, home: Home, engine: RayEngineClient, trainer: TrainerSupervisor) -> None:
         self._home, self._engine, self._trainer = home, engine, trainer
         self._tenants, self._stage = home.read_erasures(), ""
         self._work = asyncio.create_task(self._erase())

@@ -10,11 +10,11 @@ import ray
 from actors.cluster.placement import reserve
 from actors.engine import output_channel
 from actors.engine.actor import EngineSetup
-from actors.engine.client import Engines
-from actors.engine.local_client import Keeper
-from actors.erasure import Eraser
+from actors.engine.client import RayEngineClient
+from actors.engine.local_client import LocalEngineClient
+from actors.erasure import TenantEraser
 from actors.trainer.actor import RemoteEngine, TrainerSetup
-from actors.trainer.supervisor import Supervisor, briefly
+from actors.trainer.supervisor import TrainerSupervisor, briefly
 from conf.schema import PlacementConfig
 from serving.api.engine_client import UnavailableError
 
@@ -22,8 +22,10 @@ CHAMPION_SECONDS = 20  # how long serving waits for a new trainer to bring the l
 RESEAT_SECONDS = 5  # and for a running one to give it to a new engine
 
 
-class Team:
-    def __init__(self, engine: Engines, trainer: Supervisor, eraser: Eraser) -> None:
+class ServingRuntime:
+    def __init__(
+        self, engine: RayEngineClient, trainer: TrainerSupervisor, eraser: TenantEraser
+    ) -> None:
         self._engine, self._trainer, self._eraser = engine, trainer, eraser
         self.generate, self.abandon, self.erase = engine.generate, engine.abandon, eraser.erase
         self._known: dict[str, Any] = {}
@@ -96,32 +98,34 @@ class Team:
 
 
 @contextlib.asynccontextmanager
-async def start_team(
+async def start_runtime(
     serving: EngineSetup, learning: TrainerSetup, placement: PlacementConfig
-) -> AsyncIterator[Team]:
+) -> AsyncIterator[ServingRuntime]:
     assert serving.home is not None
     async with contextlib.AsyncExitStack() as ending:
-        engine: Engines
+        engine: RayEngineClient
         if placement.replicas:
-            from actors.replicas.serve_client import open_fleet  # needs Ray Serve
+            from actors.replicas.serve_client import start_replicas  # needs Ray Serve
 
-            fleet = open_fleet(serving, learning, placement)
+            fleet = start_replicas(serving, learning, placement)
             engine, learning = await ending.enter_async_context(fleet)
         else:
             group = ending.enter_context(reserve(serving.layout))
-            engine = Keeper(serving, group, ending.enter_context(output_channel.listen()))
+            engine = LocalEngineClient(
+                serving, group, ending.enter_context(output_channel.listen())
+            )
             ending.callback(ray.kill, engine.actor)
-        trainer = Supervisor(RemoteEngine(engine.actor), learning)
+        trainer = TrainerSupervisor(RemoteEngine(engine.actor), learning)
         ending.callback(trainer.kill)
         if placement.replicas:  # first, or the trainer's device could split one across nodes
             await engine.start()
-        eraser = Eraser(serving.home, engine, trainer)
+        eraser = TenantEraser(serving.home, engine, trainer)
         ending.callback(eraser.stop)
         if not placement.replicas:
             await engine.start()
         await trainer.wait_for("ready", CHAMPION_SECONDS)
-        team = Team(engine, trainer, eraser)
+        runtime = ServingRuntime(engine, trainer, eraser)
         try:
-            yield team
+            yield runtime
         finally:
-            await team.stop()
+            await runtime.stop()

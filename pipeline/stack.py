@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from actors.cluster.ray_cluster import free_resources, outside_address, ray_cluster
-from actors.cluster.resources import Layout, lay_out
+from actors.cluster.resources import ResourcePlan, plan_resources
 from conf.documents import read_text
 from conf.errors import UserError
 from conf.keys import Keyring
@@ -29,18 +29,18 @@ from pipeline.traffic.corpus import read_corpus
 from serving.api.openai.chat_template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.api.server import serve_http
-from serving.distributed.sharding import share_heads
-from serving.models.draft.drafter import Blueprint
+from serving.distributed.sharding import shard_heads
+from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
-from serving.sampling.grammar import Grammars
+from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
-from serving.tokenizer.tokenizer import Vocabulary
+from serving.tokenizer.tokenizer import Tokenizer
 from training.export.eagle3_folder import find_head, read_head
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 if TYPE_CHECKING:
-    from actors.runtime import Team
+    from actors.runtime import ServingRuntime
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Model:
-    blueprint: Blueprint
+    drafter_spec: DrafterSpec
     served: ServedModel
     corpora: Sequence[Corpus]
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return self.blueprint.target
+        return self.drafter_spec.target
 
 
 @dataclass(frozen=True)
@@ -69,18 +69,18 @@ class Site:
 @dataclass(frozen=True)
 class Server:
     url: str
-    team: "Team"
+    runtime: "ServingRuntime"
     model: ServedModel
 
 
-def plan(config: Config, servers: int = 1) -> Layout:
+def plan(config: Config, servers: int = 1) -> ResourcePlan:
     """Before the model is fetched, so that a cluster that is too small is refused at once."""
     if config.placement.replicas and not all(map(find_spec, ("grpc", "aiohttp_cors"))):
         raise UserError("replicas need Ray Serve: pip install 'draftloop[cluster]'")
     if config.draft.needs_corpus and not config.draft.corpus:
         raise UserError("draft.corpus=PATH is needed: the files or folders to retrieve from")
     address = outside_address(config.ray.address)
-    return lay_out(config, *free_resources(address), private=not address, servers=servers)
+    return plan_resources(config, *free_resources(address), private=not address, servers=servers)
 
 
 def open_cluster(config: Config) -> AbstractContextManager[None]:
@@ -89,10 +89,10 @@ def open_cluster(config: Config) -> AbstractContextManager[None]:
 
 def open_model(config: Config) -> Model:
     checkpoint = open_checkpoint(config.model, config.revision)
-    spec, vocabulary = checkpoint.spec, Vocabulary(checkpoint.folder)
-    share_heads(spec, config.tensor_parallel)
+    spec, vocabulary = checkpoint.spec, Tokenizer(checkpoint.folder)
+    shard_heads(spec, config.tensor_parallel)
     ends = {*checkpoint.eos, vocabulary.eos}
-    eos = frozenset(token for token in ends if token is not None and token < spec.vocabulary)
+    eos = frozenset(token for token in ends if token is not None and token < spec.vocab_size)
     if (config.engine.context or 0) > spec.context:
         raise UserError(f"engine.context is more than the model's own {spec.context} tokens")
     template = config.api.chat_template
@@ -103,28 +103,28 @@ def open_model(config: Config) -> Model:
         config.api.names or (config.model,),
         vocabulary,
         ChatTemplate(vocabulary, template, config.api.tool_format),
-        Grammars(vocabulary.serialise(), spec.vocabulary, sorted(eos)),
-        spec.vocabulary,
+        GrammarCompiler(vocabulary.serialise(), spec.vocab_size, sorted(eos)),
+        spec.vocab_size,
         spec.context,
         eos,
     )
     corpora = [read_corpus(name, vocabulary) for name in config.draft.corpus]
     for corpus in corpora:  # a tokenizer may have more tokens than its model
-        corpus[corpus >= spec.vocabulary] = -1
-    return Model(blueprint_for(config, checkpoint, vocabulary), served, corpora)
+        corpus[corpus >= spec.vocab_size] = -1
+    return Model(drafter_spec_for(config, checkpoint, vocabulary), served, corpora)
 
 
-def blueprint_for(config: Config, target: Checkpoint, vocabulary: Vocabulary) -> Blueprint:
+def drafter_spec_for(config: Config, target: Checkpoint, vocabulary: Tokenizer) -> DrafterSpec:
     if config.draft.model:
         small = open_checkpoint(config.draft.model, drafter=True)
-        return Blueprint(
-            target, small, (vocabulary.serialise(), Vocabulary(small.folder).serialise())
+        return DrafterSpec(
+            target, small, (vocabulary.serialise(), Tokenizer(small.folder).serialise())
         )
     if config.train.start:
-        blueprint = Blueprint(target, start=find_head(config.train.start))
-        read_head(blueprint)
-        return blueprint
-    return Blueprint(target, head=config.draft.head)
+        drafter_spec = DrafterSpec(target, start=find_head(config.train.start))
+        read_head(drafter_spec)
+        return drafter_spec
+    return DrafterSpec(target, head=config.draft.head)
 
 
 def home_path(config: Config, model: Model) -> Path:
@@ -161,7 +161,7 @@ async def start_server(
     config: Config,
     model: Model,
     site: Site,
-    layout: Layout,
+    layout: ResourcePlan,
     reserved: socket.socket | None = None,
     keys: Keyring | None = None,
 ) -> AsyncIterator[Server]:
@@ -169,15 +169,20 @@ async def start_server(
     with no bound on its queue or its traces, and with no trial for a new drafter."""
     # These import ray, which the cluster must configure first.
     from actors.engine.actor import EngineSetup
-    from actors.runtime import start_team
+    from actors.runtime import start_runtime
     from actors.trainer.actor import TrainerSetup
 
-    blueprint, api, placement, address = model.blueprint, config.api, config.placement, site.address
+    drafter_spec, api, placement, address = (
+        model.drafter_spec,
+        config.api,
+        config.placement,
+        site.address,
+    )
     if not reserved:
         api, placement = ApiConfig(max_queue=1 << 20), replace(placement, trial_seconds=0)
         address = replace(address, config=replace(address.config, tokens_per_second=None))
     serving = EngineSetup(
-        blueprint,
+        drafter_spec,
         model.served.vocabulary.serialise(),
         tuple(sorted(model.served.eos)),
         config.weights == "int8",
@@ -188,14 +193,19 @@ async def start_server(
         address,
         site.home,
     )
-    training, desk = (config.train, config.gate), Desk(site.home.path, blueprint.fingerprint)
-    learning = TrainerSetup(blueprint, address, config.mlflow.uri, *training, layout, desk)
+    training, state_store = (
+        (config.train, config.gate),
+        TrainerStateStore(site.home.path, drafter_spec.fingerprint),
+    )
+    learning = TrainerSetup(
+        drafter_spec, address, config.mlflow.uri, *training, layout, state_store
+    )
     with reserved or reserve_port("127.0.0.1", 0) as listener:
-        async with start_team(serving, learning, placement) as team:
-            context = (await team.engine_status())["engine"]["context"]  # the cache may limit it
+        async with start_runtime(serving, learning, placement) as runtime:
+            context = (await runtime.engine_status())["engine"]["context"]  # the cache may limit it
             served = replace(model.served, context=context)
-            async with serve_http(team, served, listener, api, keys):
-                yield Server(url_of(listener), team, served)
+            async with serve_http(runtime, served, listener, api, keys):
+                yield Server(url_of(listener), runtime, served)
 
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:

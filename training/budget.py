@@ -6,7 +6,7 @@ from conf.schema import TrainConfig
 from datastore.records import Trace
 from training.data.drift import Drift
 from training.data.replay_buffer import MAX_TRAINING
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 SHORTEST_ROUND = 32  # steps
 MOST_OWED = 4096  # steps; a trainer that has fallen further behind forgives the rest
@@ -27,13 +27,13 @@ class Progress:
     start_tried: str | None = None
 
 
-class Agenda:
+class TrainingBudget:
     """Each trace earns the steps that pass over it `epochs` times. After `patience` steps with no
     promotion the trainer sleeps, until the traffic shifts or there is twice as much of it."""
 
-    def __init__(self, desk: Desk, config: TrainConfig) -> None:
-        self._desk, self._config, self.drift = desk, config, Drift()
-        self._saved = Progress(**desk.read_progress() or {})
+    def __init__(self, state_store: TrainerStateStore, config: TrainConfig) -> None:
+        self._state_store, self._config, self.drift = state_store, config, Drift()
+        self._saved = Progress(**state_store.read_progress() or {})
         self.progress = replace(self._saved)
 
     @property
@@ -83,4 +83,4 @@ class Agenda:
         self.progress.fruitless, self.progress.wake_at = 0, None
 
     def save(self) -> None:
-        self._desk.write_progress(asdict(self.progress))
+        self._state_store.write_progress(asdict(self.progress))

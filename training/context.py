@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from serving.models.draft.drafter import Drafter
+from serving.models.draft.drafter import DrafterWeights
 from training.optim.worker_group import ALONE, Peers
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 
 class Engine(Protocol):
-    def serve(self, drafter: Drafter | None) -> None: ...
+    def serve(self, drafter: DrafterWeights | None) -> None: ...
 
     def live(self) -> dict[str, Any]:
         """The `drafter` part of its status."""
@@ -18,10 +18,10 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Post:
+class TrainerContext:
     """Where the trainer works."""
 
-    desk: Desk
+    state_store: TrainerStateStore
     peers: Peers = ALONE
     device: str = "cpu"
     own_device: bool = False  # then it never gives way to requests

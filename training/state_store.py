@@ -9,13 +9,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from datastore.files import read_document, write_document
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from training.export.eagle3_folder import read_head
 
 PROGRESS_FORMAT = 1
 
 
-class Desk:
+class TrainerStateStore:
     def __init__(self, home: Path, fingerprint: str) -> None:
         self._folder = home / "trainer"
         self._progress = self._folder / f"{fingerprint}.json"
@@ -50,8 +50,8 @@ class Desk:
     def discard_checkpoint(self) -> None:
         self._checkpoint.unlink(missing_ok=True)
 
-    def read_start(self, blueprint: Blueprint) -> dict[str, Tensor]:
-        return read_head(blueprint)
+    def read_start(self, drafter_spec: DrafterSpec) -> dict[str, Tensor]:
+        return read_head(drafter_spec)
 
     def clear(self) -> None:
         """For every kind of drafter that the target has had."""

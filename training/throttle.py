@@ -17,7 +17,7 @@ class StoppedError(Exception):
     pass
 
 
-class Pacer:
+class Throttle:
     """Work runs freely on an idle server, and for `share` of the time on a busy one."""
 
     def __init__(

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from actors.cluster.resources import Layout, Resources
+from actors.cluster.resources import ResourcePlan, Resources
 
 Place = dict[str, Any]  # an actor's options
 
@@ -23,11 +23,11 @@ def here() -> Place:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
-def for_trainer(layout: Layout) -> Place:
+def for_trainer(layout: ResourcePlan) -> Place:
     return ({} if layout.anywhere and layout.trainer else here()) | _reserving(layout.trainer)
 
 
-def for_rank(layout: Layout, group: Any, rank: int) -> Place:
+def for_rank(layout: ResourcePlan, group: Any, rank: int) -> Place:
     strategy = PlacementGroupSchedulingStrategy(group, rank)
     return {"scheduling_strategy": strategy, **_reserving(layout.rank)}
 
@@ -36,14 +36,14 @@ def _reserving(resources: Resources) -> Place:
     return {"num_cpus": resources.get("CPU", 0), "num_gpus": resources.get("GPU", 0)}
 
 
-def bundles(layout: Layout) -> tuple[list[Resources], list[dict[str, str]] | None]:
+def bundles(layout: ResourcePlan) -> tuple[list[Resources], list[dict[str, str]] | None]:
     """Of one engine's placement group, with the labels of the nodes that they may be on."""
     label = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return [layout.rank] * layout.ranks, None if layout.anywhere else [label] * layout.ranks
 
 
 @contextmanager
-def reserve(layout: Layout) -> Iterator[Any]:
+def reserve(layout: ResourcePlan) -> Iterator[Any]:
     resources, labels = bundles(layout)
     group = placement_group(resources, "PACK", bundle_label_selector=labels)
     try:

@@ -7,12 +7,12 @@ import ray
 from torch._C._distributed_c10d import Store
 
 from actors.cluster.placement import here, spawn, use_rays_network
-from actors.cluster.store_actor import BoardActor
+from actors.cluster.store_actor import StoreActor
 
 SECONDS = 600
 
 
-class Meeting(Store):
+class RayStore(Store):
     """Making or unpickling one also puts the process on the network where the others are."""
 
     def __init__(self, board: Any) -> None:
@@ -21,11 +21,11 @@ class Meeting(Store):
         self._board = board
 
     @classmethod
-    def of(cls, size: int) -> "Meeting":
-        return cls(spawn(BoardActor, here(), threads=2 * size))
+    def of(cls, size: int) -> "RayStore":
+        return cls(spawn(StoreActor, here(), threads=2 * size))
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return Meeting, (self._board,)
+        return RayStore, (self._board,)
 
     def set(self, key: str, value: Any) -> None:
         ray.get(self._board.post.remote(key, value))

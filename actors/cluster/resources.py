@@ -13,7 +13,7 @@ NOMINAL_CPU = 0.001  # in a private Ray there is nobody to reserve cores against
 
 
 @dataclass(frozen=True)
-class Layout:
+class ResourcePlan:
     ranks: int
     rank: Resources  # for each rank of each replica
     trainer: Resources  # for each training worker
@@ -27,9 +27,9 @@ class Layout:
         return "GPU" in self.rank
 
 
-def lay_out(
+def plan_resources(
     config: Config, nodes: Mapping[str, Resources], here: str, private: bool, servers: int = 1
-) -> Layout:
+) -> ResourcePlan:
     """`nodes` has what is free on each. Of several `servers`, only one works at a time."""
     placement, ranks = config.placement, config.tensor_parallel
     anywhere = placement.nodes == "any"
@@ -53,7 +53,7 @@ def lay_out(
     _check(seat, engines * copies + workers, free, _purpose(config, copies, workers), anywhere)
     cpu = {"CPU": NOMINAL_CPU if private else cores}
     rank |= {"CPU": cpu["CPU"] / sharers}
-    return Layout(ranks, rank, trainer | (cpu if own else {}), cores, anywhere, own, sharers)
+    return ResourcePlan(ranks, rank, trainer | (cpu if own else {}), cores, anywhere, own, sharers)
 
 
 def _wants_gpus(config: Config, free: list[Resources]) -> bool:

@@ -3,7 +3,7 @@
 import threading
 
 
-class BoardActor:
+class StoreActor:
     def __init__(self) -> None:
         self._posts: dict[str, bytes] = {}
         self._changed = threading.Condition()

@@ -12,9 +12,9 @@ from typing import Any
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from actors.cluster.resources import Layout
+from actors.cluster.resources import ResourcePlan
 from actors.engine.output_channel import Sender
-from actors.engine.state_saver import SAVE_SECONDS, Saver
+from actors.engine.state_saver import SAVE_SECONDS, StateSaver
 from actors.engine.tensor_parallel import lead
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
@@ -22,26 +22,26 @@ from datastore.records import Acceptance, Trace
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
 from serving.core.request import Request
-from serving.engine.builder import assemble
-from serving.engine.loop import Runner
-from serving.engine.replica_delta import MOST_REPLIES, News
-from serving.models.draft.drafter import Blueprint, Drafter
-from serving.models.llama import Target
+from serving.engine.builder import build_engine
+from serving.engine.loop import EngineLoop
+from serving.engine.replica_delta import MOST_REPLIES, ReplicaDelta
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.llama import CausalLM
 from serving.ops.memory import release_freed_memory
-from serving.sampling.grammar import Grammars
+from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 
 
 @dataclass(frozen=True)
 class EngineSetup:
-    blueprint: Blueprint
+    drafter_spec: DrafterSpec
     tokenizer: str
     eos: tuple[int, ...]
     int8: bool
     config: EngineConfig
     draft: DraftConfig
     corpora: Sequence[Corpus]
-    layout: Layout
+    layout: ResourcePlan
     address: StoreAddress
     home: Home | None  # a replica has none: the hub looks after it and the stores
 
@@ -49,67 +49,67 @@ class EngineSetup:
 class EngineActor:
     def __init__(self) -> None:
         self._started, self._life = threading.Event(), -1
-        self._saver: Saver | None = None
+        self._saver: StateSaver | None = None
         self._given = (0, 0)
         self._untold: deque[Trace] = deque(maxlen=0)
 
     def start(self, setup: EngineSetup, group: Any, channel: str, life: int) -> None:
         self._retention = setup.address.config.seconds
         self._writer = TraceWriter(TraceStore(setup.address), expires=bool(setup.home))
-        spec = (checkpoint := setup.blueprint.target).spec
+        spec = (checkpoint := setup.drafter_spec.target).spec
         ranks = lead(setup.config, spec.head_dim, setup.layout, group)
-        self._parts = assemble(
-            ranks.build(Target, checkpoint, ranks.backend, setup.int8, ranks),
-            setup.blueprint,
+        self._core = build_engine(
+            ranks.build(CausalLM, checkpoint, ranks.backend, setup.int8, ranks),
+            setup.drafter_spec,
             Tokenizer.from_str(setup.tokenizer).decode,
             setup.config,
             setup.draft,
             self._trace,
-            Grammars(setup.tokenizer, spec.vocabulary, setup.eos),
+            GrammarCompiler(setup.tokenizer, spec.vocab_size, setup.eos),
             self._retention,
             setup.corpora,
         )
         if setup.home:
-            self._parts.restore(setup.home.read_engine_state() or {})
-            self._given, self._saver = self._progress(), Saver(setup.home, self.state)
+            self._core.restore(setup.home.read_engine_state() or {})
+            self._given, self._saver = self._progress(), StateSaver(setup.home, self.state)
         else:
             self._untold = deque(maxlen=MOST_REPLIES)
         release_freed_memory()
-        self._runner, self._life = Runner(self._parts.engine, Sender(channel)), life
+        self._loop, self._life = EngineLoop(self._core.engine, Sender(channel)), life
         threading.Thread(target=self._keep_house, name="housekeeper", daemon=True).start()
-        threading.Thread(target=self._end_with_runner, name="ender", daemon=True).start()
+        threading.Thread(target=self._end_with_loop, name="ender", daemon=True).start()
         self._started.set()
 
     def submit(self, requests: list[Request], life: int) -> bool:
         """False if they were meant for an earlier process."""
         if life != self._life:
             return False
-        jobs = list(map(self._parts.engine.prepare, requests))
-        self._runner.between_steps(lambda: list(map(self._parts.engine.add, jobs)))
+        seqs = list(map(self._core.engine.prepare, requests))
+        self._loop.between_steps(lambda: list(map(self._core.engine.add, seqs)))
         return True
 
     def abort(self, ids: list[str]) -> None:
         if self._started.is_set():
-            self._runner.between_steps(lambda: list(map(self._parts.engine.abort, ids)))
+            self._loop.between_steps(lambda: list(map(self._core.engine.abort, ids)))
 
     def pid(self) -> int:
         return os.getpid()
 
     def idle_seconds(self) -> float:
         self._started.wait()
-        return self._runner.idle_seconds()
+        return self._loop.idle_seconds()
 
-    def swap(self, drafter: Drafter | None) -> int | None:
+    def swap(self, drafter: DrafterWeights | None) -> int | None:
         self._started.wait()
         version = drafter.version if drafter else None
-        if version != self._parts.learned.version:  # a restarted trainer does not know
-            prepared = self._parts.learned.prepare(drafter)
-            self._runner.between_steps(lambda: self._parts.swap(prepared, version))
+        if version != self._core.learned.version:  # a restarted trainer does not know
+            prepared = self._core.learned.prepare(drafter)
+            self._loop.between_steps(lambda: self._core.swap(prepared, version))
         return version
 
     def status(self) -> dict[str, Any]:
         self._started.wait()
-        return self._runner.between_steps(self._parts.status)
+        return self._loop.between_steps(self._core.status)
 
     def storage(self, seconds: float) -> dict[str, Any]:
         self._started.wait()
@@ -128,30 +128,30 @@ class EngineActor:
 
         def changed() -> dict[str, Any] | None:
             before, self._given = self._given, self._progress()
-            return self._parts.state() if anyway or before != self._given else None
+            return self._core.state() if anyway or before != self._given else None
 
         self._started.wait()
-        return self._runner.between_steps(changed)
+        return self._loop.between_steps(changed)
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._runner.between_steps(lambda: self._parts.restore(state))
+        self._loop.between_steps(lambda: self._core.restore(state))
 
-    def exchange(self, others: list[News], replicas: int) -> News:
+    def exchange(self, others: list[ReplicaDelta], replicas: int) -> ReplicaDelta:
         """Takes in what the other replicas have learned, and returns what this one has."""
 
-        def trade() -> News:
+        def trade() -> ReplicaDelta:
             for news in others:
-                self._parts.hear(news)
+                self._core.hear(news)
             replies = [self._untold.popleft() for _ in range(len(self._untold))]
-            return News(replies, self._parts.engine.speculator.tuner.tell())
+            return ReplicaDelta(replies, self._core.engine.speculator.tuner.tell())
 
-        self._writer.ration.sharers = replicas
-        return self._runner.between_steps(trade)
+        self._writer.rate_limit.sharers = replicas
+        return self._loop.between_steps(trade)
 
     def erase(self, tenants: list[str]) -> None:
         """The trainer brings a drafter back, once it knows which ones may stay."""
         self.swap(None)
-        self._runner.between_steps(lambda: list(map(self._parts.erase, tenants)))
+        self._loop.between_steps(lambda: list(map(self._core.erase, tenants)))
         self._untold.clear()
         if self._saver:
             erased = self._writer.erase(tenants)
@@ -165,14 +165,14 @@ class EngineActor:
             self._untold.append(trace)
 
     def _progress(self) -> tuple[int, int]:
-        return self._parts.engine.counts["generated_tokens"], self._parts.history.tokens
+        return self._core.engine.counts["generated_tokens"], self._core.history.tokens
 
     def _keep_house(self) -> None:
         while True:
-            self._runner.between_steps(lambda: self._parts.expire(time.time() - self._retention))
+            self._loop.between_steps(lambda: self._core.expire(time.time() - self._retention))
             time.sleep(SAVE_SECONDS)
             release_freed_memory()
 
-    def _end_with_runner(self) -> None:
-        self._runner.thread.join()
+    def _end_with_loop(self) -> None:
+        self._loop.thread.join()
         os._exit(1)

@@ -8,31 +8,31 @@ from typing import Any
 from ray.exceptions import RayError, RayTaskError
 
 from serving.api.engine_client import UnavailableError
-from serving.core.request import Event, FinishReason, Request
+from serving.core.request import FinishReason, Request, RequestOutput
 
 PAUSE_SECONDS = 0.5
 
 
-class Flight:
+class RequestStream:
     """The requests of one call."""
 
     def __init__(self, requests: list[Request]) -> None:
         self.requests, self.open = requests, {request.id for request in requests}
-        self.inbox: asyncio.Queue[Event] = asyncio.Queue()
+        self.inbox: asyncio.Queue[RequestOutput] = asyncio.Queue()
         self.taken = False  # by an engine, after which no other may have them
 
     def fail(self, finish: FinishReason, error: str) -> None:
         for id_ in self.open:
-            self.inbox.put_nowait(Event(id_, finish=finish, error=error))
+            self.inbox.put_nowait(RequestOutput(id_, finish=finish, error=error))
 
 
-class Engines(ABC):
+class RayEngineClient(ABC):
     """One engine or several. `actor` has the methods of an EngineActor that concern them all."""
 
     actor: Any
 
     def __init__(self) -> None:
-        self._flights: dict[str, Flight] = {}
+        self._flights: dict[str, RequestStream] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._settled, self.ended = asyncio.Event(), False  # the actor is up, or will never be
         self._down: str | None = "the engine is starting"
@@ -74,8 +74,8 @@ class Engines(ABC):
                 await asyncio.sleep(PAUSE_SECONDS)
         raise UnavailableError(self._down)
 
-    async def generate(self, requests: list[Request]) -> AsyncGenerator[Event]:
-        flight = Flight(requests)
+    async def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
+        flight = RequestStream(requests)
         self._flights |= dict.fromkeys(flight.open, flight)
         submitted = asyncio.create_task(self._submit(flight))
         try:
@@ -93,7 +93,7 @@ class Engines(ABC):
                 task.add_done_callback(self._chores.discard)
 
     @abstractmethod
-    async def _submit(self, flight: Flight) -> None: ...
+    async def _submit(self, flight: RequestStream) -> None: ...
 
     @abstractmethod
     async def _abort(self, submitted: "asyncio.Task[None]", ids: list[str]) -> None: ...

@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from actors.cluster.placement import for_rank, spawn
 from actors.engine import output_channel
 from actors.engine.actor import EngineActor, EngineSetup
-from actors.engine.client import PAUSE_SECONDS, Engines, Flight
+from actors.engine.client import PAUSE_SECONDS, RayEngineClient, RequestStream
 from actors.trainer.supervisor import reason
 from conf.errors import UserError
 from serving.api.engine_client import UnavailableError
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 TRIES = 3  # to start a new engine
 
 
-class Keeper(Engines):
+class LocalEngineClient(RayEngineClient):
     """Requests that an engine had not taken wait for the next. Those that it had are lost with it,
     as one of them may have been the cause."""
 
@@ -87,7 +87,7 @@ class Keeper(Engines):
                 await asyncio.sleep(10 * PAUSE_SECONDS)
         return None
 
-    async def _submit(self, flight: Flight) -> None:
+    async def _submit(self, flight: RequestStream) -> None:
         first = None
         while await self._settled.wait() and flight.open and not flight.taken:
             life = self.restarts

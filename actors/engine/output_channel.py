@@ -11,7 +11,7 @@ import struct
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 
-from serving.core.request import Event
+from serving.core.request import RequestOutput
 
 LENGTH = struct.Struct("<I")
 
@@ -26,12 +26,12 @@ def listen() -> Iterator[socket.socket]:
         yield listener
 
 
-def frame(events: list[Event]) -> bytes:
+def frame(events: list[RequestOutput]) -> bytes:
     message = pickle.dumps(events)
     return LENGTH.pack(len(message)) + message
 
 
-async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[list[Event]]:
+async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[list[RequestOutput]]:
     """Ends when the sender's process does."""
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -44,7 +44,7 @@ class Sender:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(path)
 
-    def __call__(self, events: list[Event]) -> None:
+    def __call__(self, events: list[RequestOutput]) -> None:
         try:
             self._socket.sendall(frame(events))
         except ConnectionError:

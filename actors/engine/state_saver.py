@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 SAVE_SECONDS = 30
 
 
-class Saver:
+class StateSaver:
     """`fetch(anyway)` gives the state, or None if it has not changed since it was last given."""
 
     def __init__(self, home: Home, fetch: Callable[[bool], dict[str, Any] | None]) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 import ray
 
 from actors.cluster.placement import for_rank, spawn
-from actors.cluster.ray_store import Meeting
-from actors.cluster.resources import Layout
+from actors.cluster.ray_store import RayStore
+from actors.cluster.resources import ResourcePlan
 from conf.schema import EngineConfig
-from serving.distributed.executor import Ranks
-from serving.distributed.group import Group
+from serving.distributed.executor import TensorParallelExecutor
+from serving.distributed.group import RankGroup
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
 
@@ -38,25 +38,33 @@ class RankActor:
         os._exit(1)  # so that the others fail now, and do not wait for it
 
 
-def lead(config: EngineConfig, head_dim: int, layout: Layout, group: Any) -> Ranks:
+def lead(
+    config: EngineConfig, head_dim: int, layout: ResourcePlan, group: Any
+) -> TensorParallelExecutor:
     """Makes this process the first rank of a placement group. It ends as soon as another does."""
-    meeting = Meeting.of(layout.ranks) if layout.ranks > 1 else None
+    rendezvous = RayStore.of(layout.ranks) if layout.ranks > 1 else None
     others = {n: spawn(RankActor, for_rank(layout, group, n)) for n in range(1, layout.ranks)}
-    joins = [actor.join.remote(config, head_dim, layout, n, meeting) for n, actor in others.items()]
+    joins = [
+        actor.join.remote(config, head_dim, layout, n, rendezvous) for n, actor in others.items()
+    ]
     if others:
         threading.Thread(target=_watch, args=(list(others.values()), joins), daemon=True).start()
-    ranks = _join(config, head_dim, layout, 0, meeting)
+    ranks = _join(config, head_dim, layout, 0, rendezvous)
     ray.get(joins)
     ranks.couriers = [partial(_send, actor) for actor in others.values()]
     return ranks
 
 
-def _join(config: EngineConfig, head_dim: int, layout: Layout, rank: int, meeting: Any) -> Ranks:
+def _join(
+    config: EngineConfig, head_dim: int, layout: ResourcePlan, rank: int, rendezvous: Any
+) -> TensorParallelExecutor:
     # A GPU that turns out to be too old leaves the work to all the cores.
     threads = config.threads or (None if layout.on_gpu else min(layout.cores, usable_cores()))
     name = "cpu" if config.backend == "auto" and not layout.on_gpu else config.backend
     backend = select_backend(replace(config, backend=name, threads=threads), head_dim)
-    return Ranks(backend, Group(meeting, rank, layout.ranks, backend.device))
+    return TensorParallelExecutor(
+        backend, RankGroup(rendezvous, rank, layout.ranks, backend.device)
+    )
 
 
 def _send(actor: Any, key: int, order: bytes) -> Callable[[], object]:

@@ -10,33 +10,37 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from actors.engine.state_saver import Saver
-from actors.replicas.file_server import Depot
-from actors.replicas.handle import Member
+from actors.engine.state_saver import StateSaver
+from actors.replicas.file_server import FileServer
+from actors.replicas.handle import ReplicaHandle
 from conf.errors import summary
 from conf.schema import PlacementConfig
 from datastore.home import Home
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
 from serving.engine.replica_delta import Status, add, combine, counters
-from serving.models.draft.drafter import Drafter
+from serving.models.draft.drafter import DrafterWeights
 from training.release.rollout import Rollout
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 ROUND_SECONDS = 2
 ANSWER_SECONDS = 0.7  # after which a replica's last answer stands
 WORK_SECONDS = 300
 
 
-class HubActor(Depot):
+class ReplicaCoordinator(FileServer):
     def __init__(
-        self, home: Home, address: StoreAddress, desk: Desk, config: PlacementConfig
+        self,
+        home: Home,
+        address: StoreAddress,
+        state_store: TrainerStateStore,
+        config: PlacementConfig,
     ) -> None:
         store = TraceStore(address)
-        super().__init__(features=store.features, desk=desk)
+        super().__init__(features=store.features, state_store=state_store)
         self._home, self._writer, self._least = home, TraceWriter(store), config.replicas or 1
-        self._rollout, self._saver = Rollout(config.trial_seconds), Saver(home, self._state)
-        self._members: dict[str, Member] = {}  # the first is the one that tries new drafters
+        self._rollout, self._saver = Rollout(config.trial_seconds), StateSaver(home, self._state)
+        self._members: dict[str, ReplicaHandle] = {}  # the first is the one that tries new drafters
         self._roster = threading.Condition()  # over the members; never held for long
         self._changing = threading.RLock()  # over what they hold
         self._gone: Status = {}
@@ -52,7 +56,7 @@ class HubActor(Depot):
             if new:
                 self._saver.save()
                 ray.get(engine.restore.remote(self._home.read_engine_state() or {}))
-            member = Member(engine, node, ray.get(engine.status.remote()))
+            member = ReplicaHandle(engine, node, ray.get(engine.status.remote()))
             with self._roster:
                 self._members[name] = member
                 self._roster.notify_all()
@@ -80,7 +84,7 @@ class HubActor(Depot):
     def pid(self) -> None:
         """No one process holds the model."""
 
-    def swap(self, drafter: Drafter | None) -> None:
+    def swap(self, drafter: DrafterWeights | None) -> None:
         with self._changing:
             self._rollout.serve(drafter)
             calls = self._hand_out()
@@ -138,7 +142,7 @@ class HubActor(Depot):
 
     def _poll(
         self, method: str, *arguments: Any, patience: float = ANSWER_SECONDS
-    ) -> dict[str, Member]:
+    ) -> dict[str, ReplicaHandle]:
         with self._roster:
             calls = [member.ask(method, *arguments) for member in self._members.values()]
         if calls:
@@ -190,7 +194,7 @@ class HubActor(Depot):
                     self._pass_news()
 
 
-def _brief(name: str, member: Member) -> Status:
+def _brief(name: str, member: ReplicaHandle) -> Status:
     engine = member.status["engine"]
     return {
         "name": name,

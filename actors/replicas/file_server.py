@@ -7,11 +7,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayTaskError
 
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint
 
 
-class Depot:
+class FileServer:
     """The part of an actor that runs calls for a `Remote`."""
 
     def __init__(self, **parts: Any) -> None:
@@ -39,11 +39,11 @@ class Remote:
             raise error.cause from None
 
 
-def lend(blueprint: Blueprint, depot: Any) -> Blueprint:
+def lend(drafter_spec: DrafterSpec, depot: Any) -> DrafterSpec:
     """A node that has the same weights at the same path reads its own."""
-    courier, small = Remote(depot, "checkpoint").tensor, blueprint.small
+    courier, small = Remote(depot, "checkpoint").tensor, drafter_spec.small
     return replace(
-        blueprint,
-        target=replace(blueprint.target, courier=courier),
+        drafter_spec,
+        target=replace(drafter_spec.target, courier=courier),
         small=small and replace(small, courier=courier),
     )

@@ -6,15 +6,15 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from serving.engine.replica_delta import News
+from serving.engine.replica_delta import ReplicaDelta
 
 MOST_MAIL = 256
 
 
-class Member:
+class ReplicaHandle:
     def __init__(self, engine: Any, node: str, status: dict[str, Any]) -> None:
         self.engine, self.node, self.dead = engine, node, False
-        self.mail: deque[News] = deque(maxlen=MOST_MAIL)
+        self.mail: deque[ReplicaDelta] = deque(maxlen=MOST_MAIL)
         self.answers: dict[str, Any] = {"status": status}  # the last of each method
         self.pending: dict[str, Any] = {}
 

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from actors.engine.output_channel import frame, read_frames
-from serving.core.request import Event
+from serving.core.request import RequestOutput
 
 GREETING_SECONDS = 30
 
@@ -23,7 +23,9 @@ class RelayAddress:
 
 
 @contextlib.asynccontextmanager
-async def listen(host: str, deliver: Callable[[Event], None]) -> AsyncIterator[RelayAddress]:
+async def listen(
+    host: str, deliver: Callable[[RequestOutput], None]
+) -> AsyncIterator[RelayAddress]:
     secret, writers = secrets.token_bytes(32), set[asyncio.StreamWriter]()
 
     async def hear(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -48,9 +50,9 @@ class Relay:
     async def connect(self, address: RelayAddress) -> None:
         self._reader, self._writer = await asyncio.open_connection(address.host, address.port)
         self._writer.write(address.secret)
-        self._waiting: list[Event] = []
+        self._waiting: list[RequestOutput] = []
 
-    def send(self, event: Event) -> None:
+    def send(self, event: RequestOutput) -> None:
         if not self._waiting:
             asyncio.get_running_loop().call_soon(self._flush)  # after the rest of its step's
         self._waiting.append(event)

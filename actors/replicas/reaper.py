@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayError
 
 
-class UndertakerActor:
+class ServeAppReaper:
     def watch(self, life: list[Any], application: str) -> None:
         """`life` holds a call that ends only as the command does."""
         with contextlib.suppress(RayError):

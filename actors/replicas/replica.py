@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from actors.engine import output_channel
 from actors.engine.actor import EngineSetup
 from actors.engine.client import PAUSE_SECONDS
-from actors.engine.local_client import Keeper
+from actors.engine.local_client import LocalEngineClient
 from actors.replicas.output_relay import Relay, RelayAddress
 from serving.core.request import Request
 
@@ -27,7 +27,9 @@ class Replica:
         listener = self._open.enter_context(output_channel.listen())
         self._relay = Relay()
         await self._relay.connect(relay)
-        self._keeper = Keeper(setup, ray.util.get_current_placement_group(), listener, False)
+        self._keeper = LocalEngineClient(
+            setup, ray.util.get_current_placement_group(), listener, False
+        )
         await self._keeper.start()
         self._chores.append(asyncio.create_task(self._serve()))
         await self._enlist(new=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 from ray.serve.request_router import RequestRouter
 
-from serving.engine.prefix_routing import Routes
+from serving.engine.prefix_routing import PrefixAwareRouter
 
 
 class Router(RequestRouter):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._routes: Routes[Any] = Routes()
+        self._routes: PrefixAwareRouter[Any] = PrefixAwareRouter()
         self._open: dict[str, tuple[Any, int]] = {}  # each call's replica, and its requests
 
     async def choose_replicas(

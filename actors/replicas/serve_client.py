@@ -16,19 +16,19 @@ from ray.serve.exceptions import RayServeException
 
 from actors.cluster.placement import bundles, here, spawn
 from actors.engine.actor import EngineSetup
-from actors.engine.client import PAUSE_SECONDS, Engines, Flight
+from actors.engine.client import PAUSE_SECONDS, RayEngineClient, RequestStream
 from actors.replicas import output_relay
-from actors.replicas.coordinator import HubActor
+from actors.replicas.coordinator import ReplicaCoordinator
 from actors.replicas.file_server import Remote, lend
-from actors.replicas.reaper import UndertakerActor
+from actors.replicas.reaper import ServeAppReaper
 from actors.replicas.replica import Outcome, Replica
 from actors.replicas.router import Router
 from actors.trainer.actor import TrainerSetup
 from actors.trainer.supervisor import reason
 from conf.errors import UserError
 from conf.schema import PlacementConfig
-from serving.core.request import Event, Request
-from serving.kv_cache.sizing import usual_requests
+from serving.core.request import Request, RequestOutput
+from serving.kv_cache.sizing import default_max_requests
 
 TRIES = 2  # replicas for one request, which may be what ends them
 BUSY = 0.5  # of a replica's batch: the load that autoscaling aims for
@@ -40,7 +40,7 @@ PACE = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "1", "PYTHONWARNINGS": "ignore"}
 CONTROLLER = ControllerOptions(runtime_env={"env_vars": PACE})
 
 
-class Fleet(Engines):
+class ServeEngineClient(RayEngineClient):
     """A request that has had no token yet goes to another replica if its own is lost."""
 
     application: Any
@@ -48,7 +48,7 @@ class Fleet(Engines):
     def __init__(self, hub: Any, name: str) -> None:
         super().__init__()
         self.actor, self._name = hub, name
-        self._attempts: dict[str, asyncio.Queue[Event | None]] = {}
+        self._attempts: dict[str, asyncio.Queue[RequestOutput | None]] = {}
 
     async def start(self) -> None:
         self._generate = (await asyncio.to_thread(self._deploy)).generate
@@ -87,11 +87,11 @@ class Fleet(Engines):
         target = serve.RunTarget(self.application, self._name, route_prefix=None)
         return serve.run_many([target], wait_for_applications_running=False)[0]
 
-    def deliver(self, event: Event) -> None:
+    def deliver(self, event: RequestOutput) -> None:
         if inbox := self._attempts.get(event.id):
             inbox.put_nowait(event)
 
-    async def _submit(self, flight: Flight) -> None:
+    async def _submit(self, flight: RequestStream) -> None:
         waiting, tries = {request.id: request for request in flight.requests}, TRIES
         while waiting and tries:
             unfinished = set(waiting)
@@ -103,16 +103,19 @@ class Fleet(Engines):
                 tries -= 1
             for id_ in unfinished - waiting.keys() if tries else unfinished:
                 lost = "a replica ended during this request; it is being restarted"
-                flight.inbox.put_nowait(Event(id_, finish="lost", error=lost))
+                flight.inbox.put_nowait(RequestOutput(id_, finish="lost", error=lost))
             await asyncio.sleep(PAUSE_SECONDS * bool(waiting))
         return None
 
     async def _attempt(
-        self, flight: Flight, waiting: dict[str, Request], unfinished: set[str]
+        self, flight: RequestStream, waiting: dict[str, Request], unfinished: set[str]
     ) -> Outcome:
         """Takes requests out of `waiting` as they begin, and out of `unfinished` as they end."""
         # New names, so that what a lost replica still sends is not taken for the next one's.
-        ids, inbox = {uuid.uuid4().hex: id_ for id_ in waiting}, asyncio.Queue[Event | None]()
+        ids, inbox = (
+            {uuid.uuid4().hex: id_ for id_ in waiting},
+            asyncio.Queue[RequestOutput | None](),
+        )
         self._attempts |= dict.fromkeys(ids, inbox)
         call = self._generate.remote([replace(waiting[id_], id=name) for name, id_ in ids.items()])
 
@@ -141,27 +144,27 @@ class Fleet(Engines):
 
 
 @contextlib.asynccontextmanager
-async def open_fleet(
+async def start_replicas(
     serving: EngineSetup, learning: TrainerSetup, config: PlacementConfig
-) -> AsyncIterator[tuple[Fleet, TrainerSetup]]:
+) -> AsyncIterator[tuple[ServeEngineClient, TrainerSetup]]:
     """Also gives the trainer's set-up, with the hub's files in place of home's."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    files = serving.home, serving.address, learning.desk
-    hub = spawn(HubActor, here(), *files, config, threads=1024, restarted=True)
+    files = serving.home, serving.address, learning.state_store
+    hub = spawn(ReplicaCoordinator, here(), *files, config, threads=1024, restarted=True)
     name, undertaker = f"draftloop-{uuid.uuid4().hex[:8]}", here() | {"lifetime": "detached"}
     life = hub.live.options(max_task_retries=-1).remote()
-    buried = spawn(UndertakerActor, undertaker, threads=1).watch.remote([life], name)
+    buried = spawn(ServeAppReaper, undertaker, threads=1).watch.remote([life], name)
     features: Any = Remote(hub, "features")
-    desk: Any = Remote(hub, "desk")
+    state_store: Any = Remote(hub, "state_store")
     lent: dict[str, Any] = {
-        "blueprint": lend(serving.blueprint, hub),
+        "drafter_spec": lend(serving.drafter_spec, hub),
         "address": replace(serving.address, features=features),
     }
-    fleet, setup = Fleet(hub, name), replace(serving, home=None, **lent)
+    fleet, setup = ServeEngineClient(hub, name), replace(serving, home=None, **lent)
     async with output_relay.listen(ray.util.get_node_ip_address(), fleet.deliver) as address:
         fleet.application = _deployment(serving, config).bind(setup, hub, address)
         try:
-            yield fleet, replace(learning, desk=desk, **lent)
+            yield fleet, replace(learning, state_store=state_store, **lent)
         finally:
             ray._private.worker._worker_logs_enabled = False  # Ray reports each end as a death
             hub.close.remote()
@@ -174,7 +177,7 @@ def _deployment(setup: EngineSetup, config: PlacementConfig) -> Any:
     resources, labels = bundles(setup.layout)
     options: dict[str, Any] = {"placement_group_bundle_label_selector": labels} if labels else {}
     if config.max_replicas:
-        batch = setup.config.max_requests or usual_requests(setup.layout.on_gpu)
+        batch = setup.config.max_requests or default_max_requests(setup.layout.on_gpu)
         options["autoscaling_config"] = {
             "min_replicas": config.replicas,
             "max_replicas": config.max_replicas,

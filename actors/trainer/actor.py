@@ -11,36 +11,36 @@ from typing import Any
 import ray
 
 from actors.cluster.placement import for_trainer
-from actors.cluster.resources import Layout
+from actors.cluster.resources import ResourcePlan
 from actors.trainer.worker import hire
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
-from serving.models.draft.drafter import Blueprint, Drafter
-from training.context import Post
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from training.context import TrainerContext
 from training.release.erasure import retire
-from training.state_store import Desk
-from training.trainer import RETRY_SECONDS, Learner
+from training.state_store import TrainerStateStore
+from training.trainer import RETRY_SECONDS, OnlineTrainer
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class TrainerSetup:
-    blueprint: Blueprint
+    drafter_spec: DrafterSpec
     address: StoreAddress
     mlflow_uri: str | None
     train: TrainConfig
     gate: GateConfig
-    layout: Layout
-    desk: Desk
+    layout: ResourcePlan
+    state_store: TrainerStateStore
 
 
 class RemoteEngine:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def serve(self, drafter: Drafter | None) -> None:
+    def serve(self, drafter: DrafterWeights | None) -> None:
         self._ask(self._actor.swap, drafter)
 
     def live(self) -> dict[str, Any]:
@@ -62,26 +62,28 @@ class TrainerActor:
             os.environ["HOME"] = str(user_home)
         if user_folder.is_dir():
             os.chdir(user_folder)
-        self._learner: Learner | None = None
+        self._trainer: OnlineTrainer | None = None
         self._error: str | None = None
         self._tried_at = time.monotonic()
         self._tried, self._retired, self._stop, self._ended = (threading.Event() for _ in range(4))
 
     def run(self, engine: RemoteEngine, setup: TrainerSetup, retiring: list[str]) -> None:
         """Until `stop`. If it raises, only a new process can go on."""
-        blueprint, address, uri = setup.blueprint, setup.address, setup.mlflow_uri
+        drafter_spec, address, uri = setup.drafter_spec, setup.address, setup.mlflow_uri
         layout, gpu = setup.layout, "GPU" in setup.layout.trainer
         peers = hire((setup.train.workers - 1) * setup.train.enabled, for_trainer(layout))
         cores = layout.cores if layout.own_trainer and not gpu else None
-        post = Post(setup.desk, peers, "cuda" if gpu else "cpu", layout.own_trainer, cores)
-        while self._learner is None and not self._stop.is_set():
+        post = TrainerContext(
+            setup.state_store, peers, "cuda" if gpu else "cpu", layout.own_trainer, cores
+        )
+        while self._trainer is None and not self._stop.is_set():
             self._tried_at = time.monotonic()
             try:
                 if retiring:
-                    setup.desk.clear()
+                    setup.state_store.clear()
                     retire(retiring, uri, address.home, address.fingerprint)
-                self._learner = Learner(
-                    blueprint, address, uri, setup.train, setup.gate, engine, post
+                self._trainer = OnlineTrainer(
+                    drafter_spec, address, uri, setup.train, setup.gate, engine, post
                 )
                 self._retired.set()
             except Exception as error:  # serving does not wait for MLflow or Redis
@@ -89,10 +91,10 @@ class TrainerActor:
                     log.warning("The trainer cannot start, and will try again: %s", summary(error))
                 self._error = summary(error)
             self._tried.set()
-            self._stop.wait(0 if self._learner else RETRY_SECONDS)
+            self._stop.wait(0 if self._trainer else RETRY_SECONDS)
         try:
-            if self._learner:
-                self._learner.run()
+            if self._trainer:
+                self._trainer.run()
         finally:
             self._ended.set()
 
@@ -105,12 +107,12 @@ class TrainerActor:
 
     def reseat(self) -> None:
         self._tried.wait()
-        if self._learner:
-            self._learner.reseat()
+        if self._trainer:
+            self._trainer.reseat()
 
     def status(self) -> dict[str, Any]:
-        if self._learner:
-            return self._learner.status()
+        if self._trainer:
+            return self._trainer.status()
         return {
             "state": "failing" if self._error else "starting",
             "error": self._error,
@@ -120,11 +122,11 @@ class TrainerActor:
 
     def catch_up(self) -> None:
         self._tried.wait()
-        if self._learner:
-            self._learner.catch_up()
+        if self._trainer:
+            self._trainer.catch_up()
 
     def stop(self) -> None:
         self._stop.set()
-        if self._learner:
-            self._learner.stop()
+        if self._trainer:
+            self._trainer.stop()
             self._ended.wait()

@@ -22,7 +22,7 @@ BIRTH_SECONDS = 120  # a new process answers nothing while it imports
 TRIES = 3
 
 
-class Supervisor:
+class TrainerSupervisor:
     def __init__(self, engine: RemoteEngine, setup: TrainerSetup) -> None:
         self._engine, self._setup, self._restarts = engine, setup, 0
         self._actor: Any = None

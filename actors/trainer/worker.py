@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from actors.cluster.placement import Place, spawn
-from actors.cluster.ray_store import Meeting
+from actors.cluster.ray_store import RayStore
 from training.optim.worker_group import Peer, Peers, Worker
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class WorkerActor:
 def hire(count: int, place: Place) -> Peers:
     """They end with the process that hired them."""
     peers = [_peer(spawn(WorkerActor, place, threads=1)) for _ in range(count)]
-    return Peers(peers, Meeting.of(count + 1) if count else None)
+    return Peers(peers, RayStore.of(count + 1) if count else None)
 
 
 def _peer(actor: Any) -> Peer:

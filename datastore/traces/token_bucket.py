@@ -5,7 +5,7 @@ import time
 BURST_SECONDS = 10
 
 
-class Ration:
+class TokenBucket:
     """Any trace is taken while the balance is not in debt, so long ones have the same chance."""
 
     def __init__(self, tokens_per_second: float | None) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from conf.errors import summary
 from datastore.records import Acceptance, Trace
 from datastore.traces.store import TraceStore
-from datastore.traces.token_bucket import Ration
+from datastore.traces.token_bucket import TokenBucket
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,14 @@ class TraceWriter:
         self._queued_bytes = 0
         self._busy_since: float | None = None
         self.dropped = self.unsampled = 0
-        self.ration, self._expires = Ration(store.tokens_per_second), expires
+        self.rate_limit, self._expires = TokenBucket(store.tokens_per_second), expires
         self.error: str | None = None  # of the last write
         self._size = self._submit(store.traces.size)
         threading.Thread(target=self._run, name="trace-writer", daemon=True).start()
 
     def offer(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> bool:
         """False if it is beyond the ration. It is also dropped if too much is waiting."""
-        if not self.ration.allows(len(trace.tokens)):
+        if not self.rate_limit.allows(len(trace.tokens)):
             self.unsampled += 1
             return False
         with self._counting:

@@ -15,12 +15,12 @@ from datastore.records import Trace
 from pipeline.bench.methods.replay import Recording, replaying
 from pipeline.stack import Model
 from serving.core.request import Request
-from serving.engine.builder import assemble
-from serving.models.draft.drafter import Drafter
-from serving.models.llama import Target
+from serving.engine.builder import build_engine
+from serving.models.draft.drafter import DrafterWeights
+from serving.models.llama import CausalLM
 from serving.spec_decode.cost_model import CostModel, Work
-from serving.spec_decode.policy import Explorer, Growth
-from serving.spec_decode.proposer import Source
+from serving.spec_decode.policy import TreeBuilder, TreePolicy
+from serving.spec_decode.proposer import Proposer
 
 LIVE_REHEARSALS = 2  # for sources that need real passes
 
@@ -35,8 +35,8 @@ class Outcome:
     plain_seconds: float = 0.0  # of decoding it plainly, by the cost curve
 
 
-class Idle(Explorer):
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+class Idle(TreePolicy):
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         """Drafts nothing, so that the sources only watch."""
 
 
@@ -44,15 +44,15 @@ class Trial:
     def __init__(
         self,
         model: Model,
-        target: Target,
+        target: CausalLM,
         engine: EngineConfig,
         draft: DraftConfig,
         costs: CostModel | None = None,
     ) -> None:
         self.traces: dict[int, tuple[Trace, Tensor]] = {}  # by the request's seed
-        self.parts = assemble(
+        self.core = build_engine(
             target,
-            model.blueprint,
+            model.drafter_spec,
             model.served.vocabulary.decode,
             engine,
             draft,
@@ -60,9 +60,9 @@ class Trial:
             corpora=model.corpora,
             costs=copy.deepcopy(costs),
         )
-        self.engine = self.parts.engine
+        self.engine = self.core.engine
         self.costs = costs or self.engine.speculator.costs
-        sources = self.engine.speculator.sources
+        sources = self.engine.speculator.proposers
         # A device's head is queued by its sampler.
         self._live = any(not (source.replays or source.remembers) for source in sources)
         self._live |= draft.policy == "merged" and target.backend.name == "cuda"
@@ -70,10 +70,16 @@ class Trial:
 
     def drafting_bytes(self) -> int:
         """All that the sources and the policy hold, their caches in full, and the target aside."""
-        kit = (speculator := self.engine.speculator).policy.kit
-        shared = (kit, *vars(kit).values(), kit.target.backend, kit.target.ranks, kit.cache.pool)
+        ctx = (speculator := self.engine.speculator).policy.ctx
+        shared = (
+            ctx,
+            *vars(ctx).values(),
+            ctx.target.backend,
+            ctx.target.executor,
+            ctx.cache.block_manager,
+        )
         seen, total = set(map(id, shared)), 0
-        found: list[object] = [*speculator.sources, speculator.policy]
+        found: list[object] = [*speculator.proposers, speculator.policy]
         while found:
             each = found.pop()
             if id(each) in seen or isinstance(each, type | ModuleType | FunctionType):
@@ -87,12 +93,12 @@ class Trial:
         """All at once. Yields how many have ended at each step."""
         for request in requests:
             self.engine.add(self.engine.prepare(request))
-        while self.engine.jobs:
+        while self.engine.seqs:
             yield sum(bool(event.finish) for event in self.engine.step())
 
     def learn(
         self,
-        drafter: Drafter | None,
+        drafter: DrafterWeights | None,
         lessons: Sequence[Request],
         rehearsals: Sequence[Request],
         known: Mapping[str, Recording],
@@ -100,17 +106,17 @@ class Trial:
         """Lessons are only read. Rehearsals are drafted for, so that a policy and the tuner find
         how far to trust the drafter, which must not have trained on them."""
         speculator = self.engine.speculator
-        sources, policy, config = speculator.sources, speculator.policy, speculator.config
+        sources, policy, config = speculator.proposers, speculator.policy, speculator.config
         if not (policy.learns or config.tune):
             read = len(rehearsals) - LIVE_REHEARSALS * self._live
             lessons, rehearsals = [*lessons, *rehearsals[:read]], rehearsals[read:]
         with replaying(self.engine, known):
-            speculator.sources = [source for source in sources if source.remembers]
-            speculator.policy, speculator.config = Idle(policy.kit), replace(config, tune=False)
-            sum(self.serve(lessons if speculator.sources else []))
-        speculator.sources, speculator.policy, speculator.config = sources, policy, config
+            speculator.proposers = [source for source in sources if source.remembers]
+            speculator.policy, speculator.config = Idle(policy.ctx), replace(config, tune=False)
+            sum(self.serve(lessons if speculator.proposers else []))
+        speculator.proposers, speculator.policy, speculator.config = sources, policy, config
         if drafter:
-            self.parts.swap(self.parts.learned.prepare(drafter), 1)
+            self.core.swap(self.core.learned.prepare(drafter), 1)
         for request in rehearsals:
             self.run(request, None if self._live else known)
         self.traces.clear()
@@ -126,16 +132,16 @@ class Trial:
 
     def steps(self, request: Request, outcome: Outcome) -> Iterator[None]:
         engine = self.engine
-        engine.add(job := engine.prepare(request))
-        while engine.jobs:
-            decoding, cached, before = job.decoding, job.computed, engine.counts.copy()
+        engine.add(seq := engine.prepare(request))
+        while engine.seqs:
+            decoding, cached, before = seq.decoding, seq.computed, engine.counts.copy()
             started = engine.speculator.now()
             engine.step()
             if decoding:
                 outcome.seconds += engine.speculator.now() - started
                 outcome.counts += (new := engine.counts - before)
                 outcome.plain_seconds += new["tokens"] * self.costs.seconds(Work(1, cached, cached))
-            outcome.tokens = job.tokens
+            outcome.tokens = seq.tokens
             yield
 
 

@@ -29,7 +29,7 @@ def run(config: Config, action: str) -> None:
 
         opened = stack.open_model(config)
         made_for(home := stack.home_path(config, opened))
-        fingerprint = opened.blueprint.fingerprint
+        fingerprint = opened.drafter_spec.fingerprint
     if not config.mlflow.uri and not (home / "mlflow").is_dir():
         raise UserError(f"home {home} has no registry; give the mlflow.uri that it was served with")
     actions = {
@@ -118,8 +118,8 @@ def _export(registry: Registry, config: Config) -> None:
     version = _chosen(registry, config)
     from pipeline.stack import open_model  # seconds of imports
     from training.export.export import export
-    from training.recipes.registry import course_for
+    from training.recipes.registry import recipe_for
 
-    course = course_for(open_model(config).blueprint, config.train)
-    export(course, registry, version, out, config.adapter)
+    recipe = recipe_for(open_model(config).drafter_spec, config.train)
+    export(recipe, registry, version, out, config.adapter)
     print(f"Wrote version {version.number} to {out}")

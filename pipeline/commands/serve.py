@@ -28,7 +28,7 @@ def run(config: Config) -> None:
     async def serve(site: stack.Site) -> None:
         async with stack.start_server(config, model, site, layout, reserved, keys) as server:
             log.info("Serving %s at %s/v1, with home %s", config.model, server.url, site.home.path)
-            await asyncio.shield(server.team.running)
+            await asyncio.shield(server.runtime.running)
 
     with (
         contextlib.suppress(KeyboardInterrupt),

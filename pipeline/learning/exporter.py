@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.registry.model_registry import Registry, failures
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from training.export.export import export, origin
-from training.recipes.registry import course_for
+from training.recipes.registry import recipe_for
 
 if TYPE_CHECKING:
-    from actors.runtime import Team
+    from actors.runtime import ServingRuntime
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +24,21 @@ POLL_SECONDS = 2
 LATEST = "latest"
 
 
-class Publisher:
+class Exporter:
     """`out/vN` is version N, and the link `out/latest` follows the one being served."""
 
-    def __init__(self, config: Config, blueprint: Blueprint, home: Path, out: Path | None) -> None:
-        self._config, self._blueprint, self._home, self._out = config, blueprint, home, out
+    def __init__(
+        self, config: Config, drafter_spec: DrafterSpec, home: Path, out: Path | None
+    ) -> None:
+        self._config, self._drafter_spec, self._home, self._out = config, drafter_spec, home, out
         self._published: int | None = None
 
     @contextlib.asynccontextmanager
-    async def following(self, team: "Team") -> AsyncIterator[None]:
+    async def following(self, runtime: "ServingRuntime") -> AsyncIterator[None]:
         ending = asyncio.Event()
 
         async def check() -> None:
-            version = (await team.engine_status())["drafter"]["version"]
+            version = (await runtime.engine_status())["drafter"]["version"]
             if self._out and version and version != self._published:
                 await asyncio.to_thread(self._publish, self._out, version)
 
@@ -57,18 +59,20 @@ class Publisher:
         finally:
             ending.set()
             await asyncio.wait([checking])
-            if self._out and not team.running.done():  # the last champion too, even after a signal
-                await team.stop_trainer()
+            if (
+                self._out and not runtime.running.done()
+            ):  # the last champion too, even after a signal
+                await runtime.stop_trainer()
                 await check()
 
     def _publish(self, out: Path, number: int) -> None:
         config, folder = self._config, out / f"v{number}"
         try:
             out.mkdir(exist_ok=True)
-            registry = Registry(config.mlflow.uri, self._home, self._blueprint.fingerprint)
-            version, course = registry.version(number), course_for(self._blueprint, config.train)
+            registry = Registry(config.mlflow.uri, self._home, self._drafter_spec.fingerprint)
+            version, recipe = registry.version(number), recipe_for(self._drafter_spec, config.train)
             if not folder.exists():
-                export(course, registry, version, folder)
+                export(recipe, registry, version, folder)
             elif origin(folder) != (version.run_id, number):
                 raise UserError(f"{folder} is not this home's export; choose another out")
             (link := out / f".{LATEST}").unlink(missing_ok=True)

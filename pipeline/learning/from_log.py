@@ -9,10 +9,10 @@ from pathlib import Path
 from conf.schema import Config
 from pipeline import stack
 from pipeline.learning import playback
-from pipeline.learning.exporter import Publisher
+from pipeline.learning.exporter import Exporter
 from pipeline.progress import Bar
 from pipeline.traffic.http_client import connect
-from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.requests import Traffic
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,10 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
     layout, model = stack.plan(config), stack.open_model(config)
     path = stack.home_path(config, model)
 
-    async def learn(site: stack.Site, bookmark: Bookmark) -> str:
+    async def learn(site: stack.Site, bookmark: LogCursor) -> str:
         async with stack.start_server(config, model, site, layout) as server:
-            publisher = Publisher(config, model.blueprint, path, out)
-            async with publisher.following(server.team):
+            publisher = Exporter(config, model.drafter_spec, path, out)
+            async with publisher.following(server.runtime):
                 lessons = islice(traffic, bookmark.played, None)
                 count = len(traffic) - bookmark.played
                 status = await playback.teach(
@@ -43,7 +43,7 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
         stack.open_site(config, model, path) as site,
         stack.open_cluster(config),
     ):
-        bookmark = Bookmark(site.home.bookmarks, traffic)
+        bookmark = LogCursor(site.home.bookmarks, traffic)
         if bookmark.played:
             log.info("Resuming after the %d requests that this home has had", bookmark.played)
         try:
@@ -54,7 +54,7 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
 
 
 async def _follow(
-    server: stack.Server, traffic: Traffic, config: Config, bookmark: Bookmark
+    server: stack.Server, traffic: Traffic, config: Config, bookmark: LogCursor
 ) -> None:
     arrivals = traffic.arrivals()
     async with connect(server.url) as client:
@@ -68,6 +68,6 @@ async def _follow(
                     )
                 bookmark.save()
             if len(wave) == playback.WAVE:  # a backlog would leave the trainer no idle time
-                await server.team.catch_up()
+                await server.runtime.catch_up()
             else:
                 await asyncio.sleep(POLL_SECONDS)

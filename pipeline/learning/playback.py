@@ -13,7 +13,7 @@ from conf.schema import Config
 from pipeline.progress import Bar
 from pipeline.stack import Server
 from pipeline.traffic.http_client import RefusedError, connect, send
-from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.requests import Logged, Skip
 
 WAVE = 512  # requests between bouts of training, so features are used before they are evicted
@@ -27,14 +27,14 @@ async def teach(
     count: int,
     config: Config,
     skip: Skip,
-    bookmark: Bookmark | None = None,
+    bookmark: LogCursor | None = None,
 ) -> dict[str, Any]:
     """Returns the server's status afterwards.
 
     Most requests go in batches, which is quick. The last go after training, so that the tuner
     and the calibration meet the trained drafter at each load.
     """
-    if (trainer := await server.team.trainer_status())["state"] == "failing":
+    if (trainer := await server.runtime.trainer_status())["state"] == "failing":
         raise UserError(f"the trainer cannot start: {trainer['error']}")
     remaining, batch = with_temperatures(requests, config), config.engine.max_requests or BATCH
     scale = min(count / 4 / sum(LAST_WAVES.values()), 1)
@@ -50,7 +50,7 @@ async def teach(
             await _train(server)
     if count and not served and not (bookmark and bookmark.played):
         raise UserError("the server refused every request")
-    return await server.team.status()
+    return await server.runtime.status()
 
 
 def with_temperatures(requests: Iterable[Logged], config: Config) -> Iterator[Logged]:
@@ -65,7 +65,7 @@ async def play(
     clients: int,
     skip: Skip,
     bar: Bar,
-    bookmark: Bookmark | None = None,
+    bookmark: LogCursor | None = None,
 ) -> int:
     """Returns how many were served."""
     requests = bookmark.track(requests) if bookmark else requests
@@ -87,8 +87,8 @@ async def play(
 
 
 async def _train(server: Server) -> None:
-    trainer = server.team.trainer_status
-    caught_up = asyncio.ensure_future(server.team.catch_up())
+    trainer = server.runtime.trainer_status
+    caught_up = asyncio.ensure_future(server.runtime.catch_up())
     try:
         await asyncio.wait([caught_up], timeout=2.5)
         status = await trainer()

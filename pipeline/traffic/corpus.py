@@ -11,7 +11,7 @@ from conf.documents import read_text
 from conf.errors import UserError
 from pipeline.paths import absolute
 from serving.spec_decode.context import Corpus
-from serving.tokenizer.tokenizer import Vocabulary
+from serving.tokenizer.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def as_corpus(texts: Iterable[Sequence[int]]) -> Corpus:
     return np.concatenate([gap, *(part for t in texts for part in (np.array(t, np.int32), gap))])
 
 
-def read_corpus(name: str, vocabulary: Vocabulary) -> Corpus:
+def read_corpus(name: str, vocabulary: Tokenizer) -> Corpus:
     """In a folder, what is hidden or is not text is left out."""
     texts, size, skipped = [], 0, 0
     if not (path := absolute(name)).exists():

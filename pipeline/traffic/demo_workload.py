@@ -50,21 +50,19 @@ SLOTS = {
 }
 
 
-def _fill(text: str, chance: random.Random) -> str:
-    return re.sub(
-        r"{(\w+)}", lambda slot: _fill(chance.choice(SLOTS[slot[1]].split("|")), chance), text
-    )
+def _fill(text: str, rng: random.Random) -> str:
+    return re.sub(r"{(\w+)}", lambda slot: _fill(rng.choice(SLOTS[slot[1]].split("|")), rng), text)
 
 
 def demo_workload(lessons: int, exam: int) -> tuple[list[Logged], list[Logged]]:
     """Requests to learn from and requests to time. No prompt occurs twice."""
-    chance, prompts = random.Random(0), dict[str, None]()
+    rng, prompts = random.Random(0), dict[str, None]()
     for attempt in count():
         if len(prompts) == lessons + exam:
             break
         if attempt > 100_000:
             raise UserError(f"the demo has only {len(prompts)} different prompts; lower limit")
-        prompts[_fill(TASKS[attempt % len(TASKS)], chance)] = None
+        prompts[_fill(TASKS[attempt % len(TASKS)], rng)] = None
     requests = [
         Logged(
             f"request {i}", {"messages": [{"role": "user", "content": p}], "max_tokens": MAX_TOKENS}

@@ -12,7 +12,7 @@ KEPT = 64  # logs
 SAVE_SECONDS = 2
 
 
-class Bookmark:
+class LogCursor:
     """A place is a digest of all the requests before it. So a log is known again after it has been
     renamed, gzipped or added to, and another log under the same name is not."""
 

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 from serving.api import openapi
 from serving.api.admin.metrics import Metrics
 from serving.api.admin.routes import Admin
-from serving.api.auth import Door
-from serving.api.engine_client import Service, UnavailableError
+from serving.api.auth import AccessControl
+from serving.api.engine_client import EngineClient, UnavailableError
 from serving.api.errors import ApiError
 from serving.api.openai.generation import GenerationResponse
 from serving.api.openai.protocol import (
@@ -44,7 +44,9 @@ def _as_api_error(error: Exception) -> ApiError:
     return ApiError(f"{type(error).__name__}: {error}", status=500)
 
 
-def create_app(service: Service, model: ServedModel, door: Door, admin: Admin) -> FastAPI:
+def create_app(
+    service: EngineClient, model: ServedModel, access: AccessControl, admin: Admin
+) -> FastAPI:
     # The interactive docs would load scripts from the internet.
     app = FastAPI(title="draftloop", docs_url=None, redoc_url=None, redirect_slashes=False)
     metrics, started = Metrics(model.name), int(time.time())
@@ -59,13 +61,13 @@ def create_app(service: Service, model: ServedModel, door: Door, admin: Admin) -
         app.add_exception_handler(kind, refuse)
 
     async def generate(request: Request, kind: type[Chat] | type[Completion]) -> Response:
-        tenant = door.tenant(request)
+        tenant = access.tenant(request)
         with ExitStack() as places:
-            places.enter_context(door.queue(1))
-            content = await door.body(request)
+            places.enter_context(access.queue(1))
+            content = await access.body(request)
             body = parse(Chat, content) if kind is Chat else parse(Completion, content)
             requests = await asyncio.to_thread(translate, body, model, tenant)
-            places.enter_context(door.queue(len(requests), besides=1))
+            places.enter_context(access.queue(len(requests), besides=1))
             reply, events = Reply(body, model, requests), service.generate(requests)
             return GenerationResponse(body, events, reply, metrics, places.pop_all())
 
@@ -79,7 +81,7 @@ def create_app(service: Service, model: ServedModel, door: Door, admin: Admin) -
 
     @app.get("/v1/models", openapi_extra=openapi.takes(keyed=True))
     async def models(request: Request) -> Json:
-        door.tenant(request)
+        access.tenant(request)
         about = {"object": "model", "created": started, "owned_by": "draftloop", "root": model.root}
         about["max_model_len"] = model.context
         return {"object": "list", "data": [{"id": name, **about} for name in model.names]}
@@ -92,7 +94,7 @@ def create_app(service: Service, model: ServedModel, door: Door, admin: Admin) -
 
     @app.post("/tokenize", openapi_extra=openapi.takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Json:
-        if re.search(rb'(?<!\\)"messages"\s*:', content := await door.body(request)):
+        if re.search(rb'(?<!\\)"messages"\s*:', content := await access.body(request)):
             model.check_name((chat := parse(TokenizeChat, content)).model)
             tokens = await asyncio.to_thread(model.encode_chat, chat)
         else:
@@ -103,7 +105,7 @@ def create_app(service: Service, model: ServedModel, door: Door, admin: Admin) -
 
     @app.post("/detokenize", openapi_extra=openapi.takes(Detokenize))
     async def detokenize(request: Request) -> Json:
-        body = parse(Detokenize, await door.body(request))
+        body = parse(Detokenize, await access.body(request))
         model.check_name(body.model)
         model.check_tokens(body.tokens, "tokens")
         return {"prompt": await asyncio.to_thread(model.vocabulary.decode, body.tokens)}

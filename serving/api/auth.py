@@ -12,7 +12,7 @@ from conf.schema import ApiConfig
 from serving.api.errors import ApiError
 
 
-class Door:
+class AccessControl:
     def __init__(self, config: ApiConfig, keys: Keyring | None) -> None:
         self._config, self.keys, self._open = config, keys, 0
 

@@ -3,19 +3,19 @@
 from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
-from serving.core.request import Event, Request
+from serving.core.request import Request, RequestOutput
 
 
 class UnavailableError(Exception):
     pass
 
 
-class Service(Protocol):
+class EngineClient(Protocol):
     @property
     def trouble(self) -> str | None:
         """Why requests cannot be served just now."""
 
-    def generate(self, requests: list[Request]) -> AsyncGenerator[Event]:
+    def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
         """Events until every request has finished. Closing it early aborts the rest."""
 
     def abandon(self, reason: str) -> None:

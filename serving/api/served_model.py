@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from serving.api.errors import ApiError
 from serving.api.openai.chat_template import ChatTemplate
 from serving.api.openai.protocol import Conversation
-from serving.sampling.grammar import Grammars
-from serving.tokenizer.tokenizer import Vocabulary
+from serving.sampling.grammar import GrammarCompiler
+from serving.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class ServedModel:
     root: str  # its name on the hub, or its folder
     names: tuple[str, ...]
-    vocabulary: Vocabulary
+    vocabulary: Tokenizer
     template: ChatTemplate
-    grammars: Grammars
+    grammars: GrammarCompiler
     size: int  # of the model's output, which may be padded beyond the tokenizer's
     context: int
     eos: frozenset[int]

@@ -15,8 +15,8 @@ from conf.keys import Keyring
 from conf.schema import ApiConfig
 from serving.api.admin.routes import Admin
 from serving.api.app import create_app
-from serving.api.auth import Door
-from serving.api.engine_client import Service
+from serving.api.auth import AccessControl
+from serving.api.engine_client import EngineClient
 from serving.api.served_model import ServedModel
 
 GOODBYE_SECONDS = 2  # for the errors that end a drain to reach their clients
@@ -44,7 +44,7 @@ class Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serve_http(
-    service: Service,
+    service: EngineClient,
     model: ServedModel,
     reserved: socket.socket,
     config: ApiConfig,
@@ -60,11 +60,11 @@ async def serve_http(
         reserved.listen()
     except OSError as error:
         raise UserError(f"cannot listen on port {reserved.getsockname()[1]}: {error}") from None
-    door = Door(config, keys)
-    admin = Admin(service, model.name, door)
+    access = AccessControl(config, keys)
+    admin = Admin(service, model.name, access)
     server = Server(
         uvicorn.Config(
-            create_app(service, model, door, admin),
+            create_app(service, model, access, admin),
             log_config=None,
             access_log=False,
             lifespan="off",

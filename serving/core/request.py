@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length", "abort", "error", "refused", "lost"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = 16
     temperature: float = 0.0
     seed: int = 0
@@ -33,7 +33,7 @@ class Sampling:
 class Request:
     id: str
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     stream: bool = False
     speculate: bool = True
     learn: bool = True
@@ -62,7 +62,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Event:
+class RequestOutput:
     """What a request gained since its last event."""
 
     id: str

@@ -4,12 +4,12 @@ import time
 from collections.abc import Hashable
 
 from datastore.records import Acceptance
-from serving.core.request import Event, FinishReason, Logprobs, Request, Timing
+from serving.core.request import FinishReason, Logprobs, Request, RequestOutput, Timing
 from serving.sampling.grammar import Grammar, GrammarError
-from serving.tokenizer.detokenizer import Decode, TextStream
+from serving.tokenizer.detokenizer import Decode, IncrementalDetokenizer
 
 
-class Job:
+class SequenceState:
     def __init__(self, request: Request, decode: Decode, grammar: Grammar | None = None) -> None:
         self.request, self.sampling, self.grammar = request, request.sampling, grammar
         self.tokens = list(request.prompt)
@@ -26,7 +26,9 @@ class Job:
         self.started: float | None = None
         self._first_token: float | None = None
         context = request.prompt[-8:] if request.continues_prompt else []
-        self._text = TextStream(decode, self.sampling.stop, context, self.sampling.keep_stop)
+        self._text = IncrementalDetokenizer(
+            decode, self.sampling.stop, context, self.sampling.keep_stop
+        )
         self._logprobs: list[Logprobs] = []
         self._reported, self._next_event = self.prompt_length, 0.0
 
@@ -60,7 +62,7 @@ class Job:
     def refuse(self, error: GrammarError) -> None:
         self.finish, self.error = "refused", f"the reply's format cannot be followed: {error}"
 
-    def event(self, interval: float) -> Event | None:
+    def event(self, interval: float) -> RequestOutput | None:
         """A stream's first token and its end go at once. The rest wait out the interval, since a
         chunk's trip to the client takes processor time from the passes."""
         tokens, now = self.tokens[self._reported :], time.monotonic()
@@ -76,4 +78,4 @@ class Job:
                 decode := now - self._first_token,
                 decode / (self.generated - 1) if self.generated > 1 else None,
             )
-        return Event(self.request.id, tokens, text, chosen, self.finish, timing, self.error)
+        return RequestOutput(self.request.id, tokens, text, chosen, self.finish, timing, self.error)

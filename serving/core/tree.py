@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 
 if TYPE_CHECKING:
     from serving.spec_decode.calibration import Candidate
@@ -16,13 +16,13 @@ CONTEXT = 32  # the most tokens that a source may look back from a node
 class Draws:
     """Children that were sampled, in order, and the distribution that they came from."""
 
-    chances: dict[int, float]
+    probs: dict[int, float]
     tokens: list[int]
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    job: Job
+    seq: SequenceState
     context: tuple[int, ...]  # the text up to and including this node's token
     parent: "Node | None" = None
     depth: int = 0
@@ -38,7 +38,7 @@ class Node:
 
     @property
     def next_position(self) -> int:
-        return len(self.job.tokens) + self.depth
+        return len(self.seq.tokens) + self.depth
 
     @property
     def branch(self) -> tuple[int, ...]:
@@ -47,17 +47,17 @@ class Node:
 
     def text(self) -> list[int]:
         """The job's tokens, then the branch down to this node."""
-        return [*self.parent.text(), self.token] if self.parent else self.job.tokens
+        return [*self.parent.text(), self.token] if self.parent else self.seq.tokens
 
-    def child(self, token: int, chance: float, source: str) -> "Node":
+    def child(self, token: int, prob: float, source: str) -> "Node":
         context = (*self.context[1 - CONTEXT :], token)
-        return Node(self.job, context, self, self.depth + 1, self.weight * chance, source)
+        return Node(self.seq, context, self, self.depth + 1, self.weight * prob, source)
 
 
 class Tree:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.root = Node(job, tuple(job.tokens[-CONTEXT:]))
+    def __init__(self, seq: SequenceState) -> None:
+        self.seq = seq
+        self.root = Node(seq, tuple(seq.tokens[-CONTEXT:]))
         self.grown = [self.root]  # every node considered, parents first
         self.rows = [self.root]  # those that the target will score, parents first
         self.parents = [-1]  # each row's parent row

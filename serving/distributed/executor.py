@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from serving.distributed.group import Group
+from serving.distributed.group import RankGroup
 from serving.ops.base import Backend
 
 T = TypeVar("T")
@@ -25,12 +25,12 @@ class OutOfStepError(Exception):
     """A call failed part-way, so no later exchange can be trusted. All ranks must start anew."""
 
 
-class Ranks:
+class TensorParallelExecutor:
     """In the arguments of a call, this object, the back end and all that `build` made stand for
     their twins."""
 
-    def __init__(self, backend: Backend, group: Group | None = None) -> None:
-        self.backend, self.group = backend, group or Group(None, 0, 1, torch.device("cpu"))
+    def __init__(self, backend: Backend, group: RankGroup | None = None) -> None:
+        self.backend, self.group = backend, group or RankGroup(None, 0, 1, torch.device("cpu"))
         self.couriers: Sequence[Courier] = ()  # the first rank has one for each of the others
         self._keys = {id(self): 0, id(backend): 1}
         self._twins: dict[int, Any] = {0: self, 1: backend}

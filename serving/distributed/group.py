@@ -14,7 +14,7 @@ ENVELOPE = 2048  # bytes that a message's first exchange carries
 LARGE = 1 << 18  # bytes, from which a sum is worth two exchanges that each move less
 
 
-class Group:
+class RankGroup:
     """One rank's end of a group. Every rank must make the same calls in the same order."""
 
     def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:

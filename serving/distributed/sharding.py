@@ -19,7 +19,7 @@ def split(total: int, parts: int, unit: int = 1) -> list[range]:
     return [range(start, end) for start, end in pairwise(edges)]
 
 
-def share_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
+def shard_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
     """Each rank's query heads and key-value heads. With more ranks than the latter, some ranks hold
     the same one and share out its queries."""
     if ranks > spec.heads:
@@ -38,24 +38,26 @@ def _times(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
 
 
-class Shard:
+class ShardedWeights:
     """Reads only its own part of each tensor. The outputs of `o_proj` and `down_proj` are terms of
     a sum, whose bias is the first rank's. The embedding and the logits are split by columns."""
 
     def __init__(self, whole: Checkpoint, rank: int, ranks: int) -> None:
         spec, self._whole, self._first = whole.spec, whole, rank == 0
-        heads, kv_heads = share_heads(spec, ranks)[rank]
-        neurons = split(spec.mlp_width, ranks, BLOCK)[rank]  # so that int8 rounds as on one rank
+        heads, kv_heads = shard_heads(spec, ranks)[rank]
+        neurons = split(spec.intermediate_size, ranks, BLOCK)[
+            rank
+        ]  # so that int8 rounds as on one rank
         self.spec = replace(
             spec,
             heads=len(heads),
             kv_heads=len(kv_heads),
-            mlp_width=len(neurons),
+            intermediate_size=len(neurons),
             tied=False,  # the two ends are cut along different axes
         )
         queries, keys = _times(heads, spec.head_dim), _times(kv_heads, spec.head_dim)
         self._cuts = {
-            "embed_tokens": (1, split(spec.width, ranks)[rank]),
+            "embed_tokens": (1, split(spec.hidden_size, ranks)[rank]),
             "q_proj": (0, queries),
             "k_proj": (0, keys),
             "v_proj": (0, keys),
@@ -63,7 +65,7 @@ class Shard:
             "gate_proj": (0, neurons),
             "up_proj": (0, neurons),
             "down_proj": (1, neurons),
-            "lm_head": (0, split(spec.vocabulary, ranks)[rank]),
+            "lm_head": (0, split(spec.vocab_size, ranks)[rank]),
         }
 
     def __contains__(self, name: str) -> bool:

@@ -11,27 +11,27 @@ from torch import Tensor
 
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Acceptance, Trace
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.engine.engine import Engine
-from serving.engine.replica_delta import News
+from serving.engine.replica_delta import ReplicaDelta
 from serving.engine.scheduler import Scheduler
-from serving.kv_cache.block_manager import PagePool
+from serving.kv_cache.block_manager import BlockManager
 from serving.kv_cache.sizing import limits_for
 from serving.kv_cache.target_cache import TargetCache
-from serving.models.draft.drafter import Blueprint
-from serving.models.llama import Target
-from serving.ops.base import PAGE, Segment
+from serving.models.draft.drafter import DrafterSpec
+from serving.models.llama import CausalLM
+from serving.ops.base import PAGE_SIZE, Segment
 from serving.sampling.base import Sampler
-from serving.sampling.grammar import Grammars
+from serving.sampling.grammar import GrammarCompiler
 from serving.sampling.host import sample_on_host
-from serving.spec_decode.baselines.rejection_sampling import RejectingSampler
-from serving.spec_decode.context import Corpus, Kit
+from serving.spec_decode.baselines.rejection_sampling import RejectionSampler
+from serving.spec_decode.context import Corpus, ProposerContext
 from serving.spec_decode.cost_model import CostModel
 from serving.spec_decode.policy import Policy
-from serving.spec_decode.proposer import LearnedSource, Source
-from serving.spec_decode.proposers.suffix import HistorySource
-from serving.spec_decode.proposers.token_table import TableSource
-from serving.spec_decode.registry import POLICIES, SOURCES
+from serving.spec_decode.proposer import Proposer, TrainedProposer
+from serving.spec_decode.proposers.suffix import HistorySuffixProposer
+from serving.spec_decode.proposers.token_table import TokenTableProposer
+from serving.spec_decode.registry import POLICIES, PROPOSERS
 from serving.spec_decode.speculator import Speculator
 from serving.spec_decode.tuner import Tuner
 from serving.tokenizer.detokenizer import Decode
@@ -42,13 +42,13 @@ TraceSink = Callable[[Trace, Acceptance, Tensor], None]
 
 
 @dataclass(frozen=True)
-class Assembly:
+class EngineCore:
     """An engine, with the parts of it that outlive a process or change from outside."""
 
     engine: Engine
-    history: HistorySource
-    table: TableSource
-    learned: LearnedSource[Any]
+    history: HistorySuffixProposer
+    table: TokenTableProposer
+    learned: TrainedProposer[Any]
     _aside: dict[str, Any] = field(default_factory=dict)  # the saved state of other methods' parts
 
     def swap(self, prepared: object, version: int | None) -> None:
@@ -68,19 +68,19 @@ class Assembly:
             elif saved:
                 self._aside[name] = saved
 
-    def hear(self, news: News) -> None:
+    def hear(self, news: ReplicaDelta) -> None:
         """What another replica has learned."""
         self.engine.speculator.tuner.hear(news.tallies)
-        if self.history in self.engine.speculator.sources:
+        if self.history in self.engine.speculator.proposers:
             for trace in news.replies:
                 self.history.add(trace.tenant, trace.prompt, trace.tokens[trace.prompt_length :])
 
     def erase(self, tenant: str) -> None:
         """Its requests under way are answered, and leave nothing."""
-        for job in self.engine.jobs.values():
-            if job.request.tenant == tenant:
-                job.request = replace(job.request, learn=False)
-        self.engine.cache.pool.forget_prefixes()
+        for seq in self.engine.seqs.values():
+            if seq.request.tenant == tenant:
+                seq.request = replace(seq.request, learn=False)
+        self.engine.cache.block_manager.forget_prefixes()
         self.engine.speculator.policy.erase()
         self._aside.clear()  # nothing here can tell which of it is the tenant's
         for source in self._sources():
@@ -90,17 +90,21 @@ class Assembly:
         for source in self._sources():
             source.expire(before)
 
-    def _sources(self) -> set[Source]:
-        return {self.history, self.table, self.learned, *self.engine.speculator.sources}
+    def _sources(self) -> set[Proposer]:
+        return {self.history, self.table, self.learned, *self.engine.speculator.proposers}
 
-    def _stateful(self) -> dict[str, Source | Policy | Tuner]:
+    def _stateful(self) -> dict[str, Proposer | Policy | Tuner]:
         speculator = self.engine.speculator
         policy = "mixer" if speculator.config.policy == "merged" else speculator.config.policy
         sources = {source.name: source for source in self._sources()}
         return sources | {policy: speculator.policy, "tuner": speculator.tuner}
 
     def status(self) -> dict[str, Any]:
-        engine, scheduler, pool = self.engine, self.engine.scheduler, self.engine.cache.pool
+        engine, scheduler, pool = (
+            self.engine,
+            self.engine.scheduler,
+            self.engine.cache.block_manager,
+        )
         guesses = engine.speculator.guesses[self.learned.name]
         counts = ("prompt_tokens", "generated_tokens")
         passes = ("passes", "tokens", "drafts", "drafted", "accepted")
@@ -138,63 +142,65 @@ class Assembly:
         }
 
 
-def assemble(
-    target: Target,
-    blueprint: Blueprint,
+def build_engine(
+    target: CausalLM,
+    drafter_spec: DrafterSpec,
     decode: Decode,
     config: EngineConfig,
     draft: DraftConfig,
     sink: TraceSink,
-    grammars: Grammars | None = None,
+    grammars: GrammarCompiler | None = None,
     retention: float = math.inf,
     corpora: Sequence[Corpus] = (),
     costs: CostModel | None = None,
-) -> Assembly:
+) -> EngineCore:
     """`retention` is the seconds for which a reply may be kept."""
     limits = limits_for(target, config)
-    pool = PagePool(limits.cache_tokens // PAGE, config.prefix_cache)
-    cache = TargetCache(target, pool, min(config.context or target.spec.context, pool.size * PAGE))
+    pool = BlockManager(limits.cache_tokens // PAGE_SIZE, config.prefix_cache)
+    cache = TargetCache(
+        target, pool, min(config.context or target.spec.context, pool.size * PAGE_SIZE)
+    )
 
     def blank_pass(rows: int, cached: int) -> None:
-        segment = Segment(range(-(-(cached + rows) // PAGE)), cached, rows, cached + rows)
+        segment = Segment(range(-(-(cached + rows) // PAGE_SIZE)), cached, rows, cached + rows)
         target.forward([0] * rows, [segment], cache.kv, range(rows))
         target.backend.synchronise()
 
-    def trace(job: Job) -> None:
-        request, sampling = job.request, job.sampling
+    def trace(seq: SequenceState) -> None:
+        request, sampling = seq.request, seq.sampling
         record = Trace(
             id=uuid.uuid4().hex,
             tenant=request.tenant,
             conversation=request.conversation,
-            tokens=job.tokens,
-            prompt_length=job.prompt_length,
+            tokens=seq.tokens,
+            prompt_length=seq.prompt_length,
             temperature=sampling.temperature,
             seed=sampling.seed,
             finished=round(time.time(), 3),
             shared=request.shared,
         )
-        features = cache.features((job, max(job.computed - TRACE_ROWS, 0), job.computed))
-        sink(record, replace(job.acceptance, drafter_version=learned.version), features)
+        features = cache.features((seq, max(seq.computed - TRACE_ROWS, 0), seq.computed))
+        sink(record, replace(seq.acceptance, drafter_version=learned.version), features)
 
     costs = costs or CostModel.measure(blank_pass, cache.context)
-    kit = Kit(draft, target, cache, costs, blueprint, decode, corpora, retention)
+    ctx = ProposerContext(draft, target, cache, costs, drafter_spec, decode, corpora, retention)
     # These three keep what they have learned, or are given, whether or not they draft.
     trained = next((name for name in draft.sources if name.startswith("model")), "head")
-    built = {name: SOURCES[name](kit) for name in {"history", "table", trained, *draft.sources}}
+    built = {name: PROPOSERS[name](ctx) for name in {"history", "table", trained, *draft.sources}}
     history, table = built["history"], built["table"]
     learned: Any = built[trained]
-    assert isinstance(history, HistorySource) and isinstance(table, TableSource)
+    assert isinstance(history, HistorySuffixProposer) and isinstance(table, TokenTableProposer)
     sources = [built[name] for name in dict.fromkeys(draft.sources)]
-    speculator = Speculator(sources, POLICIES[draft.policy](kit), pool, costs, draft)
-    sampler = _sampler(target) if draft.verifier == "match" else RejectingSampler(draft.verifier)
+    speculator = Speculator(sources, POLICIES[draft.policy](ctx), pool, costs, draft)
+    sampler = _sampler(target) if draft.verifier == "match" else RejectionSampler(draft.verifier)
     scheduler, interval = Scheduler(pool, limits), config.stream_ms / 1000
     engine = Engine(
         target, cache, scheduler, speculator, sampler, decode, grammars, trace, interval
     )
-    return Assembly(engine, history, table, learned)
+    return EngineCore(engine, history, table, learned)
 
 
-def _sampler(target: Target) -> Sampler:
+def _sampler(target: CausalLM) -> Sampler:
     if target.backend.name != "cuda":
         return sample_on_host
     from serving.ops.cuda.backend import CudaBackend

@@ -5,38 +5,38 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from serving.core.request import Event, Request
-from serving.core.sequence import Job
+from serving.core.request import Request, RequestOutput
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.engine.scheduler import Scheduler
 from serving.kv_cache.target_cache import TargetCache
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.ops.base import Segment
-from serving.sampling.base import Readout, Sampler
-from serving.sampling.grammar import GrammarError, Grammars
+from serving.sampling.base import Sampler, SamplerOutput
+from serving.sampling.grammar import GrammarCompiler, GrammarError
 from serving.sampling.verification import verify
-from serving.spec_decode.speculator import Round, Speculator
+from serving.spec_decode.speculator import DraftStep, Speculator
 from serving.tokenizer.detokenizer import Decode
 
 
 class Engine:
     def __init__(
         self,
-        target: Target,
+        target: CausalLM,
         cache: TargetCache,
         scheduler: Scheduler,
         speculator: Speculator,
         sampler: Sampler,
         decode: Decode,
-        grammars: Grammars | None,
-        trace: Callable[[Job], None],
+        grammars: GrammarCompiler | None,
+        trace: Callable[[SequenceState], None],
         stream_seconds: float,
     ) -> None:
         self.target, self.cache = target, cache
         self.scheduler, self.speculator = scheduler, speculator
         self.sampler, self._decode, self._trace = sampler, decode, trace
         self._grammars, self._stream_seconds = grammars, stream_seconds
-        self.jobs: dict[str, Job] = {}
+        self.seqs: dict[str, SequenceState] = {}
         self.counts: Counter[str] = Counter()
         self.drafted_by_source: Counter[str] = Counter()
         self.accepted_by_source: Counter[str] = Counter()
@@ -45,81 +45,87 @@ class Engine:
     def fits(self, request: Request) -> bool:
         return 0 < len(request.prompt) <= self.cache.context - request.sampling.max_tokens
 
-    def prepare(self, request: Request) -> Job:
+    def prepare(self, request: Request) -> SequenceState:
         """Safe on any thread, so that no step waits for a grammar to compile."""
         if not self.fits(request):
             raise ValueError(f"the request does not fit a context of {self.cache.context} tokens")
-        if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocabulary:
+        if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocab_size:
             raise ValueError("the prompt holds a token outside the vocabulary")
         if not (grammar := request.sampling.grammar):
-            return Job(request, self._decode)
+            return SequenceState(request, self._decode)
         assert self._grammars, "this engine has no tokenizer"
-        return Job(request, self._decode, self._grammars(grammar, len(request.prompt)))
+        return SequenceState(request, self._decode, self._grammars(grammar, len(request.prompt)))
 
-    def add(self, job: Job) -> None:
-        self.jobs[job.request.id] = job
-        self.scheduler.waiting.append(job)
+    def add(self, seq: SequenceState) -> None:
+        self.seqs[seq.request.id] = seq
+        self.scheduler.waiting.append(seq)
 
     def abort(self, request_id: str) -> None:
-        if job := self.jobs.get(request_id):
-            job.finish = "abort"
-            self._retire(job)
+        if seq := self.seqs.get(request_id):
+            seq.finish = "abort"
+            self._retire(seq)
 
-    def step(self) -> list[Event]:
+    def step(self) -> list[RequestOutput]:
         batch = self.scheduler.schedule()
-        round_ = self.speculator.draft(batch, self.scheduler.load)
-        segments, features, readouts = self._run_target(batch, round_)
-        paths = {job: self._verify(tree, readouts[job]) for job, tree in round_.trees.items()}
-        kept = {job: _kept(segment, paths.get(job, [])) for job, segment in segments.items()}
+        step = self.speculator.draft(batch, self.scheduler.load)
+        segments, features, sampled_by_seq = self._run_target(batch, step)
+        paths = {seq: self._verify(tree, sampled_by_seq[seq]) for seq, tree in step.trees.items()}
+        kept = {seq: _kept(segment, paths.get(seq, [])) for seq, segment in segments.items()}
         self.cache.commit(segments, kept, features)
-        self.speculator.observe(round_, readouts, {job: len(path) for job, path in paths.items()})
+        self.speculator.observe(
+            step, sampled_by_seq, {seq: len(path) for seq, path in paths.items()}
+        )
         return self._emit(list(batch))
 
     def _run_target(
-        self, batch: dict[Job, int], round_: Round
-    ) -> tuple[dict[Job, Segment], Tensor, dict[Job, Readout]]:
+        self, batch: dict[SequenceState, int], step: DraftStep
+    ) -> tuple[dict[SequenceState, Segment], Tensor, dict[SequenceState, SamplerOutput]]:
         tokens: list[int] = []
-        wanted: list[int] = []
+        logits_indices: list[int] = []
         segments = {}
-        for job, count in batch.items():
-            trunk, parents = job.computed + count, []
-            tokens += job.tokens[job.computed : trunk]
-            if tree := round_.trees.get(job):
-                wanted += range(len(tokens) - 1, len(tokens) - 1 + len(tree.rows))
+        for seq, count in batch.items():
+            trunk, parents = seq.computed + count, []
+            tokens += seq.tokens[seq.computed : trunk]
+            if tree := step.trees.get(seq):
+                logits_indices += range(len(tokens) - 1, len(tokens) - 1 + len(tree.rows))
                 tokens += [node.token for node in tree.rows[1:]]
                 parents = [trunk - 1 + row for row in tree.parents[1:]]
-            segments[job] = Segment(job.pages, job.computed, count + len(parents), trunk, parents)
+            segments[seq] = Segment(seq.pages, seq.computed, count + len(parents), trunk, parents)
 
         def anticipate(drawn: Tensor) -> None:
-            rows = features.index_select(0, self.target.backend.upload(wanted))
-            self.speculator.anticipate(round_, drawn, rows)
+            rows = features.index_select(0, self.target.backend.upload(logits_indices))
+            self.speculator.anticipate(step, drawn, rows)
 
         started = self.speculator.now()
-        logits, features = self.target.forward(tokens, [*segments.values()], self.cache.kv, wanted)
-        readouts = self.sampler([*round_.trees.values()], logits, anticipate) if wanted else []
-        rows = {job: segment.count for job, segment in segments.items()}
-        self.speculator.time_pass(round_, rows, self.speculator.now() - started)
-        return segments, features, dict(zip(round_.trees, readouts, strict=True))
+        logits, features = self.target.forward(
+            tokens, [*segments.values()], self.cache.kv, logits_indices
+        )
+        sampled_by_seq = (
+            self.sampler([*step.trees.values()], logits, anticipate) if logits_indices else []
+        )
+        rows = {seq: segment.count for seq, segment in segments.items()}
+        self.speculator.time_pass(step, rows, self.speculator.now() - started)
+        return segments, features, dict(zip(step.trees, sampled_by_seq, strict=True))
 
-    def _verify(self, tree: Tree, readout: Readout) -> list[int]:
+    def _verify(self, tree: Tree, sampled: SamplerOutput) -> list[int]:
         """The rows that each gave the job a token."""
-        job, decoding = tree.job, tree.job.decoding
+        seq, decoding = tree.seq, tree.seq.decoding
         try:
-            path = [] if job.finish else verify(tree, readout)
+            path = [] if seq.finish else verify(tree, sampled)
         except FloatingPointError as error:
-            job.finish, job.error = "error", str(error)
+            seq.finish, seq.error = "error", str(error)
         except GrammarError as error:
-            job.refuse(error)
-        if job.error:
+            seq.refuse(error)
+        if seq.error:
             return []
         if decoding:
-            self._count(job, tree, path)
+            self._count(seq, tree, path)
         self.counts["generated_tokens"] += len(path)
-        if job.generated == 1:
-            self.counts["prompt_tokens"] += job.prompt_length
+        if seq.generated == 1:
+            self.counts["prompt_tokens"] += seq.prompt_length
         return path
 
-    def _count(self, job: Job, tree: Tree, path: list[int]) -> None:
+    def _count(self, seq: SequenceState, tree: Tree, path: list[int]) -> None:
         outcome = {
             "passes": 1,
             "tokens": len(path),
@@ -128,7 +134,7 @@ class Engine:
             "accepted": len(path) - 1,
         }
         self.counts.update(outcome)
-        own = job.acceptance
+        own = seq.acceptance
         for name, count in outcome.items():
             setattr(own, name, getattr(own, name) + count)
         self.drafted_by_source.update(node.source for node in tree.rows[1:])
@@ -138,21 +144,21 @@ class Engine:
             self.accepted_by_source[source] += 1
             own.by_source[source] = own.by_source.get(source, 0) + 1
 
-    def _emit(self, jobs: list[Job]) -> list[Event]:
-        events = [event for job in jobs if (event := job.event(self._stream_seconds))]
-        for job in jobs:
-            if job.finish:
-                self._retire(job)
+    def _emit(self, seqs: list[SequenceState]) -> list[RequestOutput]:
+        events = [event for seq in seqs if (event := seq.event(self._stream_seconds))]
+        for seq in seqs:
+            if seq.finish:
+                self._retire(seq)
         return events
 
-    def _retire(self, job: Job) -> None:
-        if job.request.learn and job.finish in ("stop", "length"):
-            for source in self.speculator.sources:
-                source.learn(job)
-            self._trace(job)
-        self.speculator.release(job)
-        self.scheduler.remove(job)
-        del self.jobs[job.request.id]
+    def _retire(self, seq: SequenceState) -> None:
+        if seq.request.learn and seq.finish in ("stop", "length"):
+            for source in self.speculator.proposers:
+                source.learn(seq)
+            self._trace(seq)
+        self.speculator.release(seq)
+        self.scheduler.remove(seq)
+        del self.seqs[seq.request.id]
 
 
 def _kept(segment: Segment, path: list[int]) -> list[int]:

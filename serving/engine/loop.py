@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from serving.core.request import Event
+from serving.core.request import RequestOutput
 from serving.distributed.executor import OutOfStepError
 from serving.engine.engine import Engine
 
@@ -21,11 +21,11 @@ PULSE_SECONDS = 1
 MOST_FAILURES = 3  # in a row; a device that has faulted fails every step until its process ends
 
 
-class Runner:
+class EngineLoop:
     """`emit` is called at least every PULSE_SECONDS, with no events if need be, unless a step is
     stuck or they keep failing."""
 
-    def __init__(self, engine: Engine, emit: Callable[[list[Event]], None]) -> None:
+    def __init__(self, engine: Engine, emit: Callable[[list[RequestOutput]], None]) -> None:
         self._engine, self._emit = engine, emit
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._last_step, self._failures = time.monotonic(), 0
@@ -38,13 +38,13 @@ class Runner:
         return result.result()
 
     def idle_seconds(self) -> float:
-        return 0.0 if self._engine.jobs else time.monotonic() - self._last_step
+        return 0.0 if self._engine.seqs else time.monotonic() - self._last_step
 
     def _run(self) -> None:
         pulse = 0.0
         while self._failures < MOST_FAILURES:
             events = []
-            if self._engine.jobs and self._calls.empty():
+            if self._engine.seqs and self._calls.empty():
                 events = self._step()
                 self._last_step = time.monotonic()
             else:
@@ -61,8 +61,8 @@ class Runner:
             except Exception as error:
                 result.set_exception(error)
 
-    def _step(self) -> list[Event]:
-        before = list(self._engine.jobs)
+    def _step(self) -> list[RequestOutput]:
+        before = list(self._engine.seqs)
         try:
             events, self._failures = self._engine.step(), 0
             return events
@@ -73,8 +73,8 @@ class Runner:
         except Exception as error:  # fail the requests in this step, and serve the next ones
             self._failures += 1
             log.exception("A step failed")
-            queued = {job.request.id for job in self._engine.scheduler.waiting}
+            queued = {seq.request.id for seq in self._engine.scheduler.waiting}
             failed = [id_ for id_ in before if id_ not in queued] or before
             for id_ in failed:
                 self._engine.abort(id_)
-            return [Event(id_, finish="error", error=repr(error)) for id_ in failed]
+            return [RequestOutput(id_, finish="error", error=repr(error)) for id_ in failed]

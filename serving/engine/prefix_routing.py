@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import Generic, TypeVar
 
 from serving.core.request import Request
-from serving.ops.base import PAGE
+from serving.ops.base import PAGE_SIZE
 
 Replica = TypeVar("Replica", bound=Hashable)
 
-BLOCK = 2 * PAGE
+BLOCK = 2 * PAGE_SIZE
 MOST_BLOCKS = 8192  # remembered for each replica
 # A replica with the whole prompt is preferred until it has this many more requests than another,
 # and this share more.
@@ -23,7 +23,7 @@ def _blocks(request: Request) -> Iterator[int]:
         yield (digest := hash((digest, *request.prompt[end - BLOCK : end])))
 
 
-class Routes(Generic[Replica]):
+class PrefixAwareRouter(Generic[Replica]):
     def __init__(self) -> None:
         self._seen: dict[Replica, OrderedDict[int, None]] = {}
 

@@ -13,7 +13,7 @@ Status = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class News:
+class ReplicaDelta:
     """What one has learned by itself since it last told."""
 
     replies: list[Trace]

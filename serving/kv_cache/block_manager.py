@@ -5,10 +5,10 @@ from itertools import count
 from typing import Protocol
 
 from serving.core.request import Request
-from serving.ops.base import PAGE
+from serving.ops.base import PAGE_SIZE
 
 
-class Holder(Protocol):
+class PageOwner(Protocol):
     """A job, or its shadow in a small model's cache."""
 
     request: Request
@@ -18,7 +18,7 @@ class Holder(Protocol):
     computed: int
 
 
-class PagePool:
+class BlockManager:
     """A full page is known by the tokens in it and the serial of the page before it.
 
     Serials are never reused and keys hold the tokens themselves, so a hit is never a collision.
@@ -39,45 +39,45 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def reuse_prefix(self, job: Holder) -> None:
+    def reuse_prefix(self, seq: PageOwner) -> None:
         """Gives a job without pages every known page before its last token."""
-        while job.computed + PAGE < len(job.tokens):
-            page = self._page_of.get(self._next_key(job))
+        while seq.computed + PAGE_SIZE < len(seq.tokens):
+            page = self._page_of.get(self._next_key(seq))
             if page is None:
                 return
             self._idle.pop(page, None)
             self._holders[page] += 1
-            job.pages.append(page)
-            job.prefix.append(self.serials[page])
-            job.computed += PAGE
+            seq.pages.append(page)
+            seq.prefix.append(self.serials[page])
+            seq.computed += PAGE_SIZE
 
-    def reserve(self, job: Holder, slots: int) -> bool:
+    def reserve(self, seq: PageOwner, slots: int) -> bool:
         """Grows a job to this many slots, or changes nothing."""
-        missing = -(-slots // PAGE) - len(job.pages)
+        missing = -(-slots // PAGE_SIZE) - len(seq.pages)
         if missing > self.available:
             return False
         for _ in range(missing):
             page = self._blank.pop() if self._blank else self._evict()
             self._holders[page], self.serials[page] = 1, next(self._next_serial)
-            job.pages.append(page)
+            seq.pages.append(page)
         return True
 
-    def publish(self, job: Holder) -> None:
+    def publish(self, seq: PageOwner) -> None:
         """Offers the pages that a job has filled with verified tokens to later jobs."""
-        while self.shares_prefixes and len(job.prefix) < job.computed // PAGE:
-            key, own = self._next_key(job), job.pages[len(job.prefix)]
+        while self.shares_prefixes and len(seq.prefix) < seq.computed // PAGE_SIZE:
+            key, own = self._next_key(seq), seq.pages[len(seq.prefix)]
             if self._page_of.setdefault(key, own) == own:
                 self._key_of[own] = key
-            job.prefix.append(self.serials[self._page_of[key]])
+            seq.prefix.append(self.serials[self._page_of[key]])
 
-    def release(self, job: Holder) -> None:
-        for page in reversed(job.pages):  # so that a prefix is evicted from its end
+    def release(self, seq: PageOwner) -> None:
+        for page in reversed(seq.pages):  # so that a prefix is evicted from its end
             self._holders[page] -= 1
             if self._holders[page] == 0 and page in self._key_of:
                 self._idle[page] = None
             elif self._holders[page] == 0:
                 self._blank.append(page)
-        job.pages, job.prefix, job.computed = [], [], 0
+        seq.pages, seq.prefix, seq.computed = [], [], 0
 
     def forget_prefixes(self) -> None:
         self._blank += self._idle
@@ -88,7 +88,7 @@ class PagePool:
         del self._idle[page], self._page_of[self._key_of.pop(page)]
         return page
 
-    def _next_key(self, job: Holder) -> Hashable:
-        before = job.prefix[-1] if job.prefix else (job.request.tenant, job.request.cache_salt)
-        start = len(job.prefix) * PAGE
-        return before, tuple(job.tokens[start : start + PAGE])
+    def _next_key(self, seq: PageOwner) -> Hashable:
+        before = seq.prefix[-1] if seq.prefix else (seq.request.tenant, seq.request.cache_salt)
+        start = len(seq.prefix) * PAGE_SIZE
+        return before, tuple(seq.tokens[start : start + PAGE_SIZE])

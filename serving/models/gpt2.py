@@ -23,9 +23,9 @@ class Gpt2Spec(ModelSpec):
     def of(cls, config: Any) -> "Gpt2Spec":
         head_dim = config.n_embd // config.n_head
         return cls(
-            vocabulary=config.vocab_size,
-            width=config.n_embd,
-            mlp_width=config.n_inner or 4 * config.n_embd,
+            vocab_size=config.vocab_size,
+            hidden_size=config.n_embd,
+            intermediate_size=config.n_inner or 4 * config.n_embd,
             heads=config.n_head,
             kv_heads=config.n_head,
             head_dim=head_dim,
@@ -39,12 +39,12 @@ class Gpt2Spec(ModelSpec):
         )
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        width, mlp = self.width, self.mlp_width
+        width, mlp = self.hidden_size, self.intermediate_size
         products = (3 * width, width), (width, width), (mlp, width), (width, mlp)
         layer: dict[str, tuple[int, ...]] = {"ln_1": (width,), "ln_2": (width,)}
         layer |= zip(PROJECTIONS, products, strict=True)
-        parts = {f"h.{i}.{name}": layer[name] for i in range(self.layers) for name in layer}
-        shapes = {"wpe.weight": (self.context, width), "wte.weight": (self.vocabulary, width)}
+        parts = {f"h.{i}.{name}": layer[name] for i in range(self.num_layers) for name in layer}
+        shapes = {"wpe.weight": (self.context, width), "wte.weight": (self.vocab_size, width)}
         return {**shapes, self.output_name: shapes["wte.weight"]} | {
             f"{name}.{kind}": size
             for name, shape in (parts | {"ln_f": (width,)}).items()
@@ -71,7 +71,7 @@ class Gpt2:
 
         def norm(name: str) -> partial[Tensor]:
             gain, bias = (backend.hold(t).float() for t in pair(name))
-            shape = [spec.width]
+            shape = [spec.hidden_size]
             return partial(
                 functional.layer_norm, normalized_shape=shape, weight=gain, bias=bias, eps=spec.eps
             )
@@ -80,10 +80,10 @@ class Gpt2:
             return weights.tensor(f"{name}.weight"), weights.tensor(f"{name}.bias")
 
         self._output, self._last_norm = make(weights.tensor(spec.output_name)), norm("ln_f")
-        self._norms = [(norm(f"h.{i}.ln_1"), norm(f"h.{i}.ln_2")) for i in range(spec.layers)]
+        self._norms = [(norm(f"h.{i}.ln_1"), norm(f"h.{i}.ln_2")) for i in range(spec.num_layers)]
         self._layers = [
             [make(w, bias=b) for w, b in (pair(f"h.{i}.{name}") for name in PROJECTIONS)]
-            for i in range(spec.layers)
+            for i in range(spec.num_layers)
         ]
         self._embedding = backend.hold(weights.tensor("wte.weight"))
         self._positions = backend.hold(weights.tensor("wpe.weight"))
@@ -91,18 +91,18 @@ class Gpt2:
     def new_cache(self, pages: int, context: int) -> KeyValueCache:
         spec, rotary = self.spec, self.spec.rotary(context).to(self.backend.device)
         layer = AttentionLayer(spec.heads, spec.heads, spec.head_dim, rotary)
-        return self.backend.cache([layer] * spec.layers, pages)
+        return self.backend.cache([layer] * spec.num_layers, pages)
 
     def forward(
         self,
         tokens: Sequence[int],
         segments: Sequence[Segment],
         cache: KeyValueCache,
-        wanted: Sequence[int],
+        logits_indices: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         x = self.inputs(tokens, segments)
-        states = cache.run(partial(self._run_layers, cache), x, cache.plan(segments))
-        return self.logits(states.index_select(0, self.backend.upload(wanted))), states
+        states = cache.run(partial(self._run_layers, cache), x, cache.build_metadata(segments))
+        return self.logits(states.index_select(0, self.backend.upload(logits_indices))), states
 
     def inputs(self, tokens: Sequence[int], segments: Sequence[Segment]) -> Tensor:
         upload = self.backend.upload
@@ -110,10 +110,10 @@ class Gpt2:
         return self._embedding[upload(tokens)].float() + self._positions[positions]
 
     def attention(
-        self, i: int, cache: KeyValueCache, x: Tensor, plan: Any, residual: Tensor | None
+        self, i: int, cache: KeyValueCache, x: Tensor, metadata: Any, residual: Tensor | None
     ) -> Tensor:
         qkv, attention_out, _, _ = self._layers[i]
-        return attention_out(cache.attend(i, qkv(self._norms[i][0](x)), plan), residual)
+        return attention_out(cache.attend(i, qkv(self._norms[i][0](x)), metadata), residual)
 
     def mlp(self, i: int, x: Tensor) -> Tensor:
         _, _, up, down = self._layers[i]
@@ -122,7 +122,7 @@ class Gpt2:
     def logits(self, states: Tensor) -> Tensor:
         return self._output(self._last_norm(states))
 
-    def _run_layers(self, cache: KeyValueCache, x: Tensor, plan: Any) -> Tensor:
+    def _run_layers(self, cache: KeyValueCache, x: Tensor, metadata: Any) -> Tensor:
         for i in range(len(self._layers)):
-            x = self.mlp(i, self.attention(i, cache, x, plan, x))
+            x = self.mlp(i, self.attention(i, cache, x, metadata, x))
         return x

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serving.distributed.executor import Ranks
-from serving.distributed.sharding import Shard, split
+from serving.distributed.executor import TensorParallelExecutor
+from serving.distributed.sharding import ShardedWeights, split
 from serving.models.loader.checkpoint import Checkpoint, Weights
-from serving.ops.base import AttentionLayer, Backend, KeyValueCache, Linear, Norm, Segment
+from serving.ops.base import AttentionLayer, Backend, KeyValueCache, Linear, RMSNorm, Segment
 
 
 @dataclass(frozen=True)
@@ -22,28 +22,32 @@ class Layer:
     down: Linear
 
 
-class Target:
+class CausalLM:
     """With `ranks`, which must build it, each holds a shard, and every call runs on them all."""
 
     def __init__(
-        self, weights: Weights, backend: Backend, int8: bool = False, ranks: Ranks | None = None
+        self,
+        weights: Weights,
+        backend: Backend,
+        int8: bool = False,
+        executor: TensorParallelExecutor | None = None,
     ) -> None:
         self.spec = spec = weights.spec
-        self.backend, self.ranks = backend, ranks or Ranks(backend)
-        self._group = group = self.ranks.group
+        self.backend, self.executor = backend, executor or TensorParallelExecutor(backend)
+        self._group = group = self.executor.group
         if group.size > 1:
             assert isinstance(weights, Checkpoint)
-            weights = Shard(weights, group.rank, group.size)
+            weights = ShardedWeights(weights, group.rank, group.size)
         self._own, make = weights.spec, backend.linears(int8=int8)
         self._widths, self._vocabularies = (
             [len(part) for part in split(size, group.size)]
-            for size in (spec.width, spec.vocabulary)
+            for size in (spec.hidden_size, spec.vocab_size)
         )
 
-        def norm(name: str) -> Norm:
-            return Norm(backend.hold(weights.tensor(f"{name}.weight")).float(), spec.eps)
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(backend.hold(weights.tensor(f"{name}.weight")).float(), spec.eps)
 
-        def linear(*names: str, norm: Norm | None = None, gated: bool = False) -> Linear:
+        def linear(*names: str, norm: RMSNorm | None = None, gated: bool = False) -> Linear:
             matrices = [weights.tensor(f"{name}.weight") for name in names]
             bias = None
             if f"{names[0]}.bias" in weights:
@@ -53,8 +57,8 @@ class Target:
         # First, while little else is in memory: packing it takes the largest temporary copies.
         self.logits = make(weights.tensor(self._own.output_name), norm=norm("model.norm"))
         self._layers: list[Layer] = []
-        self._qk_norms: list[list[Norm]] = []
-        for i in range(spec.layers):
+        self._qk_norms: list[list[RMSNorm]] = []
+        for i in range(spec.num_layers):
             layer = f"model.layers.{i}"
             attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
             before, after = (norm(f"{layer}.{at}_layernorm") for at in ("input", "post_attention"))
@@ -70,36 +74,36 @@ class Target:
         self._embedding = backend.hold(weights.tensor("model.embed_tokens.weight"))
 
     def new_cache(self, pages: int, context: int) -> KeyValueCache:
-        return self.ranks.build(self._new_cache, pages, context)
+        return self.executor.build(self._new_cache, pages, context)
 
     def move(self, cache: KeyValueCache, pairs: Sequence[tuple[int, int]]) -> None:
-        self.ranks.call(cache.move, pairs)
+        self.executor.call(cache.move, pairs)
 
     def embed(self, tokens: Sequence[int] | Tensor) -> Tensor:
         """Tokens that are on the device stay there."""
         if isinstance(tokens, Tensor):
             self._asked = tokens
-            return self.ranks.call(self._embed_asked, len(tokens))
-        return self.ranks.call(self.inputs, tokens)
+            return self.executor.call(self._embed_asked, len(tokens))
+        return self.executor.call(self.inputs, tokens)
 
     def forward(
         self,
         tokens: Sequence[int],
         segments: Sequence[Segment],
         cache: KeyValueCache,
-        wanted: Sequence[int],
+        logits_indices: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         """Logits for the `wanted` rows, and every row's features: three taps and the last state."""
-        return self.ranks.call(self._forward, tokens, segments, cache, wanted)
+        return self.executor.call(self._forward, tokens, segments, cache, logits_indices)
 
     def inputs(self, tokens: Sequence[int], segments: Sequence[Segment] = ()) -> Tensor:
         return self._look_up(self.backend.upload(tokens))
 
     def attention(
-        self, i: int, cache: KeyValueCache, x: Tensor, plan: Any, residual: Tensor | None
+        self, i: int, cache: KeyValueCache, x: Tensor, metadata: Any, residual: Tensor | None
     ) -> Tensor:
         layer = self._layers[i]
-        return self._summed(layer.attention_out, cache.attend(i, layer.qkv(x), plan), residual)
+        return self._summed(layer.attention_out, cache.attend(i, layer.qkv(x), metadata), residual)
 
     def mlp(self, i: int, x: Tensor) -> Tensor:
         return self._summed(self._layers[i].down, self._layers[i].gate_up(x), x)
@@ -131,17 +135,19 @@ class Target:
         tokens: Sequence[int],
         segments: Sequence[Segment],
         cache: KeyValueCache,
-        wanted: Sequence[int],
+        logits_indices: Sequence[int],
     ) -> tuple[Tensor, Tensor]:
         layers = partial(self._run_layers, cache)
-        features = cache.run(layers, self.inputs(tokens), cache.plan(segments))
-        states = features[:, -self.spec.width :].index_select(0, self.backend.upload(wanted))
+        features = cache.run(layers, self.inputs(tokens), cache.build_metadata(segments))
+        states = features[:, -self.spec.hidden_size :].index_select(
+            0, self.backend.upload(logits_indices)
+        )
         return self.read(states), features
 
-    def _run_layers(self, cache: KeyValueCache, x: Tensor, plan: Any) -> Tensor:
-        taps = dict.fromkeys(self.spec.taps, x)
+    def _run_layers(self, cache: KeyValueCache, x: Tensor, metadata: Any) -> Tensor:
+        taps = dict.fromkeys(self.spec.aux_layers, x)
         for i in range(len(self._layers)):
             if i in taps:
                 taps[i] = x
-            x = self.mlp(i, self.attention(i, cache, x, plan, x))
-        return torch.cat([*(taps[i] for i in self.spec.taps), x], 1)
+            x = self.mlp(i, self.attention(i, cache, x, metadata, x))
+        return torch.cat([*(taps[i] for i in self.spec.aux_layers), x], 1)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ModelSpec:
-    vocabulary: int
-    width: int
-    mlp_width: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -23,13 +23,13 @@ class ModelSpec:
     tied: bool
 
     @property
-    def layers(self) -> int:
+    def num_layers(self) -> int:
         return len(self.windows)
 
     @property
-    def taps(self) -> tuple[int, int, int]:
+    def aux_layers(self) -> tuple[int, int, int]:
         """The layers whose inputs EAGLE-3 reads. They repeat in a model of under 7 layers."""
-        return min(2, self.layers - 1), self.layers // 2, max(self.layers - 3, 0)
+        return min(2, self.num_layers - 1), self.num_layers // 2, max(self.num_layers - 3, 0)
 
     def rotary(self, positions: int) -> Tensor:
         """[positions, cos | sin]"""
@@ -40,27 +40,27 @@ class ModelSpec:
         """What a checkpoint must hold. It may also give any projection a bias."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         layer: dict[str, tuple[int, ...]] = {
-            "input_layernorm": (self.width,),
-            "self_attn.q_proj": (queries, self.width),
-            "self_attn.k_proj": (keys, self.width),
-            "self_attn.v_proj": (keys, self.width),
-            "self_attn.o_proj": (self.width, queries),
-            "post_attention_layernorm": (self.width,),
-            "mlp.gate_proj": (self.mlp_width, self.width),
-            "mlp.up_proj": (self.mlp_width, self.width),
-            "mlp.down_proj": (self.width, self.mlp_width),
+            "input_layernorm": (self.hidden_size,),
+            "self_attn.q_proj": (queries, self.hidden_size),
+            "self_attn.k_proj": (keys, self.hidden_size),
+            "self_attn.v_proj": (keys, self.hidden_size),
+            "self_attn.o_proj": (self.hidden_size, queries),
+            "post_attention_layernorm": (self.hidden_size,),
+            "mlp.gate_proj": (self.intermediate_size, self.hidden_size),
+            "mlp.up_proj": (self.intermediate_size, self.hidden_size),
+            "mlp.down_proj": (self.hidden_size, self.intermediate_size),
         }
         if self.qk_norm:
             layer |= {"self_attn.q_norm": (self.head_dim,), "self_attn.k_norm": (self.head_dim,)}
         shapes = {
             f"model.layers.{i}.{name}.weight": shape
-            for i in range(self.layers)
+            for i in range(self.num_layers)
             for name, shape in layer.items()
         }
-        shapes["model.norm.weight"] = (self.width,)
+        shapes["model.norm.weight"] = (self.hidden_size,)
         shapes["model.embed_tokens.weight"] = shapes[self.output_name] = (
-            self.vocabulary,
-            self.width,
+            self.vocab_size,
+            self.hidden_size,
         )
         return shapes
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PAGE = 16  # cache slots in a page
+PAGE_SIZE = 16  # cache slots in a page
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Segment:
 
     def __post_init__(self) -> None:
         end = self.start + self.count
-        assert 0 <= self.first <= self.start < end <= len(self.pages) * PAGE
+        assert 0 <= self.first <= self.start < end <= len(self.pages) * PAGE_SIZE
         assert end == self.trunk + len(self.parents)
         assert all(self.trunk - 1 <= p < i for i, p in enumerate(self.parents, self.trunk))
 
@@ -41,11 +41,11 @@ class Segment:
 
 
 def slots_of(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
-    return [pages[index // PAGE] * PAGE + index % PAGE for index in indices]
+    return [pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE for index in indices]
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     """RMS normalisation."""
 
     weight: Tensor
@@ -62,8 +62,8 @@ class AttentionLayer:
     head_dim: int
     rotary: Tensor  # [positions, cos | sin]
     window: int = 0  # 0: no sliding window
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
+    q_norm: RMSNorm | None = None
+    k_norm: RMSNorm | None = None
 
 
 class Linear(Protocol):
@@ -75,7 +75,7 @@ class LinearMaker(Protocol):
         self,
         *weights: Tensor,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         gated: bool = False,
     ) -> Linear:
         """The layer `residual + norm(x) @ cat(weights).T + bias`.
@@ -87,20 +87,20 @@ class LinearMaker(Protocol):
 class KeyValueCache(Protocol):
     """Paged keys and values for a stack of attention layers."""
 
-    def plan(self, segments: Sequence[Segment]) -> Any:
+    def build_metadata(self, segments: Sequence[Segment]) -> Any:
         """Work out, once for all layers, what each token of a pass sees."""
 
     def run(
-        self, layers: Callable[[Tensor, Any], Tensor], x: Tensor, plan: Any, kind: int = 0
+        self, layers: Callable[[Tensor, Any], Tensor], x: Tensor, metadata: Any, kind: int = 0
     ) -> Tensor:
         """`layers(x, plan)`, which must be one function for each `kind`. A back end may record it
         once for each shape, and then the result lasts only until the next call."""
-        return layers(x, plan)
+        return layers(x, metadata)
 
-    def attend(self, layer: int, qkv: Tensor, plan: Any) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, metadata: Any) -> Tensor:
         """Rotate and store the pass's keys and values, then attend. May overwrite `qkv`."""
 
-    def store(self, layer: int, qkv: Tensor, plan: Any) -> None:
+    def store(self, layer: int, qkv: Tensor, metadata: Any) -> None:
         """`attend`, for tokens whose own output is not wanted."""
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:

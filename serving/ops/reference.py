@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.ops.base import (
-    PAGE,
+    PAGE_SIZE,
     AttentionLayer,
     Backend,
     KeyValueCache,
     LinearMaker,
-    Norm,
+    RMSNorm,
     Segment,
     slots_of,
 )
@@ -49,7 +49,7 @@ class TorchLinear:
         self,
         *weights: Tensor,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         gated: bool = False,
         int8: bool = False,
     ) -> None:
@@ -72,7 +72,7 @@ class TorchLinear:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TorchAttentionMetadata:
     positions: Tensor
     slots: Tensor
     visible: list[Tensor]  # for each token, the slots that it sees, in order of position
@@ -81,10 +81,10 @@ class Plan:
 class TorchCache(KeyValueCache):
     def __init__(self, layers: Sequence[AttentionLayer], pages: int) -> None:
         self._layers = layers
-        shape = (len(layers), pages * PAGE, layers[0].kv_heads, layers[0].head_dim)
+        shape = (len(layers), pages * PAGE_SIZE, layers[0].kv_heads, layers[0].head_dim)
         self._keys, self._values = torch.empty(shape), torch.empty(shape)
 
-    def plan(self, segments: Sequence[Segment]) -> Plan:
+    def build_metadata(self, segments: Sequence[Segment]) -> TorchAttentionMetadata:
         visible = []
         for segment in segments:
             end = segment.start + segment.count
@@ -96,15 +96,17 @@ class TorchCache(KeyValueCache):
                     index = segment.parents[index - segment.trunk]
                 visible.append(torch.cat([slots[segment.first : index + 1], slots[branch]]))
         positions = [position for segment in segments for position in segment.positions()]
-        return Plan(torch.tensor(positions), torch.stack([seen[-1] for seen in visible]), visible)
+        return TorchAttentionMetadata(
+            torch.tensor(positions), torch.stack([seen[-1] for seen in visible]), visible
+        )
 
-    def store(self, layer: int, qkv: Tensor, plan: Plan) -> None:
-        self._store(layer, qkv, plan)
+    def store(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> None:
+        self._store(layer, qkv, metadata)
 
-    def attend(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> Tensor:
         spec = self._layers[layer]
         out = []
-        for query, seen in zip(self._store(layer, qkv, plan), plan.visible, strict=True):
+        for query, seen in zip(self._store(layer, qkv, metadata), metadata.visible, strict=True):
             seen = seen[-spec.window :]
             keys, values = self._keys[layer, seen], self._values[layer, seen]
             scores = query.unflatten(0, (spec.kv_heads, -1)) @ keys.permute(1, 2, 0)
@@ -117,9 +119,9 @@ class TorchCache(KeyValueCache):
         for tensor in (self._keys, self._values):
             tensor[:, target] = tensor[:, source]
 
-    def _store(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
-        queries, keys, values = split_heads(self._layers[layer], qkv, plan.positions)
-        self._keys[layer, plan.slots], self._values[layer, plan.slots] = keys, values
+    def _store(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> Tensor:
+        queries, keys, values = split_heads(self._layers[layer], qkv, metadata.positions)
+        self._keys[layer, metadata.slots], self._values[layer, metadata.slots] = keys, values
         return queries
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from serving.core.request import Logprobs
 from serving.core.tree import Tree
 
-LIKELIEST = 8
+TOP_TOKENS = 8
 
 
-class Readout(Protocol):
+class SamplerOutput(Protocol):
     """For the rows of one tree."""
 
     def token(self, row: int) -> int:
@@ -26,4 +26,4 @@ class Readout(Protocol):
 
 # Takes the trees and their rows' logits. A device's sampler also hands its draws to the callback,
 # as a tensor, before it waits for them.
-Sampler = Callable[[Sequence[Tree], Tensor, Callable[[Tensor], None]], Sequence[Readout]]
+Sampler = Callable[[Sequence[Tree], Tensor, Callable[[Tensor], None]], Sequence[SamplerOutput]]

@@ -13,7 +13,7 @@ from serving.core.request import Logprobs
 from serving.core.tree import Node, Tree
 from serving.ops.cuda.backend import CudaBackend, Download
 from serving.ops.cuda.noise import perturb
-from serving.sampling.base import LIKELIEST
+from serving.sampling.base import TOP_TOKENS
 from serving.sampling.grammar import GrammarError
 from serving.sampling.penalties import edits, has_edits
 
@@ -31,7 +31,7 @@ class Ranking:
 
 
 @dataclass(frozen=True)
-class DeviceReadout:
+class DeviceSamplerOutput:
     first: int
     alternatives: int
     drawn: Download  # -1 where the logits were not finite
@@ -48,7 +48,7 @@ class DeviceReadout:
         return Logprobs(chosen, self._top(row, self.alternatives))
 
     def likeliest(self, row: int) -> dict[int, float]:
-        top = self._top(row, LIKELIEST)
+        top = self._top(row, TOP_TOKENS)
         return {token: float(np.exp(logprob)) for token, logprob in top if logprob > -12}
 
     def _top(self, row: int, count: int) -> list[tuple[int, float]]:
@@ -68,40 +68,44 @@ class DeviceSampler:
 
     def __call__(
         self, trees: Sequence[Tree], logits: Tensor, meanwhile: Callable[[Tensor], None]
-    ) -> list[DeviceReadout]:
+    ) -> list[DeviceSamplerOutput]:
         backend, nodes = self._backend, [node for tree in trees for node in tree.rows]
         scores = self._edit(self._mask(logits, trees), nodes)
         peak = scores.amax(1, keepdim=True)
-        if any(tree.job.sampling.temperature for tree in trees):
-            heat = backend.send(torch.tensor([node.job.sampling.temperature for node in nodes]))
-            seeds = backend.upload([seed_key(node.job.sampling.seed) for node in nodes])
+        if any(tree.seq.sampling.temperature for tree in trees):
+            temperature = backend.send(
+                torch.tensor([node.seq.sampling.temperature for node in nodes])
+            )
+            seeds = backend.upload([seed_key(node.seq.sampling.seed) for node in nodes])
             positions = backend.upload([node.next_position for node in nodes])
-            scores = perturb(self._truncate(scores - peak, heat, nodes), seeds, positions, heat)
+            scores = perturb(
+                self._truncate(scores - peak, temperature, nodes), seeds, positions, temperature
+            )
         drawn = scores.argmax(1)
         tokens = backend.download(torch.where(peak[:, 0].isfinite(), drawn, -1))
-        asked = [tree.job.sampling.logprobs for tree in trees]
+        asked = [tree.seq.sampling.logprobs for tree in trees]
         counts = [n for n in asked if n is not None]
-        counts += [LIKELIEST for tree in trees if tree.job.request.learn or tree.rows[1:]]
+        counts += [TOP_TOKENS for tree in trees if tree.seq.request.learn or tree.rows[1:]]
         ranking = self._rank(logits, drawn, max(counts)) if counts else None
         meanwhile(drawn)
         backend.synchronise()
         firsts = accumulate((len(tree.rows) for tree in trees), initial=0)
         return [
-            DeviceReadout(first, n or 0, tokens, ranking)
+            DeviceSamplerOutput(first, n or 0, tokens, ranking)
             for first, n in zip(firsts, asked, strict=False)
         ]
 
     def _mask(self, logits: Tensor, trees: Sequence[Tree]) -> Tensor:
         masks = {}
         for row, (tree, node) in enumerate((t, n) for t in trees for n in t.rows):
-            if grammar := node.job.grammar:
+            if grammar := node.seq.grammar:
                 try:
-                    masks[row] = grammar.mask(node.job.tokens, node.branch)
+                    masks[row] = grammar.mask(node.seq.tokens, node.branch)
                 except GrammarError as error:  # the other jobs of the pass go on
                     if node.depth:
                         tree.disown()
                     else:
-                        node.job.refuse(error)
+                        node.seq.refuse(error)
         if not masks:
             return logits
         rows = self._backend.upload(list(masks))
@@ -110,9 +114,9 @@ class DeviceSampler:
 
     def _edit(self, logits: Tensor, nodes: Sequence[Node]) -> Tensor:
         found = {
-            row: edits(node.job.sampling, node.text(), node.job.prompt_length)
+            row: edits(node.seq.sampling, node.text(), node.seq.prompt_length)
             for row, node in enumerate(nodes)
-            if has_edits(node.job.sampling, node.job.generated + node.depth)
+            if has_edits(node.seq.sampling, node.seq.generated + node.depth)
         }
         if not found:
             return logits
@@ -124,20 +128,20 @@ class DeviceSampler:
         edited = torch.where(biased > 0, biased / factor, biased * factor) - fine
         return logits.flatten().scatter(0, at, edited.float()).view_as(logits)
 
-    def _truncate(self, scores: Tensor, heat: Tensor, nodes: Sequence[Node]) -> Tensor:
+    def _truncate(self, scores: Tensor, temperature: Tensor, nodes: Sequence[Node]) -> Tensor:
         """The best score of each row is 0."""
-        vocabulary, settings = scores.shape[1], [node.job.sampling for node in nodes]
+        vocabulary, settings = scores.shape[1], [node.seq.sampling for node in nodes]
         limits = [(min(s.top_k or vocabulary, vocabulary), s.top_p, s.min_p) for s in settings]
         if set(limits) == {(vocabulary, 1, 0)}:
             return scores
         columns = self._backend.send(torch.tensor(limits, dtype=torch.float64))
         top_k, top_p, min_p = columns.split(1, 1)
-        heat = heat[:, None].clamp_min(1e-30)
-        cut = (min_p.log() * heat).float()
+        temperature = temperature[:, None].clamp_min(1e-30)
+        cut = (min_p.log() * temperature).float()
         if any(k < vocabulary or p < 1 for k, p, _ in limits):
             ranked = scores.sort(1, descending=True).values
             kth = ranked.gather(1, top_k.long() - 1)
-            mass = _mass(ranked / heat).masked_fill(ranked < kth, 0).cumsum(1)
+            mass = _mass(ranked / temperature).masked_fill(ranked < kth, 0).cumsum(1)
             count = (mass < top_p * mass[:, -1:]).sum(1, keepdim=True).clamp_max(vocabulary - 1)
             cut = cut.maximum(torch.where(top_p < 1, ranked.gather(1, count), kth))
         return scores.masked_fill(scores < cut, -torch.inf)

@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from serving.tokenizer.token_bytes import Lexicon
+from serving.tokenizer.token_bytes import ByteVocabulary
 
 
 class GrammarError(ValueError):
@@ -61,7 +61,7 @@ class Grammar:
         return {token for token in among - self._ends if matcher.validate_tokens([token])}
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary, on any thread."""
 
     def __init__(self, tokenizer: str, size: int, eos: Sequence[int]) -> None:
@@ -84,7 +84,7 @@ class Grammars:
         as <tool_call>, for one that is no text."""
         if not self._eos:
             raise GrammarError("this model has no end token")
-        lexicon = Lexicon(self._source, self._size, literal=True)
+        lexicon = ByteVocabulary(self._source, self._size, literal=True)
 
         class Pieces(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:

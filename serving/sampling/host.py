@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serving.core.noise import gumbels, lucky, noise_key
-from serving.core.request import Logprobs, Sampling
-from serving.core.sequence import Job
+from serving.core.request import Logprobs, SamplingParams
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.sampling.base import LIKELIEST
+from serving.sampling.base import TOP_TOKENS
 from serving.sampling.penalties import edits, has_edits
 
 Scores = NDArray[np.floating]
@@ -23,7 +23,7 @@ NEGLIGIBLE = 5.5  # logits this far below the best are left out of `likeliest`
 
 
 def _edited(
-    logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
 ) -> Scores:
     if not has_edits(sampling, len(tokens) - prompt_length):
         return logits
@@ -40,16 +40,18 @@ def _peak(scores: Scores) -> tuple[int, float]:
 
 
 def distribution(
-    logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int
+    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
 ) -> NDArray[np.float64]:
     """What `sample` draws from, at a temperature above 0."""
     _, peak = _peak(scores := _edited(logits, sampling, tokens, prompt_length))
-    chances = np.exp((scores.astype(np.float64) - peak) / sampling.temperature)
-    chances *= scores >= _cut(scores, peak, sampling)
-    return chances / chances.sum()
+    probs = np.exp((scores.astype(np.float64) - peak) / sampling.temperature)
+    probs *= scores >= _cut(scores, peak, sampling)
+    return probs / probs.sum()
 
 
-def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> int:
+def sample(
+    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
+) -> int:
     """The token after `tokens`. Ties go to the lowest id."""
     best, peak = _peak(scores := _edited(logits, sampling, tokens, prompt_length))
     if (temperature := sampling.temperature) == 0:
@@ -66,7 +68,7 @@ def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_len
     return int(ids[(tempered + gumbels(key, ids)).argmax()])
 
 
-def _cut(scores: Scores, peak: float, sampling: Sampling) -> float:
+def _cut(scores: Scores, peak: float, sampling: SamplingParams) -> float:
     """The least score left by top-k, top-p and min-p, in that order."""
     cut = -math.inf
     if 0 < sampling.top_k < len(scores):
@@ -90,39 +92,39 @@ def logprobs(logits: Scores, token: int, alternatives: int) -> Logprobs:
 
 
 @dataclass(frozen=True)
-class HostReadout:
+class HostSamplerOutput:
     """Lazy, so only the rows that verification reaches are sampled."""
 
-    job: Job
+    seq: SequenceState
     logits: Scores
 
     def token(self, row: int) -> int:
-        job = self.job
-        return sample(self.allowed(row), job.sampling, job.tokens, job.prompt_length)
+        seq = self.seq
+        return sample(self.allowed(row), seq.sampling, seq.tokens, seq.prompt_length)
 
     def allowed(self, row: int) -> Scores:
-        job, logits = self.job, self.logits[row]
-        return np.where(job.grammar.mask(job.tokens), logits, -np.inf) if job.grammar else logits
+        seq, logits = self.seq, self.logits[row]
+        return np.where(seq.grammar.mask(seq.tokens), logits, -np.inf) if seq.grammar else logits
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        return logprobs(self.logits[row], token, self.job.sampling.logprobs or 0)
+        return logprobs(self.logits[row], token, self.seq.sampling.logprobs or 0)
 
     def likeliest(self, row: int) -> dict[int, float]:
         logits = self.logits[row]
         if not np.isfinite(peak := logits.max()):
             return {}
         ids = (logits > peak - NEGLIGIBLE).nonzero()[0]
-        chances = np.exp(logits[ids] - peak)
-        chances /= chances.sum()
-        best = chances.argsort()[-LIKELIEST:]
-        return dict(zip(ids[best].tolist(), chances[best].tolist(), strict=True))
+        probs = np.exp(logits[ids] - peak)
+        probs /= probs.sum()
+        best = probs.argsort()[-TOP_TOKENS:]
+        return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))
 
 
 def sample_on_host(
     trees: Sequence[Tree], logits: Tensor, _: Callable[[Tensor], None]
-) -> list[HostReadout]:
+) -> list[HostSamplerOutput]:
     rows, ends = logits.numpy(), accumulate(len(tree.rows) for tree in trees)
     return [
-        HostReadout(tree.job, rows[end - len(tree.rows) : end])
+        HostSamplerOutput(tree.seq, rows[end - len(tree.rows) : end])
         for tree, end in zip(trees, ends, strict=True)
     ]

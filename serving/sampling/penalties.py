@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.core.request import Sampling
+from serving.core.request import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Edits:
     fine: NDArray[np.float64]
 
 
-def has_edits(sampling: Sampling, generated: int) -> bool:
+def has_edits(sampling: SamplingParams, generated: int) -> bool:
     return bool(
         generated < sampling.min_tokens
         or sampling.frequency_penalty
@@ -29,7 +29,7 @@ def has_edits(sampling: Sampling, generated: int) -> bool:
     )
 
 
-def edits(sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Edits:
+def edits(sampling: SamplingParams, tokens: Sequence[int], prompt_length: int) -> Edits:
     """For the token after `tokens`."""
     reply = tokens[prompt_length:]
     banned = list(sampling.stop_tokens) if len(reply) < sampling.min_tokens else []

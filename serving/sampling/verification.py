@@ -1,17 +1,17 @@
 """Verification by matching: the target samples as it always would, and drafts only save passes."""
 
 from serving.core.tree import Tree
-from serving.sampling.base import Readout
+from serving.sampling.base import SamplerOutput
 
 
-def verify(tree: Tree, readout: Readout) -> list[int]:
+def verify(tree: Tree, sampled: SamplerOutput) -> list[int]:
     """Extends the tree's job, and returns the rows whose logits were used, the root first."""
-    job, path = tree.job, [0]
+    seq, path = tree.seq, [0]
     while True:
-        token = readout.token(path[-1])
-        wanted = job.sampling.logprobs is not None
-        job.extend(token, readout.logprobs(path[-1], token) if wanted else None)
+        token = sampled.token(path[-1])
+        wanted = seq.sampling.logprobs is not None
+        seq.extend(token, sampled.logprobs(path[-1], token) if wanted else None)
         row = tree.child_row(path[-1], token)
-        if row is None or job.finish:
+        if row is None or seq.finish:
             return path
         path.append(row)

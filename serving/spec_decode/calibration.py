@@ -7,7 +7,7 @@ from typing import Any
 
 from serving.core.noise import gumbel, noise_key
 from serving.core.tree import Node
-from serving.spec_decode.proposer import Opinion
+from serving.spec_decode.proposer import Proposal
 
 LEARNING_RATE = 0.25
 FORGETTING = 0.9995  # of past gradients, so that the weights can follow a changing drafter
@@ -20,10 +20,10 @@ class Candidate:
     token: int
     source: str
     features: list[Feature]
-    chance: float
+    prob: float
 
 
-class Mixer:
+class ProposalCalibrator:
     """An online softmax regression over the candidates and "none of them".
 
     With all weights zero it gives the mean of the sources' chances. It learns corrections for each
@@ -34,22 +34,22 @@ class Mixer:
         self._weights: dict[Feature, float] = {}
         self._gradients: dict[Feature, float] = {}  # sums of squares, for AdaGrad
 
-    def score(self, node: Node, opinions: dict[str, Opinion]) -> list[Candidate]:
-        sampling = node.job.sampling
-        panel = "+".join(opinions) + ("~" if sampling.temperature else "")
+    def score(self, node: Node, proposals: dict[str, Proposal]) -> list[Candidate]:
+        sampling = node.seq.sampling
+        panel = "+".join(proposals) + ("~" if sampling.temperature else "")
         key = noise_key(sampling.seed, node.next_position) if sampling.temperature else None
         weight, candidates, unclaimed = self._weights.get, [], 1.0
-        for token in {token for opinion in opinions.values() for token in opinion.chances}:
+        for token in {token for proposal in proposals.values() for token in proposal.probs}:
             features, total, surest, source = [], 0.0, 0.0, ""
-            for name, opinion in opinions.items():
-                chance = opinion.chances.get(token, 0.0)
-                features.append((panel, name, _bucket(chance)))
-                if chance:
-                    features.append((panel, name + " grade", opinion.grade))
-                    total += chance
-                if chance > surest:
-                    surest, source = chance, name
-            mean = total / len(opinions)
+            for name, proposal in proposals.items():
+                prob = proposal.probs.get(token, 0.0)
+                features.append((panel, name, _bucket(prob)))
+                if prob:
+                    features.append((panel, name + " grade", proposal.grade))
+                    total += prob
+                if prob > surest:
+                    surest, source = prob, name
+            mean = total / len(proposals)
             unclaimed -= mean
             logit = math.log(mean + 1e-9)
             if key is not None:  # the noise is known, and is as good as evidence
@@ -59,14 +59,14 @@ class Mixer:
             for feature in features:
                 logit += weight(feature, 0.0)
             candidates.append(Candidate(token, source, features, math.exp(min(logit, 30))))
-        normaliser = max(unclaimed, 0.005) + sum(candidate.chance for candidate in candidates)
+        normaliser = max(unclaimed, 0.005) + sum(candidate.prob for candidate in candidates)
         for candidate in candidates:
-            candidate.chance /= normaliser
+            candidate.prob /= normaliser
         return candidates
 
     def observe(self, candidates: Sequence[Candidate], token: int) -> None:
         for candidate in candidates:
-            error = (candidate.token == token) - candidate.chance
+            error = (candidate.token == token) - candidate.prob
             for feature in candidate.features:
                 squares = self._gradients.get(feature, 1.0) * FORGETTING + error * error + 1e-3
                 self._gradients[feature] = squares
@@ -82,8 +82,8 @@ class Mixer:
             self._gradients[panel, what, value] = squares
 
 
-def _bucket(chance: float) -> int:
+def _bucket(prob: float) -> int:
     """Log-odds in unit steps, with a bucket of its own for a token that was not proposed."""
-    if chance == 0:
+    if prob == 0:
         return -9
-    return min(max(round(math.log(chance / (1.001 - chance))), -4), 4)
+    return min(max(round(math.log(prob / (1.001 - prob))), -4), 4)

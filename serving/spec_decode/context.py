@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from conf.schema import DraftConfig
 from serving.kv_cache.target_cache import TargetCache
-from serving.models.draft.drafter import Blueprint
-from serving.models.llama import Target
+from serving.models.draft.drafter import DrafterSpec
+from serving.models.llama import CausalLM
 from serving.spec_decode.cost_model import CostModel
 from serving.tokenizer.detokenizer import Decode
 
@@ -17,12 +17,12 @@ Corpus = NDArray[np.int32]  # the tokens of some files, with -1 before each and 
 
 
 @dataclass(frozen=True)
-class Kit:
+class ProposerContext:
     config: DraftConfig
-    target: Target
+    target: CausalLM
     cache: TargetCache
     costs: CostModel
-    blueprint: Blueprint
+    drafter_spec: DrafterSpec
     decode: Decode
     corpora: Sequence[Corpus]
     retention: float  # the seconds for which a reply may be kept

@@ -4,64 +4,68 @@ from collections.abc import Sequence
 from typing import Any
 
 from serving.core.tree import Node, Tree
-from serving.spec_decode.calibration import Mixer
-from serving.spec_decode.context import Kit
+from serving.spec_decode.calibration import ProposalCalibrator
+from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.policy import Grown, Policy, rank, within_grammar
-from serving.spec_decode.proposer import Opinion, Source
+from serving.spec_decode.proposer import Proposal, Proposer
 
 
-class Merged(Policy):
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self.mixer = Mixer()
+class MergedPolicy(Policy):
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self.calibrator = ProposalCalibrator()
 
     def grow(
-        self, trees: Sequence[Tree], sources: Sequence[Source], rows: int, floor: float
+        self, trees: Sequence[Tree], sources: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
-        return grow(trees, sources, self.mixer, rows, floor)
+        return grow(trees, sources, self.calibrator, rows, floor)
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
         node = tree.root
         for token in emitted:
-            self.mixer.observe(node.candidates, token)
+            self.calibrator.observe(node.candidates, token)
             children = [n for n in tree.grown if n.parent is node and n.token == token]
             if not children:
                 return
             node = children[0]
 
     def state(self) -> Any:
-        return self.mixer.state()
+        return self.calibrator.state()
 
     def restore(self, state: Any) -> None:
-        self.mixer.restore(state)
+        self.calibrator.restore(state)
 
 
-def _ask(source: Source, nodes: Sequence[Node]) -> list[Opinion | None]:
-    for node, opinion in zip(nodes, opinions := source.propose(nodes), strict=True):
-        if opinion and opinion.chances:
-            node.doubt = min(node.doubt, 1 - max(opinion.chances.values()))
-    return opinions
+def _ask(source: Proposer, nodes: Sequence[Node]) -> list[Proposal | None]:
+    for node, proposal in zip(nodes, proposals := source.propose(nodes), strict=True):
+        if proposal and proposal.probs:
+            node.doubt = min(node.doubt, 1 - max(proposal.probs.values()))
+    return proposals
 
 
 def grow(
-    trees: Sequence[Tree], sources: Sequence[Source], mixer: Mixer, rows: int, floor: float
+    trees: Sequence[Tree],
+    sources: Sequence[Proposer],
+    calibrator: ProposalCalibrator,
+    rows: int,
+    floor: float,
 ) -> Grown:
     """Each tree's best nodes below the root: at most `rows - 1`, none lighter than `floor`."""
     best: Grown = {tree: [] for tree in trees}
     frontier = [(tree, tree.root) for tree in trees]
     while frontier:
         nodes = [node for _, node in frontier]
-        proposals = {source.name: _ask(source, nodes) for source in sources}
+        by_source = {source.name: _ask(source, nodes) for source in sources}
         for i, (tree, node) in enumerate(frontier):
-            opinions = {name: opinion for name, row in proposals.items() if (opinion := row[i])}
-            opinions = within_grammar(node, opinions)
-            node.candidates = mixer.score(node, opinions)
+            proposals = {name: proposal for name, row in by_source.items() if (proposal := row[i])}
+            proposals = within_grammar(node, proposals)
+            node.candidates = calibrator.score(node, proposals)
             if node is tree.root:
-                tree.guesses = {name: opinion.chances for name, opinion in opinions.items()}
+                tree.guesses = {name: proposal.probs for name, proposal in proposals.items()}
             children = [
-                node.child(candidate.token, candidate.chance, candidate.source)
+                node.child(candidate.token, candidate.prob, candidate.source)
                 for candidate in node.candidates
-                if node.weight * candidate.chance >= floor
+                if node.weight * candidate.prob >= floor
             ]
             best[tree] += children
             tree.grown += children
@@ -70,7 +74,7 @@ def grow(
             kept.sort(key=rank)
             del kept[rows - 1 :]
             # The last token that a request may have comes from the target, not from a draft.
-            if depth + 1 < tree.job.remaining:
+            if depth + 1 < tree.seq.remaining:
                 bar = kept[-1].weight if len(kept) == rows - 1 else floor
                 frontier += [(tree, n) for n in kept if n.depth == depth and n.weight > bar * 1.1]
     return best

@@ -7,8 +7,8 @@ from typing import Any
 
 from serving.core.noise import gumbel, noise_key
 from serving.core.tree import Node, Tree
-from serving.spec_decode.context import Kit
-from serving.spec_decode.proposer import Opinion, Source
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.proposer import Proposal, Proposer
 
 Grown = dict[Tree, list[Node]]  # nodes below the root, with all their ancestors
 Offers = dict[int, float]  # tokens and their chances, the one to try first at the front
@@ -23,61 +23,61 @@ def heaviest(nodes: Iterable[Node], count: int) -> list[Node]:
     return sorted(nodes, key=rank)[:count]
 
 
-def within_grammar(node: Node, opinions: dict[str, Opinion]) -> dict[str, Opinion]:
+def within_grammar(node: Node, proposals: dict[str, Proposal]) -> dict[str, Proposal]:
     """A token that the reply's grammar forces needs no opinion, and one that it bans has none."""
-    if not (grammar := node.job.grammar):
-        return opinions
-    place = node.job.tokens, node.branch
+    if not (grammar := node.seq.grammar):
+        return proposals
+    place = node.seq.tokens, node.branch
     if (forced := grammar.forced(*place)) is not None:
-        return {"grammar": Opinion({forced: 1.0})}
-    possible = grammar.possible(*place, {t for each in opinions.values() for t in each.chances})
+        return {"grammar": Proposal({forced: 1.0})}
+    possible = grammar.possible(*place, {t for each in proposals.values() for t in each.probs})
     return {
-        name: Opinion({t: c for t, c in each.chances.items() if t in possible}, each.grade)
-        for name, each in opinions.items()
+        name: Proposal({t: c for t, c in each.probs.items() if t in possible}, each.grade)
+        for name, each in proposals.items()
     }
 
 
-class Growth:
+class TreeBuilder:
     """One step's trees. Ask a source about the roots first, and about a parent before its child."""
 
     def __init__(self, trees: Sequence[Tree], coupled: bool) -> None:
-        self._trees, self._coupled = {tree.job: tree for tree in trees}, coupled
+        self._trees, self._coupled = {tree.seq: tree for tree in trees}, coupled
         self._children: dict[tuple[Node, int], Node] = {}
         self.roots = [tree.root for tree in trees]
-        self.opinions: dict[Node, Opinion] = {}  # the last on each node
+        self.proposals: dict[Node, Proposal] = {}  # the last on each node
 
     def nodes(self, any_node: Node) -> list[Node]:
         """Of its tree, below the root."""
-        return self._trees[any_node.job].grown[1:]
+        return self._trees[any_node.seq].grown[1:]
 
     def keep_only(self, root: Node, nodes: Iterable[Node]) -> None:
-        self._trees[root.job].grown = [root, *(kept := list(nodes))]
-        others = {key: child for key, child in self._children.items() if child.job is not root.job}
+        self._trees[root.seq].grown = [root, *(kept := list(nodes))]
+        others = {key: child for key, child in self._children.items() if child.seq is not root.seq}
         self._children = others | {(n.parent, n.token): n for n in kept if n.parent}
 
-    def offers(self, source: Source, nodes: Sequence[Node]) -> dict[Node, Offers]:
+    def offers(self, source: Proposer, nodes: Sequence[Node]) -> dict[Node, Offers]:
         """Under sampling they come in the order that the target's own noise gives them."""
         found: dict[Node, Offers] = {node: {} for node in nodes}
         # The last token that a request may have comes from the target, not from a draft.
-        open_ = [node for node in nodes if node.depth + 1 < node.job.remaining]
-        for node, opinion in zip(open_, source.propose(open_) if open_ else [], strict=True):
-            if not opinion:
+        open_ = [node for node in nodes if node.depth + 1 < node.seq.remaining]
+        for node, proposal in zip(open_, source.propose(open_) if open_ else [], strict=True):
+            if not proposal:
                 continue
             if not node.parent:
-                self._trees[node.job].guesses[source.name] = opinion.chances
-            self.opinions[node] = opinion
-            (allowed,) = within_grammar(node, {source.name: opinion}).values()
-            found[node] = self._ordered(node, allowed.chances)
+                self._trees[node.seq].guesses[source.name] = proposal.probs
+            self.proposals[node] = proposal
+            (allowed,) = within_grammar(node, {source.name: proposal}).values()
+            found[node] = self._ordered(node, allowed.probs)
         return found
 
-    def add(self, parent: Node, token: int, chance: float, source: Source) -> Node:
+    def add(self, parent: Node, token: int, prob: float, source: Proposer) -> Node:
         """Or the child that it has already."""
         if (parent, token) not in self._children:
-            child = self._children[parent, token] = parent.child(token, min(chance, 1), source.name)
-            self._trees[parent.job].grown.append(child)
+            child = self._children[parent, token] = parent.child(token, min(prob, 1), source.name)
+            self._trees[parent.seq].grown.append(child)
         return self._children[parent, token]
 
-    def expand(self, source: Source, nodes: Sequence[Node], width: int) -> list[Node]:
+    def expand(self, source: Proposer, nodes: Sequence[Node], width: int) -> list[Node]:
         """The first `width` children of each node."""
         return [
             self.add(node, token, offers[token], source)
@@ -87,7 +87,7 @@ class Growth:
 
     def by_level(
         self,
-        source: Source,
+        source: Proposer,
         nodes: Sequence[Node],
         width: int,
         depth: int,
@@ -97,19 +97,23 @@ class Growth:
         for _ in range(depth):
             levels: dict[object, list[Node]] = {}
             for child in self.expand(source, nodes, width):
-                levels.setdefault(child.job, []).append(child)
+                levels.setdefault(child.seq, []).append(child)
             nodes = [node for level in levels.values() for node in choose(level)]
 
-    def _ordered(self, node: Node, chances: dict[int, float]) -> Offers:
-        heat = node.job.sampling.temperature * self._coupled
-        key = noise_key(node.job.sampling.seed, node.next_position) if heat else 0
-        ranks = {t: math.log(c) + (heat and heat * gumbel(key, t)) for t, c in chances.items() if c}
-        return {token: chances[token] for token in sorted(ranks, key=lambda token: -ranks[token])}
+    def _ordered(self, node: Node, probs: dict[int, float]) -> Offers:
+        temperature = node.seq.sampling.temperature * self._coupled
+        key = noise_key(node.seq.sampling.seed, node.next_position) if temperature else 0
+        ranks = {
+            t: math.log(c) + (temperature and temperature * gumbel(key, t))
+            for t, c in probs.items()
+            if c
+        }
+        return {token: probs[token] for token in sorted(ranks, key=lambda token: -ranks[token])}
 
 
 class Policy(ABC):
-    def __init__(self, kit: Kit) -> None:
-        self.kit, self.config = kit, kit.config
+    def __init__(self, ctx: ProposerContext) -> None:
+        self.ctx, self.config = ctx, ctx.config
 
     @property
     def learns(self) -> bool:
@@ -117,7 +121,7 @@ class Policy(ABC):
 
     @abstractmethod
     def grow(
-        self, trees: Sequence[Tree], sources: Sequence[Source], rows: int, floor: float
+        self, trees: Sequence[Tree], sources: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
         """At most `rows - 1` nodes for each tree. One lighter than `floor` will not pay."""
 
@@ -134,17 +138,17 @@ class Policy(ABC):
         """Takes what `state` gave in an earlier process."""
 
 
-class Explorer(Policy):
+class TreePolicy(Policy):
     """Adds nodes to a `Growth`, of which the heaviest get the rows."""
 
     def grow(
-        self, trees: Sequence[Tree], sources: Sequence[Source], rows: int, floor: float
+        self, trees: Sequence[Tree], sources: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
-        self.explore(Growth(trees, self.config.verifier == "match"), sources, rows - 1)
+        self.explore(TreeBuilder(trees, self.config.verifier == "match"), sources, rows - 1)
         return {tree: heaviest(tree.grown[1:], rows - 1) for tree in trees}
 
     @abstractmethod
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         """`budget` is the nodes that each tree will keep."""
 
 
@@ -157,7 +161,7 @@ def cut(best: Grown, sure_tokens: int, seconds: Callable[[int, int], float]) -> 
     expected, fastest, count, pairs = float(sure_tokens), sure_tokens / seconds(0, 0), 0, 0
     for n, node in enumerate(ranked, 1):
         expected += node.weight
-        pairs += node.job.computed
+        pairs += node.seq.computed
         if (speed := expected / seconds(n, pairs)) > fastest:
             fastest, count = speed, n
     chosen = set(ranked[:count])

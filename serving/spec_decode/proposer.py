@@ -9,10 +9,10 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from serving.core.noise import gumbel, noise_key
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
-from serving.models.draft.drafter import Drafter
-from serving.sampling.base import Readout
+from serving.models.draft.drafter import DrafterWeights
+from serving.sampling.base import SamplerOutput
 
 Prepared = TypeVar("Prepared")
 
@@ -20,24 +20,24 @@ CHILDREN = 4  # the most tokens that a learned source offers after a node
 
 
 @dataclass(frozen=True, slots=True)
-class Opinion:
-    chances: dict[int, float]  # of a few tokens, summing to at most 1
+class Proposal:
+    probs: dict[int, float]  # of a few tokens, summing to at most 1
     grade: int = 0  # the kind of evidence, such as a match's length; calibrated apart
     state: Tensor | None = field(default=None, compare=False)  # of a network that gave it
 
 
-def favourites(node: Node, chances: dict[int, float], count: int) -> dict[int, float]:
+def favourites(node: Node, probs: dict[int, float], count: int) -> dict[int, float]:
     """The tokens that the target would rank first after a node, if these were its own chances."""
-    ranks, sampling = chances, node.job.sampling
-    if len(chances) <= count:
-        return chances
-    if heat := sampling.temperature:
+    ranks, sampling = probs, node.seq.sampling
+    if len(probs) <= count:
+        return probs
+    if temperature := sampling.temperature:
         key = noise_key(sampling.seed, node.next_position)
-        ranks = {t: math.log(chance) + gumbel(key, t) * heat for t, chance in chances.items()}
-    return {token: chances[token] for token in sorted(ranks, key=ranks.__getitem__)[-count:]}
+        ranks = {t: math.log(prob) + gumbel(key, t) * temperature for t, prob in probs.items()}
+    return {token: probs[token] for token in sorted(ranks, key=ranks.__getitem__)[-count:]}
 
 
-class Source(ABC):
+class Proposer(ABC):
     name: str
     cost = 0  # a rank: the tuner also tries drafting without the dearer sources
     scratch_slots = 0  # cache slots that it needs past a job's newest token
@@ -52,13 +52,13 @@ class Source(ABC):
     @property
     def remembers(self) -> bool:
         """Whether it learns from replies or passes by itself."""
-        return (type(self).learn, type(self).observe) != (Source.learn, Source.observe)
+        return (type(self).learn, type(self).observe) != (Proposer.learn, Proposer.observe)
 
     @abstractmethod
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         """What may follow each node. A step first asks for roots alone, and then parents first."""
 
-    def release(self, job: Job) -> None:  # noqa: B027
+    def release(self, seq: SequenceState) -> None:  # noqa: B027
         """The job has ended, or lost its pages."""
 
     def anticipate(  # noqa: B027
@@ -69,13 +69,13 @@ class Source(ABC):
         Each tree's rows start at its given row of `drawn`, the token after each, and `features`.
         """
 
-    def follow(self, tree: Tree, readout: Readout) -> None:  # noqa: B027
+    def follow(self, tree: Tree, sampled: SamplerOutput) -> None:  # noqa: B027
         """The target has scored the tree. Only that job may gain from it."""
 
-    def observe(self, tree: Tree, readout: Readout) -> None:  # noqa: B027
+    def observe(self, tree: Tree, sampled: SamplerOutput) -> None:  # noqa: B027
         """The target has scored the tree, whose job allows learning."""
 
-    def learn(self, job: Job) -> None:  # noqa: B027
+    def learn(self, seq: SequenceState) -> None:  # noqa: B027
         """The job has ended, and allows learning from its reply."""
 
     def erase(self, tenant: str) -> None:  # noqa: B027
@@ -92,14 +92,14 @@ class Source(ABC):
         """Takes what `state` gave in an earlier process."""
 
 
-class LearnedSource(Source, Generic[Prepared]):
+class TrainedProposer(Proposer, Generic[Prepared]):
     """One whose weights come from the trainer."""
 
     cost = 2
     version: int | None = None
 
     @abstractmethod
-    def prepare(self, drafter: Drafter | None) -> Prepared:
+    def prepare(self, drafter: DrafterWeights | None) -> Prepared:
         """Checks and packs a version, or the lack of one. Safe on any thread, while steps go on."""
 
     @abstractmethod

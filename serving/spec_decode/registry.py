@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from serving.spec_decode.baselines.neural import layer_skipping, self_draft
-from serving.spec_decode.baselines.neural.draft_model_tree import TreeModel
-from serving.spec_decode.baselines.neural.light_head import LightSource
-from serving.spec_decode.baselines.neural.parallel_draft import AheadModel
+from serving.spec_decode.baselines.neural.draft_model_tree import DraftModelTreeProposer
+from serving.spec_decode.baselines.neural.light_head import LightHeadProposer
+from serving.spec_decode.baselines.neural.parallel_draft import ParallelDraftProposer
 from serving.spec_decode.baselines.policies import (
     adaptive_length,
     dynamic_trees,
@@ -18,41 +18,43 @@ from serving.spec_decode.baselines.policies import (
 from serving.spec_decode.baselines.retrieval import corpus, prompt_lookup
 from serving.spec_decode.baselines.retrieval.lookahead import Lookahead
 from serving.spec_decode.baselines.retrieval.nearest_state import NearestState
-from serving.spec_decode.context import Kit
-from serving.spec_decode.merged_policy import Merged
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.merged_policy import MergedPolicy
 from serving.spec_decode.policy import Policy
-from serving.spec_decode.proposer import LearnedSource, Source
-from serving.spec_decode.proposers.draft_model import ModelSource
-from serving.spec_decode.proposers.eagle3_tree import TreeHead
-from serving.spec_decode.proposers.suffix import HistorySource, RequestSource
-from serving.spec_decode.proposers.token_table import TableSource
+from serving.spec_decode.proposer import Proposer, TrainedProposer
+from serving.spec_decode.proposers.draft_model import DraftModelProposer
+from serving.spec_decode.proposers.eagle3_tree import Eagle3TreeProposer
+from serving.spec_decode.proposers.suffix import HistorySuffixProposer, RequestSuffixProposer
+from serving.spec_decode.proposers.token_table import TokenTableProposer
 
 
-def _head(kit: Kit) -> LearnedSource[Any]:
-    parts, config = (kit.target, kit.cache, kit.blueprint), kit.config
-    if kit.blueprint.head != "eagle3":
-        return LightSource(kit)
-    if kit.target.backend.name != "cuda" or config.policy != "merged":
-        return TreeHead(*parts, config)
-    from serving.spec_decode.proposers.eagle3_chain import ChainHead  # needs triton
+def _head(ctx: ProposerContext) -> TrainedProposer[Any]:
+    parts, config = (ctx.target, ctx.cache, ctx.drafter_spec), ctx.config
+    if ctx.drafter_spec.head != "eagle3":
+        return LightHeadProposer(ctx)
+    if ctx.target.backend.name != "cuda" or config.policy != "merged":
+        return Eagle3TreeProposer(*parts, config)
+    from serving.spec_decode.proposers.eagle3_chain import Eagle3ChainProposer  # needs triton
 
-    return ChainHead(*parts, config.head_depth, config.max_rows)
+    return Eagle3ChainProposer(*parts, config.head_depth, config.max_rows)
 
 
-SOURCES: dict[str, Callable[[Kit], Source]] = {
-    "request": lambda kit: RequestSource(),
-    "history": lambda kit: HistorySource(kit.config.history_tokens, kit.retention),
-    "table": lambda kit: TableSource(kit.config.table_entries, kit.config.width),
+PROPOSERS: dict[str, Callable[[ProposerContext], Proposer]] = {
+    "request": lambda ctx: RequestSuffixProposer(),
+    "history": lambda ctx: HistorySuffixProposer(ctx.config.history_tokens, ctx.retention),
+    "table": lambda ctx: TokenTableProposer(ctx.config.table_entries, ctx.config.width),
     "head": _head,
-    "model": lambda kit: ModelSource(kit.blueprint, kit.target.ranks, kit.cache.pool, kit.config),
-    "model_tree": TreeModel,
-    "model_ahead": AheadModel,
+    "model": lambda ctx: DraftModelProposer(
+        ctx.drafter_spec, ctx.target.executor, ctx.cache.block_manager, ctx.config
+    ),
+    "model_tree": DraftModelTreeProposer,
+    "model_ahead": ParallelDraftProposer,
     "lookup": prompt_lookup.PromptLookup,
     "ngram": prompt_lookup.Ngrams,
     "automaton": prompt_lookup.LongestMatch,
     "lookahead": Lookahead,
-    "corpus": corpus.CorpusSource,
-    "code": corpus.CodeSource,
+    "corpus": corpus.CorpusProposer,
+    "code": corpus.CodeProposer,
     "nearest": NearestState,
     "searched_skips": layer_skipping.SearchedSkips,
     "planned_skips": layer_skipping.PlannedSkips,
@@ -60,8 +62,8 @@ SOURCES: dict[str, Callable[[Kit], Source]] = {
     "quantised": self_draft.Quantised,
 }
 
-POLICIES: dict[str, Callable[[Kit], Policy]] = {
-    "merged": Merged,
+POLICIES: dict[str, Callable[[ProposerContext], Policy]] = {
+    "merged": MergedPolicy,
     "levels": dynamic_trees.Levels,
     "beam": dynamic_trees.Beam,
     "gainful": dynamic_trees.Gainful,

@@ -38,7 +38,7 @@ PLAIN = Arm((), 1)
 
 
 @dataclass
-class Tally:
+class ArmStats:
     """Sums in which old steps fade."""
 
     steps: float = 0.0
@@ -51,7 +51,7 @@ class Tally:
         for name, value in vars(self).items():
             setattr(self, name, value * factor)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ArmStats") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 
@@ -69,9 +69,9 @@ class Tuner(ABC):
     """Keeps a separate record for each doubling of the load."""
 
     def __init__(self) -> None:
-        self._loads: dict[int, dict[str, Tally]] = {}
+        self._loads: dict[int, dict[str, ArmStats]] = {}
         self._turns: dict[int, tuple[Arm, int]] = {}  # the arm on trial, and its steps left
-        self._untold: dict[int, dict[str, Tally]] = {}  # its own steps, for other replicas
+        self._untold: dict[int, dict[str, ArmStats]] = {}  # its own steps, for other replicas
 
     def choose(self, arms: Sequence[Arm], load: int, explore: bool) -> Arm:
         """The arms go from the dearest, which is the best guess, to PLAIN."""
@@ -98,9 +98,9 @@ class Tuner(ABC):
                 if source in name.partition(":")[0].split("+"):
                     tally.fade(min(2 * TURN / tally.steps, 1))
 
-    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> Tally:
-        bucket, step = load.bit_length(), Tally(1, tokens / load, (tokens / load) ** 2, time)
-        self._untold.setdefault(bucket, {}).setdefault(arm.name, Tally()).add(step)
+    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> ArmStats:
+        bucket, step = load.bit_length(), ArmStats(1, tokens / load, (tokens / load) ** 2, time)
+        self._untold.setdefault(bucket, {}).setdefault(arm.name, ArmStats()).add(step)
         self._turns[bucket] = arm, self._turns[bucket][1] - 1
         return self._add(bucket, arm.name, step)
 
@@ -120,19 +120,19 @@ class Tuner(ABC):
     def restore(self, state: dict[str, Any]) -> None:
         self._loads = _read(state)
 
-    def _add(self, bucket: int, name: str, steps: Tally) -> Tally:
+    def _add(self, bucket: int, name: str, steps: ArmStats) -> ArmStats:
         tallies = self._loads.setdefault(bucket, {})
         for tally in tallies.values():
             tally.fade((1 - 1 / HORIZON) ** steps.steps)
-        tallies.setdefault(name, Tally()).add(steps)
+        tallies.setdefault(name, ArmStats()).add(steps)
         return tallies[name]
 
     @abstractmethod
-    def _explore(self, known: dict[Arm, Tally]) -> Arm:
+    def _explore(self, known: dict[Arm, ArmStats]) -> Arm:
         """The arm for the next turn."""
 
 
-def _written(loads: dict[int, dict[str, Tally]]) -> dict[str, Any]:
+def _written(loads: dict[int, dict[str, ArmStats]]) -> dict[str, Any]:
     """By the least load of each bucket, then by arm."""
     return {
         str(1 << bits - 1): {name: dict(vars(tally)) for name, tally in tallies.items()}
@@ -140,19 +140,19 @@ def _written(loads: dict[int, dict[str, Tally]]) -> dict[str, Any]:
     }
 
 
-def _read(state: dict[str, Any]) -> dict[int, dict[str, Tally]]:
+def _read(state: dict[str, Any]) -> dict[int, dict[str, ArmStats]]:
     return {
-        int(load).bit_length(): {name: Tally(**tally) for name, tally in tallies.items()}
+        int(load).bit_length(): {name: ArmStats(**tally) for name, tally in tallies.items()}
         for load, tallies in state.items()
     }
 
 
-def _in_debt(tallies: dict[str, Tally]) -> bool:
+def _in_debt(tallies: dict[str, ArmStats]) -> bool:
     owed = (1 - ALLOWANCE) * tallies[PLAIN.name].speed * sum(t.time for t in tallies.values())
     return sum(tally.tokens for tally in tallies.values()) + CREDIT < owed
 
 
-def _best(known: dict[Arm, Tally], guess: Arm) -> Arm:
+def _best(known: dict[Arm, ArmStats], guess: Arm) -> Arm:
     """A guess that beats plain decoding stands until another arm is known to be better."""
     if guess not in known and len(known) < 2:
         return guess
@@ -162,7 +162,7 @@ def _best(known: dict[Arm, Tally], guess: Arm) -> Arm:
     return max(known, key=lambda arm: known[arm].speed - doubt[arm] / 2)
 
 
-def _doubts(known: dict[Arm, Tally]) -> dict[Arm, float]:
+def _doubts(known: dict[Arm, ArmStats]) -> dict[Arm, float]:
     """How far each arm's true speed may be from its record.
 
     Drafting arms borrow the widest spread and the best speed of any arm, or one that began with a
@@ -181,7 +181,7 @@ def _doubts(known: dict[Arm, Tally]) -> dict[Arm, float]:
 class Ucb(Tuner):
     """UCBSpec: the arm that may be the fastest, by total tokens over total time."""
 
-    def _explore(self, known: dict[Arm, Tally]) -> Arm:
+    def _explore(self, known: dict[Arm, ArmStats]) -> Arm:
         doubt = _doubts(known)
         return max(known, key=lambda arm: known[arm].speed + doubt[arm])
 
@@ -195,16 +195,16 @@ class Exp3(Tuner):
         self._random = random.Random(0)
         self._drawn: dict[Arm, tuple[float, float]] = {}  # with what chance, and the speed to beat
 
-    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> Tally:
+    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> ArmStats:
         tally = super().observe(arm, load, tokens, time)
         if arm in self._drawn:
-            chance, fastest = self._drawn[arm]
+            prob, fastest = self._drawn[arm]
             # The share of a usual step's time that the fastest arm would have saved.
             wasted = (time - tokens / load / fastest) * tally.steps / tally.time
-            tally.loss += wasted / chance / TURN
+            tally.loss += wasted / prob / TURN
         return tally
 
-    def _explore(self, known: dict[Arm, Tally]) -> Arm:
+    def _explore(self, known: dict[Arm, ArmStats]) -> Arm:
         turns = max(sum(tally.steps for tally in known.values()) / TURN, 1)
         rate = math.sqrt(math.log(len(known)) / (turns * len(known)))
         least = min(tally.loss for tally in known.values())

@@ -16,7 +16,7 @@ def settled(text: str, marks: Sequence[str]) -> int:
     return safe
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Holds back half a character, and anything that may yet become a stop string."""
 
     def __init__(

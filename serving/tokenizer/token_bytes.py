@@ -10,7 +10,7 @@ _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 
 
-class Speller:
+class TokenBytes:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
@@ -27,14 +27,14 @@ class Speller:
         return piece.replace("\u2581", " ").encode()
 
 
-class Lexicon:
+class ByteVocabulary:
     def __init__(self, tokenizer: str, size: int, *, literal: bool = False) -> None:
         """With `literal`, a special token's name is ordinary text."""
         self._tokenizer = Tokenizer.from_str(tokenizer)
         self._tokenizer.encode_special_tokens = literal
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = {token for token, about in added.items() if about.special and token < size}
-        self.spellings = list(map(Speller(self._tokenizer), range(size)))
+        self.spellings = list(map(TokenBytes(self._tokenizer), range(size)))
         self.ids = {
             text: token
             for token, text in enumerate(self.spellings)

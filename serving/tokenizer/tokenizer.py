@@ -5,16 +5,16 @@ import re
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from conf.errors import UserError
 from serving.api.errors import ApiError
-from serving.tokenizer.token_bytes import Speller
+from serving.tokenizer.token_bytes import TokenBytes
 
 
-class Vocabulary:
+class Tokenizer:
     def __init__(self, folder: Path) -> None:
         if not any(
             (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -22,14 +22,14 @@ class Vocabulary:
             raise UserError(f"{folder} has no tokenizer.json")
         try:
             self._full = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._fast: Tokenizer = self._full.backend_tokenizer
+            self._fast: tokenizers.Tokenizer = self._full.backend_tokenizer
         except Exception as error:  # each kind of tokenizer fails in its own way
             raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
         self._fast.no_truncation()
         self._fast.no_padding()
         self.eos: int | None = self._full.eos_token_id
         self.longest_token = max(map(len, self._fast.get_vocab()))
-        self.token_bytes = Speller(self._fast)
+        self.token_bytes = TokenBytes(self._fast)
 
     def serialise(self) -> str:
         return self._fast.to_str()

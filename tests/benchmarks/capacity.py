@@ -20,10 +20,10 @@ from datastore.records import Acceptance, encode
 from datastore.traces.redis_server import private_redis
 from datastore.traces.redis_stream import connect
 from datastore.traces.store import StoreAddress, TraceStore
-from serving.spec_decode.proposers.suffix import HistorySource
+from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from tests.benchmarks.common import Subject
 from tests.benchmarks.recordings import offline, recorded
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 EACH = 64
 OUTCOME = Acceptance(40, 120, 40, 300, 80, {"request": 10, "history": 40, "head": 30}, 12)
@@ -59,11 +59,13 @@ def redis(examples, home):
 def hub(examples, home):
     with ray_cluster(None):
         from actors.cluster.placement import here, spawn
-        from actors.replicas.coordinator import HubActor
+        from actors.replicas.coordinator import ReplicaCoordinator
         from actors.replicas.file_server import Remote
 
         files = Home(home, "sqlite"), StoreAddress(home, None, "model", Config.store)
-        actor = spawn(HubActor, here(), *files, Desk(home, "model"), Config.placement)
+        actor = spawn(
+            ReplicaCoordinator, here(), *files, TrainerStateStore(home, "model"), Config.placement
+        )
         (features := Remote(actor, "features")).has("nothing")
         found = rate(examples, lambda example: features.put(example.trace.id, example.features))
         size = examples[0].features[0].nbytes
@@ -77,14 +79,14 @@ def main(cache, files):
     tokens = sum(len(e.trace.tokens) for e in examples)
     replies = tokens - sum(e.trace.prompt_length for e in examples)
     print(f"{tokens / len(examples):.0f} tokens a request, {replies / tokens:.2f} of them replies")
-    history, start = HistorySource(Config.draft.history_tokens), time.perf_counter()
+    history, start = HistorySuffixProposer(Config.draft.history_tokens), time.perf_counter()
     for trace in (example.trace for example in examples):
         history.add(trace.tenant, trace.prompt, trace.tokens[trace.prompt_length :])
     print(f"index: {tokens / (time.perf_counter() - start):.0f} tokens a second")
     with tempfile.TemporaryDirectory() as folder:
         redis(examples, Path(folder))
         hub(examples, Path(folder))
-    with offline(subject.model.blueprint, Config()) as trainer:
+    with offline(subject.model.drafter_spec, Config()) as trainer:
         start, lessons = time.perf_counter(), examples[:EACH]
         status = trainer.teach(lessons)
         found = sum(len(e.trace.tokens) for e in lessons) / (time.perf_counter() - start)

@@ -8,7 +8,7 @@ from pipeline.stack import open_model
 from pipeline.traffic.requests import Traffic
 from serving.api.openai.protocol import Chat
 from serving.api.openai.translate import translate
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.ops.select import select_backend
 
 
@@ -23,7 +23,7 @@ class Subject:
 
     @cached_property
     def target(self):
-        return Target(self.checkpoint, self.backend, int8=self._int8)
+        return CausalLM(self.checkpoint, self.backend, int8=self._int8)
 
     def request(self, body):
         """As the endpoint would hand it to the engine."""

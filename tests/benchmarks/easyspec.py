@@ -16,9 +16,9 @@ from dataclasses import replace
 
 from pipeline import stack
 from pipeline.cli.config import load_config
-from serving.distributed.executor import Ranks
-from serving.kv_cache.block_manager import PagePool
-from serving.spec_decode.proposers.draft_model import ModelSource
+from serving.distributed.executor import TensorParallelExecutor
+from serving.kv_cache.block_manager import BlockManager
+from serving.spec_decode.proposers.draft_model import DraftModelProposer
 from tests.benchmarks.common import Subject
 from tests.benchmarks.learning import job_of
 from tests.benchmarks.recordings import recorded
@@ -26,7 +26,7 @@ from tests.benchmarks.recordings import recorded
 CHAIN, SIZES = 5, (1, 2, 4)
 
 
-class Uncalibrated(ModelSource):
+class Uncalibrated(DraftModelProposer):
     """Keeps the approximate keys and values of accepted tokens, by making them again."""
 
     calibrating = True
@@ -39,17 +39,17 @@ class Uncalibrated(ModelSource):
 def rounds(source, traces):
     """Drafts for all the traces at once. Yields each round's chains and accepted tokens."""
     texts = {job_of(trace, trace.prompt_length + 1): trace.tokens for trace in traces}
-    while jobs := [job for job, text in texts.items() if len(job.tokens) + CHAIN <= len(text)]:
-        assert all(map(source._catch_up, jobs))
+    while seqs := [seq for seq, text in texts.items() if len(seq.tokens) + CHAIN <= len(text)]:
+        assert all(map(source._catch_up, seqs))
         accepted = 0
-        for job, steps in source._draft(jobs).items():
-            ahead = texts[job][len(job.tokens) :]
+        for seq, steps in source._draft(seqs).items():
+            ahead = texts[seq][len(seq.tokens) :]
             right = [next(iter(step)) == token for step, token in zip(steps, ahead, strict=False)]
             accepted += (count := [*right, False].index(False))
-            job.tokens += ahead[: count + 1]
-        yield len(jobs), accepted
-    for job in texts:
-        source.release(job)
+            seq.tokens += ahead[: count + 1]
+        yield len(seqs), accepted
+    for seq in texts:
+        source.release(seq)
 
 
 def acceptance(source, exams):
@@ -87,15 +87,15 @@ def main(cache, eval_files, *overrides):
         for file in eval_files.split(",")
     }
     with ExitStack() as open_:
-        ranks = Ranks(subject.backend)
+        ranks = TensorParallelExecutor(subject.backend)
         if config.tensor_parallel > 1:
-            layout = stack.plan(config)
+            layout = stack.build_metadata(config)
             open_.enter_context(stack.open_cluster(config))
             from actors.cluster.placement import reserve
             from actors.engine.tensor_parallel import lead
 
             ranks = lead(config.engine, 64, layout, open_.enter_context(reserve(layout)))
-        source = Uncalibrated(subject.model.blueprint, ranks, PagePool(512, False), draft)
+        source = Uncalibrated(subject.model.drafter_spec, ranks, BlockManager(512, False), draft)
         for size in SIZES[1:]:
             print(size, [group[0] for group in source.groups[size] if len(group) > 1], flush=True)
         if config.tensor_parallel > 1:

@@ -15,19 +15,19 @@ import torch
 
 from conf.schema import DraftConfig, EngineConfig
 from serving.kv_cache.sizing import bytes_per_token
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
 from serving.models.spec import ModelSpec
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
-from serving.spec_decode.proposer import Opinion, Source
-from tests.support.engines import Bench, ask, drafter_of, random_head
+from serving.spec_decode.proposer import Proposal, Proposer
+from tests.support.engines import CheckedLLM, ask, drafter_of, random_head
 
 LLAMA_3_8B = ModelSpec(
-    vocabulary=128256,
-    width=4096,
-    mlp_width=14336,
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
     heads=32,
     kv_heads=8,
     head_dim=128,
@@ -51,13 +51,13 @@ class RandomCheckpoint(Checkpoint):
         return noise * 0.02 + (len(shape) == 1)
 
 
-class Chain(Source):
+class Chain(Proposer):
     """Drafts `rows - 1` tokens that will not be accepted."""
 
     name, rows = "chain", 1
 
     def propose(self, nodes):
-        return [Opinion({0: 0.999}) if node.depth < self.rows - 1 else None for node in nodes]
+        return [Proposal({0: 0.999}) if node.depth < self.rows - 1 else None for node in nodes]
 
 
 def memory(device):
@@ -83,19 +83,17 @@ def bandwidth(backend):
     return best
 
 
-def measure(bench, clients, context, rows, steps):
+def measure(llm, clients, context, rows, steps):
     """Prompt tokens a second, and the median seconds of a step for each number of rows."""
-    engine, chain, chance = bench.engine, Chain(), random.Random(f"{clients} {context}")
-    bench.use(chain)
-    vocabulary = range(engine.target.spec.vocabulary)
+    engine, chain, rng = llm.engine, Chain(), random.Random(f"{clients} {context}")
+    llm.use(chain)
+    vocabulary = range(engine.target.spec.vocab_size)
     for _ in range(clients):
         engine.add(
-            engine.prepare(
-                ask(chance.choices(vocabulary, k=context), engine.cache.context - context)
-            )
+            engine.prepare(ask(rng.choices(vocabulary, k=context), engine.cache.context - context))
         )
     start = time.perf_counter()
-    while not all(job.generated for job in engine.jobs.values()):
+    while not all(seq.generated for seq in engine.seqs.values()):
         engine.step()
     prefill = clients * context / (time.perf_counter() - start)
     times = {count: [] for count in rows}
@@ -104,7 +102,7 @@ def measure(bench, clients, context, rows, steps):
         engine.step()
         times[chain.rows].append(time.perf_counter() - start)
     assert len(engine.scheduler.running) == clients
-    for id_ in list(engine.jobs):
+    for id_ in list(engine.seqs):
         engine.abort(id_)
     return prefill, {count: statistics.median(seconds[1:]) for count, seconds in times.items()}
 
@@ -135,11 +133,11 @@ def main(arguments=None):
     chunk = 1024 if device.type == "cuda" else 192
     config = replace(config, max_requests=max(options.clients), prefill_chunk=chunk)
     draft = DraftConfig(max_rows=max(options.rows), tune=False)
-    target = Target(checkpoint, backend, int8=options.int8)
+    target = CausalLM(checkpoint, backend, int8=options.int8)
     loaded = memory(device)
-    bench = Bench(checkpoint, draft=draft, on=target, **vars(config))
+    llm = CheckedLLM(checkpoint, draft=draft, on=target, **vars(config))
     cached = memory(device)
-    bench.swap(drafter_of(checkpoint, random_head(checkpoint, 0, 4096, spec.mlp_width // 4)))
+    llm.swap(drafter_of(checkpoint, random_head(checkpoint, 0, 4096, spec.intermediate_size // 4)))
     parts = {
         "the target": loaded - idle,
         "cache": cached - loaded,
@@ -149,8 +147,8 @@ def main(arguments=None):
     sizes = {name: torch.Size(shape).numel() for name, shape in spec.tensor_shapes().items()}
     embedding = sizes["model.embed_tokens.weight"]
     read = (sum(sizes.values()) - embedding * (not spec.tied)) * (17 / 16 if options.int8 else 2)
-    per_token = 2 * spec.layers * spec.kv_heads * spec.head_dim * backend.dtype.itemsize
-    slots = bench.engine.cache.pool.size * 16
+    per_token = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * backend.dtype.itemsize
+    slots = llm.engine.cache.block_manager.size * 16
     print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else backend.name}", end=": ")
     print(f"torch reads {peak / 1e9:.1f} GB/s. A step reads {read / 1e6:.0f} MB of weights.")
     most = slots * bytes_per_token(target)
@@ -160,10 +158,10 @@ def main(arguments=None):
     for context in options.context:
         for clients in options.clients:
             grown = context + (options.steps + 1) * len(options.rows) + clients * context // chunk
-            if grown + 32 > bench.engine.cache.context or clients * (grown + 32) > slots:
+            if grown + 32 > llm.engine.cache.context or clients * (grown + 32) > slots:
                 print(f"{clients:7} {context:7}  does not fit the cache")
                 continue
-            prefill, seconds = measure(bench, clients, context, options.rows, options.steps)
+            prefill, seconds = measure(llm, clients, context, options.rows, options.steps)
             for rows, step in seconds.items():
                 rate = (read + clients * context * per_token) / step
                 print(

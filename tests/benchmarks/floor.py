@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from conf.schema import DraftConfig
 from tests.benchmarks.common import Subject, bodies
-from tests.support.engines import Bench, drafter_of, random_head
+from tests.support.engines import CheckedLLM, drafter_of, random_head
 
 REQUESTS = {1: 16, 4: 48, 16: 128}
 
@@ -22,12 +22,12 @@ def duel(engines, queues, clients, decoding_only=False):
     """The seconds that each engine takes for its requests."""
     seconds, queues = [0.0] * len(engines), [list(reversed(queue)) for queue in queues]
     before = [engine.counts["generated_tokens"] for engine in engines]
-    while unfinished := [i for i, engine in enumerate(engines) if engine.jobs or queues[i]]:
+    while unfinished := [i for i, engine in enumerate(engines) if engine.seqs or queues[i]]:
         i = min(unfinished, key=lambda i: engines[i].counts["generated_tokens"] - before[i])
         start = time.perf_counter()
-        while queues[i] and len(engines[i].jobs) < clients:
+        while queues[i] and len(engines[i].seqs) < clients:
             engines[i].add(engines[i].prepare(queues[i].pop()))
-        counted = not decoding_only or all(job.decoding for job in engines[i].jobs.values())
+        counted = not decoding_only or all(seq.decoding for seq in engines[i].seqs.values())
         engines[i].step()
         seconds[i] += (time.perf_counter() - start) * counted
     return seconds
@@ -35,8 +35,8 @@ def duel(engines, queues, clients, decoding_only=False):
 
 def babble(vocabulary, count):
     """Prompts of random words, after which a small model's text at temperature 1 goes anywhere."""
-    chance = random.Random(0)
-    texts = (vocabulary.decode(chance.choices(range(2000, 30000), k=12)) for _ in range(count))
+    rng = random.Random(0)
+    texts = (vocabulary.decode(rng.choices(range(2000, 30000), k=12)) for _ in range(count))
     options = {"temperature": 1, "max_tokens": 96, "ignore_eos": True}
     return [{"messages": [{"role": "user", "content": text}], **options} for text in texts]
 
@@ -47,7 +47,7 @@ def main(file):
         subject.checkpoint,
         [body | {"temperature": 0} for body in bodies(file, most)],
     )
-    useless = random_head(checkpoint, 0, 4096, checkpoint.spec.mlp_width // 4)
+    useless = random_head(checkpoint, 0, 4096, checkpoint.spec.intermediate_size // 4)
     cases = {
         "control": (real, DraftConfig(())),
         "cold": (real, DraftConfig()),
@@ -61,7 +61,7 @@ def main(file):
                 subject.request(body | {"seed": i}) for i, body in enumerate(traffic[:count])
             ]
             plain, tried = (
-                Bench(
+                CheckedLLM(
                     checkpoint,
                     subject.vocabulary.decode,
                     each,

@@ -14,12 +14,12 @@ import torch
 
 from conf.schema import Config, DraftConfig
 from pipeline.stack import open_model
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.spec_decode.calibration import Mixer
+from serving.spec_decode.calibration import ProposalCalibrator
 from serving.spec_decode.merged_policy import grow
-from serving.spec_decode.proposers.suffix import HistorySource
-from serving.spec_decode.proposers.token_table import TableSource
+from serving.spec_decode.proposers.suffix import HistorySuffixProposer
+from serving.spec_decode.proposers.token_table import TokenTableProposer
 from tests.benchmarks.common import bodies
 from tests.benchmarks.engine import memory
 from tests.support.engines import ask, spell
@@ -34,23 +34,29 @@ def replies(file):
 
 def main(file):
     draft, source, learned = DraftConfig(), replies(file), 0
-    history, table = HistorySource(draft.history_tokens), TableSource(draft.table_entries)
+    history, table = (
+        HistorySuffixProposer(draft.history_tokens),
+        TokenTableProposer(draft.table_entries),
+    )
     next(source)
     idle = memory(torch.device("cpu"))
     print("tokens seen  indexed  table entries  memory MB  drafting ms a step")
     for goal in (30_000, 300_000, 3_000_000):
         while learned < goal:
-            job = Job(ask([1]), spell)
-            job.tokens += (reply := next(source))
-            history.learn(job)
+            seq = SequenceState(ask([1]), spell)
+            seq.tokens += (reply := next(source))
+            history.learn(seq)
             for i, token in enumerate(reply, 1):
-                table._table("default").add(tuple(job.tokens[max(i - 3, 0) : i]), {token: 1.0})
+                table._table("default").add(tuple(seq.tokens[max(i - 3, 0) : i]), {token: 1.0})
             learned += len(reply)
         unseen = [reply[:end] for reply in islice(source, 40) for end in range(1, len(reply))]
-        trees, mixer = [Tree(Job(ask(text, 99), spell)) for text in unseen], Mixer()
+        trees, calibrator = (
+            [Tree(SequenceState(ask(text, 99), spell)) for text in unseen],
+            ProposalCalibrator(),
+        )
         start = time.perf_counter()
         while trees:
-            grow([trees.pop()], [history, table], mixer, draft.max_rows, 0.02)
+            grow([trees.pop()], [history, table], calibrator, draft.max_rows, 0.02)
         step = (time.perf_counter() - start) / len(unseen)
         size = (memory(torch.device("cpu")) - idle) / 1e6
         print(f"{learned:11} {history.tokens:8} {table.entries:14} {size:10.0f} {step * 1e3:19.2f}")

@@ -14,40 +14,40 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.cli.config import load_config
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.distributed.executor import Ranks
-from serving.kv_cache.block_manager import PagePool
-from serving.spec_decode.proposers.draft_model import ModelSource
+from serving.distributed.executor import TensorParallelExecutor
+from serving.kv_cache.block_manager import BlockManager
+from serving.spec_decode.proposers.draft_model import DraftModelProposer
 from tests.benchmarks.common import Subject
 from tests.benchmarks.recordings import offline, recorded
 from tests.support.engines import ask, spell
-from training.recipes.registry import course_for
+from training.recipes.registry import recipe_for
 from training.release.gate import DEPTH
 
 
 def job_of(trace, length):
-    job = Job(ask(trace.prompt, len(trace.tokens)), spell)
-    job.tokens = trace.tokens[:length]
-    return job
+    seq = SequenceState(ask(trace.prompt, len(trace.tokens)), spell)
+    seq.tokens = trace.tokens[:length]
+    return seq
 
 
 def first_token_acceptance(subject, draft, drafter, lessons, exam):
     """How often the serving code's likeliest token is the target's, over every place in a reply."""
-    ranks = Ranks(subject.backend)
-    source = ModelSource(subject.model.blueprint, ranks, PagePool(512, True), draft)
+    ranks = TensorParallelExecutor(subject.backend)
+    source = DraftModelProposer(subject.model.drafter_spec, ranks, BlockManager(512, True), draft)
     source.swap(source.prepare(drafter), None)
     for example in lessons:
         source.learn(job_of(example.trace, None))
     texts = {job_of(e.trace, e.trace.prompt_length + 1): e.trace.tokens for e in exam}
     hits = []
-    while jobs := [job for job, tokens in texts.items() if len(job.tokens) < len(tokens)]:
-        for job, opinion in zip(
-            jobs, source.propose([Tree(job).root for job in jobs]), strict=True
+    while seqs := [seq for seq, tokens in texts.items() if len(seq.tokens) < len(tokens)]:
+        for seq, proposal in zip(
+            seqs, source.propose([Tree(seq).root for seq in seqs]), strict=True
         ):
-            job.tokens.append(texts[job][len(job.tokens)])
+            seq.tokens.append(texts[seq][len(seq.tokens)])
             hits.append(
-                bool(opinion) and max(opinion.chances, key=opinion.chances.get) == job.tokens[-1]
+                bool(proposal) and max(proposal.probs, key=proposal.probs.get) == seq.tokens[-1]
             )
     return sum(hits) / len(hits)
 
@@ -55,18 +55,18 @@ def first_token_acceptance(subject, draft, drafter, lessons, exam):
 def main(cache, eval_files, *arguments):
     config = load_config([argument for argument in arguments if "=" in argument])
     subject, lessons, seconds = Subject(config=config), [], 0
-    blueprint, files = subject.model.blueprint, eval_files.split(",")
+    drafter_spec, files = subject.model.drafter_spec, eval_files.split(",")
     exams = {Path(file).stem: recorded(subject, cache, file, config.eval_limit) for file in files}
-    course = course_for(blueprint, config.train)
-    one_vocabulary = blueprint.small and (blueprint.bridge.direct >= 0).all()
+    recipe = recipe_for(drafter_spec, config.train)
+    one_vocabulary = drafter_spec.small and (drafter_spec.vocab_mapper.direct >= 0).all()
 
     def figures(exam, drafter, mapping):
-        if blueprint.small:
+        if drafter_spec.small:
             # The first token needs a chain only as long as the runs of pieces that spell one.
             depth = 1 if one_vocabulary or mapping == "direct" else 3
             draft = replace(config.draft, mapping=mapping, model_depth=depth)
             return f"{first_token_acceptance(subject, draft, drafter, lessons, exam):.3f}"
-        replay, size = course.replayer(blueprint.open(drafter)), sum(e.size for e in exam)
+        replay, size = recipe.evaluator(drafter_spec.open(drafter)), sum(e.size for e in exam)
         first, chain = (sum(replay(e, depth) for e in exam) / size for depth in (1, DEPTH))
         return f"{first:.3f}, tokens a pass of a chain {1 + chain:.2f}"
 
@@ -74,10 +74,10 @@ def main(cache, eval_files, *arguments):
         for name, exam in exams.items():
             print(f"{stage}, on {name}: first token {figures(exam, drafter, mapping)}", flush=True)
 
-    if blueprint.small:
+    if drafter_spec.small:
         for mapping in ["direct"] if one_vocabulary else ["direct", "string"]:
             report(f"untrained, {mapping}", None, mapping)
-    with offline(blueprint, config) as trainer:
+    with offline(drafter_spec, config) as trainer:
         for stage in (argument for argument in arguments if "=" not in argument):
             file, _, span = stage.rpartition(":")
             start, end = map(int, span.split("-"))

@@ -20,7 +20,7 @@ from conf.schema import DraftConfig
 from pipeline.bench.figures import speed_up
 from pipeline.traffic.http_client import connect, stream
 from tests.benchmarks.common import Subject, bodies
-from tests.support.engines import Bench
+from tests.support.engines import CheckedLLM
 from tests.support.models import DEFAULT
 from tests.support.servers import Server, alive, wait_for
 
@@ -61,7 +61,7 @@ async def compare(subject, bare, server, traffic):
 
 def main(file, count=24):
     subject, count, draft = Subject(), int(count), DraftConfig(max_rows=8, tune=False)
-    bare = Bench(subject.checkpoint, subject.vocabulary.decode, draft, on=subject.target)
+    bare = CheckedLLM(subject.checkpoint, subject.vocabulary.decode, draft, on=subject.target)
     options = ["draft.max_rows=8", "draft.tune=false", "train.enabled=false"]
     traffic = bodies(file, 2 * count)
     with (

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from serving.ops.base import PAGE, Segment
+from serving.ops.base import PAGE_SIZE, Segment
 from serving.ops.cpu.backend import instruction_sets
 from tests.benchmarks.common import Subject
 
@@ -18,10 +18,10 @@ def scores(subject):
     """The loss at each token, and the token that the model liked best."""
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     tokens = subject.model.served.vocabulary.encode(text, False)
-    cache, losses, best = subject.target.new_cache(WINDOW // PAGE, WINDOW), [], []
+    cache, losses, best = subject.target.new_cache(WINDOW // PAGE_SIZE, WINDOW), [], []
     for start in range(0, len(tokens) // WINDOWS * WINDOWS, len(tokens) // WINDOWS):
         window = tokens[start : start + WINDOW + 1]
-        segment = Segment(range(WINDOW // PAGE), 0, WINDOW, WINDOW)
+        segment = Segment(range(WINDOW // PAGE_SIZE), 0, WINDOW, WINDOW)
         logits, _ = subject.target.forward(window[:-1], [segment], cache, range(WINDOW))
         losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:])))
         best.append(logits.argmax(1))

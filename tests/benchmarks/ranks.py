@@ -16,7 +16,7 @@ import psutil
 
 from pipeline import stack
 from pipeline.cli.config import load_config
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.ops.base import Segment
 from serving.ops.memory import release_freed_memory
 
@@ -29,7 +29,7 @@ def private(processes):
 
 def measure(checkpoint, ranks, processes):
     before = private(processes)
-    target = ranks.build(Target, checkpoint, ranks.backend, False, ranks)
+    target = ranks.build(CausalLM, checkpoint, ranks.backend, False, ranks)
     sizes = [f"{(b - a) / 1e6:.0f}" for a, b in zip(before, private(processes), strict=True)]
     cache, times = target.new_cache(4, 64), []
     for at in range(64):

@@ -9,11 +9,11 @@ from conf.schema import DraftConfig, StoreConfig
 from datastore.records import Acceptance
 from datastore.traces.store import StoreAddress, TraceStore
 from tests.benchmarks.common import bodies
-from tests.support.engines import Bench
-from training.context import Post
+from tests.support.engines import CheckedLLM
+from training.context import TrainerContext
 from training.data.replay_buffer import Example
-from training.state_store import Desk
-from training.trainer import Learner
+from training.state_store import TrainerStateStore
+from training.trainer import OnlineTrainer
 
 
 def recorded(subject, cache, file, count):
@@ -22,11 +22,11 @@ def recorded(subject, cache, file, count):
     folder.mkdir(parents=True, exist_ok=True)
     store = TraceStore(StoreAddress(folder, None, subject.checkpoint.fingerprint, StoreConfig()))
     if missing := bodies(file, count)[store.traces.size()[0] :]:
-        bench = Bench(
+        llm = CheckedLLM(
             subject.checkpoint, draft=DraftConfig(()), on=subject.target, cache_tokens=8192
         )
-        bench.run(*(subject.request(body | {"temperature": 0}) for body in missing))
-        for trace in bench.traces:
+        llm.run(*(subject.request(body | {"temperature": 0}) for body in missing))
+        for trace in llm.traces:
             store.add(*trace)
     return [Example.of(trace, store.features.get(trace.id)) for _, trace in store.read(None, count)]
 
@@ -34,11 +34,13 @@ def recorded(subject, cache, file, count):
 class Offline:
     """The real learner and gate, beside an engine that is always idle."""
 
-    def __init__(self, blueprint, config, home):
-        address = StoreAddress(home, None, blueprint.target.fingerprint, config.store)
+    def __init__(self, drafter_spec, config, home):
+        address = StoreAddress(home, None, drafter_spec.target.fingerprint, config.store)
         self.store, self.drafter = TraceStore(address), None
-        post = Post(Desk(home, blueprint.fingerprint))
-        self.learner = Learner(blueprint, address, None, config.train, config.gate, self, post)
+        post = TrainerContext(TrainerStateStore(home, drafter_spec.fingerprint))
+        self.trainer = OnlineTrainer(
+            drafter_spec, address, None, config.train, config.gate, self, post
+        )
 
     def serve(self, drafter):
         self.drafter = drafter
@@ -52,19 +54,19 @@ class Offline:
     def teach(self, examples):
         for example in examples:
             self.store.add(example.trace, Acceptance(), example.features)
-        self.learner.catch_up()
-        status = self.learner.status()
+        self.trainer.catch_up()
+        status = self.trainer.status()
         assert not status["error"], status["error"]
         return status
 
 
 @contextmanager
-def offline(blueprint, config):
+def offline(drafter_spec, config):
     with tempfile.TemporaryDirectory() as home:
-        trainer = Offline(blueprint, config, Path(home))
-        (thread := threading.Thread(target=trainer.learner.run)).start()
+        trainer = Offline(drafter_spec, config, Path(home))
+        (thread := threading.Thread(target=trainer.trainer.run)).start()
         try:
             yield trainer
         finally:
-            trainer.learner.stop()
+            trainer.trainer.stop()
             thread.join()

@@ -67,7 +67,7 @@ def memory(server):
 
 
 async def soak(server, minutes, prompts):
-    chance, counts, unchecked = random.Random(0), Counter(), []
+    rng, counts, unchecked = random.Random(0), Counter(), []
     requests = [
         body | OPTIONS[i % len(OPTIONS)] | {"max_tokens": 24, "seed": i, "stream": True}
         for i, body in enumerate(prompts)
@@ -81,9 +81,9 @@ async def soak(server, minutes, prompts):
 
         async def client():
             while time.monotonic() < end:
-                at = chance.randrange(REPEATED)
-                body = next(fresh, repeated[at]) if chance.random() < 0.2 else repeated[at]
-                leave = chance.uniform(0, 20) if chance.random() < 0.15 else None
+                at = rng.randrange(REPEATED)
+                body = next(fresh, repeated[at]) if rng.random() < 0.2 else repeated[at]
+                leave = rng.uniform(0, 20) if rng.random() < 0.15 else None
                 if (text := await reply(http, body, counts, leave)) is None:
                     continue
                 if body is repeated[at]:
@@ -100,11 +100,9 @@ async def soak(server, minutes, prompts):
             sizes = status["drafter"]["version"], status["traces"]["stored"], status["index"]
             print(minute, memory(server), *sizes, dict(counts), flush=True)
             others = [v.number for v in versions if v.number != status["drafter"]["version"]]
-            registry.set_alias(
-                PINNED, chance.choice(others) if others and minute % 3 == 0 else None
-            )
+            registry.set_alias(PINNED, rng.choice(others) if others and minute % 3 == 0 else None)
         await clients
-        audit = chance.sample(unchecked, min(AUDITED, len(unchecked)))
+        audit = rng.sample(unchecked, min(AUDITED, len(unchecked)))
         for (_, text), plain in zip(audit, await plainly(b for b, _ in audit), strict=True):
             counts["same" if text == plain else "changed"] += 1
     status = server.status()

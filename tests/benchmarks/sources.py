@@ -16,7 +16,7 @@ from pipeline.cli.config import load_config
 from tests.benchmarks.common import Subject, bodies
 from tests.benchmarks.floor import duel
 from tests.benchmarks.learning import job_of
-from tests.support.engines import Bench
+from tests.support.engines import CheckedLLM
 
 FREE = ("request", "history", "table")
 WARM_REQUESTS = 8
@@ -37,17 +37,21 @@ def main(saved, eval_file, warm_file, *overrides):
         options |= {"temperature": temperature}
         return [subject.request(body | options | {"seed": i}) for i, body in enumerate(some)]
 
-    def bench(draft):
-        shared = {"on": subject.target, "blueprint": subject.model.blueprint, "cache_tokens": 4096}
-        return Bench(subject.checkpoint, subject.vocabulary.decode, draft, **shared)
+    def llm(draft):
+        shared = {
+            "on": subject.target,
+            "drafter_spec": subject.model.drafter_spec,
+            "cache_tokens": 4096,
+        }
+        return CheckedLLM(subject.checkpoint, subject.vocabulary.decode, draft, **shared)
 
-    engines = {"plain": bench(replace(draft, sources=())).engine} if draft.tune else {}
+    engines = {"plain": llm(replace(draft, sources=())).engine} if draft.tune else {}
     warm = bodies(warm_file)[-min(config.limit or WARM_REQUESTS, WARM_REQUESTS) :]
     for name, (own, version) in cases.items():
-        engines[name] = (each := bench(own)).engine
+        engines[name] = (each := llm(own)).engine
         each.swap(version)
         for trace in lessons:
-            for source in each.engine.speculator.sources:
+            for source in each.engine.speculator.proposers:
                 source.learn(job_of(trace, None))
         heats = config.temperature or [0]
         for i, temperature in enumerate(heats):

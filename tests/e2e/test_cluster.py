@@ -170,10 +170,14 @@ def test_a_kill_under_load_fails_only_streams_that_had_begun(job, part):
 
 @pytest.mark.long
 def test_a_new_hub_finds_the_replicas_and_an_erasure_reaches_them_all(job):
-    (hub,) = job.cluster.head.processes("HubActor")
+    (hub,) = job.cluster.head.processes("ReplicaCoordinator")
     with load(job):
         hub.kill()
-        wait_for(lambda: job.cluster.head.processes("HubActor") not in ([], [hub]), 60, "a new hub")
+        wait_for(
+            lambda: job.cluster.head.processes("ReplicaCoordinator") not in ([], [hub]),
+            60,
+            "a new hub",
+        )
         wait_for(lambda: job.status()["engine"]["restarts"] == 0, 100, "its status")
         wait_for(lambda: len(job.replicas("drafter")) == 2, 60, "the replicas")
         assert job.http.delete("/admin/tenants/default").is_success

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 from pipeline.traffic.demo_workload import demo_workload
-from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.requests import Traffic
 from serving.models.loader.loading import open_checkpoint
 from tests.support.models import GPT2, save_tiny
@@ -59,7 +59,7 @@ def test_a_followed_log_teaches_a_small_model_on_two_workers_through_a_kill(parr
     with safe_open(next((tmp_path / "home").glob("trainer/*.safetensors")), "pt") as file:
         assert int(file.metadata()["steps"]) == progress()["steps"] > before["steps"] > 0
     assert AutoModelForCausalLM.from_pretrained(latest).config.model_type == "gpt2"
-    assert Bookmark(tmp_path / "home" / "logs.json", Traffic("", str(log), None)).played == 90
+    assert LogCursor(tmp_path / "home" / "logs.json", Traffic("", str(log), None)).played == 90
 
     with Server(parrot, tmp_path / "home", *drafter, UNTUNED) as server:
         for _ in range(2):  # before and after its trainer is killed

@@ -31,17 +31,17 @@ with mock.patch.dict(os.environ, INTERPRET := {"TRITON_INTERPRET": str(int(not G
 
 from conf.schema import DraftConfig  # noqa: E402
 from serving.core.noise import gumbels, noise_key, seed_key  # noqa: E402
-from serving.core.sequence import Job  # noqa: E402
+from serving.core.sequence import SequenceState  # noqa: E402
 from serving.core.tree import Tree  # noqa: E402
-from serving.models.llama import Target  # noqa: E402
+from serving.models.llama import CausalLM  # noqa: E402
 from serving.models.loader.loading import open_checkpoint  # noqa: E402
-from serving.ops.base import AttentionLayer, Norm, Segment  # noqa: E402
+from serving.ops.base import AttentionLayer, RMSNorm, Segment  # noqa: E402
 from serving.ops.quant.int8 import round_trip  # noqa: E402
 from serving.ops.reference import TorchBackend  # noqa: E402
 from serving.sampling.grammar import Grammar  # noqa: E402
 from serving.sampling.host import logprobs, sample  # noqa: E402
 from serving.spec_decode.cost_model import CostModel  # noqa: E402
-from tests.support.engines import GRAMMARS, Bench, Oracle, ask, drafter_of, random_head, spell  # noqa: E402
+from tests.support.engines import GRAMMARS, CheckedLLM, Oracle, ask, drafter_of, random_head, spell  # noqa: E402
 from tests.support.models import save_tiny  # noqa: E402
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -72,7 +72,7 @@ class Kernels(Case):
     def test_linear_is_right_and_the_same_in_any_batch(self):
         for inputs, outputs, gated, int8 in [(160, 64, 0, 0), (75, 37, 1, 0), (75, 37, 1, 1)]:
             weight = torch.randn(outputs * (1 + gated), inputs).to(DTYPE)
-            bias, norm = torch.randn(len(weight)), Norm(torch.randn(inputs), 1e-5)
+            bias, norm = torch.randn(len(weight)), RMSNorm(torch.randn(inputs), 1e-5)
             x, residual = torch.randn(70, inputs), torch.randn(70, outputs)
             expected = norm(x) @ (round_trip(weight) if int8 else weight.float()).T + bias
             if gated:
@@ -91,36 +91,34 @@ class Kernels(Case):
         self.enterContext(mock.patch.object(cache, "SPLIT", 128))
         for shape, trunk, first in [((6, 2, 48, 0, 0), 61, 1), ((2, 1, 16, 40, 1), 126, 0)]:
             heads, kv_heads, dim, _, normed = shape
-            angles, chance = torch.rand(200, dim // 2) * 6, random.Random(trunk)
+            angles, rng = torch.rand(200, dim // 2) * 6, random.Random(trunk)
             rotary, gains = torch.cat([angles.cos(), angles.sin()], 1), torch.randn(2 * normed, dim)
-            parents = [
-                chance.randint(max(trunk - 1, trunk + i - 3), trunk + i - 1) for i in range(9)
-            ]
+            parents = [rng.randint(max(trunk - 1, trunk + i - 3), trunk + i - 1) for i in range(9)]
             qkv, pages = torch.randn(trunk + 9, (heads + 2 * kv_heads) * dim), [*range(9)][::-1]
             tree = Segment(pages, first, len(qkv) - first, trunk, parents, first)
 
             def cache_on(backend):
-                norms = [Norm(gain.to(backend.device), 1e-6) for gain in gains]  # noqa: B023
+                norms = [RMSNorm(gain.to(backend.device), 1e-6) for gain in gains]  # noqa: B023
                 table = rotary.to(backend.device)  # noqa: B023
                 return backend.cache([AttentionLayer(*shape[:3], table, shape[3], *norms)], 9)  # noqa: B023
 
             ours, reference = cache_on(self.backend), cache_on(TorchBackend())
-            expected = reference.attend(0, qkv[first:].clone(), reference.plan([tree]))
+            expected = reference.attend(0, qkv[first:].clone(), reference.build_metadata([tree]))
             qkv = qkv.to(DEVICE)
-            together = ours.attend(0, qkv[first:], ours.plan([tree]))
+            together = ours.attend(0, qkv[first:], ours.build_metadata([tree]))
             self.assert_near(together, expected, 4)
             path = [trunk + 8]
             while path[0] >= trunk:
                 path.insert(0, parents[path[0] - trunk])
             for position, index in enumerate(path, trunk - 1):
-                step = ours.plan([Segment(pages, position, 1, position + 1, first=first)])
+                step = ours.build_metadata([Segment(pages, position, 1, position + 1, first=first)])
                 alone = ours.attend(0, qkv[index : index + 1], step)
                 self.assertTrue(torch.equal(alone[0], together[index - first]))
 
     def test_the_noise_is_the_hosts(self):
         seeds, ids = [0, -5, 2**63 - 1], torch.randint(200_000, (1500,))
-        upload, heat = self.backend.upload, torch.ones(3, device=DEVICE)
-        arguments = upload([*map(seed_key, seeds)]), upload([7] * 3), heat, ids.to(DEVICE)
+        upload, temperature = self.backend.upload, torch.ones(3, device=DEVICE)
+        arguments = upload([*map(seed_key, seeds)]), upload([7] * 3), temperature, ids.to(DEVICE)
         found = perturb(torch.zeros(3, 1500, device=DEVICE), *arguments).cpu()
         expected = np.stack([gumbels(noise_key(seed, 7), ids.numpy()) for seed in seeds])
         np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -142,13 +140,13 @@ class Kernels(Case):
         ]
         logits = torch.randn(len(requests), 40) * 2
         logits[-1, 3] = torch.nan
-        trees = [Tree(Job(request, spell)) for request in requests]
+        trees = [Tree(SequenceState(request, spell)) for request in requests]
         *sound, broken = DeviceSampler(self.backend)(trees, logits.to(DEVICE), lambda _: None)
-        for readout, request, row in zip(sound, requests, logits.numpy(), strict=False):
+        for sampled, request, row in zip(sound, requests, logits.numpy(), strict=False):
             self.assertEqual(
-                token := readout.token(0), sample(row, request.sampling, request.prompt, 20)
+                token := sampled.token(0), sample(row, request.sampling, request.prompt, 20)
             )
-            found, expected = readout.logprobs(0, token), logprobs(row, token, 2)
+            found, expected = sampled.logprobs(0, token), logprobs(row, token, 2)
             self.assertAlmostEqual(found.chosen, expected.chosen, 4)
             np.testing.assert_allclose(found.top, expected.top, atol=1e-4)
         self.assertRaises(FloatingPointError, broken.token, 0)
@@ -177,40 +175,42 @@ class WholeEngine(Case):
             str(save_tiny(folder, "qwen3", num_hidden_layers=2, head_dim=16))
         )
 
-    def bench(self, backend=None, **draft):
+    def llm(self, backend=None, **draft):
         flat = mock.patch.object(CostModel, "measure", lambda *_: CostModel([1, 99], [1, 1]))
         with contextlib.nullcontext() if GPU else flat:  # measuring the interpreter takes minutes
             draft = DraftConfig(tune=False, **{"max_rows": 5} | draft)
-            target = Target(self.tiny, backend or self.backend)
-            return Bench(self.tiny, draft=draft, on=target, cache_tokens=256, grammars=GRAMMARS)
+            target = CausalLM(self.tiny, backend or self.backend)
+            return CheckedLLM(
+                self.tiny, draft=draft, on=target, cache_tokens=256, grammars=GRAMMARS
+            )
 
     def test_logits_are_near_the_references(self):
         def logits(backend):
-            target, segment = Target(self.tiny, backend), Segment([1, 0], 0, 19, 19)
+            target, segment = CausalLM(self.tiny, backend), Segment([1, 0], 0, 19, 19)
             return target.forward(range(19), [segment], target.new_cache(2, 32), range(19))[0]
 
         self.assert_near(logits(self.backend), logits(TorchBackend()), 8)
 
     def test_speculation_and_batches_change_nothing(self):
-        bench = self.bench()
+        llm = self.llm()
         requests = [ask([5, 17, 30], 7, logprobs=1), ask([9] * 14, 6, temperature=1, logprobs=0)]
-        plain = [bench.plain(request) for request in requests]
+        plain = [llm.plain(request) for request in requests]
         scripts = {request.id: reply.tokens for request, reply in zip(requests, plain, strict=True)}
-        bench.use(Oracle(scripts, 2, decoy=True))
-        replies, counts = bench.counted(*requests)
+        llm.use(Oracle(scripts, 2, decoy=True))
+        replies, counts = llm.counted(*requests)
         self.assertEqual(replies, plain)
         self.assertGreaterEqual(counts["accepted"], 4)
 
     def test_each_row_is_masked_for_its_own_branch(self):
-        bench = self.bench()
+        llm = self.llm()
         request = ask([5, 17], 9, grammar='start: /[0-9]/ "ab" /[x-z]/', stop_tokens=frozenset([0]))
-        (reply,), counts = bench.counted(request)
-        self.assertEqual(reply, bench.plain(request))
+        (reply,), counts = llm.counted(request)
+        self.assertEqual(reply, llm.plain(request))
         self.assertEqual((reply.tokens[1:3], reply.tokens[4:]), ([11, 12], [0]))
         self.assertGreaterEqual(counts["accepted"], 2)
 
     def test_a_limit_met_on_a_drafted_branch_does_not_fail_the_reply(self):
-        bench, mask, failed = self.bench(), Grammar.mask, []
+        llm, mask, failed = self.llm(), Grammar.mask, []
         request = ask([5, 17], 9, grammar='start: "ab" /[x-z]/', stop_tokens=frozenset([0]))
 
         def fragile(grammar, tokens, branch=()):
@@ -219,7 +219,7 @@ class WholeEngine(Case):
             return mask(grammar, tokens, branch)
 
         with mock.patch.object(Grammar, "mask", fragile):
-            self.assertEqual(bench.run(request), [bench.plain(request)])
+            self.assertEqual(llm.run(request), [llm.plain(request)])
         self.assertIn(False, failed)
 
     def test_the_head_drafts_what_it_would_on_a_cpu(self):
@@ -230,37 +230,37 @@ class WholeEngine(Case):
             scripts[request.id], depths[request.id] = [token] * 9, depth
 
         def root_opinions(backend):
-            bench, seen = self.bench(backend, head_depth=2, max_rows=8), {}
-            head, propose = bench.parts.learned, bench.parts.learned.propose
+            llm, seen = self.llm(backend, head_depth=2, max_rows=8), {}
+            head, propose = llm.core.learned, llm.core.learned.propose
 
             def note(nodes):
-                for node, opinion in zip(nodes, propose(nodes), strict=True):
-                    if opinion and not node.depth:
-                        seen[tuple(node.text())] = max(opinion.chances.values())
+                for node, proposal in zip(nodes, propose(nodes), strict=True):
+                    if proposal and not node.depth:
+                        seen[tuple(node.text())] = max(proposal.probs.values())
                 return [None] * len(nodes)
 
             head.propose = note
-            bench.swap(drafter_of(self.tiny, random_head(self.tiny)))
-            bench.use(Oracle(scripts, depths), head)
-            bench.run(*requests)
+            llm.swap(drafter_of(self.tiny, random_head(self.tiny)))
+            llm.use(Oracle(scripts, depths), head)
+            llm.run(*requests)
             return seen
 
         found, expected = root_opinions(self.backend), root_opinions(TorchBackend())
         self.assertGreaterEqual(len(found), 4)
-        for text, chance in found.items():
-            self.assertAlmostEqual(chance, expected[text], delta=chance * 40 * ROUNDING)
+        for text, rng in found.items():
+            self.assertAlmostEqual(rng, expected[text], delta=rng * 40 * ROUNDING)
 
     def steady_steps(self):
         """An engine with every source at work, whose next steps have shapes that it has seen."""
-        bench = self.bench(head_depth=2, max_rows=2)
-        bench.swap(drafter_of(self.tiny, random_head(self.tiny)))
+        llm = self.llm(head_depth=2, max_rows=2)
+        llm.swap(drafter_of(self.tiny, random_head(self.tiny)))
         options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logit_bias": {4: 99.0}}
-        bench.engine.add(
-            bench.engine.prepare(replace(ask([4, 4, 4], 40, logprobs=1, **options), learn=True))
+        llm.engine.add(
+            llm.engine.prepare(replace(ask([4, 4, 4], 40, logprobs=1, **options), learn=True))
         )
         for _ in range(3):
-            bench.engine.step()
-        return bench.engine
+            llm.engine.step()
+        return llm.engine
 
     def test_a_step_waits_once(self):
         engine = self.steady_steps()
@@ -291,9 +291,11 @@ class WholeEngine(Case):
 
     @needs_gpu
     def test_the_cache_takes_its_share_of_the_device(self):
-        target = Target(self.tiny, self.backend)
+        target = CausalLM(self.tiny, self.backend)
         settings = {"on": target, "cache_tokens": None, "memory_share": 0.05}
-        self.assertEqual(Bench(self.tiny, **settings).engine.cache.pool.size * 16, 2 * 64 * 256)
-        Bench(self.tiny, max_requests=10**6, **settings).run(ask([1, 2]))
+        self.assertEqual(
+            CheckedLLM(self.tiny, **settings).engine.cache.block_manager.size * 16, 2 * 64 * 256
+        )
+        CheckedLLM(self.tiny, max_requests=10**6, **settings).run(ask([1, 2]))
         total = torch.cuda.mem_get_info()[1]
         self.assertTrue(0.01 < torch.cuda.max_memory_reserved() / total <= 0.05)

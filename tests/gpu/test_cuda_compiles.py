@@ -31,7 +31,7 @@ def compile_all(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from serving.ops.base import AttentionLayer, Norm, Segment
+    from serving.ops.base import AttentionLayer, RMSNorm, Segment
     from serving.ops.cuda.backend import CudaBackend
     from serving.ops.cuda.noise import perturb
 
@@ -44,15 +44,17 @@ def compile_all(capability):
 
     triton.JITFunction.run = only_compile
     backend, x = CudaBackend(torch.device("cpu"), torch.bfloat16), torch.zeros(3, 4096)
-    weight, norm = torch.zeros(64, 4096), Norm(torch.ones(4096), 1e-5)
+    weight, norm = torch.zeros(64, 4096), RMSNorm(torch.ones(4096), 1e-5)
     backend.linears()(weight)(x, torch.zeros(3, 64))
     for int8 in (False, True):
         backend.linears(int8=int8)(weight, weight, bias=torch.zeros(128), norm=norm, gated=True)(x)
-    norms = [Norm(torch.ones(128), 1e-6)] * 2
+    norms = [RMSNorm(torch.ones(128), 1e-6)] * 2
     layers = [AttentionLayer(32, 8, 128, torch.zeros(16, 128), *rest) for rest in ([], [9, *norms])]
     cache = backend.cache(layers, 1)
     for layer in range(2):
-        cache.attend(layer, torch.zeros(3, 6144), cache.plan([Segment([0], 0, 3, 2, [1])]))
+        cache.attend(
+            layer, torch.zeros(3, 6144), cache.build_metadata([Segment([0], 0, 3, 2, [1])])
+        )
     for ids in (None, torch.arange(4096)):
         perturb(x, torch.arange(3), torch.arange(3), torch.ones(3), ids)
 

@@ -48,7 +48,7 @@ def test_a_home_opens_after_a_kill_at_any_moment(tmp_path):
     use(tmp_path / "warm", 1)  # the imports, which every child then has
     started = time.monotonic()
     use(tmp_path / "timed", 0)
-    making, chance, home = time.monotonic() - started, random.Random(0), tmp_path / "home"
+    making, rng, home = time.monotonic() - started, random.Random(0), tmp_path / "home"
     reading, writing = os.pipe()
     for delay in [making * share for share in (0.02, 0.3, 0.6)] + [None] * 8:
         if not (child := os.fork()):
@@ -59,7 +59,7 @@ def test_a_home_opens_after_a_kill_at_any_moment(tmp_path):
                 os._exit(1)
         if delay is None:
             assert os.read(reading, 99).endswith(b"1"), "the home did not open"
-        time.sleep(delay or chance.uniform(0.1, 0.8))
+        time.sleep(delay or rng.uniform(0.1, 0.8))
         os.kill(child, signal.SIGKILL)
         assert os.waitpid(child, 0)[1] == signal.SIGKILL
         wait_for(lambda: not redis_of(home), 20, "its Redis to end")

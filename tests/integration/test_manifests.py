@@ -11,7 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from actors.cluster.resources import lay_out
+from actors.cluster.resources import plan_resources
 from pipeline.cli import flags
 from pipeline.cli.config import DEFAULTS, load_config
 
@@ -64,5 +64,7 @@ def test_the_jobs_command_fits_its_cluster(tmp_path):
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
         node = {"CPU": int(limits["cpu"]), "GPU": int(limits["nvidia.com/gpu"])}
         nodes |= {(group["groupName"], number): node for number in range(group["replicas"])}
-    layout = lay_out(load_config(flags.overrides(words, DEFAULTS)), nodes, "head", private=False)
+    layout = plan_resources(
+        load_config(flags.overrides(words, DEFAULTS)), nodes, "head", private=False
+    )
     assert layout.rank == layout.trainer == {"CPU": 1, "GPU": 1}

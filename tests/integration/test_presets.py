@@ -10,14 +10,14 @@ import torch
 from pipeline.bench.methods.replay import Recording, replaying
 from pipeline.cli.config import GROUPS, load_config
 from pipeline.traffic.corpus import as_corpus
-from serving.models.draft.drafter import Blueprint, Drafter
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.cost_model import CostModel
 from serving.spec_decode.registry import POLICIES
-from tests.support.engines import Bench, ask
+from tests.support.engines import CheckedLLM, ask
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.training import distil, replay_of
-from training.recipes.registry import course_for
+from training.recipes.registry import recipe_for
 
 PRESETS = [name for name in GROUPS["method"] if name != "plain"]
 ASKED = [([5, 9, 2], 0), ([7, 7, 1, 3], 0), ([4, 8], 0.02)]
@@ -36,10 +36,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lessons(model):
-    (bench := Bench(model, backend="cuda" if torch.cuda.is_available() else "portable")).run(
+    (llm := CheckedLLM(model, backend="cuda" if torch.cuda.is_available() else "portable")).run(
         *(ask([n, n // 2], 24, learn=True) for n in range(100))
     )
-    return bench
+    return llm
 
 
 @pytest.fixture(scope="module")
@@ -50,45 +50,55 @@ def build(model, lessons):
     @cache
     def head(kind):
         train = replace(load_config([]).train, learning_rate=1e-2, vocabulary=101, unroll=2)
-        course = course_for(blueprint := Blueprint(model, head=kind), train)
-        return Drafter.of(distil(course, replay, 25), blueprint.fingerprint)
+        recipe = recipe_for(drafter_spec := DrafterSpec(model, head=kind), train)
+        return DrafterWeights.of(distil(recipe, replay, 25), drafter_spec.fingerprint)
 
-    def bench(name, *settings, tune=False):
+    def llm(name, *settings, tune=False):
         draft = load_config([f"method={name}", "methods=all", "draft.model=small", *settings]).draft
         small = (model, ONE_VOCABULARY) if draft.models else ()
-        blueprint, costs = Blueprint(model, *small, head=draft.head), CostModel([1, 999], [1, 2])
-        parts = {"blueprint": blueprint, "corpora": corpora, "costs": costs, "cache_tokens": 4096}
-        found = Bench(model, draft=replace(draft, tune=tune), on=lessons.engine.target, **parts)
+        drafter_spec, costs = (
+            DrafterSpec(model, *small, head=draft.head),
+            CostModel([1, 999], [1, 2]),
+        )
+        parts = {
+            "drafter_spec": drafter_spec,
+            "corpora": corpora,
+            "costs": costs,
+            "cache_tokens": 4096,
+        }
+        found = CheckedLLM(
+            model, draft=replace(draft, tune=tune), on=lessons.engine.target, **parts
+        )
         if "head" in draft.sources:
             found.swap(head(draft.head))
         return found
 
-    return bench
+    return llm
 
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_drafts_is_accepted_and_changes_no_text(build, lessons, name):
-    bench, plain = build(name), [lessons.plain(request) for request in requests()]
-    speculator = bench.engine.speculator
-    bench.run(requests(learn=True)[0])
-    replies, counts = bench.counted(*requests(learn=True))
+    llm, plain = build(name), [lessons.plain(request) for request in requests()]
+    speculator = llm.engine.speculator
+    llm.run(requests(learn=True)[0])
+    replies, counts = llm.counted(*requests(learn=True))
     same = len(plain) if speculator.config.verifier == "match" else 2  # those that are greedy
     assert replies[:same] == plain[:same]
     assert counts["accepted"] > 0
     assert counts["drafted"] <= counts["passes"] * (speculator.config.max_rows - 1)
-    assert bench.engine.drafted_by_source.keys() & {source.name for source in speculator.sources}
-    bench.parts.restore(bench.parts.state())
-    bench.parts.erase("default")
+    assert llm.engine.drafted_by_source.keys() & {source.name for source in speculator.proposers}
+    llm.core.restore(llm.core.state())
+    llm.core.erase("default")
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_any_policy_takes_any_sources_with_the_tuner_on(build, lessons, policy):
     sources = ["head,lookup,table", "table,head", "model_tree,nearest"][len(policy) % 3]
-    bench = build("auto", f"draft.policy={policy}", f"draft.sources={sources}", tune=True)
+    llm = build("auto", f"draft.policy={policy}", f"draft.sources={sources}", tune=True)
     turns = itertools.count()
-    bench.engine.speculator.tuner.choose = lambda arms, *_: arms[next(turns) % len(arms)]
-    bench.engine.speculator.tuner.observe = lambda *_: None
-    replies, counts = bench.counted(*requests(learn=True))
+    llm.engine.speculator.tuner.choose = lambda arms, *_: arms[next(turns) % len(arms)]
+    llm.engine.speculator.tuner.observe = lambda *_: None
+    replies, counts = llm.counted(*requests(learn=True))
     assert replies == [lessons.plain(request) for request in requests()] and counts["drafted"]
 
 
@@ -107,23 +117,23 @@ def test_a_replay_accepts_just_what_a_real_run_does(build, name):
 
 @pytest.mark.parametrize("kind", ["medusa", "hydra", "mlp-speculator", "redrafter", "dflash"])
 def test_a_light_head_trains_as_it_serves_and_sees_only_what_its_paper_lets_it(build, kind):
-    bench, served = build(kind), {}
-    source, request = bench.parts.learned, requests(learn=True)[0]
+    llm, served = build(kind), {}
+    source, request = llm.core.learned, requests(learn=True)[0]
     weights = {name: tensor.float() for name, tensor in source._head._tensors.items()}
-    text, opinion = request.prompt + bench.plain(request).tokens, source._opinions.of
+    text, proposal = request.prompt + llm.plain(request).tokens, source._top_tokens.of
     siblings = {}
 
     def spy(node, logits, *rest):
-        if [*node.branch] == text[len(node.job.tokens) : node.next_position]:
-            served[len(node.job.tokens) - 2, node.depth] = torch.tensor(logits)
-        siblings.setdefault((len(node.job.tokens), node.depth), set()).add(logits.tobytes())
-        return opinion(node, logits, *rest)
+        if [*node.branch] == text[len(node.seq.tokens) : node.next_position]:
+            served[len(node.seq.tokens) - 2, node.depth] = torch.tensor(logits)
+        siblings.setdefault((len(node.seq.tokens), node.depth), set()).add(logits.tobytes())
+        return proposal(node, logits, *rest)
 
-    source._opinions.of = spy
-    bench.run(request)
-    (example,) = replay_of(bench, 1)[0].held_out_examples()
+    source._top_tokens.of = spy
+    llm.run(request)
+    (example,) = replay_of(llm, 1)[0].held_out_examples()
     unrolled = list(
-        course_for(bench.blueprint, load_config([]).train).unroll(weights, [example], 4)
+        recipe_for(llm.drafter_spec, load_config([]).train).unroll(weights, [example], 4)
     )
     assert {depth for _, depth in served} >= {0, 1}
     for (row, depth), logits in served.items():

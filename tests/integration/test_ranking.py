@@ -11,7 +11,7 @@ from pipeline.cli import entrypoint
 from pipeline.cli.config import load_config
 from pipeline.traffic.corpus import read_corpus
 from pipeline.traffic.demo_workload import demo_workload
-from serving.tokenizer.tokenizer import Vocabulary
+from serving.tokenizer.tokenizer import Tokenizer
 from tests.support.servers import write
 
 
@@ -66,7 +66,7 @@ def test_the_default_stands_unless_it_is_beaten_beyond_the_noise():
 
 
 def test_a_corpus_reads_alike_however_it_was_saved(smol, tmp_path):
-    text, vocabulary = "def café():\n    return 1\n", Vocabulary(smol.folder)
+    text, vocabulary = "def café():\n    return 1\n", Tokenizer(smol.folder)
     (tmp_path / "a.py").write_text(text)
     clean = read_corpus(str(tmp_path / "a.py"), vocabulary).tolist()
     (tmp_path / "b.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))

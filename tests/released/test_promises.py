@@ -17,17 +17,17 @@ from datastore.home import open_home
 from datastore.traces.store import StoreAddress, TraceStore
 from pipeline.cli import entrypoint, flags
 from pipeline.cli.config import DEFAULTS, GROUPS
-from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.requests import Traffic
 from serving.api import openapi
 from serving.api.admin import metrics
 from serving.api.admin.routes import Admin
 from serving.api.app import create_app
-from serving.models.draft.drafter import WHOLE_NUMBERS, Blueprint, Drafter
-from tests.support.engines import Bench, ask
-from training.budget import Agenda
+from serving.models.draft.drafter import WHOLE_NUMBERS, DrafterSpec, DrafterWeights
+from tests.support.engines import CheckedLLM, ask
+from training.budget import TrainingBudget
 from training.optim.checkpoints import Checkpoints
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -80,26 +80,29 @@ def test_its_home_opens_whole(release, tiny, tmp_path):
         ((_, trace),) = store.read(None)
         assert trace.prompt == [5, 9, 5, 9] and store.features.get(trace.id).tolist() == [[1, 1]]
 
-        (bench := Bench(tiny)).parts.restore(state := home.read_engine_state())
-        assert json.loads(json.dumps(bench.parts.state())) == state and all(
+        (llm := CheckedLLM(tiny)).core.restore(state := home.read_engine_state())
+        assert json.loads(json.dumps(llm.core.state())) == state and all(
             state[part] for part in ("history", "table", "tuner")
         )
-        bench.run(ask([5, 9], 4))
+        llm.run(ask([5, 9], 4))
 
-        desk = Desk(path, "f1")
-        assert Agenda(desk, TrainConfig()).progress.steps == 1
-        weights, steps, tenants = Checkpoints(desk, TrainConfig()).load(3)
+        state_store = TrainerStateStore(path, "f1")
+        assert TrainingBudget(state_store, TrainConfig()).progress.steps == 1
+        weights, steps, tenants = Checkpoints(state_store, TrainConfig()).load(3)
         assert (weights["trained"]["w"].tolist(), steps, tenants) == ([1, 1], 7, ["default"])
         assert home.read_erasures() == ["legal"]
-        assert Bookmark(home.bookmarks, Traffic("", str(tmp_path / "log"), None)).played == 1
+        assert LogCursor(home.bookmarks, Traffic("", str(tmp_path / "log"), None)).played == 1
 
 
 def test_its_drafters_still_fit(release, tiny):
     for kind, shapes in json.loads((release / "drafters.json").read_text()).items():
-        blueprint = Blueprint(tiny, tiny) if kind == "small" else Blueprint(tiny, head=kind)
+        drafter_spec = DrafterSpec(tiny, tiny) if kind == "small" else DrafterSpec(tiny, head=kind)
         tensors = {
             name: torch.zeros(shape, dtype=torch.int64 if name in WHOLE_NUMBERS else torch.bfloat16)
             for name, shape in shapes.items()
         }
-        weights = Drafter.of(tensors, "").weights
-        assert blueprint.open(Drafter(weights, blueprint.fingerprint, 1, 1)).keys() == shapes.keys()
+        weights = DrafterWeights.of(tensors, "").weights
+        assert (
+            drafter_spec.open(DrafterWeights(weights, drafter_spec.fingerprint, 1, 1)).keys()
+            == shapes.keys()
+        )

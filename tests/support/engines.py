@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 import torch
 
 from conf.schema import DraftConfig, EngineConfig
-from serving.core.request import Request, Sampling
-from serving.engine.builder import assemble
-from serving.models.draft.drafter import Blueprint, Drafter
+from serving.core.request import Request, SamplingParams
+from serving.engine.builder import build_engine
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.draft.eagle3 import head_shapes
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.ops.select import select_backend, usable_cores
-from serving.sampling.grammar import Grammars
-from serving.spec_decode.proposer import Opinion, Source
+from serving.sampling.grammar import GrammarCompiler
+from serving.spec_decode.proposer import Proposal, Proposer
 from tests.support.models import tokenizer_of
 
 IDS = map(str, itertools.count())
 # For a tiny model: an end token, and then one for each character.
-GRAMMARS = Grammars(tokenizer_of(["</s>", *string.printable]), 101, [0])
+GRAMMARS = GrammarCompiler(tokenizer_of(["</s>", *string.printable]), 101, [0])
 
 
 def spell(tokens):
@@ -34,7 +34,7 @@ class Reply:
     finish: str | None = None
 
 
-class Bench:
+class CheckedLLM:
     def __init__(
         self,
         checkpoint,
@@ -42,7 +42,7 @@ class Bench:
         draft=None,
         int8=False,
         on=None,
-        blueprint=None,
+        drafter_spec=None,
         grammars=None,
         corpora=(),
         costs=None,
@@ -57,14 +57,14 @@ class Bench:
                 **settings,
             }
         )
-        target = on or Target(checkpoint, select_backend(config, 16), int8=int8)
+        target = on or CausalLM(checkpoint, select_backend(config, 16), int8=int8)
         self.checkpoint, self.traces, self.chunks = checkpoint, [], []
-        self.blueprint = blueprint or Blueprint(checkpoint)
+        self.drafter_spec = drafter_spec or DrafterSpec(checkpoint)
         draft = draft or DraftConfig(tune=False, max_rows=16)
         sink = lambda *trace: self.traces.append(trace)  # noqa: E731
-        self.parts = assemble(
+        self.core = build_engine(
             target,
-            self.blueprint,
+            self.drafter_spec,
             decode,
             config,
             draft,
@@ -73,20 +73,20 @@ class Bench:
             corpora=corpora,
             costs=costs,
         )
-        self.engine = self.parts.engine
+        self.engine = self.core.engine
 
     def use(self, *sources):
-        self.engine.speculator.sources = sources
+        self.engine.speculator.proposers = sources
 
     def swap(self, drafter, version=1):
-        self.parts.swap(self.parts.learned.prepare(drafter), version)
+        self.core.swap(self.core.learned.prepare(drafter), version)
 
     def run(self, *requests, between_steps=lambda: None):
         replies = {request.id: Reply([]) for request in requests}
         self.chunks = []
         for request in requests:
             self.engine.add(self.engine.prepare(request))
-        while self.engine.jobs:
+        while self.engine.seqs:
             for event in self.engine.step():
                 reply = replies[event.id]
                 reply.tokens += event.tokens
@@ -95,7 +95,9 @@ class Bench:
                 reply.finish = event.finish
                 self.chunks.append(event.text)
             between_steps()
-        assert self.engine.cache.pool.available == self.engine.cache.pool.size, "a page leaked"
+        assert self.engine.cache.block_manager.available == self.engine.cache.block_manager.size, (
+            "a page leaked"
+        )
         return list(replies.values())
 
     def plain(self, request):
@@ -109,11 +111,11 @@ class Bench:
 
 def ask(prompt, max_tokens=16, *, learn=False, stream=True, tenant="default", **sampling):
     id_ = next(IDS)
-    settings = Sampling(max_tokens, **sampling)
+    settings = SamplingParams(max_tokens, **sampling)
     return Request(id_, list(prompt), settings, stream, True, learn, tenant, conversation=int(id_))
 
 
-class Oracle(Source):
+class Oracle(Proposer):
     """Proposes the next `depth` tokens of each request's script, after a decoy if asked."""
 
     name = "oracle"
@@ -122,25 +124,25 @@ class Oracle(Source):
         self.scripts, self.depth, self.shift, self.decoy = scripts, depth, shift, decoy
 
     def propose(self, nodes):
-        return [self._opinion(node) for node in nodes]
+        return [self._proposal(node) for node in nodes]
 
-    def _opinion(self, node):
-        script = self.scripts[node.job.request.id]
-        at = node.job.generated + node.depth
-        depth = self.depth[node.job.request.id] if isinstance(self.depth, dict) else self.depth
+    def _proposal(self, node):
+        script = self.scripts[node.seq.request.id]
+        at = node.seq.generated + node.depth
+        depth = self.depth[node.seq.request.id] if isinstance(self.depth, dict) else self.depth
         if node.depth >= depth or at >= len(script):
             return None
         token = script[at] ^ self.shift
-        return Opinion({token ^ 1: 0.55, token: 0.44} if self.decoy else {token: 0.99})
+        return Proposal({token ^ 1: 0.55, token: 0.44} if self.decoy else {token: 0.99})
 
 
-def random_head(checkpoint, seed=0, vocabulary=50, mlp_width=96):
+def random_head(checkpoint, seed=0, vocabulary=50, intermediate_size=96):
     torch.manual_seed(seed)
-    shapes = head_shapes(checkpoint.spec, vocabulary, mlp_width)
+    shapes = head_shapes(checkpoint.spec, vocabulary, intermediate_size)
     tensors = {name: torch.randn(shape) * 0.2 + (len(shape) == 1) for name, shape in shapes.items()}
     tensors["d2t"] = torch.arange(vocabulary)  # the even ids
     return tensors
 
 
 def drafter_of(checkpoint, tensors):
-    return Drafter.of(tensors, checkpoint.fingerprint)
+    return DrafterWeights.of(tensors, checkpoint.fingerprint)

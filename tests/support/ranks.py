@@ -8,9 +8,9 @@ import torch
 from torch import distributed
 
 from conf.schema import EngineConfig
-from serving.distributed.executor import Ranks
-from serving.distributed.group import Group
-from serving.models.llama import Target
+from serving.distributed.executor import TensorParallelExecutor
+from serving.distributed.group import RankGroup
+from serving.models.llama import CausalLM
 from serving.ops.cpu.backend import instruction_sets
 from serving.ops.select import select_backend
 
@@ -27,7 +27,7 @@ def threaded_ranks(size):
     store, backend = distributed.HashStore(), select_backend(EngineConfig(backend, 1), 16)
 
     def join(rank):
-        return Ranks(backend, Group(store, rank, size, torch.device("cpu")))
+        return TensorParallelExecutor(backend, RankGroup(store, rank, size, torch.device("cpu")))
 
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(join, range(size))
@@ -42,4 +42,4 @@ def threaded_ranks(size):
 
 
 def sharded(checkpoint, ranks, int8=False):
-    return ranks.build(Target, checkpoint, ranks.backend, int8, ranks)
+    return ranks.build(CausalLM, checkpoint, ranks.backend, int8, ranks)

@@ -5,20 +5,20 @@ import sys
 from pathlib import Path
 
 from actors.cluster.ray_cluster import ray_cluster
-from training.optim.worker_group import Crew
-from training.recipes.eagle3 import HeadCourse
+from training.optim.worker_group import WorkerGroup
+from training.recipes.eagle3 import Eagle3Recipe
 
 
 def main(file):
-    blueprint, config, state, steps, pairs = pickle.loads(Path(file).read_bytes())
+    drafter_spec, config, state, steps, pairs = pickle.loads(Path(file).read_bytes())
     with ray_cluster(None):
         from actors.cluster.placement import here
         from actors.trainer.worker import hire
 
-        crew, results = Crew(HeadCourse(blueprint, config), hire(1, here())), []
+        workers, results = WorkerGroup(Eagle3Recipe(drafter_spec, config), hire(1, here())), []
         for stage in range(3):
-            crew.begin(state, steps, stage)
-            results.append(([crew.step(pair) for pair in pairs], crew.state()))
+            workers.begin(state, steps, stage)
+            results.append(([workers.step(pair) for pair in pairs], workers.state()))
     Path(file).write_bytes(pickle.dumps(results))
 
 

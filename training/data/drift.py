@@ -28,8 +28,8 @@ class Drift:
         if len(self._usual) < RECENT:
             return False
         recent, usual = np.stack(list(self._recent.values())), np.stack(self._usual)
-        chance = sum(side.var(0, ddof=1).sum() / len(side) for side in (recent, usual))
-        self.score = float(np.square(recent.mean(0) - usual.mean(0)).sum() / (chance + 1e-4))
+        prob = sum(side.var(0, ddof=1).sum() / len(side) for side in (recent, usual))
+        self.score = float(np.square(recent.mean(0) - usual.mean(0)).sum() / (prob + 1e-4))
         if self.score > SHIFT:
             self._recent, self._usual = {}, []
         return self.score > SHIFT

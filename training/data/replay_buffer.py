@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from datastore.records import Trace
-from serving.models.target_head import Teacher
+from serving.models.target_head import TargetHead
 
 MAX_TRAINING = 4096
 MAX_HELD_OUT = 64  # the newest, so that the gate judges on today's traffic
@@ -58,13 +58,13 @@ def is_held_out(conversation: int, share: float) -> bool:
     return zlib.crc32(str(conversation).encode()) < share * 2**32
 
 
-class Replay:
+class ReplayBuffer:
     """Features stay in their store and are read for each use; only labels are kept here."""
 
     def __init__(
-        self, teacher: Teacher, features: Callable[[str], Tensor | None], hold_out: float
+        self, target_head: TargetHead, features: Callable[[str], Tensor | None], hold_out: float
     ) -> None:
-        self._teacher, self._features, self._hold_out = teacher, features, hold_out
+        self._target_head, self._features, self._hold_out = target_head, features, hold_out
         self.training: list[Entry] = []
         self.held_out: list[Entry] = []
         self.tenants: set[str] = set()  # of all the traces that it has ever held
@@ -105,7 +105,9 @@ class Replay:
             if example := self._load(entry, self.training):
                 entry.uses += 1
                 if entry.labels is None:
-                    entry.labels = self._teacher.top_tokens(example.features[example.first + 1 :])
+                    entry.labels = self._target_head.top_tokens(
+                        example.features[example.first + 1 :]
+                    )
                 examples.append(self._window(example, entry.labels, positions if whole else left))
                 left -= examples[-1].size
         return examples
@@ -134,7 +136,7 @@ class Replay:
 
     def vocabulary(self, size: int) -> Tensor:
         """The ids most used in replies, then in prompts, then those that BPE ranks first."""
-        total = self._teacher.spec.vocabulary
+        total = self._target_head.spec.vocab_size
         scores = torch.linspace(0.01, 0, total, dtype=torch.float64)
         for trace in (entry.trace for entry in self.shared):
             weights = torch.ones(len(trace.tokens), dtype=torch.float64)
@@ -153,6 +155,6 @@ class Replay:
         size = min(example.size, max(most, 16))
         skip = self._random.randint(0, example.size - size)
         rows = example.first + skip + size + 1
-        ids, chances = (part[skip : skip + size] for part in labels)
+        ids, probs = (part[skip : skip + size] for part in labels)
         tokens, features = example.tokens[: rows + 1], example.features[:rows]
-        return Example(example.trace, tokens, features, example.first + skip, (ids, chances))
+        return Example(example.trace, tokens, features, example.first + skip, (ids, probs))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from conf.errors import UserError
-from serving.models.draft.drafter import BadDrafterError, Blueprint
+from serving.models.draft.drafter import BadDrafterError, DrafterSpec
 from serving.models.draft.eagle3 import mlp_weights, token_ids
 from serving.models.draft.topic_router import ADAPTERS
 from serving.models.loader.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ def write_head(
         raise UserError(f"adapter={adapter}: this version has {count} adapters")
     tensors = {k: t for k, t in weights.items() if not k.startswith(("adapters.", "topics."))}
     tensors |= mlp_weights(weights, range(adapter, adapter + 1) if adapter else range(0))
-    in_draft = torch.zeros(target.spec.vocabulary, dtype=torch.bool)
+    in_draft = torch.zeros(target.spec.vocab_size, dtype=torch.bool)
     in_draft[token_ids(tensors)] = True
     save_file({**tensors, "t2d": in_draft}, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(_config(tensors, target), indent=2) + "\n")
@@ -50,9 +50,9 @@ def find_head(name: str) -> Path:
     return snapshot(name, files)
 
 
-def read_head(blueprint: Blueprint) -> dict[str, Tensor]:
+def read_head(drafter_spec: DrafterSpec) -> dict[str, Tensor]:
     """Its `start`. Whether that suits the target, taps and rope included, the gate will say."""
-    folder = blueprint.start
+    folder = drafter_spec.start
     assert folder is not None
     config = read_json(folder / "config.json")
     try:
@@ -64,7 +64,7 @@ def read_head(blueprint: Blueprint) -> dict[str, Tensor]:
         }
         tensors = {name: tensor for name, tensor in tensors.items() if name not in UNUSED}
         untrimmed = torch.zeros(len(tensors.get("lm_head.weight", ())), dtype=torch.int64)
-        blueprint.check(tensors := {"d2t": untrimmed} | tensors)
+        drafter_spec.check(tensors := {"d2t": untrimmed} | tensors)
     except (OSError, SafetensorError, BadDrafterError) as reason:
         raise UserError(f"{folder} is not an EAGLE-3 head for this model: {reason}") from None
     return tensors
@@ -82,9 +82,9 @@ def _config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str, Any]
         "model_type": "llama",
         "num_hidden_layers": 1,
         "tie_word_embeddings": False,
-        "vocab_size": spec.vocabulary,
+        "vocab_size": spec.vocab_size,
         "draft_vocab_size": len(tensors["d2t"]),
-        "hidden_size": spec.width,
+        "hidden_size": spec.hidden_size,
         "intermediate_size": len(tensors["midlayer.mlp.up_proj.weight"]),
         "num_attention_heads": spec.heads,
         "num_key_value_heads": spec.kv_heads,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conf.schema import DEFAULT_TENANT, TrainConfig
 from training.optim.distiller import State
-from training.state_store import Desk
+from training.state_store import TrainerStateStore
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,12 @@ class Checkpoints:
     """One counts only for the champion that it descends from, and for the same shapes. Without
     it nothing is lost but the steps since that champion."""
 
-    def __init__(self, desk: Desk, config: TrainConfig) -> None:
-        self._desk, self._config, self._due = desk, config, time.monotonic() + LEAST_SECONDS
+    def __init__(self, state_store: TrainerStateStore, config: TrainConfig) -> None:
+        self._state_store, self._config, self._due = (
+            state_store,
+            config,
+            time.monotonic() + LEAST_SECONDS,
+        )
 
     @property
     def due(self) -> bool:
@@ -41,7 +45,7 @@ class Checkpoints:
             for name, tensor in tensors.items()
         }
         try:
-            self._desk.write_checkpoint(tensors, about)
+            self._state_store.write_checkpoint(tensors, about)
         except (OSError, SafetensorError) as error:  # a full disk need not cost the round
             log.warning("The trainer's checkpoint was not saved: %s", error)
         now = time.monotonic()
@@ -50,7 +54,7 @@ class Checkpoints:
     def load(self, champion: int | None) -> tuple[State, int, list[str]] | None:
         """The state, the optimiser's steps, and the tenants that it has learned from."""
         try:
-            if (found := self._desk.read_checkpoint(self._origin(champion))) is None:
+            if (found := self._state_store.read_checkpoint(self._origin(champion))) is None:
                 return None
         except SafetensorError as error:
             log.warning("Training goes on from the champion: its checkpoint is damaged (%s)", error)

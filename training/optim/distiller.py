@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from training.data.replay_buffer import Example
-from training.recipes.base import Course, Tensors, moved
+from training.recipes.base import Recipe, Tensors, moved
 
 WARM_UP_STEPS = 20
 AVERAGING = 0.98
@@ -25,13 +25,13 @@ PATIENCE = timedelta(minutes=10)  # for a worker that hangs
 State = dict[str, Tensors]
 
 
-def join(rank: int, size: int, meeting: Any, device: str) -> None:
+def join(rank: int, size: int, rendezvous: Any, device: str) -> None:
     """Once in a process's life. Ray shows each worker only its own GPU."""
     os.environ.update(DS_ACCELERATOR=device, LOCAL_RANK="0", RANK=str(rank), WORLD_SIZE=str(size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not distributed.is_initialized():
         stores: Any = distributed
-        store, backend = meeting or stores.HashStore(), "nccl" if device == "cuda" else "gloo"
+        store, backend = rendezvous or stores.HashStore(), "nccl" if device == "cuda" else "gloo"
         distributed.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=PATIENCE
         )
@@ -49,11 +49,11 @@ def _deepspeed() -> Any:
 
 
 class Student(nn.Module):
-    def __init__(self, course: Course, trained: Tensors) -> None:
+    def __init__(self, recipe: Recipe, trained: Tensors) -> None:
         super().__init__()
-        self._course, self.names = course, sorted(trained)
+        self._recipe, self.names = recipe, sorted(trained)
         self.weights = nn.ParameterList(
-            trained[name].to(course.device, copy=True) for name in self.names
+            trained[name].to(recipe.device, copy=True) for name in self.names
         )
 
     def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -62,19 +62,19 @@ class Student(nn.Module):
     def forward(self, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
         if not examples:
             return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
-        examples = [example.to(self._course.device) for example in examples]
-        with self._course.on_device():
-            return self._course.loss(self.named(list(self.weights)), fixed, examples)
+        examples = [example.to(self._recipe.device) for example in examples]
+        with self._recipe.on_device():
+            return self._recipe.loss(self.named(list(self.weights)), fixed, examples)
 
 
 class Distiller:
     """The rate is constant, as traffic never ends. Candidates are a running average of the
     weights, which stands in for the decay that a finite run would end with."""
 
-    def __init__(self, course: Course, state: State, steps: int, zero: int) -> None:
-        self.steps, self._rate, self._device = steps, course.config.learning_rate, course.device
+    def __init__(self, recipe: Recipe, state: State, steps: int, zero: int) -> None:
+        self.steps, self._rate, self._device = steps, recipe.config.learning_rate, recipe.device
         self.revise(state["fixed"])
-        self._student = student = Student(course, state["trained"])
+        self._student = student = Student(recipe, state["trained"])
         self._size, self._first = distributed.get_world_size(), distributed.get_rank() == 0
         self._zero = zero
         start = state.get("average", state["trained"])

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from conf.schema import TrainConfig
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from training.data.replay_buffer import Example
 from training.optim.distiller import Distiller, State, join
-from training.recipes.base import Course, Tensors
-from training.recipes.registry import course_for
+from training.recipes.base import Recipe, Tensors
+from training.recipes.registry import recipe_for
 
 # Starts a call to one of a Worker's methods in another process, and returns what waits for it.
 Peer = Callable[..., Callable[[], object]]
@@ -23,36 +23,36 @@ class Peers:
     """The workers after the first, and the store of torch.distributed through which all meet."""
 
     calls: Sequence[Peer]
-    meeting: Any
+    rendezvous: Any
 
 
 ALONE = Peers((), None)
 
 
-class CrewLostError(Exception):
+class WorkerGroupError(Exception):
     """The workers are out of step. A process joins only one group, so all must start anew."""
 
 
 class Worker:
     distiller: Distiller
 
-    def __init__(self, course: Course | None = None) -> None:
-        self._course = course
+    def __init__(self, recipe: Recipe | None = None) -> None:
+        self._recipe = recipe
 
-    def enrol(self, blueprint: Blueprint, config: TrainConfig, device: str) -> None:
-        self._course = self._course or course_for(blueprint, config, device)
+    def enrol(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> None:
+        self._recipe = self._recipe or recipe_for(drafter_spec, config, device)
 
-    def join(self, rank: int, size: int, meeting: Any) -> None:
-        assert self._course is not None
-        self._meeting = meeting  # torch would let go of a store that is written in Python
-        join(rank, size, meeting, self._course.device)
+    def join(self, rank: int, size: int, rendezvous: Any) -> None:
+        assert self._recipe is not None
+        self._meeting = rendezvous  # torch would let go of a store that is written in Python
+        join(rank, size, rendezvous, self._recipe.device)
 
     def begin(self, state: State, steps: int, zero: int) -> None:
-        assert self._course is not None
+        assert self._recipe is not None
         if "distiller" in vars(self):
             del self.distiller
             gc.collect()  # DeepSpeed's engine is a cycle, and holds four copies of the weights
-        self.distiller = Distiller(self._course, state, steps, zero)
+        self.distiller = Distiller(self._recipe, state, steps, zero)
 
     def revise(self, fixed: Tensors) -> None:
         self.distiller.revise(fixed)
@@ -65,14 +65,14 @@ class Worker:
         return self.distiller.state()
 
 
-class Crew:
+class WorkerGroup:
     """Examples and state travel in the calls, so the other workers need no store and no home."""
 
-    def __init__(self, course: Course, peers: Peers = ALONE) -> None:
-        self._own, self._peers, self.size = Worker(course), peers.calls, 1 + len(peers.calls)
+    def __init__(self, recipe: Recipe, peers: Peers = ALONE) -> None:
+        self._own, self._peers, self.size = Worker(recipe), peers.calls, 1 + len(peers.calls)
         # Apart from joining, which would wait a long time for a worker that is already dead.
-        self._call("enrol", [(course.blueprint, course.config, course.device)] * self.size)
-        self._call("join", [(rank, self.size, peers.meeting) for rank in range(self.size)])
+        self._call("enrol", [(recipe.drafter_spec, recipe.config, recipe.device)] * self.size)
+        self._call("join", [(rank, self.size, peers.rendezvous) for rank in range(self.size)])
 
     @property
     def distiller(self) -> Distiller:
@@ -105,5 +105,5 @@ class Crew:
             if not self._peers or isinstance(error, FloatingPointError):  # all raise that together
                 raise
             reason = str(error).partition("\n")[0]
-            raise CrewLostError(f"a training worker failed: {reason}") from error
+            raise WorkerGroupError(f"a training worker failed: {reason}") from error
         return result

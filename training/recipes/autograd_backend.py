@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.base import AttentionLayer, Backend, KeyValueCache, LinearMaker, Norm, Segment
+from serving.ops.base import AttentionLayer, Backend, KeyValueCache, LinearMaker, RMSNorm, Segment
 from serving.ops.reference import split_heads
 
 LowRank = Mapping[Tensor, tuple[Tensor, Tensor]]  # a frozen matrix -> LoRA's up and down
@@ -26,7 +26,7 @@ class PlainLinear:
         self,
         *weights: Tensor,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         gated: bool = False,
         low_rank: LowRank | None = None,
     ) -> None:
@@ -58,12 +58,12 @@ class WholeTexts(KeyValueCache):
     def __init__(self, layers: Sequence[AttentionLayer]) -> None:
         self._layers = layers
 
-    def plan(self, segments: Sequence[Segment]) -> list[int]:
+    def build_metadata(self, segments: Sequence[Segment]) -> list[int]:
         return [segment.count for segment in segments]
 
-    def attend(self, layer: int, qkv: Tensor, plan: list[int]) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, metadata: list[int]) -> Tensor:
         spec, attended = self._layers[layer], []
-        for text in qkv.split(plan):
+        for text in qkv.split(metadata):
             at = torch.arange(len(text))
             queries, keys, values = split_heads(spec, text, at)
             behind = at[:, None] - at
@@ -71,7 +71,7 @@ class WholeTexts(KeyValueCache):
             attended.append(attend(queries, keys, values, visible))
         return torch.cat(attended)
 
-    def store(self, layer: int, qkv: Tensor, plan: list[int]) -> None:
+    def store(self, layer: int, qkv: Tensor, metadata: list[int]) -> None:
         raise NotImplementedError
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:

@@ -9,39 +9,39 @@ import torch
 from torch import Tensor
 
 from conf.schema import TrainConfig
-from serving.models.draft.drafter import Blueprint
-from serving.models.target_head import Teacher
-from training.data.replay_buffer import Example, Replay
+from serving.models.draft.drafter import DrafterSpec
+from serving.models.target_head import TargetHead
+from training.data.replay_buffer import Example, ReplayBuffer
 
 Tensors = Mapping[str, Tensor]
 # For an example and a depth: the drafted tokens that would be accepted, summed over chains of that
 # depth from every position.
-Replayer = Callable[[Example, int], int]
+AcceptanceEvaluator = Callable[[Example, int], int]
 
 
-class Course(ABC):
+class Recipe(ABC):
     """A drafter in training is two sets of tensors: those `trained` by gradients, in float32, and
     those `fixed` for a round. Only `loss` runs on every worker. It and the replays run on the
     device, and all else stays on the host."""
 
-    def __init__(self, blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> None:
-        self.blueprint, self.config, self.device = blueprint, config, device
-        self.teacher = Teacher(blueprint.target)
-        self.teacher_on_device = self.teacher.to(device)
+    def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
+        self.drafter_spec, self.config, self.device = drafter_spec, config, device
+        self.target_head = TargetHead(drafter_spec.target)
+        self.target_head_on_device = self.target_head.to(device)
 
     def on_device(self) -> AbstractContextManager[object]:
         """Within it, new tensors are made there."""
         return nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     @abstractmethod
-    def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
+    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         """The trained and the fixed tensors, from a version's weights or from nothing."""
 
-    def revise(self, fixed: Tensors, replay: Replay) -> Tensors:
+    def revise(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
         """Before each round."""
         return fixed
 
-    def batch(self, fixed: Tensors, replay: Replay, positions: int) -> list[Example]:
+    def batch(self, fixed: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
         return replay.batch(positions)
 
     @abstractmethod
@@ -53,13 +53,13 @@ class Course(ABC):
         """As a version holds them."""
 
     def tune(
-        self, candidate: dict[str, Tensor], replay: Replay, pace: Callable[[], None]
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, pace: Callable[[], None]
     ) -> Iterable[Example]:
         """May adjust a candidate on some held-out examples. Returns the others, for the gate."""
         return replay.held_out_examples()
 
     @abstractmethod
-    def replayer(self, weights: Tensors | None) -> Replayer:
+    def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
         """None is what drafts before there is any version."""
 
     @abstractmethod

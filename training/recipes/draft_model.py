@@ -23,13 +23,13 @@ from serving.models.draft.draft_model import (
     decoder,
     layer_shapes,
 )
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from serving.ops.base import Segment
 from serving.spec_decode.proposers.token_trie import CONSIDERED, choose
-from training.data.replay_buffer import Example, Replay
+from training.data.replay_buffer import Example, ReplayBuffer
 from training.export.model_folder import write_model
 from training.recipes.autograd_backend import TrainingBackend, mixed_precision
-from training.recipes.base import Course, Replayer, Tensors, as_stored, in_float32, moved
+from training.recipes.base import AcceptanceEvaluator, Recipe, Tensors, as_stored, in_float32, moved
 from training.recipes.losses import divergence, sharpen
 
 MERGED_WEIGHT = 0.2  # OmniDraft's, of the loss on a token that takes several pieces
@@ -44,15 +44,15 @@ class Spelled:
     lengths: list[int]  # of each position's token, in answers
 
 
-class ModelCourse(Course):
-    def __init__(self, blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> None:
-        super().__init__(blueprint, config, device)
-        assert blueprint.small is not None
-        self._small, self._bridge = blueprint.small, blueprint.bridge
-        self._piece_of = torch.tensor(self._bridge.piece_of, device=device)
+class DraftModelRecipe(Recipe):
+    def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
+        super().__init__(drafter_spec, config, device)
+        assert drafter_spec.small is not None
+        self._small, self._vocab_mapper = drafter_spec.small, drafter_spec.vocab_mapper
+        self._piece_of = torch.tensor(self._vocab_mapper.piece_of, device=device)
         self._frozen = cache(lambda name: self._small.tensor(name).to(device).float())
 
-    def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
+    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         """A version of another rank is merged into the weights, if they are trained in full."""
         shapes, start = change_shapes(self._small.spec, self.config.lora_rank), start or {}
         if {name: tensor.shape for name, tensor in start.items()} == shapes:
@@ -66,7 +66,7 @@ class ModelCourse(Course):
                 trained[name] = torch.zeros(shape) if name.endswith(UP) else merged.tensor(name)
         return in_float32(trained), {}
 
-    def batch(self, fixed: Tensors, replay: Replay, positions: int) -> list[Example]:
+    def batch(self, fixed: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
         return replay.batch(positions, whole=True)  # a part of a reply costs its whole prompt
 
     def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
@@ -83,9 +83,9 @@ class ModelCourse(Course):
             [part[len(part) - len(text.lengths) :] for part in example.labels or ()]
             for example, text in zip(examples, texts, strict=True)
         ]
-        ids, chances = (torch.cat(parts)[whole] for parts in zip(*labels, strict=True))
+        ids, probs = (torch.cat(parts)[whole] for parts in zip(*labels, strict=True))
         outputs = self._piece_of[ids]
-        buckets = sharpen(chances, self.config.sharpness)
+        buckets = sharpen(probs, self.config.sharpness)
         buckets[:, :-1] *= outputs >= 0
         buckets = functional.normalize(buckets, p=1)
         distilled = divergence(self.config.loss, logits[single], outputs, buckets).sum()
@@ -102,7 +102,7 @@ class ModelCourse(Course):
     def weights(self, trained: Tensors, fixed: Tensors) -> dict[str, Tensor]:
         return as_stored(trained)
 
-    def replayer(self, weights: Tensors | None) -> Replayer:
+    def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
         """A token counts if each of its pieces is the first choice. That is exact for one
         vocabulary. Across two, serving also gains where another split spells the same text."""
         changes = in_float32(moved(weights or {}, self.device))
@@ -112,18 +112,18 @@ class ModelCourse(Course):
             text, trace = self._spell(example), example.trace
             with self.on_device(), mixed_precision(self.device):
                 logits = self._forward(changes, [text])[0]
-            chances, pieces = (
+            probs, pieces = (
                 t.cpu().numpy() for t in logits.softmax(1).topk(min(CONSIDERED, logits.shape[1]))
             )
             total, run, row = 0, 0, 0
             for position, length in enumerate(text.lengths, len(trace.tokens) - len(text.lengths)):
                 noise = trace.temperature, trace.seed, position
                 steps = (
-                    choose(pieces[i], chances[i], self._bridge, *noise)
+                    choose(pieces[i], probs[i], self._vocab_mapper, *noise)
                     for i in range(row, row + length)
                 )
                 right = [next(iter(step)) for step in steps] == text.answers[row : row + length]
-                run = run + 1 if right and np.isfinite(chances[row, 0]) else 0
+                run = run + 1 if right and np.isfinite(probs[row, 0]) else 0
                 total, row = total + min(run, depth), row + length  # the chains that get this far
             return total
 
@@ -137,9 +137,9 @@ class ModelCourse(Course):
     def _spell(self, example: Example) -> Spelled:
         """Where the model's context is too short, the text loses its start."""
         tokens, context = example.tokens.tolist(), self._small.spec.context
-        lengths = [len(self._bridge.pieces(token)) for token in tokens[example.first + 2 :]]
+        lengths = [len(self._vocab_mapper.pieces(token)) for token in tokens[example.first + 2 :]]
         fitting = sum(end <= context for end in accumulate(reversed(lengths)))
-        lengths, pieces = lengths[-fitting:], self._bridge.translate(tokens)[-context - 1 :]
+        lengths, pieces = lengths[-fitting:], self._vocab_mapper.translate(tokens)[-context - 1 :]
         return Spelled(pieces[:-1], pieces[-sum(lengths) :], lengths)
 
     def _forward(self, changes: Tensors, texts: Sequence[Spelled]) -> tuple[Tensor, Tensor]:
@@ -154,7 +154,7 @@ class ModelCourse(Course):
         backend = TrainingBackend(low_rank, self.device)
         model = decoder(Changed(self._small, {**frozen, **changes}), backend)
         sizes = [len(text.inputs) for text in texts]
-        wanted = [
+        logits_indices = [
             row
             for text, end in zip(texts, accumulate(sizes), strict=True)
             for row in range(end - len(text.answers), end)
@@ -163,6 +163,6 @@ class ModelCourse(Course):
             [piece for text in texts for piece in text.inputs],
             [Segment(range(size), 0, size, size) for size in sizes],
             model.new_cache(0, max(sizes)),
-            wanted,
+            logits_indices,
         )
-        return logits, features[wanted, -spec.width :]
+        return logits, features[logits_indices, -spec.hidden_size :]

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from conf.schema import TrainConfig
 from serving.core.noise import gumbels, noise_key
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3 import head_shapes, token_ids
-from serving.models.draft.topic_router import ADAPTERS, Router
-from training.data.replay_buffer import Example, Replay
+from serving.models.draft.topic_router import ADAPTERS, TopicRouter
+from training.data.replay_buffer import Example, ReplayBuffer
 from training.export.eagle3_folder import write_head
 from training.recipes.autograd_backend import mixed_precision
-from training.recipes.base import Course, Replayer, Tensors, as_stored, in_float32, moved
+from training.recipes.base import AcceptanceEvaluator, Recipe, Tensors, as_stored, in_float32, moved
 from training.recipes.eagle3_unroll import ahead, unroll
 from training.recipes.losses import divergence, sharpen
-from training.recipes.topic_adapters import Adapters
+from training.recipes.topic_adapters import TopicAdapters
 
 DEPTH_DECAY = 0.8
 MLP_SHARE = 0.25  # of the target's width; with so little data, a wider one learns no more
@@ -30,19 +30,21 @@ SCALE = "tap_scale"  # the optimiser sees taps of unit size, and fc takes this i
 OWN_OUTPUT = "own_output"
 
 
-class HeadCourse(Course):
+class Eagle3Recipe(Recipe):
     """The output layer is the target's own rows, so the vocabulary can follow the traffic. A head
     that came with an output layer of its own keeps that one."""
 
-    def __init__(self, blueprint: Blueprint, config: TrainConfig, device: str = "cpu") -> None:
-        super().__init__(blueprint, config, device)
-        self._adapters = Adapters(config.adapters, config.route)
+    def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
+        super().__init__(drafter_spec, config, device)
+        self._adapters = TopicAdapters(config.adapters, config.route)
 
-    def begin(self, start: Tensors | None, replay: Replay) -> tuple[Tensors, Tensors]:
+    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         sample = replay.sample(4 * self.config.batch_tokens)
         if not sample:
             raise RuntimeError("no trace still has its features; raise store.feature_mb")
-        taps = torch.cat([e.features[e.first :, : 3 * self.teacher.spec.width] for e in sample])
+        taps = torch.cat(
+            [e.features[e.first :, : 3 * self.target_head.spec.hidden_size] for e in sample]
+        )
         scale = (taps.float().square().mean(0) + 1e-8).rsqrt()  # they differ by factors of 100
         fixed, trained = {SCALE: scale}, self._fresh()
         if start:
@@ -52,20 +54,20 @@ class HeadCourse(Course):
             else:
                 start = {name: t for name, t in start.items() if not name.startswith("adapters.")}
             trained = {name: start.get(name, tensor) for name, tensor in trained.items()}
-            borrowed = self.teacher.output[token_ids(start)].float()
+            borrowed = self.target_head.output[token_ids(start)].float()
             if torch.cosine_similarity(start["lm_head.weight"], borrowed).mean() < 0.9:
                 fixed |= {name: start[name] for name in OUTPUT} | {OWN_OUTPUT: torch.ones(1)}
         return trained, fixed
 
-    def revise(self, fixed: Tensors, replay: Replay) -> Tensors:
+    def revise(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
         fixed = {**fixed, **self._adapters.topics(fixed, replay)}
         if OWN_OUTPUT in fixed:
             return fixed
         ids = replay.vocabulary(self.config.vocabulary)
-        rows = self.teacher.output[ids].float()
+        rows = self.target_head.output[ids].float()
         return {**fixed, "lm_head.weight": rows, "d2t": ids - torch.arange(len(ids))}
 
-    def batch(self, fixed: Tensors, replay: Replay, positions: int) -> list[Example]:
+    def batch(self, fixed: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
         return self._adapters.assign(fixed, replay.batch(positions))
 
     def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
@@ -87,10 +89,10 @@ class HeadCourse(Course):
     def _loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
         config, scale, vocabulary = self.config, fixed[SCALE], token_ids(fixed)
         labels = [example.labels for example in examples if example.labels]
-        ids, chances = (torch.cat(parts) for parts in zip(*labels, strict=True))
-        output_of = torch.full((self.teacher.spec.vocabulary,), -1)
+        ids, probs = (torch.cat(parts) for parts in zip(*labels, strict=True))
+        output_of = torch.full((self.target_head.spec.vocab_size,), -1)
         output_of[vocabulary] = torch.arange(len(vocabulary))
-        outputs, buckets = output_of[ids], sharpen(chances, config.sharpness)
+        outputs, buckets = output_of[ids], sharpen(probs, config.sharpness)
         scaled = [replace(e, features=e.features[:, : len(scale)] * scale) for e in examples]
         losses = []
         with mixed_precision(self.device):
@@ -110,7 +112,7 @@ class HeadCourse(Course):
         )
 
     def tune(
-        self, candidate: dict[str, Tensor], replay: Replay, pace: Callable[[], None]
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, pace: Callable[[], None]
     ) -> Iterable[Example]:
         weights = in_float32(moved(candidate, self.device)) if self.config.adapters else {}
 
@@ -120,11 +122,11 @@ class HeadCourse(Course):
 
         return self._adapters.choose(candidate, replay, accepted)
 
-    def replayer(self, weights: Tensors | None) -> Replayer:
+    def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
         if weights is None:
             return lambda example, depth: 0
         exact = in_float32(moved(weights, self.device))
-        router = Router(weights) if ADAPTERS in weights else None
+        router = TopicRouter(weights) if ADAPTERS in weights else None
 
         def accepted(example: Example, depth: int) -> int:
             trace = example.trace
@@ -134,16 +136,16 @@ class HeadCourse(Course):
         return accepted
 
     def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
-        write_head(weights, self.blueprint.target, folder, adapter)
+        write_head(weights, self.drafter_spec.target, folder, adapter)
 
     def unroll(
         self, tensors: Tensors, examples: Sequence[Example], depths: int
     ) -> Iterator[Tensor]:
-        return unroll(tensors, self.teacher_on_device, examples, depths)
+        return unroll(tensors, self.target_head_on_device, examples, depths)
 
     def _fresh(self) -> dict[str, Tensor]:
-        spec, generator = self.teacher.spec, torch.Generator().manual_seed(0)
-        shapes = head_shapes(spec, 1, int(spec.mlp_width * MLP_SHARE), self.config.adapters)
+        spec, generator = self.target_head.spec, torch.Generator().manual_seed(0)
+        shapes = head_shapes(spec, 1, int(spec.intermediate_size * MLP_SHARE), self.config.adapters)
         tensors = {
             name: torch.randn(shape, generator=generator) * 0.5 * shape[-1] ** -0.5
             if len(shape) == 2
@@ -151,7 +153,7 @@ class HeadCourse(Course):
             for name, shape in shapes.items()
             if name not in OUTPUT and not name.startswith("topics.")
         }
-        tensors["norm.weight"] = self.teacher.norm.weight * LOGIT_GAIN
+        tensors["norm.weight"] = self.target_head.norm.weight * LOGIT_GAIN
         if self.config.adapters:
             tensors["adapters.down_proj.weight"].zero_()
         return tensors

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from serving.models.draft.eagle3 import Head
-from serving.models.target_head import Teacher
+from serving.models.draft.eagle3 import Eagle3Head
+from serving.models.target_head import TargetHead
 from serving.ops.base import AttentionLayer
 from serving.ops.reference import split_heads
 from training.data.replay_buffer import Example
@@ -30,23 +30,23 @@ def ahead(examples: Sequence[Example], depth: int) -> tuple[Tensor, Tensor]:
 
 
 def unroll(
-    tensors: Mapping[str, Tensor], teacher: Teacher, examples: Sequence[Example], depths: int
+    tensors: Mapping[str, Tensor], target_head: TargetHead, examples: Sequence[Example], depths: int
 ) -> Iterator[Tensor]:
     """Logits at each depth, for every position of the examples.
 
     At depth j a position reads its own state from depth j - 1 and the true token j further on. It
     attends to the true rows up to itself, and to its own earlier depths.
     """
-    spec = teacher.spec
-    head = Head(tensors, spec, PlainLinear)
+    spec = target_head.spec
+    head = Eagle3Head(tensors, spec, PlainLinear)
     firsts, sizes = [e.first for e in examples], [e.size for e in examples]
     lengths = [example.first + example.size for example in examples]
     rotary = spec.rotary(max(lengths) + depths)
     layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
     positions = torch.cat([torch.arange(length) for length in lengths])
     asked = positions >= torch.tensor(firsts).repeat_interleave(torch.tensor(lengths))
-    embeddings = teacher.embedding[torch.cat([e.tokens[1:-1] for e in examples])].float()
-    taps = torch.cat([example.features[:-1, : 3 * spec.width] for example in examples])
+    embeddings = target_head.embedding[torch.cat([e.tokens[1:-1] for e in examples])].float()
+    taps = torch.cat([example.features[:-1, : 3 * spec.hidden_size] for example in examples])
     adapters = torch.tensor([e.adapter for e in examples]).repeat_interleave(torch.tensor(sizes))
 
     states = head.fuse(taps.float())

@@ -39,12 +39,12 @@ LOSSES: dict[LossName, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def sharpen(chances: Tensor, power: float) -> Tensor:
+def sharpen(probs: Tensor, power: float) -> Tensor:
     """The teacher's buckets at temperature 1 / power. The rest counts as tokens no likelier than
     the last of the top, which is exact at power 1."""
-    gains = (chances / chances[:, :1]) ** (power - 1)
-    rest = (1 - chances.sum(1, keepdim=True)).clamp_min(0)
-    buckets = torch.cat([chances * gains, rest * gains[:, -1:]], 1)
+    gains = (probs / probs[:, :1]) ** (power - 1)
+    rest = (1 - probs.sum(1, keepdim=True)).clamp_min(0)
+    buckets = torch.cat([probs * gains, rest * gains[:, -1:]], 1)
     return buckets / buckets.sum(1, keepdim=True)
 
 

@@ -12,9 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datastore.records import Trace
-from serving.models.draft.topic_router import ADAPTERS, CENTRES, REACHES, SIZE, Router, signature
-from training.data.replay_buffer import Example, Replay
-from training.recipes.base import Replayer, Tensors
+from serving.models.draft.topic_router import (
+    ADAPTERS,
+    CENTRES,
+    REACHES,
+    SIZE,
+    TopicRouter,
+    signature,
+)
+from training.data.replay_buffer import Example, ReplayBuffer
+from training.recipes.base import AcceptanceEvaluator, Tensors
 from training.release.gate import DEPTH
 
 SAMPLE = 512  # prompts that topics are found in
@@ -28,7 +35,7 @@ HEDGE_RATE, HEDGE_MEMORY = 8.0, 0.7  # for each trace; of past losses, at each r
 OWN_PRIOR = 1.0  # the log-weight that a topic's own adapter starts ahead by
 
 
-class Adapters:
+class TopicAdapters:
     """Topic i trains adapter i + 1, together with the base. A topic is within one tenant, and an
     adapter stays with the tenant that first had it. Their centres tell tenants apart."""
 
@@ -36,7 +43,7 @@ class Adapters:
         self._count, self._route, self._random = count, route, random.Random(0)
         self._losses = np.zeros((count, count + 1))  # Hedge's, by topic and adapter
 
-    def topics(self, old: Tensors, replay: Replay) -> dict[str, Tensor]:
+    def topics(self, old: Tensors, replay: ReplayBuffer) -> dict[str, Tensor]:
         """A topic that is much like an old one takes over its adapter."""
         if not self._count:
             return {}
@@ -67,7 +74,7 @@ class Adapters:
     def assign(self, fixed: Tensors, examples: list[Example]) -> list[Example]:
         if not self._count:
             return examples
-        router = Router(fixed)
+        router = TopicRouter(fixed)
         return [
             replace(example, adapter=router.adapter(example.trace.tenant, example.trace.prompt))
             if self._random.random() > ALONE or not example.trace.shared
@@ -76,14 +83,14 @@ class Adapters:
         ]
 
     def choose(
-        self, candidate: dict[str, Tensor], replay: Replay, accepted: Replayer
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, accepted: AcceptanceEvaluator
     ) -> Iterable[Example]:
         """HedgeSpec: verified text scores every adapter, with no exploring. Each topic gets the
         heaviest. This uses a quarter of the held-out conversations, and returns the others."""
         used = np.flatnonzero(candidate[REACHES].float() < UNUSED) + 1 if self._count else ()
         if not len(used) or len(replay.held_out) < FEWEST_HELD_OUT:
             return replay.held_out_examples()
-        router, experts = Router(candidate), np.array([0, *used])
+        router, experts = TopicRouter(candidate), np.array([0, *used])
         self._losses *= HEDGE_MEMORY
         for example in replay.held_out_examples(_chooses):
             if (topic := router.topic(example.trace.tenant, example.trace.prompt)) is not None:

@@ -11,8 +11,8 @@ from scipy import special
 from conf.errors import summary
 from datastore.traces.store import TraceStore
 from training.data.replay_buffer import Example
-from training.recipes.base import Course
-from training.release.deployment import Champion, Reign
+from training.recipes.base import Recipe
+from training.release.deployment import ActiveVersion, DeploymentManager
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +24,24 @@ DOUBT = 0.001
 TRACES = 3, 8  # the fewest and the most that are replayed
 
 
-class Steward:
+class CanaryMonitor:
     """The new drafter is judged as it is served, so a fault in serving counts. The old one is
     replayed on the same requests, so a shift in traffic, which both would suffer, does not."""
 
     def __init__(
         self,
-        champion: Champion,
-        course: Course,
+        champion: DeploymentManager,
+        recipe: Recipe,
         store: TraceStore,
         live: Callable[[], dict[str, Any]],
     ) -> None:
-        self._champion, self._course, self._store, self._live = champion, course, store, live
-        self._rival: Reign | None = None  # None once the probation is over
+        self._champion, self._recipe, self._store, self._live = champion, recipe, store, live
+        self._rival: ActiveVersion | None = None  # None once the probation is over
         self._last_before: str | None = None
         self._judged = (0, "")
         self.error: str | None = None
         self._attempt(champion.follow)
-        self._watched = champion.reign
+        self._watched = champion.active
 
     def run(self, stop: threading.Event) -> None:
         """On its own thread, since the trainer may be giving way to requests for a long time."""
@@ -60,24 +60,24 @@ class Steward:
 
     def check(self) -> None:
         self._champion.follow()
-        reign = self._champion.reign
-        if reign is not self._watched:
+        active = self._champion.active
+        if active is not self._watched:
             self._last_before = next((trace.id for trace in self._store.newest(1)), None)
-            self._rival, self._watched = self._watched if reign.version else None, reign
+            self._rival, self._watched = self._watched if active.version else None, active
         if self._rival is None or self._champion.pinned:
             return
         live = self._live()
         asked, right = live["asked"], live["right"]
-        suspect = live["version"] == reign.version and _is_below(right, asked, COLLAPSE)
+        suspect = live["version"] == active.version and _is_below(right, asked, COLLAPSE)
         expected = self._rivals_acceptance(self._rival, asked) if suspect else None
         if expected and _is_below(right, asked, COLLAPSE * expected):
             reason = f"it guessed {right} of {asked} live tokens, where {expected:.0%} were due"
-            if self._champion.depose(reign, reason, self._rival.version):
-                self._watched, self._rival = self._champion.reign, None
+            if self._champion.depose(active, reason, self._rival.version):
+                self._watched, self._rival = self._champion.active, None
         if asked >= PROBATION:
             self._rival = None
 
-    def _rivals_acceptance(self, rival: Reign, asked: int) -> float | None:
+    def _rivals_acceptance(self, rival: ActiveVersion, asked: int) -> float | None:
         """None if there is too little to go on, or nothing new since the last time."""
         newest = self._store.newest(TRACES[1])
         traces = list(takewhile(lambda trace: trace.id != self._last_before, newest))
@@ -86,7 +86,7 @@ class Steward:
         self._judged = asked, traces[0].id
         found = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
         examples = [example for example in found if example and example.size > 0]
-        replay, size = self._course.replayer(rival.weights), sum(e.size for e in examples)
+        replay, size = self._recipe.evaluator(rival.weights), sum(e.size for e in examples)
         rate = sum(replay(example, 1) for example in examples) / max(size, 1)
         return rate if rival.weights else max(rate, FLOOR)
 

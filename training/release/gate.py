@@ -11,7 +11,7 @@ from scipy import special
 
 from conf.schema import GateConfig
 from training.data.replay_buffer import Example
-from training.recipes.base import Replayer
+from training.recipes.base import AcceptanceEvaluator
 
 DEPTH = 4
 MIN_GAIN = 0.01  # tokens per pass; less is not worth a version
@@ -36,7 +36,10 @@ class Verdict:
 
 
 def judge(
-    candidate: Replayer, champion: Replayer, examples: Iterable[Example], config: GateConfig
+    candidate: AcceptanceEvaluator,
+    champion: AcceptanceEvaluator,
+    examples: Iterable[Example],
+    config: GateConfig,
 ) -> Verdict:
     """A paired, one-sided t-test over conversations."""
     totals: dict[int, np.typing.NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))

@@ -2,7 +2,7 @@
 
 import time
 
-from serving.models.draft.drafter import Drafter
+from serving.models.draft.drafter import DrafterWeights
 from training.release.canary import PROBATION
 
 
@@ -13,17 +13,17 @@ class Rollout:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._deadline = seconds, 0.0
         self._newest: int | None = None
-        self.settled: Drafter | None = None
-        self.on_trial: Drafter | None = None
+        self.settled: DrafterWeights | None = None
+        self.on_trial: DrafterWeights | None = None
 
     @property
     def known(self) -> bool:
         return self._newest is not None
 
-    def wanted(self, first: bool) -> Drafter | None:
+    def wanted(self, first: bool) -> DrafterWeights | None:
         return self.on_trial if first and self.on_trial else self.settled
 
-    def serve(self, drafter: Drafter | None) -> None:
+    def serve(self, drafter: DrafterWeights | None) -> None:
         version = (drafter.version or 0) if drafter else 0
         if self.on_trial and self.on_trial.version == version:
             return

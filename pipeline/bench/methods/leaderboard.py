@@ -22,7 +22,7 @@ def winner(rows: dict[str, dict[str, Any]]) -> str:
     return max(better, key=lambda name: rows[name]["against_auto"]["ratio"], default="auto")
 
 
-def publish_league(
+def publish_leaderboard(
     config: Config, presets: dict[str, Config], rows: dict[str, Any], backend: str, out: Path
 ) -> None:
     def speed(name: str) -> tuple[bool, float]:

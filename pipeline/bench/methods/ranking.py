@@ -17,17 +17,17 @@ from pipeline import stack
 from pipeline.bench.eval_set import servable, unseen
 from pipeline.bench.figures import speed_up
 from pipeline.bench.harness import Outcome, Trial, race
-from pipeline.bench.methods.leaderboard import publish_league
+from pipeline.bench.methods.leaderboard import publish_leaderboard
 from pipeline.bench.methods.replay import Recording
 from pipeline.progress import Bar
 from pipeline.traffic.corpus import as_corpus
 from pipeline.traffic.requests import Logged, Skip, Traffic
 from serving.core.request import Request
-from serving.models.draft.drafter import Blueprint, Drafter
-from serving.models.llama import Target
-from serving.models.target_head import Teacher
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.llama import CausalLM
+from serving.models.target_head import TargetHead
 from serving.ops.select import select_backend, usable_cores
-from serving.sampling.base import LIKELIEST
+from serving.sampling.base import TOP_TOKENS
 from training.fixed_time import train_for
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,10 @@ class Ranking:
         self._seeds = count()
         self._exam = self._requests(unseen(list(exam), lessons, exam.skip), exam.skip)
         self._lessons = self._requests(list(lessons), lessons.skip)
-        checkpoint, self._drafters = self._model.checkpoint, dict[object, Drafter | None]()
+        checkpoint, self._drafters = self._model.checkpoint, dict[object, DrafterWeights | None]()
         self.backend = select_backend(config.engine, checkpoint.spec.head_dim)
-        self._target = Target(checkpoint, self.backend, config.weights == "int8")
-        plainly = replace(self._model, blueprint=Blueprint(checkpoint))
+        self._target = CausalLM(checkpoint, self.backend, config.weights == "int8")
+        plainly = replace(self._model, drafter_spec=DrafterSpec(checkpoint))
         self._plain = Trial(plainly, self._target, config.engine, DraftConfig(()))
         self._known = self._record()
         self._exam = [replace(each, learn=False, cache_salt="exam") for each in self._exam]
@@ -62,9 +62,9 @@ class Ranking:
 
     def try_out(self, preset: Config) -> tuple[Trial, Row]:
         vocabulary, config = self._model.served.vocabulary, self._config
-        blueprint = stack.blueprint_for(preset, self._model.checkpoint, vocabulary)
-        drafter = self._trained(blueprint, preset.train) if preset.train.enabled else None
-        model = replace(self._model, blueprint=blueprint)
+        drafter_spec = stack.drafter_spec_for(preset, self._model.checkpoint, vocabulary)
+        drafter = self._trained(drafter_spec, preset.train) if preset.train.enabled else None
+        model = replace(self._model, drafter_spec=drafter_spec)
         trial = Trial(model, self._target, config.engine, preset.draft, self._plain.costs)
         trial.learn(drafter, self._read, self._rehearsed, self._known)
         exact = trial.replays and self._keeps_text(trial)
@@ -105,7 +105,7 @@ class Ranking:
 
     def _record(self) -> dict[str, Recording]:
         requests, known = self._lessons + self._exam, {}
-        teacher = Teacher(self._model.checkpoint).to(self.backend.device.type)
+        target_head = TargetHead(self._model.checkpoint).to(self.backend.device.type)
         if too_long := [r for r in requests if not self._plain.engine.fits(r)]:
             raise UserError(f"{len(too_long)} requests do not fit the cache; raise engine.context")
         with Bar("Making the target's replies", len(requests)) as bar:
@@ -114,23 +114,23 @@ class Ranking:
         for request in requests:
             trace, features = self._plain.traces[request.sampling.seed]
             size = len(trace.tokens) - trace.prompt_length
-            ids, chances = (
-                top[:, :LIKELIEST].tolist() for top in teacher.top_tokens(features[-size:])
+            ids, probs = (
+                top[:, :TOP_TOKENS].tolist() for top in target_head.top_tokens(features[-size:])
             )
-            tops = [dict(zip(*row, strict=True)) for row in zip(ids, chances, strict=True)]
+            tops = [dict(zip(*row, strict=True)) for row in zip(ids, probs, strict=True)]
             known[request.id] = Recording(trace.tokens, features, [{}] * (size - len(tops)) + tops)
         self._exam = [each for each in self._exam if len(known[each.id].likeliest) > 1]
         if len(self._exam) < 3:
             raise UserError("eval needs at least three requests with a reply long enough to time")
         return known
 
-    def _trained(self, blueprint: Blueprint, config: TrainConfig) -> Drafter | None:
-        if (key := (blueprint.fingerprint, config)) not in self._drafters:
+    def _trained(self, drafter_spec: DrafterSpec, config: TrainConfig) -> DrafterWeights | None:
+        if (key := (drafter_spec.fingerprint, config)) not in self._drafters:
             traces = [self._plain.traces[each.sampling.seed] for each in self._read]
             threads, seconds = torch.get_num_threads(), self._config.train_seconds
             torch.set_num_threads(self._config.engine.threads or usable_cores())
             gate, device = self._config.gate, self.backend.device.type
-            self._drafters[key] = train_for(seconds, blueprint, config, gate, traces, device)
+            self._drafters[key] = train_for(seconds, drafter_spec, config, gate, traces, device)
             torch.set_num_threads(threads)
         return self._drafters[key]
 
@@ -159,4 +159,4 @@ def rank_methods(
         best = {name: best[name] for name in ["auto", *others[:FINALISTS]]}
     for name, timed in ranking.final(best).items():
         rows[name] |= {"speed_up": timed["plain"], "against_auto": timed["auto"]}
-    publish_league(config, presets, rows, ranking.backend.name, out)
+    publish_leaderboard(config, presets, rows, ranking.backend.name, out)

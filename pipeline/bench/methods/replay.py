@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from serving.core.request import Logprobs
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.engine.engine import Engine
 from serving.ops.base import Segment
@@ -46,7 +46,7 @@ class Recorded:
         node, tokens = self.tree.rows[row], self.recording.tokens
         at = self.start + node.depth
         true = at < len(tokens) and [*node.branch] == tokens[self.start : at]
-        return self.recording.likeliest[at - self.tree.job.prompt_length] if true else {}
+        return self.recording.likeliest[at - self.tree.seq.prompt_length] if true else {}
 
 
 class Playback:
@@ -59,19 +59,19 @@ class Playback:
 
     def forward(self, _: Any, segments: Sequence[Segment], *__: Any) -> tuple[None, Tensor]:
         """A row off the true text gets the features of its position, and is never kept."""
-        jobs: dict[int, Job] = {id(job.pages): job for job in self._engine.jobs.values()}
-        work = work_of({jobs[id(segment.pages)]: segment.count for segment in segments})
+        seqs: dict[int, SequenceState] = {id(seq.pages): seq for seq in self._engine.seqs.values()}
+        work = work_of({seqs[id(segment.pages)]: segment.count for segment in segments})
         self._engine.speculator.replayed_seconds += self._costs.seconds(work)
         rows = []
         for segment in segments:
-            recording = self._recordings[jobs[id(segment.pages)].request.id]
+            recording = self._recordings[seqs[id(segment.pages)].request.id]
             held, skipped = len(recording.features), len(recording.tokens) - 1
             at = torch.tensor(segment.positions()) - skipped + held
             rows.append(recording.features[at.clamp(0, held - 1)])
         return None, torch.cat(rows).to(self.backend.device)
 
     def __call__(self, trees: Sequence[Tree], _: Tensor, __: Callable[..., None]) -> list[Recorded]:
-        return [Recorded(t, self._recordings[t.job.request.id], len(t.job.tokens)) for t in trees]
+        return [Recorded(t, self._recordings[t.seq.request.id], len(t.seq.tokens)) for t in trees]
 
 
 @contextmanager
@@ -84,5 +84,5 @@ def replaying(engine: Engine, recordings: Mapping[str, Recording]) -> Iterator[N
     try:
         yield
     finally:
-        engine.cache.pool.forget_prefixes()  # no keys were written to those pages
+        engine.cache.block_manager.forget_prefixes()  # no keys were written to those pages
         engine.target, engine.sampler, speculator.costs = before

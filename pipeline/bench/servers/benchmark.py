@@ -68,13 +68,13 @@ def benchmark(
             else:
                 if lessons:
                     await teach(learned, lessons, len(lessons), config, skip_lesson)
-                done = {"command": command, "status": await learned.team.status(), "cells": []}
+                done = {"command": command, "status": await learned.runtime.status(), "cells": []}
                 write_document(unfinished, UNFINISHED_FORMAT, done)
-            await learned.team.stop_trainer()  # nothing learns while the clock runs
+            await learned.runtime.stop_trainer()  # nothing learns while the clock runs
             cold = await enter(
                 stack.start_server(cold_config, model, cold_site, replace(layout, trainer={}))
             )
-            await cold.team.stop_trainer()
+            await cold.runtime.stop_trainer()
             to_learned, to_cold = [await enter(connect(server.url)) for server in (learned, cold)]
             contestants: list[Contestant] = [
                 Ours("plain", learned, to_learned, speculation=False),
@@ -95,7 +95,7 @@ def benchmark(
                 about = {key: getattr(cell, key) for key in ("clients", "temperature", "repeats")}
                 done["cells"].append(about | {"contestants": figures})
                 write_document(unfinished, UNFINISHED_FORMAT, done)
-            traces = (await learned.team.status())["traces"]  # shows that timing added none
+            traces = (await learned.runtime.status())["traces"]  # shows that timing added none
         unfinished.unlink()
         return {"cells": done["cells"], "status": done["status"] | {"traces": traces}}
 
@@ -139,7 +139,7 @@ def _scratch_site(config: Config, model: stack.Model, path: Path) -> Iterator[st
                 if config.redis.url:
                     TraceStore(address).erase([DEFAULT_TENANT])
                 if config.mlflow.uri:
-                    name = address.scope + model.blueprint.fingerprint
+                    name = address.scope + model.drafter_spec.fingerprint
                     Registry(config.mlflow.uri, path, name).discard()
             except Exception as error:  # the results matter more
                 log.warning("What %s stored was not removed: %s", address.scope, summary(error))

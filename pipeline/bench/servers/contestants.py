@@ -49,7 +49,7 @@ class Ours(Contestant):
     def __init__(
         self, name: str, server: Server, client: httpx.AsyncClient, speculation: bool
     ) -> None:
-        self.name, self._team, self._client = name, server.team, client
+        self.name, self._team, self._client = name, server.runtime, client
         self._own = {"speculation": speculation, "learn": False}
 
     async def run(self, request: Logged) -> Timed:

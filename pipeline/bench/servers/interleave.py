@@ -34,11 +34,11 @@ async def interleave(
     """Each heat goes to everyone, in a new order each time."""
     able = [each for each in contestants if each.batches or cell.clients == 1]
     heats: dict[str, list[Heat]] = {contestant.name: [] for contestant in able}
-    chance, title = random.Random(0), f"Timing {cell.clients} at a time at {cell.temperature:g}"
+    rng, title = random.Random(0), f"Timing {cell.clients} at a time at {cell.temperature:g}"
     with Bar(title, sum(map(len, cell.heats))) as bar:
         for requests in cell.heats:
             try:
-                order = chance.sample(able, len(able))
+                order = rng.sample(able, len(able))
                 results = {each.name: await _heat(each, requests) for each in order}
             except RefusedError as reason:
                 skip(", ".join(request.where for request in requests), reason)

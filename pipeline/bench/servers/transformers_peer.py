@@ -33,7 +33,7 @@ def assistant_folder(name: str, model: Model) -> Path | None:
             f"a peer is a URL, transformers, {LOOKUP} or {ASSISTED}MODEL, not {redact(name)!r}"
         )
     assistant = open_checkpoint(name.removeprefix(ASSISTED))
-    if assistant.spec.vocabulary != model.checkpoint.spec.vocabulary:
+    if assistant.spec.vocab_size != model.checkpoint.spec.vocab_size:
         raise UserError(f"the assistant of {name} has another vocabulary than the model")
     return assistant.folder
 

@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from serving.core.request import Event
+from serving.core.request import RequestOutput
 
 LABELS = ["model_name", "engine"]
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -79,7 +79,7 @@ class Metrics:
         self._per_token = self._histogram("request_time_per_output_token", "After the first token")
         self._registry.register(self)
 
-    def observe(self, event: Event, gap: float | None) -> None:
+    def observe(self, event: RequestOutput, gap: float | None) -> None:
         if gap:
             self._gaps.observe(gap)
         if event.finish:

@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse, Response
 from conf.keys import TENANT_NAME
 from serving.api import openapi
 from serving.api.admin.timeline import Timeline
-from serving.api.auth import Door
-from serving.api.engine_client import Service
+from serving.api.auth import AccessControl
+from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import Json
 
@@ -20,12 +20,12 @@ POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors
 
 
 class Admin:
-    def __init__(self, service: Service, model: str, door: Door) -> None:
-        self._service, self._model, self._door = service, model, door
+    def __init__(self, service: EngineClient, model: str, access: AccessControl) -> None:
+        self._service, self._model, self._access = service, model, access
         self.timeline = Timeline(service)
 
     async def status(self, seconds: float) -> Json:
-        status, keys = await self._service.status(seconds), self._door.keys
+        status, keys = await self._service.status(seconds), self._access.keys
         if keys and keys.required:
             status["parts"]["keys"] = keys.error
         return {"model": self._model, **status}
@@ -35,17 +35,17 @@ class Admin:
 
         @router.get("/status", openapi_extra=keyed)
         async def status(request: Request) -> Response:
-            self._door.check_admin(request)
+            self._access.check_admin(request)
             return JSONResponse(await self.status(5))
 
         @router.get("/timeline", openapi_extra=keyed)
         async def timeline(request: Request) -> Response:
-            self._door.check_admin(request)
+            self._access.check_admin(request)
             return JSONResponse(self.timeline.points())
 
         @router.delete("/tenants/{name}", openapi_extra=keyed)
         async def erase(request: Request, name: str) -> Response:
-            self._door.check_admin(request)
+            self._access.check_admin(request)
             if not re.fullmatch(TENANT_NAME, name):
                 raise ApiError("this is not a tenant's name", "name")
             done = await self._service.erase(name, ERASURE_SECONDS)

@@ -5,7 +5,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from serving.api.engine_client import Service, UnavailableError
+from serving.api.engine_client import EngineClient, UnavailableError
 from serving.api.openai.protocol import Json
 
 SAMPLE_SECONDS = 5
@@ -27,7 +27,7 @@ class Span:
 class Timeline:
     """Spans without traffic are left out. When there are too many, they double in length."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: EngineClient) -> None:
         self._service, self._length = service, SAMPLE_SECONDS * 0.9
         self._spans: list[Span] = []
         self._totals = [0.0] * len(TOTALS)

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import Conversation, Json, Message, text_of
 from serving.api.openai.tool_parser import CALL_START, FORMATS, ToolFormat
-from serving.tokenizer.tokenizer import Vocabulary
+from serving.tokenizer.tokenizer import Tokenizer
 
 PROBE = "draftloop_probe"
 LESSON = """\
@@ -23,7 +23,7 @@ Its result will come in <tool_response> tags. If no function helps, answer direc
 
 class ChatTemplate:
     def __init__(
-        self, vocabulary: Vocabulary, template: str | None = None, tool_format: str = "auto"
+        self, vocabulary: Tokenizer, template: str | None = None, tool_format: str = "auto"
     ) -> None:
         self._vocabulary, self._template, self._wanted = vocabulary, template, tool_format
         if template:

@@ -13,7 +13,7 @@ from serving.api.admin.metrics import Metrics
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import Generation, Json
 from serving.api.openai.replies import Reply
-from serving.core.request import Event
+from serving.core.request import RequestOutput
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 STATUSES = {"refused": 400, "lost": 503}
@@ -25,7 +25,7 @@ class GenerationResponse(Response):
     def __init__(
         self,
         body: Generation,
-        events: AsyncGenerator[Event],
+        events: AsyncGenerator[RequestOutput],
         reply: Reply,
         metrics: Metrics,
         places: ExitStack,

@@ -7,7 +7,7 @@ from serving.api.openai.protocol import Chat, Completion, Json
 from serving.api.openai.structured_output import callable_tools, may_talk_first
 from serving.api.openai.tool_parser import CallReader
 from serving.api.served_model import ServedModel
-from serving.core.request import Event, Request
+from serving.core.request import Request, RequestOutput
 
 LOGPROB_FLOOR = -9999.0
 
@@ -54,7 +54,7 @@ class Reply:
         ordered = sorted(choices, key=lambda choice: choice["index"])
         return {**self._envelope, "choices": ordered, **({"usage": counts} if usage else {})}
 
-    def choice(self, event: Event) -> Json:
+    def choice(self, event: RequestOutput) -> Json:
         self._completion_tokens += len(event.tokens)
         role = {} if event.id in self._offsets else {"role": "assistant"}
         self._offsets.setdefault(event.id, 0)
@@ -83,7 +83,7 @@ class Reply:
         text = raw.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(logprob, LOGPROB_FLOOR), "bytes": list(raw)}
 
-    def _chat_logprobs(self, event: Event) -> Json:
+    def _chat_logprobs(self, event: RequestOutput) -> Json:
         return {
             "content": [
                 {
@@ -94,7 +94,7 @@ class Reply:
             ]
         }
 
-    def _text_logprobs(self, event: Event) -> Json:
+    def _text_logprobs(self, event: RequestOutput) -> Json:
         entries, offsets = self._chat_logprobs(event)["content"], []
         for entry in entries:
             offsets.append(self._offsets[event.id])

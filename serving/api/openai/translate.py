@@ -11,7 +11,7 @@ from serving.api.openai.protocol import MAX_CHOICES, Chat, Completion, Generatio
 from serving.api.openai.structured_output import grammar_of
 from serving.api.served_model import ServedModel
 from serving.core.noise import noise_key
-from serving.core.request import Request, Sampling
+from serving.core.request import Request, SamplingParams
 from serving.sampling.grammar import GrammarError
 
 COMPLETION_TOKENS = 16  # OpenAI's default
@@ -105,8 +105,8 @@ def _grammar(body: Generation, model: ServedModel) -> str | None:
     return grammar
 
 
-def _sampling(body: Generation, model: ServedModel, logprobs: int | None) -> Sampling:
-    return Sampling(
+def _sampling(body: Generation, model: ServedModel, logprobs: int | None) -> SamplingParams:
+    return SamplingParams(
         temperature=body.temperature if body.temperature >= COLDEST else 0.0,
         top_k=max(body.top_k, 0),
         top_p=body.top_p,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from serving.models.gpt2 import Gpt2, Gpt2Spec
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.models.loader.checkpoint import Weights
 from serving.models.spec import ModelSpec
 from serving.ops.base import Backend
@@ -18,11 +18,11 @@ from serving.ops.base import Backend
 UP, DOWN = ".up", ".down"  # after a matrix's name: it gains up @ down
 ACCEPTANCE = "acceptance.weight"
 
-Decoder = Target | Gpt2
+Decoder = CausalLM | Gpt2
 
 
 def decoder(weights: Weights, backend: Backend, *, int8: bool = False) -> Decoder:
-    return (Gpt2 if isinstance(weights.spec, Gpt2Spec) else Target)(weights, backend, int8=int8)
+    return (Gpt2 if isinstance(weights.spec, Gpt2Spec) else CausalLM)(weights, backend, int8=int8)
 
 
 def layer_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
@@ -41,7 +41,7 @@ def change_shapes(spec: ModelSpec, rank: int) -> dict[str, tuple[int, ...]]:
             if len(shape) == 2
             for factor, size in ((UP, (shape[0], rank)), (DOWN, (rank, shape[1])))
         }
-    return shapes | {ACCEPTANCE: (spec.width + 2,)}
+    return shapes | {ACCEPTANCE: (spec.hidden_size + 2,)}
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Changed:
         return tensor.float().addmm(*(self.changes[name + part].float() for part in (UP, DOWN)))
 
 
-def acceptance_logits(weight: Tensor, states: Tensor, chances: Tensor) -> Tensor:
+def acceptance_logits(weight: Tensor, states: Tensor, probs: Tensor) -> Tensor:
     """The acceptance head: the log-odds that each drafted piece is right, from the last state and
     the model's own chance for the piece. With zero weights it is that chance."""
-    odds = chances.logit(1e-4)[:, None]
+    odds = probs.logit(1e-4)[:, None]
     inputs = [torch.rms_norm(states, states.shape[1:]), odds, torch.ones_like(odds)]
     return odds[:, 0] + torch.cat(inputs, 1) @ weight.float()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from serving.models.draft import draft_model, eagle3, topic_router
 from serving.models.draft.light_heads import LIGHT_HEADS
-from serving.models.draft.vocab_mapper import Bridge
+from serving.models.draft.vocab_mapper import VocabMapper
 from serving.models.loader.checkpoint import Checkpoint
 
 FORMAT = 1
@@ -23,19 +23,19 @@ class BadDrafterError(ValueError):
 
 
 @dataclass(frozen=True)
-class Drafter:
+class DrafterWeights:
     weights: bytes  # safetensors
     target: str  # the fingerprint of its blueprint
     version: int | None = None
     format: int = FORMAT
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor], target: str) -> "Drafter":
+    def of(cls, tensors: Mapping[str, Tensor], target: str) -> "DrafterWeights":
         return cls(save({name: tensor.contiguous() for name, tensor in tensors.items()}), target)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DrafterSpec:
     """A head for the target, unless there is a small model."""
 
     target: Checkpoint
@@ -50,11 +50,11 @@ class Blueprint:
         return self.target.fingerprint + f"-{kind}" * (kind != "eagle3")
 
     @cached_property
-    def bridge(self) -> Bridge:
+    def vocab_mapper(self) -> VocabMapper:
         assert self.small is not None
-        return Bridge(self.target, self.small, self.tokenizers)
+        return VocabMapper(self.target, self.small, self.tokenizers)
 
-    def open(self, drafter: Drafter) -> dict[str, Tensor]:
+    def open(self, drafter: DrafterWeights) -> dict[str, Tensor]:
         """All the weights, checked, or BadDrafterError."""
         if drafter.format != FORMAT:
             raise BadDrafterError(
@@ -82,7 +82,7 @@ class Blueprint:
                 raise BadDrafterError(f"{name} has the wrong type")
             if not tensor.isfinite().all():
                 raise BadDrafterError(f"{name} is not finite")
-        if not self.small and not _within(eagle3.token_ids(tensors), self.target.spec.vocabulary):
+        if not self.small and not _within(eagle3.token_ids(tensors), self.target.spec.vocab_size):
             raise BadDrafterError("its vocabulary reaches outside the target's")
         if (chosen := tensors.get(topic_router.ADAPTERS)) is not None and not _within(
             chosen, len(chosen) + 1

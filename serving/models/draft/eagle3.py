@@ -12,18 +12,22 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from serving.models.draft.topic_router import ADAPTERS, Router, topic_shapes
+from serving.models.draft.topic_router import ADAPTERS, TopicRouter, topic_shapes
 from serving.models.spec import ModelSpec
-from serving.ops.base import LinearMaker, Norm
+from serving.ops.base import LinearMaker, RMSNorm
 
 ADAPTER_WIDTH = 64
 MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # along which each has the neurons
 
 
 def head_shapes(
-    spec: ModelSpec, vocabulary: int, mlp_width: int, adapters: int = 0
+    spec: ModelSpec, vocabulary: int, intermediate_size: int, adapters: int = 0
 ) -> dict[str, tuple[int, ...]]:
-    width, queries, keys = spec.width, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    width, queries, keys = (
+        spec.hidden_size,
+        spec.heads * spec.head_dim,
+        spec.kv_heads * spec.head_dim,
+    )
     neurons = adapters * ADAPTER_WIDTH
     adapted = {
         f"adapters.{name}.weight": (width, neurons) if axis else (neurons, width)
@@ -39,9 +43,9 @@ def head_shapes(
         "midlayer.self_attn.v_proj.weight": (keys, 2 * width),
         "midlayer.self_attn.o_proj.weight": (width, queries),
         "midlayer.post_attention_layernorm.weight": (width,),
-        "midlayer.mlp.gate_proj.weight": (mlp_width, width),
-        "midlayer.mlp.up_proj.weight": (mlp_width, width),
-        "midlayer.mlp.down_proj.weight": (width, mlp_width),
+        "midlayer.mlp.gate_proj.weight": (intermediate_size, width),
+        "midlayer.mlp.up_proj.weight": (intermediate_size, width),
+        "midlayer.mlp.down_proj.weight": (width, intermediate_size),
         "norm.weight": (width,),
         "lm_head.weight": (vocabulary, width),
         "d2t": (vocabulary,),  # target id minus draft id
@@ -66,15 +70,15 @@ def mlp_weights(tensors: Mapping[str, Tensor], adapters: range) -> dict[str, Ten
     return weights
 
 
-class Head:
+class Eagle3Head:
     """Attention is the caller's: paged when serving, unrolled when training."""
 
     def __init__(self, tensors: Mapping[str, Tensor], spec: ModelSpec, make: LinearMaker) -> None:
         def layer(name: str) -> Tensor:
             return tensors[f"midlayer.{name}.weight"]
 
-        def norm(weight: Tensor) -> Norm:
-            return Norm(weight.float(), spec.eps)
+        def norm(weight: Tensor) -> RMSNorm:
+            return RMSNorm(weight.float(), spec.eps)
 
         self.token_ids = token_ids(tensors)
         self.fuse = make(tensors["fc.weight"])
@@ -86,7 +90,7 @@ class Head:
         gate, up, down = mlp_weights(tensors, range(1, count + 1)).values()
         self._gate_up = make(gate, up, norm=norm(layer("post_attention_layernorm")), gated=True)
         self._down = make(down)
-        self.router = Router(tensors) if count else None
+        self.router = TopicRouter(tensors) if count else None
         owners = torch.zeros(len(up), dtype=torch.int64, device=up.device)
         owners[len(up) - count * ADAPTER_WIDTH :] = (
             torch.arange(count * ADAPTER_WIDTH) // ADAPTER_WIDTH + 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from serving.ops.base import PAGE, Segment
+from serving.ops.base import PAGE_SIZE, Segment
 
 Groups = tuple[range, ...]  # every layer, in order
 Pass = Callable[[Sequence[int], Sequence[Segment], Groups], Tensor]  # gives each row's logits
@@ -44,14 +44,14 @@ def choose_groups(run: Pass, text: list[int], layers: int, size: int, budget: fl
 
     It overwrites the cache's first pages: two for each page of the text.
     """
-    pages, starts = -(-len(text) // PAGE), range(1, layers - size + 1)
-    places = range(PAGE, len(text) - DRAFTED, PAGE)
+    pages, starts = -(-len(text) // PAGE_SIZE), range(1, layers - size + 1)
+    places = range(PAGE_SIZE, len(text) - DRAFTED, PAGE_SIZE)
     if size == 1 or not starts or not places:
         return grouped(layers, size, starts[::size])
     run(text, [Segment(range(pages), 0, len(text), len(text))], alone := grouped(layers, 1))
     tokens = [token for at in places for token in text[at : at + DRAFTED]]
     probes = [
-        Segment([*range(at // PAGE), pages + at // PAGE], at, DRAFTED, at + DRAFTED)
+        Segment([*range(at // PAGE_SIZE), pages + at // PAGE_SIZE], at, DRAFTED, at + DRAFTED)
         for at in places
     ]
     exact = run(tokens, probes, alone).softmax(1)

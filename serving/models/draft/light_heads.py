@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from serving.models.draft.eagle3 import token_ids
 from serving.models.spec import ModelSpec
-from serving.ops.base import LinearMaker, Norm
+from serving.ops.base import LinearMaker, RMSNorm
 
 DEPTH = 4
 
@@ -30,14 +30,16 @@ class LightHead(ABC):
 
     def __init__(self, tensors: Mapping[str, Tensor], spec: ModelSpec, make: LinearMaker) -> None:
         self._tensors, self._spec, self.token_ids = tensors, spec, token_ids(tensors)
-        self._layer = {name: make(tensors[f"{name}.weight"]) for name in self.layers(spec.width)}
-        norm = Norm(tensors["norm.weight"].float(), spec.eps)
+        self._layer = {
+            name: make(tensors[f"{name}.weight"]) for name in self.layers(spec.hidden_size)
+        }
+        norm = RMSNorm(tensors["norm.weight"].float(), spec.eps)
         self.logits = make(tensors["lm_head.weight"], norm=norm)
 
     @classmethod
     def shapes(cls, spec: ModelSpec, vocabulary: int) -> Shapes:
-        own = cls.layers(spec.width) | {"lm_head": (vocabulary, spec.width)}
-        own |= dict.fromkeys(("input", "norm"), (spec.width,))
+        own = cls.layers(spec.hidden_size) | {"lm_head": (vocabulary, spec.hidden_size)}
+        own |= dict.fromkeys(("input", "norm"), (spec.hidden_size,))
         return {f"{name}.weight": shape for name, shape in own.items()} | {"d2t": (vocabulary,)}
 
     def start(self, states: Tensor) -> Tensor:
@@ -103,7 +105,7 @@ class ReDrafter(LightHead):
         return {"cell": (width, 2 * width), "in": (width, 2 * width), "block": (width, width)}
 
     def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        target, state = carry.tensor_split([self._spec.width], 1)
+        target, state = carry.tensor_split([self._spec.hidden_size], 1)
         state = (
             functional.silu(self._layer["cell"](torch.cat([state, token], 1))) if depth else token
         )
@@ -124,7 +126,7 @@ class Block(LightHead):
 
     @classmethod
     def shapes(cls, spec: ModelSpec, vocabulary: int) -> Shapes:
-        return super().shapes(spec, vocabulary) | {"places": (cls.window + DEPTH, spec.width)}
+        return super().shapes(spec, vocabulary) | {"places": (cls.window + DEPTH, spec.hidden_size)}
 
     def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         carry = carry if depth else self._block(carry.unflatten(1, (self.window, -1)), token)

@@ -30,7 +30,7 @@ def signature(tenant: str, tokens: Sequence[int]) -> NDArray[np.float32]:
     return spread(np.arange(-SIZE, 0)) + spread(np.unique(np.array(tokens[-WINDOW:], np.int64)))
 
 
-class Router:
+class TopicRouter:
     """A topic is a centre, and the least likeness to it that its prompts have."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:

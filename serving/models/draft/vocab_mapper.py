@@ -5,16 +5,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from serving.models.loader.checkpoint import Checkpoint
-from serving.tokenizer.token_bytes import Lexicon
+from serving.tokenizer.token_bytes import ByteVocabulary
 
 
-class Bridge:
+class VocabMapper:
     """Each of the target's tokens is translated by itself. A text's pieces then only ever grow, so
     the small model's cache is never cut back, and each token ends where a piece does."""
 
     def __init__(self, target: Checkpoint, small: Checkpoint, tokenizers: tuple[str, str]) -> None:
-        self.target = ours = Lexicon(tokenizers[0], target.spec.vocabulary)
-        self.small = theirs = Lexicon(tokenizers[1], small.spec.vocabulary)
+        self.target = ours = ByteVocabulary(tokenizers[0], target.spec.vocab_size)
+        self.small = theirs = ByteVocabulary(tokenizers[1], small.spec.vocab_size)
         if target.eos and small.eos and (end := ours.spellings[max(target.eos)]) not in theirs.ids:
             theirs.spellings[max(small.eos)] = end
         # Each piece's token, or -1. Two tokens can be spelled alike, and then the same id wins.
@@ -27,7 +27,7 @@ class Bridge:
             ]
         )
         shared = np.flatnonzero(self.direct >= 0)
-        self.piece_of = np.full(target.spec.vocabulary, -1)  # the reverse
+        self.piece_of = np.full(target.spec.vocab_size, -1)  # the reverse
         self.piece_of[self.direct[shared]] = shared
         self._pieces: dict[int, tuple[int, ...]] = {
             token: (piece,) for token, piece in enumerate(self.piece_of.tolist()) if piece >= 0

@@ -67,9 +67,9 @@ def _read_spec(folder: Path, known: tuple[str, ...]) -> ModelSpec:
     window = 0 if config.model_type == "llama" else config.sliding_window or 0
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return ModelSpec(
-        vocabulary=config.vocab_size,
-        width=config.hidden_size,
-        mlp_width=config.intermediate_size,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from serving.ops.base import (
-    PAGE,
+    PAGE_SIZE,
     AttentionLayer,
     Backend,
     KeyValueCache,
     LinearMaker,
-    Norm,
+    RMSNorm,
     Segment,
 )
 from serving.ops.cpu import _kernels
@@ -39,7 +39,7 @@ class CpuLinear:
         arena: Arena,
         *weights: Tensor,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         gated: bool = False,
         int8: bool = False,
     ) -> None:
@@ -72,7 +72,7 @@ class CpuLinear:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CpuAttentionMetadata:
     tokens: int
     arguments: tuple[int, ...]
     keep_alive: tuple["array[int]", ...]
@@ -87,7 +87,7 @@ class CpuCache(KeyValueCache):
         self._pages, self._positions = pages, len(spec.rotary)
         self._qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         self._out_width = spec.heads * spec.head_dim
-        size = len(layers) * pages * spec.kv_heads * spec.head_dim * PAGE * 4
+        size = len(layers) * pages * spec.kv_heads * spec.head_dim * PAGE_SIZE * 4
         self._keys, self._values = (huge_pages(size).view(len(layers), -1) for _ in range(2))
         self._layers = [
             (
@@ -106,7 +106,7 @@ class CpuCache(KeyValueCache):
             for layer, keys, values in zip(layers, self._keys, self._values, strict=True)
         ]
 
-    def plan(self, segments: Sequence[Segment]) -> Plan:
+    def build_metadata(self, segments: Sequence[Segment]) -> CpuAttentionMetadata:
         rows, groups, lists = array("i"), array("i"), array("i")
         tokens = 0
         for segment in segments:
@@ -122,21 +122,23 @@ class CpuCache(KeyValueCache):
             tokens += segment.count
         groups.append(tokens)
         arrays = (rows, groups, lists)
-        return Plan(tokens, (*(a.buffer_info()[0] for a in arrays), len(groups) - 1), arrays)
+        return CpuAttentionMetadata(
+            tokens, (*(a.buffer_info()[0] for a in arrays), len(groups) - 1), arrays
+        )
 
-    def attend(self, layer: int, qkv: Tensor, plan: Plan) -> Tensor:
-        out = qkv.new_empty((plan.tokens, self._out_width))
-        address = _address(qkv, plan.tokens, self._qkv_width)
-        _kernels.attention(self._layers[layer], plan.arguments, address, out.data_ptr())
+    def attend(self, layer: int, qkv: Tensor, metadata: CpuAttentionMetadata) -> Tensor:
+        out = qkv.new_empty((metadata.tokens, self._out_width))
+        address = _address(qkv, metadata.tokens, self._qkv_width)
+        _kernels.attention(self._layers[layer], metadata.arguments, address, out.data_ptr())
         return out
 
-    def store(self, layer: int, qkv: Tensor, plan: Plan) -> None:
-        address = _address(qkv, plan.tokens, self._qkv_width)
-        _kernels.attention(self._layers[layer], plan.arguments, address, 0)
+    def store(self, layer: int, qkv: Tensor, metadata: CpuAttentionMetadata) -> None:
+        address = _address(qkv, metadata.tokens, self._qkv_width)
+        _kernels.attention(self._layers[layer], metadata.arguments, address, 0)
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
         slots = array("i", [slot for pair in pairs for slot in pair])
-        if not 0 <= min(slots) <= max(slots) < self._pages * PAGE:
+        if not 0 <= min(slots) <= max(slots) < self._pages * PAGE_SIZE:
             raise ValueError("a slot lies outside the cache")
         keys, values = self._keys.data_ptr(), self._values.data_ptr()
         _kernels.move(keys, values, *self._shape, slots.buffer_info()[0], len(pairs))

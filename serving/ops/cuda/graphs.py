@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from serving.ops.cuda.metadata import Plan, Shape
+from serving.ops.cuda.metadata import CudaAttentionMetadata, Shape
 
 MOST_ROWS = 512  # a larger pass is slow enough to hide its launches
 MOST_NUMBERS = 1 << 20
@@ -14,7 +14,9 @@ MOST_NUMBERS = 1 << 20
 class Graphs:
     """All graphs share their inputs, their output and their scratch memory."""
 
-    def __init__(self, layers: Callable[[Tensor, Plan], Tensor], like: Tensor) -> None:
+    def __init__(
+        self, layers: Callable[[Tensor, CudaAttentionMetadata], Tensor], like: Tensor
+    ) -> None:
         self._layers = layers
         self._x = like.new_zeros((MOST_ROWS, like.shape[1]))
         self._numbers = like.new_zeros(MOST_NUMBERS, dtype=torch.int32)
@@ -22,12 +24,12 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
         self.recorded: dict[Shape, Callable[[], object]] = {}
 
-    def run(self, x: Tensor, plan: Plan) -> Tensor:
-        shape = plan.shape
-        if shape.rows > MOST_ROWS or len(plan.numbers) > MOST_NUMBERS:
-            return self._layers(x, plan)
+    def run(self, x: Tensor, metadata: CudaAttentionMetadata) -> Tensor:
+        shape = metadata.shape
+        if shape.rows > MOST_ROWS or len(metadata.numbers) > MOST_NUMBERS:
+            return self._layers(x, metadata)
         self._x[: len(x)].copy_(x)
-        self._numbers[: len(plan.numbers)].copy_(plan.numbers)
+        self._numbers[: len(metadata.numbers)].copy_(metadata.numbers)
         if shape in self.recorded:
             self.recorded[shape]()
         else:
@@ -36,7 +38,7 @@ class Graphs:
         return self._out[: len(x)]
 
     def _run(self, shape: Shape) -> None:
-        out = self._layers(self._x[: shape.rows], Plan(shape, self._numbers))
+        out = self._layers(self._x[: shape.rows], CudaAttentionMetadata(shape, self._numbers))
         if not len(self._out):
             self._out = out.new_empty((MOST_ROWS, out.shape[1]))
         self._out[: shape.rows].copy_(out)

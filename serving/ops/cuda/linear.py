@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.base import Norm
+from serving.ops.base import RMSNorm
 from serving.ops.quant.int8 import BLOCK, quantise
 
 # Narrow in the outputs, so that one tile of rows still keeps a whole GPU reading weights.
@@ -108,7 +108,7 @@ class CudaLinear:
         dtype: torch.dtype,
         *weights: Tensor,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         gated: bool = False,
         int8: bool = False,
         exact: bool = True,

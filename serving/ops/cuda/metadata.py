@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serving.ops.base import PAGE, Segment
+from serving.ops.base import PAGE_SIZE, Segment
 
 SPLIT = 1024  # positions that one program attends to. Fixed, since it orders the sums
 NO_TREE = 1 << 30
@@ -21,7 +21,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CudaAttentionMetadata:
     shape: Shape
     numbers: Tensor
 
@@ -52,12 +52,12 @@ def _power(base: int, least: int) -> int:
     return size
 
 
-def make_plan(segments: Sequence[Segment], tile_rows: int) -> Plan:
+def build_host_metadata(segments: Sequence[Segment], tile_rows: int) -> CudaAttentionMetadata:
     """On the host."""
     rows, tiles, lists, longest = array("i"), array("i"), array("i"), 0
     for segment in segments:
         table, end, trunk = len(lists), segment.start + segment.count, segment.trunk
-        lists.extend(segment.pages[: -(-end // PAGE)])
+        lists.extend(segment.pages[: -(-end // PAGE_SIZE)])
         for offset in range(0, segment.count, tile_rows):
             size = min(tile_rows, segment.count - offset)
             tiles.extend((len(rows) // 4 + offset, size, segment.first))
@@ -77,4 +77,4 @@ def make_plan(segments: Sequence[Segment], tile_rows: int) -> Plan:
     )
     rows.extend((-1, 0, 0, 0) * (shape.rows - count))
     tiles.extend([0] * (4 * shape.tiles - len(tiles)))
-    return Plan(shape, torch.frombuffer(rows + tiles + lists, dtype=torch.int32))
+    return CudaAttentionMetadata(shape, torch.frombuffer(rows + tiles + lists, dtype=torch.int32))

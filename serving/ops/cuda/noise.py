@@ -20,7 +20,7 @@ def perturb_kernel(
     scores: tl.tensor,
     seeds: tl.tensor,
     positions: tl.tensor,
-    heat: tl.tensor,
+    temperature: tl.tensor,
     ids: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -39,11 +39,11 @@ def perturb_kernel(
     uniform = (bits.to(tl.float64) + 0.5) * 2.0**-52
     noise = (-tl.log(-tl.log(uniform))).to(tl.float32)
     at = row * WIDTH + column
-    tl.store(out + at, tl.load(scores + at, inside) + noise * tl.load(heat + row), inside)
+    tl.store(out + at, tl.load(scores + at, inside) + noise * tl.load(temperature + row), inside)
 
 
 def perturb(
-    scores: Tensor, seeds: Tensor, positions: Tensor, heat: Tensor, ids: Tensor | None = None
+    scores: Tensor, seeds: Tensor, positions: Tensor, temperature: Tensor, ids: Tensor | None = None
 ) -> Tensor:
     """Each row of `scores`, plus its temperature times the noise for its `seed_key` and position.
 
@@ -51,5 +51,5 @@ def perturb(
     """
     (rows, width), out = scores.shape, torch.empty_like(scores)
     grid = (rows, triton.cdiv(width, COLUMNS))
-    perturb_kernel[grid](scores, seeds, positions, heat, ids, out, width, COLUMNS)
+    perturb_kernel[grid](scores, seeds, positions, temperature, ids, out, width, COLUMNS)
     return out

@@ -8,20 +8,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serving.core.tree import Draws, Tree
-from serving.sampling.host import HostReadout, distribution, sample_on_host
+from serving.sampling.host import HostSamplerOutput, distribution, sample_on_host
 
-Chances = NDArray[np.float64]
-Scheme = Callable[[Chances, Chances, Sequence[int], np.random.Generator], int]
+Probs = NDArray[np.float64]
+Scheme = Callable[[Probs, Probs, Sequence[int], np.random.Generator], int]
 
 
-def _excess(p: Chances, q: Chances) -> Chances:
+def _excess(p: Probs, q: Probs) -> Probs:
     left = np.maximum(p - q, 0)
     return left / left.sum() if left.sum() > 0 else p
 
 
 def recursive(
-    p: Chances,
-    q: Chances,
+    p: Probs,
+    q: Probs,
     drawn: Sequence[int],
     random: np.random.Generator,
     distinct: bool = False,
@@ -37,7 +37,7 @@ def recursive(
     return int(random.choice(len(p), p=p))
 
 
-def k_sequential(p: Chances, q: Chances, drawn: Sequence[int], random: np.random.Generator) -> int:
+def k_sequential(p: Probs, q: Probs, drawn: Sequence[int], random: np.random.Generator) -> int:
     """SpecTr's K-SEQ: every draw faces the same test, made harder by one factor."""
     support, low, high = np.flatnonzero(q), 1.0, float(len(drawn))
     for _ in range(40):
@@ -60,7 +60,7 @@ SCHEMES: dict[str, Scheme] = {
 
 
 @dataclass(frozen=True)
-class RejectingReadout(HostReadout):
+class RejectionSamplerOutput(HostSamplerOutput):
     draws: Sequence[Draws | None]  # for each row
     scheme: Scheme
     random: np.random.Generator
@@ -68,13 +68,13 @@ class RejectingReadout(HostReadout):
     def token(self, row: int) -> int:
         if not (draws := self.draws[row]):
             return super().token(row)
-        job = self.job
-        p = distribution(self.allowed(row), job.sampling, job.tokens, job.prompt_length)
-        (q := np.zeros_like(p))[list(draws.chances)] = list(draws.chances.values())
+        seq = self.seq
+        p = distribution(self.allowed(row), seq.sampling, seq.tokens, seq.prompt_length)
+        (q := np.zeros_like(p))[list(draws.probs)] = list(draws.probs.values())
         return self.scheme(p, q, draws.tokens, self.random)
 
 
-class RejectingSampler:
+class RejectionSampler:
     """On the host, whatever the device."""
 
     def __init__(self, scheme: str) -> None:
@@ -82,10 +82,10 @@ class RejectingSampler:
 
     def __call__(
         self, trees: Sequence[Tree], logits: Tensor, meanwhile: Callable[[Tensor], None]
-    ) -> list[RejectingReadout]:
+    ) -> list[RejectionSamplerOutput]:
         return [
-            RejectingReadout(
-                plain.job, plain.logits, [n.draws for n in tree.rows], self._scheme, self._random
+            RejectionSamplerOutput(
+                plain.seq, plain.logits, [n.draws for n in tree.rows], self._scheme, self._random
             )
             for tree, plain in zip(
                 trees, sample_on_host(trees, logits.cpu(), meanwhile), strict=True

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from serving.core.noise import seed_key
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
 from serving.kv_cache.target_cache import TargetCache
-from serving.models.draft.drafter import Blueprint
-from serving.models.llama import Target
+from serving.models.draft.drafter import DrafterSpec
+from serving.models.llama import CausalLM
 from serving.ops.base import Segment
 from serving.ops.cuda.backend import CudaBackend, Download
 from serving.ops.cuda.noise import perturb
-from serving.spec_decode.proposer import CHILDREN, Opinion
-from serving.spec_decode.proposers.eagle3 import HeadSource
+from serving.spec_decode.proposer import CHILDREN, Proposal
+from serving.spec_decode.proposers.eagle3 import Eagle3Proposer
 
 
 @dataclass(frozen=True)
@@ -27,34 +27,39 @@ class Chain:
     length: int  # the job's tokens before the pass
     gained: Download  # [job]
     tokens: Download  # [job, depth, child], the one that the chain follows first
-    chances: Download
+    probs: Download
 
 
-class ChainHead(HeadSource):
+class Eagle3ChainProposer(Eagle3Proposer):
     """The device finds each job's accepted branch itself, and drafts one chain from its end, with
     a few alternatives at each depth. The next step's `propose` only reads the result."""
 
     def __init__(
-        self, target: Target, cache: TargetCache, blueprint: Blueprint, depth: int, max_rows: int
+        self,
+        target: CausalLM,
+        cache: TargetCache,
+        drafter_spec: DrafterSpec,
+        depth: int,
+        max_rows: int,
     ) -> None:
-        super().__init__(target, cache, blueprint, depth, max_rows + depth)
+        super().__init__(target, cache, drafter_spec, depth, max_rows + depth)
         assert isinstance(target.backend, CudaBackend)
         self._backend = target.backend
-        self._chains: dict[Job, Chain] = {}
+        self._chains: dict[SequenceState, Chain] = {}
 
-    def release(self, job: Job) -> None:
-        super().release(job)
-        self._chains.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        super().release(seq)
+        self._chains.pop(seq, None)
 
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
-        return [self._opinion(node) for node in nodes]
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+        return [self._proposal(node) for node in nodes]
 
     def anticipate(self, first_rows: Mapping[Tree, int], drawn: Tensor, features: Tensor) -> None:
         head, backend = self._head, self._backend
         assert head is not None
-        jobs = [tree.job for tree in first_rows]
-        _, qkv, segments = self._missing_rows(head, jobs)
-        self._kv.store(0, qkv, self._kv.plan(segments))
+        seqs = [tree.seq for tree in first_rows]
+        _, qkv, segments = self._missing_rows(head, seqs)
+        self._kv.store(0, qkv, self._kv.build_metadata(segments))
 
         path = self._accepted(first_rows, drawn)
         longest = path.shape[1]
@@ -62,32 +67,32 @@ class ChainHead(HeadSource):
         # Rows past the end of a shorter branch are junk, and are overwritten before they are read.
         states = self._fuse(head, features.index_select(0, path.flatten()))
         qkv = head.qkv(self._target.embed(drawn.gather(0, path.flatten())), states)
-        attended = self._kv.attend(0, qkv, self._kv.plan(_runs(jobs, 0, longest)))
-        last = torch.arange(len(jobs), device=backend.device) * longest + gained - 1
-        adapters = self._adapters(head, jobs)
+        attended = self._kv.attend(0, qkv, self._kv.build_metadata(_runs(seqs, 0, longest)))
+        last = torch.arange(len(seqs), device=backend.device) * longest + gained - 1
+        adapters = self._adapters(head, seqs)
         states = head.advance(
             states.index_select(0, last), attended.index_select(0, last), adapters
         )
 
-        seeds = backend.upload([seed_key(job.sampling.seed) for job in jobs])
-        heat = backend.send(torch.tensor([job.sampling.temperature for job in jobs]))
-        position = backend.upload([len(job.tokens) for job in jobs]) + gained
+        seeds = backend.upload([seed_key(seq.sampling.seed) for seq in seqs])
+        temperature = backend.send(torch.tensor([seq.sampling.temperature for seq in seqs]))
+        position = backend.upload([len(seq.tokens) for seq in seqs]) + gained
         tokens: list[Tensor] = []
-        chances: list[Tensor] = []
+        probs: list[Tensor] = []
         for depth in range(self._depth):
             if depth:
-                plan = self._kv.plan(_runs(jobs, longest + depth - 1, 1))
-                plan.rewind(longest - gained)
+                metadata = self._kv.build_metadata(_runs(seqs, longest + depth - 1, 1))
+                metadata.rewind(longest - gained)
                 qkv = head.qkv(self._target.embed(tokens[-1][:, 0]), states)
-                states = head.advance(states, self._kv.attend(0, qkv, plan), adapters)
+                states = head.advance(states, self._kv.attend(0, qkv, metadata), adapters)
             logits = head.logits(states)
-            ranks = perturb(logits, seeds, position + depth, heat, head.token_ids)
+            ranks = perturb(logits, seeds, position + depth, temperature, head.token_ids)
             best = ranks.topk(min(CHILDREN, len(head.token_ids))).indices
             tokens.append(head.token_ids.take(best))
-            chances.append(logits.softmax(1).gather(1, best))
-        results = map(backend.download, (gained, torch.stack(tokens, 1), torch.stack(chances, 1)))
+            probs.append(logits.softmax(1).gather(1, best))
+        results = map(backend.download, (gained, torch.stack(tokens, 1), torch.stack(probs, 1)))
         shared = tuple(results)
-        self._chains = {job: Chain(i, len(job.tokens), *shared) for i, job in enumerate(jobs)}
+        self._chains = {seq: Chain(i, len(seq.tokens), *shared) for i, seq in enumerate(seqs)}
 
     def _accepted(self, first_rows: Mapping[Tree, int], drawn: Tensor) -> Tensor:
         """[job, depth]: the rows that verification will visit, with the last one repeated."""
@@ -106,24 +111,24 @@ class ChainHead(HeadSource):
             path.append(following.gather(0, path[-1]))
         return torch.stack(path, 1)
 
-    def _opinion(self, node: Node) -> Opinion | None:
-        chain = self._chains.get(node.job)
+    def _proposal(self, node: Node) -> Proposal | None:
+        chain = self._chains.get(node.seq)
         if not chain or node.depth >= self._depth:
             return None
-        if chain.length + chain.gained.array[chain.index] != len(node.job.tokens):
+        if chain.length + chain.gained.array[chain.index] != len(node.seq.tokens):
             return None  # the head has sat out a step since
         tokens = chain.tokens.array[chain.index].tolist()
         if any(token != best for token, (best, *_) in zip(node.branch, tokens, strict=False)):
             return None
-        chances = chain.chances.array[chain.index, node.depth].tolist()
-        found = {t: c for t, c in zip(tokens[node.depth], chances, strict=True) if c > 0.002}
-        return Opinion(found, node.depth) if found or not node.depth else None
+        probs = chain.probs.array[chain.index, node.depth].tolist()
+        found = {t: c for t, c in zip(tokens[node.depth], probs, strict=True) if c > 0.002}
+        return Proposal(found, node.depth) if found or not node.depth else None
 
 
-def _runs(jobs: Sequence[Job], offset: int, count: int) -> list[Segment]:
+def _runs(seqs: Sequence[SequenceState], offset: int, count: int) -> list[Segment]:
     """`count` rows for each job, from `offset` past its newest token."""
-    starts = [len(job.tokens) + offset for job in jobs]
+    starts = [len(seq.tokens) + offset for seq in seqs]
     return [
-        Segment(job.pages, start, count, start + count, first=1)
-        for job, start in zip(jobs, starts, strict=True)
+        Segment(seq.pages, start, count, start + count, first=1)
+        for seq, start in zip(seqs, starts, strict=True)
     ]

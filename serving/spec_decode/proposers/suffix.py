@@ -6,57 +6,59 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import CONTEXT, Node
-from serving.spec_decode.proposer import Opinion, Source
+from serving.spec_decode.proposer import Proposal, Proposer
 from serving.spec_decode.proposers.suffix_index import SuffixIndex
 
 Reply = tuple[list[int], list[int], float]  # the end of a prompt, the reply to it, and when
 
 
-def consult(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Opinion | None:
+def consult(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposal | None:
     """Interpolates the longest matches, each trusted by its length and by how well it agrees."""
     matches = [match for index in indexes for match in index.matches(context)]
     if not matches:
         return None
     matches.sort(key=lambda match: -match[0])
-    chances: dict[int, float] = {}
+    probs: dict[int, float] = {}
     unclaimed = 1.0
     for length, counts in matches:
         share = unclaimed / (sum(counts.values()) + len(counts) * (0.3 + 3 / length))
         for token, count in counts.items():
-            chances[token] = chances.get(token, 0.0) + share * count
+            probs[token] = probs.get(token, 0.0) + share * count
             unclaimed -= share * count
         if unclaimed < 0.04:
             break
     length, counts = matches[0]
-    best = heapq.nlargest(3, chances, key=chances.__getitem__)
+    best = heapq.nlargest(3, probs, key=probs.__getitem__)
     grade = 2 * length.bit_length() + (sum(counts.values()) > 1)
-    return Opinion({token: chances[token] for token in best}, grade)
+    return Proposal({token: probs[token] for token in best}, grade)
 
 
-class RequestSource(Source):
+class RequestSuffixProposer(Proposer):
     name = "request"
 
     def __init__(self) -> None:
-        self._indexes: dict[Job, tuple[SuffixIndex, int]] = {}  # and where its tokens start
+        self._indexes: dict[
+            SequenceState, tuple[SuffixIndex, int]
+        ] = {}  # and where its tokens start
 
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
-        return [consult([self._index(node.job)], node.context) for node in nodes]
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+        return [consult([self._index(node.seq)], node.context) for node in nodes]
 
-    def release(self, job: Job) -> None:
-        self._indexes.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        self._indexes.pop(seq, None)
 
-    def _index(self, job: Job) -> SuffixIndex:
-        if job not in self._indexes:
+    def _index(self, seq: SequenceState) -> SuffixIndex:
+        if seq not in self._indexes:
             index = SuffixIndex()
-            if prediction := job.request.prediction:  # as though it had answered this before
-                index.extend(job.request.prompt[-CONTEXT:], counted=False)
+            if prediction := seq.request.prediction:  # as though it had answered this before
+                index.extend(seq.request.prompt[-CONTEXT:], counted=False)
                 index.extend(prediction)
-            self._indexes[job] = index, len(index.text)
-        index, start = self._indexes[job]
-        if (read := len(index.text) - start) < len(job.tokens):
-            index.extend(job.tokens[read:])
+            self._indexes[seq] = index, len(index.text)
+        index, start = self._indexes[seq]
+        if (read := len(index.text) - start) < len(seq.tokens):
+            index.extend(seq.tokens[read:])
         return index
 
 
@@ -97,7 +99,7 @@ class History:
         ]
 
 
-class HistorySource(Source):
+class HistorySuffixProposer(Proposer):
     name = "history"
 
     def __init__(self, max_tokens: int, lifetime: float = math.inf) -> None:
@@ -108,15 +110,15 @@ class HistorySource(Source):
     def tokens(self) -> int:
         return sum(len(i.text) for history in self._tenants.values() for i in history.indexes)
 
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
-        histories = (self._tenants.get(node.job.request.tenant) for node in nodes)
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+        histories = (self._tenants.get(node.seq.request.tenant) for node in nodes)
         return [
             consult(history.indexes, node.context) if history else None
             for history, node in zip(histories, nodes, strict=True)
         ]
 
-    def learn(self, job: Job) -> None:
-        self.add(job.request.tenant, job.request.prompt, job.tokens[job.prompt_length :])
+    def learn(self, seq: SequenceState) -> None:
+        self.add(seq.request.tenant, seq.request.prompt, seq.tokens[seq.prompt_length :])
 
     def add(self, tenant: str, prompt: list[int], reply: list[int]) -> None:
         self._history(tenant).add(prompt[-CONTEXT // 2 :], reply)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from serving.core.tree import Node, Tree
-from serving.sampling.base import LIKELIEST, Readout
-from serving.spec_decode.proposer import Opinion, Source, favourites
+from serving.sampling.base import TOP_TOKENS, SamplerOutput
+from serving.spec_decode.proposer import Proposal, Proposer, favourites
 
 ORDERS = (3, 2, 1)
 TOKEN_BITS = 21
 MEMORY = 16  # an entry is the mean of about this many of its latest sightings
-ENTRY = struct.Struct(f"<H{LIKELIEST}I{LIKELIEST}e")  # sightings, tokens, chances
+ENTRY = struct.Struct(f"<H{TOP_TOKENS}I{TOP_TOKENS}e")  # sightings, tokens, chances
 
 
 def _keys(context: tuple[int, ...]) -> list[tuple[int, int]]:
@@ -38,31 +38,31 @@ class TokenTable:
     def __len__(self) -> int:
         return len(self._new) + len(self._old)
 
-    def add(self, context: tuple[int, ...], chances: dict[int, float]) -> None:
+    def add(self, context: tuple[int, ...], probs: dict[int, float]) -> None:
         for _, key in _keys(context):
             seen, mean = self._read(key)
             seen = min(seen + 1, MEMORY)
-            mean = {token: chance * (1 - 1 / seen) for token, chance in mean.items()}
-            for token, chance in chances.items():
-                mean[token] = mean.get(token, 0.0) + chance / seen
-            best = sorted(mean, key=mean.__getitem__)[-LIKELIEST:]
-            blank = [0] * (LIKELIEST - len(best))
+            mean = {token: prob * (1 - 1 / seen) for token, prob in mean.items()}
+            for token, prob in probs.items():
+                mean[token] = mean.get(token, 0.0) + prob / seen
+            best = sorted(mean, key=mean.__getitem__)[-TOP_TOKENS:]
+            blank = [0] * (TOP_TOKENS - len(best))
             self._write(key, ENTRY.pack(seen, *best, *blank, *map(mean.get, best), *blank))
 
-    def consult(self, context: tuple[int, ...]) -> Opinion | None:
+    def consult(self, context: tuple[int, ...]) -> Proposal | None:
         """Backs off to shorter contexts, the less the more often a longer one was seen."""
-        chances: dict[int, float] = {}
+        probs: dict[int, float] = {}
         unclaimed, grade = 1.0, 0
         for order, key in _keys(context):
             seen, mean = self._read(key)
             if seen:
                 grade = grade or 2 * order + (seen > 2)
                 share = unclaimed * seen / (seen + 0.5)
-                for token, chance in mean.items():
-                    chances[token] = chances.get(token, 0.0) + share * chance
+                for token, prob in mean.items():
+                    probs[token] = probs.get(token, 0.0) + share * prob
                 if (unclaimed := unclaimed - share) < 0.15:
                     break
-        return Opinion(chances, grade) if chances else None
+        return Proposal(probs, grade) if probs else None
 
     def state(self) -> dict[str, str]:
         keys = array("q", [*self._old, *self._new]).tobytes()
@@ -81,7 +81,7 @@ class TokenTable:
         if not (entry := self._new.get(key) or self._old.get(key)):
             return 0, {}
         seen, *fields = ENTRY.unpack(entry)
-        return seen, {t: c for t, c in zip(fields, fields[LIKELIEST:], strict=False) if c}
+        return seen, {t: c for t, c in zip(fields, fields[TOP_TOKENS:], strict=False) if c}
 
     def _write(self, key: int, entry: bytes) -> None:
         self._old.pop(key, None)
@@ -90,7 +90,7 @@ class TokenTable:
         self._new[key] = entry
 
 
-class TableSource(Source):
+class TokenTableProposer(Proposer):
     name = "table"
     cost, replays = 1, False
 
@@ -102,21 +102,21 @@ class TableSource(Source):
     def entries(self) -> int:
         return sum(map(len, self._tenants.values()))
 
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
-        opinions: list[Opinion | None] = []
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+        proposals: list[Proposal | None] = []
         for node in nodes:
-            table = self._tenants.get(node.job.request.tenant)
+            table = self._tenants.get(node.seq.request.tenant)
             found = table.consult(node.context) if table else None
-            opinions.append(
-                found and Opinion(favourites(node, found.chances, self._offered), found.grade)
+            proposals.append(
+                found and Proposal(favourites(node, found.probs, self._offered), found.grade)
             )
-        return opinions
+        return proposals
 
-    def observe(self, tree: Tree, readout: Readout) -> None:
-        table = self._table(tree.job.request.tenant)
+    def observe(self, tree: Tree, sampled: SamplerOutput) -> None:
+        table = self._table(tree.seq.request.tenant)
         for row, node in enumerate(tree.rows):  # a rejected row is still right about its own branch
-            if chances := readout.likeliest(row):
-                table.add(node.context, chances)
+            if probs := sampled.likeliest(row):
+                table.add(node.context, probs)
 
     def erase(self, tenant: str) -> None:
         self._tenants.pop(tenant, None)

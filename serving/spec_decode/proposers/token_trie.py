@@ -13,20 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serving.core.noise import gumbels, noise_key
-from serving.models.draft.vocab_mapper import Bridge
+from serving.models.draft.vocab_mapper import VocabMapper
 from serving.spec_decode.proposer import CHILDREN
 
 CONSIDERED = 16  # pieces whose noise is looked at
 SURE = 0.95  # of a token that only goes on spelling a piece
 
 Step = dict[int, float]  # pieces and their chances, with the one that the chain follows first
-Outline = dict[tuple[int, ...], dict[int, float]]  # a branch of tokens -> what may follow it
+TokenTrie = dict[tuple[int, ...], dict[int, float]]  # a branch of tokens -> what may follow it
 
 
 def choose(
     pieces: NDArray[np.int64],
-    chances: NDArray[np.float32],
-    bridge: Bridge,
+    probs: NDArray[np.float32],
+    vocab_mapper: VocabMapper,
     temperature: float,
     seed: int,
     position: int,
@@ -34,52 +34,52 @@ def choose(
     """Takes the likeliest pieces in order. Under sampling, the target's own noise reorders them."""
     order = np.arange(len(pieces))
     if temperature:
-        tokens = bridge.direct[pieces]
+        tokens = vocab_mapper.direct[pieces]
         noise = np.where(tokens < 0, np.euler_gamma, gumbels(noise_key(seed, position), tokens))
-        order = np.argsort(-np.log(chances + 1e-30) - noise * temperature)
-    return {int(pieces[i]): float(chances[i]) for i in order[:CHILDREN]}
+        order = np.argsort(-np.log(probs + 1e-30) - noise * temperature)
+    return {int(pieces[i]): float(probs[i]) for i in order[:CHILDREN]}
 
 
 def by_pieces(
-    steps: Sequence[Step], bridge: Bridge, runs: Mapping[tuple[int, ...], int]
-) -> Outline:
+    steps: Sequence[Step], vocab_mapper: VocabMapper, runs: Mapping[tuple[int, ...], int]
+) -> TokenTrie:
     """Each piece becomes its own token (TLI), unless it starts one of the `runs` that spell a
     longer token (OmniDraft). That token takes its chance from the shorter one."""
     chain = [next(iter(step)) for step in steps]
-    outline: Outline = {}
+    outline: TokenTrie = {}
     branch: tuple[int, ...] = ()
     start = 0
     while start < len(chain):
-        chances: defaultdict[int, float] = defaultdict(float)
-        for piece, chance in steps[start].items():
-            chances[bridge.tokens(piece)[0]] += chance
-        tokens, end, so_far = bridge.tokens(chain[start]), start + 1, 1.0
+        probs: defaultdict[int, float] = defaultdict(float)
+        for piece, prob in steps[start].items():
+            probs[vocab_mapper.tokens(piece)[0]] += prob
+        tokens, end, so_far = vocab_mapper.tokens(chain[start]), start + 1, 1.0
         for at in range(start + 1, len(chain) if runs else 0):
             so_far *= steps[at - 1][chain[at - 1]]
             shorter = tokens[0]
-            for piece, chance in steps[at].items():
+            for piece, prob in steps[at].items():
                 if (longer := runs.get((*chain[start:at], piece))) is not None:
-                    chances[longer] += so_far * chance
-                    chances[shorter] -= so_far * chance
+                    probs[longer] += so_far * prob
+                    probs[shorter] -= so_far * prob
                     if piece == chain[at]:
                         tokens, end = (longer,), at + 1
-        outline[branch] = {token: chance for token, chance in chances.items() if chance > 0.002}
+        outline[branch] = {token: prob for token, prob in probs.items() if prob > 0.002}
         for spelled in range(1, len(tokens)):
             outline[branch + tokens[:spelled]] = {tokens[spelled]: SURE}
         branch, start = branch + tokens, end
     return outline
 
 
-def by_text(steps: Sequence[Step], bridge: Bridge) -> Outline:
+def by_text(steps: Sequence[Step], vocab_mapper: VocabMapper) -> TokenTrie:
     """The chain's text, as the target's tokenizer splits it (SLEM). A token is as likely as the
     pieces that start in it."""
     chain = tuple(next(iter(step)) for step in steps)
-    tokens = bridge.target.split(bridge.small.spell(chain))
-    starts = [0, *accumulate(len(bridge.small.spellings[piece]) for piece in chain)]
-    outline: Outline = {(): {}}
+    tokens = vocab_mapper.target.split(vocab_mapper.small.spell(chain))
+    starts = [0, *accumulate(len(vocab_mapper.small.spellings[piece]) for piece in chain)]
+    outline: TokenTrie = {(): {}}
     start = 0
     for i, token in enumerate(tokens):
-        end = start + len(bridge.target.spellings[token])
+        end = start + len(vocab_mapper.target.spellings[token])
         own = [steps[at][piece] for at, piece in enumerate(chain) if start <= starts[at] < end]
         outline[tokens[:i]], start = {token: math.prod(own or [SURE])}, end
     return outline

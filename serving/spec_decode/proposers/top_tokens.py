@@ -9,7 +9,7 @@ from torch import Tensor
 from conf.schema import DraftConfig
 from serving.core.noise import gumbels, noise_key
 from serving.core.tree import Node
-from serving.spec_decode.proposer import CHILDREN, Opinion
+from serving.spec_decode.proposer import CHILDREN, Proposal
 
 DRAWN_FROM = 64  # tokens, under a verifier that needs a distribution
 
@@ -19,7 +19,7 @@ def scratch_slots(config: DraftConfig) -> int:
     return max(config.width * config.depth, 2 * config.max_rows, 4 * config.depth)
 
 
-class Opinions:
+class TopTokens:
     def __init__(self, config: DraftConfig) -> None:
         self._coupled = config.verifier == "match"
         self._count = max(CHILDREN, config.width) if self._coupled else DRAWN_FROM
@@ -31,7 +31,7 @@ class Opinions:
         logits: Tensor,
         states: Tensor,
         ids: NDArray[np.int64] | None = None,
-    ) -> list[Opinion | None]:
+    ) -> list[Proposal | None]:
         """There is a row for each node that was `run`. `ids` has each output's token, or -1."""
         rows = zip(run, logits.cpu().numpy(), states, strict=True)
         found = {node: self.of(node, row, state, ids) for node, row, state in rows}
@@ -39,19 +39,19 @@ class Opinions:
 
     def of(
         self, node: Node, logits: NDArray[np.float32], state: Tensor, ids: NDArray[np.int64] | None
-    ) -> Opinion:
-        peak, sampling = logits.max(), node.job.sampling
+    ) -> Proposal:
+        peak, sampling = logits.max(), node.seq.sampling
         if not np.isfinite(peak):
-            return Opinion({})  # counts as a miss
+            return Proposal({})  # counts as a miss
         scores = logits - peak
-        chances = np.exp(scores)
-        chances /= chances.sum()
-        likely = np.flatnonzero(chances > 0.002)
+        probs = np.exp(scores)
+        probs /= probs.sum()
+        likely = np.flatnonzero(probs > 0.002)
         tokens, ranks = likely if ids is None else ids[likely], scores[likely]
         if sampling.temperature and self._coupled:  # offer those that the target's noise favours
             noise = gumbels(noise_key(sampling.seed, node.next_position), tokens)
             ranks = ranks + noise * sampling.temperature
         best = ranks.argsort()[-self._count :]
-        found = dict(zip(tokens[best].tolist(), chances[likely[best]].tolist(), strict=True))
+        found = dict(zip(tokens[best].tolist(), probs[likely[best]].tolist(), strict=True))
         found.pop(-1, None)
-        return Opinion(found, node.depth, state)
+        return Proposal(found, node.depth, state)

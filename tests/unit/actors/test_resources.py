@@ -1,6 +1,6 @@
 import pytest
 
-from actors.cluster.resources import lay_out
+from actors.cluster.resources import plan_resources
 from conf.errors import UserError
 from pipeline.cli.config import load_config
 
@@ -9,7 +9,9 @@ CPUS, GPUS = {"CPU": 16}, {"CPU": 64, "GPU": 8}
 
 
 def layout(settings, *nodes, private=False, servers=1):
-    return lay_out(load_config(settings.split()), dict(enumerate(nodes)), 0, private, servers)
+    return plan_resources(
+        load_config(settings.split()), dict(enumerate(nodes)), 0, private, servers
+    )
 
 
 def test_each_profile_reserves_what_it_says():

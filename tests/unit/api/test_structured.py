@@ -16,8 +16,8 @@ from serving.api.openai.protocol import Chat, parse
 from serving.api.openai.replies import Reply
 from serving.api.openai.tool_parser import FORMATS, CallReader
 from serving.api.openai.translate import translate
-from serving.core.request import Event
-from tests.support.engines import Bench, Oracle
+from serving.core.request import RequestOutput
+from tests.support.engines import CheckedLLM, Oracle
 from tests.support.models import save_tiny
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 120, "seed": 1}
@@ -62,9 +62,9 @@ def model(opened):
 
 
 @pytest.fixture
-def bench(opened, model):
+def llm(opened, model):
     draft = DraftConfig(("request",), tune=False)
-    return Bench(opened.checkpoint, model.vocabulary.decode, draft, grammars=model.grammars)
+    return CheckedLLM(opened.checkpoint, model.vocabulary.decode, draft, grammars=model.grammars)
 
 
 def in_format(model, name):
@@ -76,12 +76,12 @@ def translated(model, **fields):
     return body, translate(body, model)[0]
 
 
-def answer(bench, model, **fields):
+def answer(llm, model, **fields):
     """The choice, having checked that drafts changed nothing."""
     body, request = translated(model, logprobs=True, **fields)
-    (reply,) = bench.run(request)
-    assert reply == bench.plain(request)
-    event = Event(request.id, reply.tokens, reply.text, finish=reply.finish)
+    (reply,) = llm.run(request)
+    assert reply == llm.plain(request)
+    event = RequestOutput(request.id, reply.tokens, reply.text, finish=reply.finish)
     return Reply(body, model, [request]).choice(event)
 
 
@@ -96,21 +96,19 @@ def allows(model, text, **fields):
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_k": 900, "presence_penalty": 1}])
-def test_a_schema_is_kept_and_its_forced_tokens_are_drafted(bench, model, sampling):
-    choice = answer(bench, model, **formatted(ORDER), **sampling)
+def test_a_schema_is_kept_and_its_forced_tokens_are_drafted(llm, model, sampling):
+    choice = answer(llm, model, **formatted(ORDER), **sampling)
     jsonschema.validate(json.loads(choice["message"]["content"]), ORDER)
     assert choice["finish_reason"] == "stop"
-    assert (
-        bench.engine.accepted_by_source["grammar"] == bench.engine.drafted_by_source["grammar"] > 8
-    )
+    assert llm.engine.accepted_by_source["grammar"] == llm.engine.drafted_by_source["grammar"] > 8
 
 
-def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(bench, model):
+def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(llm, model):
     request = translated(model, guided_regex="[0-9]{12}")[1]
-    plain, prose = bench.plain(request), model.vocabulary.encode(" Once upon a time" * 9, False)
+    plain, prose = llm.plain(request), model.vocabulary.encode(" Once upon a time" * 9, False)
     for script, rows in ((prose, 0), (plain.tokens, 9)):
-        bench.use(Oracle({request.id: script}, 3))
-        replies, counts = bench.counted(request)
+        llm.use(Oracle({request.id: script}, 3))
+        replies, counts = llm.counted(request)
         assert replies == [plain] and counts["drafted"] == counts["accepted"] == rows
 
 
@@ -123,8 +121,8 @@ def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(bench, model):
         ({"guided_choice": ["yes"], "tools": TOOLS, "tool_choice": "none"}, "yes"),
     ],
 )
-def test_vllms_formats(bench, model, fields, pattern):
-    assert re.fullmatch(pattern, answer(bench, model, **fields)["message"]["content"])
+def test_vllms_formats(llm, model, fields, pattern):
+    assert re.fullmatch(pattern, answer(llm, model, **fields)["message"]["content"])
 
 
 @pytest.mark.parametrize(
@@ -151,29 +149,29 @@ def test_what_cannot_be_kept_is_refused_by_name(model, fields, param):
     assert (refusal.value.status, refusal.value.body()["error"]["param"]) == (400, param)
 
 
-def test_a_grammar_that_fails_midway_fails_its_own_request_only(bench, model):
+def test_a_grammar_that_fails_midway_fails_its_own_request_only(llm, model):
     broken, other = (translated(model, guided_regex="[0-9]{12}")[1] for _ in range(2))
 
     def meddle():
-        if (job := bench.engine.jobs.get(broken.id)) and job.generated > 3:
-            job.grammar._judge._matcher.consume_token(0)
+        if (seq := llm.engine.seqs.get(broken.id)) and seq.generated > 3:
+            seq.grammar._judge._matcher.consume_token(0)
 
-    first, second = bench.run(broken, other, between_steps=meddle)
-    assert (first.finish, second) == ("refused", bench.plain(other))
+    first, second = llm.run(broken, other, between_steps=meddle)
+    assert (first.finish, second) == ("refused", llm.plain(other))
 
 
 @pytest.mark.parametrize("form", [None, *FORMATS])
-def test_a_required_call_is_valid(bench, model, form):
+def test_a_required_call_is_valid(llm, model, form):
     model = in_format(model, form) if form else model
     assert model.template.tool_format is FORMATS[form or "hermes"]
     named = {"type": "function", "function": {"name": "order"}}
     for wish in ({"tool_choice": "required", "parallel_tool_calls": False}, {"tool_choice": named}):
-        choice = answer(bench, model, tools=TOOLS, **wish)
+        choice = answer(llm, model, tools=TOOLS, **wish)
         (call,) = choice["message"]["tool_calls"]
         assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
         schema = ORDER if call["function"]["name"] == "order" else {"maxProperties": 0}
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
-    assert answer(bench, model, tools=TOOLS, **wish, max_tokens=22)["finish_reason"] == "length"
+    assert answer(llm, model, tools=TOOLS, **wish, max_tokens=22)["finish_reason"] == "length"
 
 
 def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
@@ -236,11 +234,11 @@ def test_tools_calls_and_results_reach_the_prompt(model):
     assert "user\n<tool_response>\ndone" in taught and native.endswith("[tooldone]calm")
 
 
-def test_a_prediction_is_drafted_and_changes_nothing(bench, model):
-    expected = answer(bench, model, guided_regex="( (red|green|blue|pink|grey)){30}")
+def test_a_prediction_is_drafted_and_changes_nothing(llm, model):
+    expected = answer(llm, model, guided_regex="( (red|green|blue|pink|grey)){30}")
     request = translated(model, guided_regex="( (red|green|blue|pink|grey)){30}")[1]
-    predicted = replace(request, prediction=tuple(bench.plain(request).tokens))
-    (reply,), counts = bench.counted(predicted)
+    predicted = replace(request, prediction=tuple(llm.plain(request).tokens))
+    (reply,), counts = llm.counted(predicted)
     assert reply.text == expected["message"]["content"]
-    assert counts["passes"] < bench.counted(request)[1]["passes"] / 2
+    assert counts["passes"] < llm.counted(request)[1]["passes"] / 2
     assert translated(model, prediction={"type": "content", "content": "a b"})[1].prediction

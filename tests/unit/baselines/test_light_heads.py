@@ -17,9 +17,9 @@ def states(kind, spec, *, changed=None, target=0, first_token=0):
     if changed:
         tensors[f"{changed}.weight"] *= 0
     head = LIGHT_HEADS[kind](tensors | {"d2t": torch.zeros(5).long()}, spec, TorchLinear)
-    carry, found = head.start(noise(100 + target, 1, 1, spec.width)), []
+    carry, found = head.start(noise(100 + target, 1, 1, spec.hidden_size)), []
     for depth in range(DEPTH):
-        token = noise(200 + depth if depth else 300 + first_token, 1, spec.width)
+        token = noise(200 + depth if depth else 300 + first_token, 1, spec.hidden_size)
         carry, state = head.step(carry, token, depth)
         found.append(state)
     return found

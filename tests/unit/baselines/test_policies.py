@@ -8,44 +8,42 @@ import pytest
 import torch
 
 from conf.schema import DraftConfig
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.spec_decode.baselines.policies.static_trees import best_shape
 from serving.spec_decode.cost_model import CostModel
-from serving.spec_decode.proposer import Opinion, Source
+from serving.spec_decode.proposer import Proposal, Proposer
 from serving.spec_decode.registry import POLICIES
 from tests.support.engines import ask, spell
 
 
-class Scripted(Source):
-    def __init__(self, chances, name="scripted"):
+class Scripted(Proposer):
+    def __init__(self, probs, name="scripted"):
         """`chances` is one set for every node, or a function of the node."""
-        self.chances, self.name, self.passes = chances, name, []
+        self.probs, self.name, self.passes = probs, name, []
 
     def propose(self, nodes):
         self.passes.append([node.branch for node in nodes])
-        found = (self.chances(n) if callable(self.chances) else self.chances for n in nodes)
-        states = (torch.arange(8.0).cos() * (-1) ** node.job.tokens[-1] for node in nodes)
-        return [
-            chances and Opinion(chances, 0, s) for chances, s in zip(found, states, strict=True)
-        ]
+        found = (self.probs(n) if callable(self.probs) else self.probs for n in nodes)
+        states = (torch.arange(8.0).cos() * (-1) ** node.seq.tokens[-1] for node in nodes)
+        return [probs and Proposal(probs, 0, s) for probs, s in zip(found, states, strict=True)]
 
 
 def make(name, **settings):
     def vectors(tokens):
         return torch.stack([torch.arange(8.0).cos() * (-1) ** token for token in tokens])
 
-    kit = SimpleNamespace(
+    ctx = SimpleNamespace(
         config=DraftConfig(policy=name, tune=False, **settings),
         costs=CostModel([1, 99], [1, 1]),
         target=SimpleNamespace(embed=vectors, spec=SimpleNamespace(width=8)),
         cache=SimpleNamespace(features=lambda *spans: vectors([0] * len(spans))),
     )
-    return POLICIES[name](kit)
+    return POLICIES[name](ctx)
 
 
 def draft(policy, *sources, last=0):
-    tree = Tree(Job(ask([9, last], 99), spell))
+    tree = Tree(SequenceState(ask([9, last], 99), spell))
     tree.keep(policy.grow([tree], sources, policy.config.max_rows, 0)[tree])
     return tree
 
@@ -113,7 +111,7 @@ def test_a_fixed_shape_ignores_the_chances():
 def test_sequoia_fits_its_shape_to_acceptance_and_its_size_to_the_costs():
     def fitted(answers, costs):
         policy, source = make("fitted", width=3, depth=5, max_rows=8), Scripted(SKEWED)
-        policy.kit.costs = CostModel([1, 99], costs)
+        policy.ctx.costs = CostModel([1, 99], costs)
         for token in answers * (96 // len(answers)):
             policy.observe(draft(policy, source), [token])
         return branches(policy, source)
@@ -131,7 +129,7 @@ def test_swift_widens_where_it_is_unsure_and_stops_where_it_doubts():
 
 def test_ddd_looks_at_the_beam_only_at_its_set_depths():
     policy = make("beam_mass", width=1, depth=11, threshold=0.74)
-    assert [depth(policy, Scripted({1: chance})) for chance in (0.5, 0.95, 0.99)] == [5, 7, 11]
+    assert [depth(policy, Scripted({1: prob})) for prob in (0.5, 0.95, 0.99)] == [5, 7, 11]
 
 
 @pytest.mark.parametrize("name", ["predicted_risk", "predicted_length"])

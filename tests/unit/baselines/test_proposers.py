@@ -13,32 +13,37 @@ import torch
 
 from conf.schema import DraftConfig
 from pipeline.traffic.corpus import as_corpus
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.models.draft.draft_model import Changed
-from serving.models.draft.drafter import Blueprint
-from serving.models.llama import Target
+from serving.models.draft.drafter import DrafterSpec
+from serving.models.llama import CausalLM
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
 from serving.spec_decode.baselines.retrieval.suffix_automaton import Automaton
-from serving.spec_decode.registry import SOURCES
+from serving.spec_decode.registry import PROPOSERS
 from tests.support import engines
 from tests.support.engines import ask, spell
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.ranks import sharded, threaded_ranks
 
-Bench = partial(engines.Bench, backend="portable")  # so that every machine writes the same text
+Bench = partial(
+    engines.CheckedLLM, backend="portable"
+)  # so that every machine writes the same text
 TEXT = random.Random(0).choices(range(3), k=300)
 
 
 def source(name, *corpora, decode=spell):
     corpora = [as_corpus(texts) for texts in corpora]
-    return SOURCES[name](
+    return PROPOSERS[name](
         SimpleNamespace(config=DraftConfig(depth=3), corpora=corpora, decode=decode)
     )
 
 
 def after(found, tokens):
-    return [(list(text), weight) for text, weight in found.continuations(Job(ask(tokens), spell))]
+    return [
+        (list(text), weight)
+        for text, weight in found.continuations(SequenceState(ask(tokens), spell))
+    ]
 
 
 def chain(*names, **settings):
@@ -87,38 +92,38 @@ def test_codeswift_skips_searches_at_a_lines_start_and_those_that_have_failed():
     code = source("code", [[1, 2, 3]], decode=lambda tokens: "x\n  " if tokens[-1] == 1 else "x")
     assert 30 < sum(bool(after(code, [1])) for _ in range(100)) < 70
     assert all(after(code, [2]) for _ in range(20))
-    assert not code.continuations(job := Job(ask([9]), spell))
+    assert not code.continuations(seq := SequenceState(ask([9]), spell))
     code._corpora = None
-    assert not code.continuations(job)
+    assert not code.continuations(seq)
 
 
 def test_dresd_tells_equal_tokens_apart_by_state_and_keeps_tenants_apart(tiny):
-    bench = Bench(tiny, draft=chain("nearest"))
+    llm = Bench(tiny, draft=chain("nearest"))
     few = {"temperature": 3, "logit_bias": dict.fromkeys([1, 2, 3], 60.0)}
-    bench.run(*(ask([n], 30, seed=n, learn=True, **few) for n in range(8)))
-    counts = bench.counted(ask([5], 30, seed=5, **few))[1]
+    llm.run(*(ask([n], 30, seed=n, learn=True, **few) for n in range(8)))
+    counts = llm.counted(ask([5], 30, seed=5, **few))[1]
     assert counts["accepted"] > 0.8 * counts["drafted"] > 0  # by the token alone, about a tenth
-    assert not bench.counted(ask([5], 30, tenant="other", **few))[1]["drafted"]
-    bench.parts.expire(float("inf"))
-    assert not bench.counted(ask([5], 30, **few))[1]["drafted"]
+    assert not llm.counted(ask([5], 30, tenant="other", **few))[1]["drafted"]
+    llm.core.expire(float("inf"))
+    assert not llm.counted(ask([5], 30, **few))[1]["drafted"]
 
 
 def test_lookahead_fills_its_pool_with_the_targets_own_guesses(tiny):
-    bench = Bench(tiny, draft=chain("lookahead", width=16, depth=7, max_rows=31))
-    (found,), checked = bench.engine.speculator.sources, []
+    llm = Bench(tiny, draft=chain("lookahead", width=16, depth=7, max_rows=31))
+    (found,), checked = llm.engine.speculator.proposers, []
     follow = found.follow
 
-    def spy(tree, readout):
-        guesses = found._guesses[tree.job]
+    def spy(tree, sampled):
+        guesses = found._guesses[tree.seq]
         texts = guesses.trails()
-        follow(tree, readout)
+        follow(tree, sampled)
         checked.append((tree.root.context, texts, guesses.levels[-1], copy.deepcopy(guesses.pool)))
 
     found.follow = spy
-    bench.run(ask([3, 1, 4, 1, 5], 16))
+    llm.run(ask([3, 1, 4, 1, 5], 16))
     context, trails, newest, pool = checked[1]
     for trail, token in zip(trails, newest, strict=True):
-        assert bench.plain(ask([*context, *trail], 1)).tokens == [token]
+        assert llm.plain(ask([*context, *trail], 1)).tokens == [token]
         assert (*trail[-2:], token) in pool[trail[-3]]
 
 
@@ -133,8 +138,8 @@ def hollow(deep, idle, name):
     names = [f"model.layers.{i}.{p}_proj.weight" for i in idle for p in ("self_attn.o", "mlp.down")]
     weights = Changed(deep, {name: torch.zeros(shapes[name]) for name in names})
     backend = Bench(deep).engine.target.backend
-    bench = Bench(deep, draft=chain(name), on=Target(weights, backend))
-    return bench, bench.engine.speculator.sources[0]
+    llm = Bench(deep, draft=chain(name), on=CausalLM(weights, backend))
+    return llm, llm.engine.speculator.proposers[0]
 
 
 @pytest.mark.parametrize(
@@ -146,26 +151,26 @@ def hollow(deep, idle, name):
     ],
 )
 def test_the_target_finds_the_layers_that_it_can_spare(deep, name, idle):
-    bench, found = hollow(deep, idle, name)
+    llm, found = hollow(deep, idle, name)
     spare = {2 * layer + part for layer in idle for part in (0, 1)}
     first = found.skipped
-    bench.run(ask(TEXT[:20], 120))
+    llm.run(ask(TEXT[:20], 120))
     assert found.skipped == first, "it learns only where it may"
-    plain = bench.plain(request := ask(TEXT[:20], 120, learn=True))
-    assert bench.run(request) == [plain]
+    plain = llm.plain(request := ask(TEXT[:20], 120, learn=True))
+    assert llm.run(request) == [plain]
     assert first != found.skipped <= spare
-    counts = bench.counted(request)[1]
+    counts = llm.counted(request)[1]
     assert counts["accepted"] == counts["drafted"] > 0
 
 
 @pytest.mark.parametrize("name", ["planned_skips", "early_exit", "quantised"])
 def test_the_target_drafts_for_itself_on_two_ranks(tiny, name):
     with threaded_ranks(2) as (first, _):
-        bench = Bench(tiny, draft=chain(name), on=sharded(tiny, first))
-        plain = bench.plain(request := ask(TEXT[:20], 12, learn=True))
-        replies, counts = bench.counted(request)
+        llm = Bench(tiny, draft=chain(name), on=sharded(tiny, first))
+        plain = llm.plain(request := ask(TEXT[:20], 12, learn=True))
+        replies, counts = llm.counted(request)
         assert replies == [plain] and counts["drafted"]
-        assert (bench.engine.speculator.sources[0].model is bench.engine.target) != (
+        assert (llm.engine.speculator.proposers[0].model is llm.engine.target) != (
             name == "quantised"
         )
 
@@ -173,11 +178,11 @@ def test_the_target_drafts_for_itself_on_two_ranks(tiny, name):
 @pytest.mark.parametrize("width", [1, 3])
 def test_the_drafter_works_during_the_targets_pass(tiny, width):
     draft = chain("model_ahead", width=width, depth=6)
-    bench = Bench(tiny, draft=draft, blueprint=Blueprint(tiny, tiny, ONE_VOCABULARY))
+    llm = Bench(tiny, draft=draft, drafter_spec=DrafterSpec(tiny, tiny, ONE_VOCABULARY))
     plain, found, target = (
-        bench.plain(request := ask(TEXT[:9], 40)),
-        bench.parts.learned,
-        bench.engine.target,
+        llm.plain(request := ask(TEXT[:9], 40)),
+        llm.core.learned,
+        llm.engine.target,
     )
     passing, sizes, sequences = threading.Event(), [], set()
     ahead, forward = found._draft_ahead, target.forward
@@ -195,7 +200,7 @@ def test_the_drafter_works_during_the_targets_pass(tiny, width):
         return forward(tokens, *rest)
 
     found._draft_ahead, target.forward = only_during_a_pass, slow_pass
-    assert bench.run(request) == [plain]
+    assert llm.run(request) == [plain]
     assert sizes[1] == 1 and max(sizes[2:]) == 6, "first pre-verify, and post-verify after a win"
     assert (max(sequences) > 1) == (width > 1)
 
@@ -204,11 +209,11 @@ def test_the_manuals_own_drafter_works(tiny, monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "extending.md").read_text()
     (code,) = re.findall(r"(?s)```python\n(.*?)```", page)
     exec(code, made := {})
-    monkeypatch.setitem(SOURCES, "bigrams", made["Bigrams"])
-    bench = Bench(tiny, draft=DraftConfig(("bigrams",), tune=False))
-    plain = bench.plain(request := ask([3, 1, 4], 24, learn=True))
-    assert bench.run(request) == [plain] and len(code.splitlines()) <= 45
-    replies, counts = bench.counted(request)
+    monkeypatch.setitem(PROPOSERS, "bigrams", made["Bigrams"])
+    llm = Bench(tiny, draft=DraftConfig(("bigrams",), tune=False))
+    plain = llm.plain(request := ask([3, 1, 4], 24, learn=True))
+    assert llm.run(request) == [plain] and len(code.splitlines()) <= 45
+    replies, counts = llm.counted(request)
     assert replies == [plain] and counts["accepted"] > 10
-    bench.parts.erase("default")
-    assert not bench.counted(request)[1]["drafted"]
+    llm.core.erase("default")
+    assert not llm.counted(request)[1]["drafted"]

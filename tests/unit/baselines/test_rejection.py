@@ -9,7 +9,7 @@ from scipy import stats
 from conf.errors import UserError
 from conf.schema import DraftConfig
 from serving.spec_decode.baselines.rejection_sampling import SCHEMES
-from tests.support.engines import Bench, ask
+from tests.support.engines import CheckedLLM, ask
 from tests.unit.baselines.test_policies import Scripted, make
 
 P, Q, TRIALS = np.array([0.1, 0.2, 0.3, 0.4]), np.array([0.4, 0.3, 0.2, 0.1]), 4000
@@ -50,12 +50,12 @@ def test_a_token_that_was_not_drawn_from_its_distribution_is_caught():
 @pytest.mark.parametrize("verifier", SCHEMES)
 def test_the_engine_keeps_the_joint_distribution(tiny, verifier):
     draft = DraftConfig(policy="sampled", verifier=verifier, tune=False, width=2, depth=2)
-    bench, bias = Bench(tiny, draft=draft), dict.fromkeys([1, 2, 3], 30.0)
-    bench.use(Scripted({1: 0.7, 2: 0.2, 3: 0.05}))
+    llm, bias = CheckedLLM(tiny, draft=draft), dict.fromkeys([1, 2, 3], 30.0)
+    llm.use(Scripted({1: 0.7, 2: 0.2, 3: 0.05}))
     asked = [ask([5], 4, temperature=1.5, seed=seed, logit_bias=bias) for seed in range(500)]
-    found, counts = bench.counted(*asked)
-    bench.use()
-    samples = [Counter(tuple(r.tokens[1:3]) for r in side) for side in (found, bench.run(*asked))]
+    found, counts = llm.counted(*asked)
+    llm.use()
+    samples = [Counter(tuple(r.tokens[1:3]) for r in side) for side in (found, llm.run(*asked))]
     table = [[sample[pair] for pair in samples[0] | samples[1]] for sample in samples]
     assert counts["accepted"] > 200 and stats.chi2_contingency(table).pvalue > 1e-4
 

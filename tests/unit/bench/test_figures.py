@@ -14,11 +14,11 @@ def test_looping_replies_are_recognised():
 
 @pytest.mark.parametrize("heats", [4, 16])
 def test_the_interval_holds_the_true_ratio_19_times_in_20(heats):
-    chance, held = np.random.default_rng(0), 0
+    rng, held = np.random.default_rng(0), 0
     for _ in range(1000):
-        tokens, drift = chance.integers(60, 128, heats), chance.lognormal(0, 0.2, heats)
+        tokens, drift = rng.integers(60, 128, heats), rng.lognormal(0, 0.2, heats)
         ours, base = (
-            np.stack([tokens, tokens * drift * chance.lognormal(0, 0.05, heats) / speed], 1)
+            np.stack([tokens, tokens * drift * rng.lognormal(0, 0.05, heats) / speed], 1)
             for speed in (2, 1)
         )
         found = speed_up(ours, base)

@@ -16,7 +16,7 @@ from datastore.records import Acceptance, Trace, decode
 from datastore.traces.features import FeatureStore
 from datastore.traces.redis_server import private_redis
 from datastore.traces.store import StoreAddress, TraceStore
-from datastore.traces.token_bucket import Ration
+from datastore.traces.token_bucket import TokenBucket
 from datastore.traces.writer import TraceWriter
 from tests.support.servers import wait_for
 
@@ -152,14 +152,14 @@ def test_erasing_takes_one_tenants_traces_and_keeps_cursors_valid(open_store, tm
 
 @pytest.mark.parametrize("replicas", [1, 4])
 def test_sampling_keeps_to_the_rate_and_does_not_favour_short_traces(monkeypatch, replicas):
-    chance, clock, kept = random.Random(0), [0.0], []
+    rng, clock, kept = random.Random(0), [0.0], []
     monkeypatch.setattr(
         "datastore.traces.token_bucket.time", SimpleNamespace(monotonic=lambda: clock[0])
     )
-    (ration := Ration(400)).sharers = replicas
+    (rate_limit := TokenBucket(400)).sharers = replicas
     while clock[0] < 2000:
-        clock[0] += chance.expovariate(10)
-        kept += filter(ration.allows, [chance.choice([20, 500])])
+        clock[0] += rng.expovariate(10)
+        kept += filter(rate_limit.allows, [rng.choice([20, 500])])
     assert 0.99 * 400 < sum(kept) * replicas / 2000 <= 400 + 1
     assert kept.count(500) == pytest.approx(len(kept) / 2, rel=0.15)
 

@@ -4,16 +4,16 @@ from collections import Counter
 from dataclasses import replace
 
 from conf.schema import DraftConfig
-from serving.engine.prefix_routing import Routes
-from serving.engine.replica_delta import News, combine, counters
-from serving.models.draft.drafter import Drafter
-from tests.support.engines import Bench, ask
+from serving.engine.prefix_routing import PrefixAwareRouter
+from serving.engine.replica_delta import ReplicaDelta, combine, counters
+from serving.models.draft.drafter import DrafterWeights
+from tests.support.engines import CheckedLLM, ask
 from training.release.canary import PROBATION
 from training.release.rollout import Rollout
 
 
 def test_a_conversation_stays_with_its_replica_until_that_is_much_the_busier():
-    routes, first = Routes(), ask(range(200))
+    routes, first = PrefixAwareRouter(), ask(range(200))
     routes.note(first, "a")
     later = ask([*range(200), 7, 7, 7])
     assert routes.rank(later, {"b": 0, "a": 1}) == ["a", "b"]
@@ -26,7 +26,7 @@ def test_a_conversation_stays_with_its_replica_until_that_is_much_the_busier():
 
 
 def test_one_system_prompt_does_not_draw_all_the_load():
-    routes, loads = Routes(), Counter(a=0, b=0, c=0)
+    routes, loads = PrefixAwareRouter(), Counter(a=0, b=0, c=0)
     for number in range(30):
         request = ask([*range(400), number])
         routes.note(request, best := routes.rank(request, loads)[0])
@@ -35,10 +35,10 @@ def test_one_system_prompt_does_not_draw_all_the_load():
 
 
 def test_a_replica_drafts_from_anothers_replies_and_takes_over_its_tuners_record(tiny):
-    one, other = (Bench(tiny, draft=DraftConfig(("history",))) for _ in range(2))
+    one, other = (CheckedLLM(tiny, draft=DraftConfig(("history",))) for _ in range(2))
     request = ask([3, 1, 4], 48, learn=True, temperature=1)
     replies, tuner = one.run(request), one.engine.speculator.tuner
-    other.parts.hear(News([trace for trace, _, _ in one.traces], tuner.tell()))
+    other.core.hear(ReplicaDelta([trace for trace, _, _ in one.traces], tuner.tell()))
     heard = other.engine.speculator.tuner
     assert heard.state()["1"].keys() == tuner.state()["1"].keys() >= {"plain"}
     assert not tuner.tell() and not heard.tell(), "news is told once, and not passed on"
@@ -48,8 +48,8 @@ def test_a_replica_drafts_from_anothers_replies_and_takes_over_its_tuners_record
 
 
 def test_totals_outlast_a_replica(tiny):
-    (bench := Bench(tiny)).run(ask([1, 2], 8))
-    status = bench.parts.status()
+    (llm := CheckedLLM(tiny)).run(ask([1, 2], 8))
+    status = llm.core.status()
     both, one = combine([status] * 2, {}, status), combine([status], counters(status), status)
     assert counters(both) == counters(one) and both["engine"]["generated_tokens"] == 16
 
@@ -59,7 +59,7 @@ def test_only_a_new_drafter_goes_on_trial():
 
     def serving(version=...):
         if version is not ...:
-            rollout.serve(version and Drafter(b"", "", version))
+            rollout.serve(version and DrafterWeights(b"", "", version))
         return [each and each.version for each in map(rollout.wanted, (True, False))]
 
     assert serving(3) == [3, 3], "the champion at start-up"

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
 from conf.schema import EngineConfig
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.base import Segment
 from serving.ops.cpu.backend import instruction_sets
@@ -44,7 +44,9 @@ VARIANTS = {
 
 
 def forward(checkpoint, backend, tokens):
-    target = Target(checkpoint, select_backend(EngineConfig(backend, 2), checkpoint.spec.head_dim))
+    target = CausalLM(
+        checkpoint, select_backend(EngineConfig(backend, 2), checkpoint.spec.head_dim)
+    )
     count = len(tokens)
     segment = Segment(range(16), 0, count, count)
     return target.forward(tokens, [segment], target.new_cache(16, 256), range(count))

@@ -8,16 +8,16 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import DraftConfig
-from serving.distributed.executor import OutOfStepError, Ranks
-from serving.distributed.sharding import Shard
+from serving.distributed.executor import OutOfStepError, TensorParallelExecutor
+from serving.distributed.sharding import ShardedWeights
 from serving.models.draft.draft_model import change_shapes, decoder
-from serving.models.draft.drafter import Blueprint, Drafter
-from serving.models.draft.easyspec import GroupedModel
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import choose_groups, grouped
-from serving.models.llama import Target
+from serving.models.llama import CausalLM
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.base import Segment
-from tests.support.engines import Bench, Oracle, ask, drafter_of, random_head
+from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.ranks import sharded, threaded_ranks
 
@@ -51,7 +51,7 @@ def run(target, tokens):
 @pytest.mark.parametrize("int8", [False, True])
 def test_logits_match_one_ranks(odd, size, int8):
     with threaded_ranks(size) as (first, *_):
-        several, one = sharded(odd, first, int8), Target(odd, first.backend, int8)
+        several, one = sharded(odd, first, int8), CausalLM(odd, first.backend, int8)
         for found, expected in zip(run(several, TEXT), run(one, TEXT), strict=True):
             # A head of 16 is half an int8 block, so its weights round differently.
             assert (found - expected).norm() < (0.05 if int8 else 1e-5) * expected.norm()
@@ -64,12 +64,15 @@ def test_a_real_model_is_split_evenly_and_gives_the_same_logits(smol, size):
         names = {*weights.spec.tensor_shapes(), "lm_head.weight"}
         return sum(weights.tensor(name).numel() for name in names)
 
-    whole = numbers(Shard(smol, 0, 1))
-    assert all(numbers(Shard(smol, rank, size)) < 1.15 * whole / size for rank in range(size))
+    whole = numbers(ShardedWeights(smol, 0, 1))
+    assert all(
+        numbers(ShardedWeights(smol, rank, size)) < 1.15 * whole / size for rank in range(size)
+    )
     tokens = list(range(1000, 1130))  # enough for a sum to go in two exchanges
     with threaded_ranks(size) as (first, *_):
         found, expected = (
-            run(target, tokens)[0] for target in (sharded(smol, first), Target(smol, first.backend))
+            run(target, tokens)[0]
+            for target in (sharded(smol, first), CausalLM(smol, first.backend))
         )
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
         assert run(sharded(smol, first), tokens[:3])[0].equal(found[:3])
@@ -79,27 +82,27 @@ def test_a_real_model_is_split_evenly_and_gives_the_same_logits(smol, size):
 def test_speculation_and_batches_change_nothing(odd, size):
     requests = [ask(TEXT[:n] * 3, 12, temperature=n % 2, seed=n, logprobs=2) for n in (3, 8, 11)]
     with threaded_ranks(size) as (first, *_):
-        bench = Bench(odd, on=sharded(odd, first), prefill_chunk=7, max_batch_tokens=16)
-        plain = [bench.plain(request) for request in requests]
-        bench.swap(drafter_of(odd, random_head(odd)))
-        assert bench.run(*requests) == plain
+        llm = CheckedLLM(odd, on=sharded(odd, first), prefill_chunk=7, max_batch_tokens=16)
+        plain = [llm.plain(request) for request in requests]
+        llm.swap(drafter_of(odd, random_head(odd)))
+        assert llm.run(*requests) == plain
         scripts = {request.id: reply.tokens for request, reply in zip(requests, plain, strict=True)}
-        bench.use(Oracle(scripts, 3, decoy=True))  # so accepted rows move in every rank's cache
-        replies, counts = bench.counted(*requests)
+        llm.use(Oracle(scripts, 3, decoy=True))  # so accepted rows move in every rank's cache
+        replies, counts = llm.counted(*requests)
         assert replies == plain and counts["accepted"] > counts["passes"]
 
 
 def test_the_first_rank_decides_a_tie_that_another_sees_otherwise(tiny):
     with threaded_ranks(2) as (first, second):
-        bench = Bench(tiny, on=sharded(tiny, first))
-        plain, join = bench.plain(request := ask(TEXT, 24)), second.group.join
+        llm = CheckedLLM(tiny, on=sharded(tiny, first))
+        plain, join = llm.plain(request := ask(TEXT, 24)), second.group.join
 
         def nudged(own, widths):
             joined = join(own, widths)
-            return -joined if sum(widths) == tiny.spec.vocabulary else joined
+            return -joined if sum(widths) == tiny.spec.vocab_size else joined
 
         second.group.join = nudged
-        assert bench.run(request) == [plain]
+        assert llm.run(request) == [plain]
 
 
 def test_a_call_that_fails_part_way_is_fatal():
@@ -113,7 +116,7 @@ def _invert_rank(ranks):
 
 def test_more_ranks_than_heads_are_refused(tiny):
     with pytest.raises(UserError, match="more than the model's 4 heads"):
-        Shard(tiny, 0, 5)
+        ShardedWeights(tiny, 0, 5)
 
 
 def tree_logits(model, size, layers=8):
@@ -131,7 +134,9 @@ def tree_logits(model, size, layers=8):
 def test_groups_of_one_are_the_ordinary_drafter(name, request):
     small = request.getfixturevalue(name)
     with threaded_ranks(2) as (first, *_):
-        found = tree_logits(first.build(GroupedModel, small, first, 2, 32), 1, small.spec.layers)
+        found = tree_logits(
+            first.build(LayerParallelModel, small, first, 2, 32), 1, small.spec.num_layers
+        )
         model = decoder(small, first.backend, int8=True)
         segment = Segment([0], 0, 13, 13)
         expected, _ = model.forward([*TEXT, 6, 7], [segment], model.new_cache(1, 32), [11, 12])
@@ -141,8 +146,8 @@ def test_groups_of_one_are_the_ordinary_drafter(name, request):
 @pytest.mark.parametrize("size", [2, 4])
 def test_each_rank_runs_its_own_attention_of_a_group_to_the_same_result(deep, size):
     with threaded_ranks(4) as (first, *others):
-        alone = GroupedModel(deep, Ranks(first.backend), 2, 32)
-        together, ran = first.build(GroupedModel, deep, first, 2, 32), []
+        alone = LayerParallelModel(deep, TensorParallelExecutor(first.backend), 2, 32)
+        together, ran = first.build(LayerParallelModel, deep, first, 2, 32), []
         cache = list(others[0]._twins.values())[-1]._cache
         cache.attend = lambda i, *rest, attend=cache.attend: ran.append(i) or attend(i, *rest)
         found = tree_logits(together, size)
@@ -166,56 +171,56 @@ def test_groups_go_where_they_do_the_least_harm_as_far_as_the_budget_allows():
 
 def easyspec(deep, ranks, **settings):
     draft = DraftConfig(("model",), model="", confidence=0, model_depth=4, **settings)
-    blueprint = Blueprint(deep, deep, ONE_VOCABULARY)
-    return Bench(deep, draft=draft, on=sharded(deep, ranks), blueprint=blueprint)
+    drafter_spec = DrafterSpec(deep, deep, ONE_VOCABULARY)
+    return CheckedLLM(deep, draft=draft, on=sharded(deep, ranks), drafter_spec=drafter_spec)
 
 
 def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep):
     requests = [ask(TEXT[:n], 24, temperature=n % 2 / 10, seed=n, learn=True) for n in (3, 8, 11)]
     with threaded_ranks(2) as (first, second):
-        bench, exact = (easyspec(deep, first, tune=False, layer_groups=(n,)) for n in (4, 1))
-        plain = [bench.plain(request) for request in requests]
-        replies, counts = bench.counted(*requests)
+        llm, exact = (easyspec(deep, first, tune=False, layer_groups=(n,)) for n in (4, 1))
+        plain = [llm.plain(request) for request in requests]
+        replies, counts = llm.counted(*requests)
         assert replies == plain and counts["accepted"]
 
         def first_guesses(each):
             found = {}
-            source, propose = each.parts.learned, each.parts.learned.propose
+            source, propose = each.core.learned, each.core.learned.propose
 
             def spy(nodes):
-                opinions = propose(nodes)
+                proposals = propose(nodes)
                 found.update(
                     {
-                        len(n.job.tokens): o
-                        for n, o in zip(nodes, opinions, strict=True)
+                        len(n.seq.tokens): o
+                        for n, o in zip(nodes, proposals, strict=True)
                         if not n.depth
                     }
                 )
-                return opinions
+                return proposals
 
             source.propose = spy
             each.run(replace(requests[1], learn=False))
             return found
 
-        fuzzy, ordinary = first_guesses(bench), first_guesses(exact)
+        fuzzy, ordinary = first_guesses(llm), first_guesses(exact)
         assert len(shared := fuzzy.keys() & ordinary.keys()) > 1
         assert all(fuzzy[at] == ordinary[at] for at in shared)
 
         held = len(second._twins)
         changes = {n: torch.randn(s) / 50 for n, s in change_shapes(deep.spec, 2).items()}
-        bench.swap(Drafter.of(changes, bench.blueprint.fingerprint))
+        llm.swap(DrafterWeights.of(changes, llm.drafter_spec.fingerprint))
         gc.collect()
-        assert bench.run(*requests) == plain
+        assert llm.run(*requests) == plain
         assert len(second._twins) == held, "the old version is let go on every rank"
 
 
 def test_each_size_of_group_is_an_arm_of_the_tuner(deep):
     with threaded_ranks(2) as (first, _):
-        bench, sizes = easyspec(deep, first, max_rows=4), set()
-        speculator, source = bench.engine.speculator, bench.parts.learned
+        llm, sizes = easyspec(deep, first, max_rows=4), set()
+        speculator, source = llm.engine.speculator, llm.core.learned
         arms = speculator._arms()
         assert [arm.name for arm in arms] == ["model:4", "model:4:2", "model:2", "plain"]
         speculator.tuner.choose = lambda *_: arms[1]
         speculator.costs.seconds = lambda work: 1.0  # so that rows are free
-        bench.run(ask(TEXT, 6), between_steps=lambda: sizes.add(source.mode))
+        llm.run(ask(TEXT, 6), between_steps=lambda: sizes.add(source.mode))
         assert sizes == {1, 2}

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from serving.ops.base import AttentionLayer, Norm, Segment
+from serving.ops.base import AttentionLayer, RMSNorm, Segment
 from serving.ops.cpu.backend import CpuBackend, instruction_sets
 from serving.ops.quant.int8 import round_trip
 from serving.ops.reference import TorchBackend
@@ -22,7 +22,7 @@ def backend(request):
 def test_linear_is_right_and_the_same_in_any_batch(backend, dtype, inputs, outputs, gated):
     int8 = dtype is torch.int8
     weight = torch.randn(outputs * (1 + gated), inputs).to(torch.float32 if int8 else dtype)
-    bias, norm = torch.randn(len(weight)), Norm(torch.randn(inputs), 1e-5)
+    bias, norm = torch.randn(len(weight)), RMSNorm(torch.randn(inputs), 1e-5)
     x, residual = torch.randn(205, inputs), torch.randn(205, outputs)
     make = backend.linears(int8=int8)
     layer = make(*weight.chunk(1 + gated), bias=bias, norm=norm, gated=gated)
@@ -43,13 +43,13 @@ def test_linear_is_right_and_the_same_in_any_batch(backend, dtype, inputs, outpu
 
 def attention_layer(heads, kv_heads, head_dim, window, normed):
     angles = torch.rand(200, head_dim // 2) * 6
-    norms = [Norm(torch.randn(head_dim), 1e-6) for _ in range(2 * normed)]
+    norms = [RMSNorm(torch.randn(head_dim), 1e-6) for _ in range(2 * normed)]
     rotary = torch.cat([angles.cos(), angles.sin()], 1)
     return AttentionLayer(heads, kv_heads, head_dim, rotary, window, *norms)
 
 
 def attend(cache, qkv, *segments):
-    return cache.attend(0, qkv.clone(), cache.plan(segments))
+    return cache.attend(0, qkv.clone(), cache.build_metadata(segments))
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def attend(cache, qkv, *segments):
 )
 @pytest.mark.parametrize(("trunk", "first"), [(2, 0), (16, 1), (93, 0)])
 def test_a_tree_gives_the_bits_of_plain_decoding(backend, shape, trunk, first):
-    layer, chance = attention_layer(*shape), random.Random(trunk)
-    parents = [chance.randint(max(trunk - 1, trunk + i - 4), trunk + i - 1) for i in range(25)]
+    layer, rng = attention_layer(*shape), random.Random(trunk)
+    parents = [rng.randint(max(trunk - 1, trunk + i - 4), trunk + i - 1) for i in range(25)]
     qkv = torch.randn(trunk + 25, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
-    pages = chance.sample(range(20), 20)
+    pages = rng.sample(range(20), 20)
     tree = Segment(pages[:10], first, len(qkv) - first, trunk, parents, first)
     cache = backend.cache([layer], 20)
     together = attend(cache, qkv[first:], tree)
@@ -87,7 +87,7 @@ def test_kernels_refuse_what_would_overrun_memory(name):
             layer(x)
     cache = backend.cache([attention_layer(2, 2, 16, 0, 0)], 4)
     with pytest.raises(ValueError, match="outside the cache"):
-        cache.plan([Segment([4], 0, 1, 1)])
+        cache.build_metadata([Segment([4], 0, 1, 1)])
     with pytest.raises(ValueError, match="outside the cache"):
         cache.move([(64, 0)])
 

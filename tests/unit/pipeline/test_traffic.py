@@ -7,7 +7,7 @@ from itertools import takewhile
 import pytest
 
 from conf.errors import UserError
-from pipeline.traffic.log_cursor import Bookmark
+from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.requests import Traffic
 
 zipped = partial(gzip.compress, mtime=0)  # a test's id must be the same on each worker
@@ -133,10 +133,10 @@ def test_a_followed_log_may_grow_by_any_piece_and_be_rotated(tmp_path, encoding)
 
 def test_a_bookmark_knows_a_log_by_its_requests_and_waits_for_unfinished_ones(tmp_path):
     def played(content):
-        return Bookmark(tmp_path / "mark", read(tmp_path, content)).played
+        return LogCursor(tmp_path / "mark", read(tmp_path, content)).played
 
     traffic = read(tmp_path, FILES["clean"])
-    bookmark = Bookmark(tmp_path / "mark", traffic)
+    bookmark = LogCursor(tmp_path / "mark", traffic)
     first, second, third = bookmark.track(traffic)
     for request, expected in ((third, 0), (first, 1), (second, 3)):
         bookmark.finish(request)

@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from conf.schema import DraftConfig
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.models.draft.drafter import BadDrafterError, Drafter
-from serving.spec_decode.calibration import Mixer
+from serving.models.draft.drafter import BadDrafterError, DrafterWeights
+from serving.spec_decode.calibration import ProposalCalibrator
 from serving.spec_decode.policy import cut
-from serving.spec_decode.proposer import Opinion
+from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.suffix import History
 from serving.spec_decode.proposers.suffix_index import SuffixIndex
 from serving.spec_decode.proposers.token_table import TokenTable
-from tests.support.engines import Bench, Oracle, ask, drafter_of, random_head, spell
+from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head, spell
 
 PROMPT = list(range(3, 43))
 
@@ -46,19 +46,19 @@ def test_history_is_bounded_and_keeps_the_newest():
 
 
 def test_past_replies_are_drafted_only_with_consent_and_for_their_tenant(tiny):
-    bench = Bench(tiny, draft=DraftConfig(("history",), tune=False))
-    blank = bench.parts.state()
-    bench.run(ask(PROMPT, 40, learn=False))
-    assert (bench.parts.state(), bench.traces) == (blank, [])
-    bench.run(ask(PROMPT, 40, learn=True))
-    assert bench.counted(ask(PROMPT, 40))[1]["accepted"] > 28
-    reused = bench.engine.scheduler.reused_tokens
-    assert bench.counted(ask(PROMPT, 40, tenant="other"))[1]["drafted"] == 0
-    assert bench.engine.scheduler.reused_tokens == reused
+    llm = CheckedLLM(tiny, draft=DraftConfig(("history",), tune=False))
+    blank = llm.core.state()
+    llm.run(ask(PROMPT, 40, learn=False))
+    assert (llm.core.state(), llm.traces) == (blank, [])
+    llm.run(ask(PROMPT, 40, learn=True))
+    assert llm.counted(ask(PROMPT, 40))[1]["accepted"] > 28
+    reused = llm.engine.scheduler.reused_tokens
+    assert llm.counted(ask(PROMPT, 40, tenant="other"))[1]["drafted"] == 0
+    assert llm.engine.scheduler.reused_tokens == reused
 
-    restarted = Bench(tiny, draft=DraftConfig(("history",), tune=False))
-    restarted.parts.restore(json.loads(json.dumps(bench.parts.state())))
-    assert restarted.parts.state() == bench.parts.state()
+    restarted = CheckedLLM(tiny, draft=DraftConfig(("history",), tune=False))
+    restarted.core.restore(json.loads(json.dumps(llm.core.state())))
+    assert restarted.core.state() == llm.core.state()
     assert restarted.counted(ask(PROMPT, 40))[1]["accepted"] > 28
 
 
@@ -68,15 +68,15 @@ def test_the_table_keeps_mean_chances_and_backs_off():
     table.add((1, 2, 3), {8: 1.0})
     table.add((9, 9, 3), {5: 1.0})
     exact, shorter = table.consult((0, 1, 2, 3)), table.consult((4, 4, 3))
-    assert exact.chances[8] / exact.chances[7] == pytest.approx(1.5, rel=0.01)
-    assert 5 not in exact.chances and shorter.chances.keys() == {5, 7, 8}
+    assert exact.probs[8] / exact.probs[7] == pytest.approx(1.5, rel=0.01)
+    assert 5 not in exact.probs and shorter.probs.keys() == {5, 7, 8}
     assert exact.grade > shorter.grade
     assert table.consult((4,)) is None
     for token in range(10, 1000):
         table.add((token,) * 3, {1: 1.0})
         table.add((1, 2, 3), {8: 1.0})
         assert len(table) <= 100
-    assert table.consult((1, 2, 3)).chances[8] > 0.9
+    assert table.consult((1, 2, 3)).probs[8] > 0.9
 
 
 def test_stored_chances_draft_a_sample_never_seen_before(tiny):
@@ -84,9 +84,9 @@ def test_stored_chances_draft_a_sample_never_seen_before(tiny):
 
     def accepted(source):
         draft = DraftConfig((source,), max_rows=2, tune=False)
-        bench, restarted = Bench(tiny, draft=draft), Bench(tiny, draft=draft)
-        bench.run(*(ask([5, 9], 4, temperature=1, top_k=6, seed=s, learn=True) for s in range(150)))
-        restarted.parts.restore(json.loads(json.dumps(bench.parts.state())))
+        llm, restarted = CheckedLLM(tiny, draft=draft), CheckedLLM(tiny, draft=draft)
+        llm.run(*(ask([5, 9], 4, temperature=1, top_k=6, seed=s, learn=True) for s in range(150)))
+        restarted.core.restore(json.loads(json.dumps(llm.core.state())))
         unseen = [ask([5, 9], 3, temperature=1, top_k=6, seed=-s) for s in range(1, 100)]
         assert not restarted.counted(ask([5, 9], tenant="other"))[1]["drafted"]
         return restarted.counted(*unseen)[1]["accepted"]
@@ -95,73 +95,73 @@ def test_stored_chances_draft_a_sample_never_seen_before(tiny):
 
 
 def test_the_mixer_learns_whom_to_trust():
-    mixer, chance = Mixer(), random.Random(0)
-    node = Tree(Job(ask(PROMPT), spell)).root
-    opinions = {"boastful": Opinion({1: 0.9}), "modest": Opinion({2: 0.3})}
+    calibrator, rng = ProposalCalibrator(), random.Random(0)
+    node = Tree(SequenceState(ask(PROMPT), spell)).root
+    proposals = {"boastful": Proposal({1: 0.9}), "modest": Proposal({2: 0.3})}
     for _ in range(3000):
-        mixer.observe(mixer.score(node, opinions), chance.choices([1, 2, 3], [1, 7, 2])[0])
-    chances = {candidate.token: candidate.chance for candidate in mixer.score(node, opinions)}
-    assert chances == pytest.approx({1: 0.1, 2: 0.7}, abs=0.06)
+        calibrator.observe(calibrator.score(node, proposals), rng.choices([1, 2, 3], [1, 7, 2])[0])
+    probs = {candidate.token: candidate.prob for candidate in calibrator.score(node, proposals)}
+    assert probs == pytest.approx({1: 0.1, 2: 0.7}, abs=0.06)
 
 
 @pytest.mark.parametrize(("row_seconds", "kept"), [(0.0, [3, 2]), (0.15, [3, 1]), (0.6, [1, 1])])
 def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept):
-    sure, unsure = (Tree(Job(ask(PROMPT), spell)) for _ in range(2))
+    sure, unsure = (Tree(SequenceState(ask(PROMPT), spell)) for _ in range(2))
     first = sure.root.child(1, 0.9, "")
     best = {sure: [first, first.child(2, 0.9, "")], unsure: [unsure.root.child(3, 0.2, "")]}
     cut(best, 2, lambda drafted, _: 1 + drafted * row_seconds)
     assert [len(sure.rows), len(unsure.rows)] == kept
 
 
-def head_opinions(bench, request):
-    seen, propose = [], bench.parts.learned.propose
+def head_opinions(llm, request):
+    seen, propose = [], llm.core.learned.propose
 
     def recording(nodes):
         seen.append(propose(nodes))
         return seen[-1]
 
-    bench.parts.learned.propose = recording
-    bench.run(request)
-    del bench.parts.learned.propose
+    llm.core.learned.propose = recording
+    llm.run(request)
+    del llm.core.learned.propose
     assert any(seen)
     return seen
 
 
 def test_a_prefix_hit_drafts_and_traces_as_a_miss_does(tiny):
     draft = DraftConfig(("head",), tune=False)
-    bench, fresh = Bench(tiny, draft=draft), Bench(tiny, draft=draft)
+    llm, fresh = CheckedLLM(tiny, draft=draft), CheckedLLM(tiny, draft=draft)
     for version in (1, 2):  # the second must not draft from the first's cached rows
-        for each in (bench, fresh):
+        for each in (llm, fresh):
             each.swap(drafter_of(tiny, random_head(tiny, version)), version)
-        bench.run(ask([*PROMPT[:32], 99, 98], 5))
-        reused = bench.engine.scheduler.reused_tokens
+        llm.run(ask([*PROMPT[:32], 99, 98], 5))
+        reused = llm.engine.scheduler.reused_tokens
         miss = head_opinions(fresh, replace(ask(PROMPT), cache_salt=str(version)))
-        assert head_opinions(bench, ask(PROMPT)) == miss
-        assert bench.engine.scheduler.reused_tokens == reused + 32
-    bench.run(ask(PROMPT, learn=True))
+        assert head_opinions(llm, ask(PROMPT)) == miss
+        assert llm.engine.scheduler.reused_tokens == reused + 32
+    llm.run(ask(PROMPT, learn=True))
     fresh.run(ask(PROMPT, learn=True))
-    assert torch.equal(bench.traces[0][2], fresh.traces[0][2])
+    assert torch.equal(llm.traces[0][2], fresh.traces[0][2])
 
 
 def test_a_bad_drafter_is_refused_whole(tiny):
     good = random_head(tiny)
     bad = {
-        "damaged": Drafter(drafter_of(tiny, good).weights[:-9], tiny.fingerprint),
-        "trained for model other": Drafter.of(good, "other"),
+        "damaged": DrafterWeights(drafter_of(tiny, good).weights[:-9], tiny.fingerprint),
+        "trained for model other": DrafterWeights.of(good, "other"),
         "format 2": replace(drafter_of(tiny, good), format=2),
         "is (missing|unknown)": drafter_of(tiny, {name: tiny.tensor(name) for name in tiny.files}),
         "fc.weight has shape": drafter_of(tiny, good | {"fc.weight": torch.zeros(64, 64)}),
         "not finite": drafter_of(tiny, good | {"norm.weight": torch.full((64,), torch.nan)}),
         "outside the target's": drafter_of(tiny, good | {"d2t": good["d2t"] + 60}),
     }
-    bench = Bench(tiny, draft=DraftConfig(("head",), tune=False))
-    bench.swap(drafter_of(tiny, good), 7)
-    before = head_opinions(bench, ask(PROMPT))
+    llm = CheckedLLM(tiny, draft=DraftConfig(("head",), tune=False))
+    llm.swap(drafter_of(tiny, good), 7)
+    before = head_opinions(llm, ask(PROMPT))
     for reason, drafter in bad.items():
         with pytest.raises(BadDrafterError, match=reason):
-            bench.swap(drafter, 8)
-    assert bench.parts.learned.version == 7
-    assert head_opinions(bench, ask(PROMPT)) == before
+            llm.swap(drafter, 8)
+    assert llm.core.learned.version == 7
+    assert head_opinions(llm, ask(PROMPT)) == before
 
 
 def test_no_reply_outlives_the_retention_time_and_recent_ones_stay():
@@ -176,28 +176,28 @@ def test_no_reply_outlives_the_retention_time_and_recent_ones_stay():
 
 
 def test_an_erased_tenant_leaves_no_state_and_its_open_requests_add_none(tiny):
-    bench, erased = Bench(tiny), []
-    bench.run(*(ask(PROMPT, 20, learn=True, tenant=name) for name in ("gone", "kept")))
+    llm, erased = CheckedLLM(tiny), []
+    llm.run(*(ask(PROMPT, 20, learn=True, tenant=name) for name in ("gone", "kept")))
     open_ = ask(PROMPT, 20, learn=True, tenant="gone")
-    bench.run(open_, between_steps=lambda: erased or erased.append(bench.parts.erase("gone")))
-    state = bench.parts.state()
-    assert ([*state["history"]], [*state["table"]], len(bench.traces)) == (["kept"], ["kept"], 2)
-    reused = bench.engine.scheduler.reused_tokens
-    bench.run(open_)
-    assert bench.engine.scheduler.reused_tokens == reused
+    llm.run(open_, between_steps=lambda: erased or erased.append(llm.core.erase("gone")))
+    state = llm.core.state()
+    assert ([*state["history"]], [*state["table"]], len(llm.traces)) == (["kept"], ["kept"], 2)
+    reused = llm.engine.scheduler.reused_tokens
+    llm.run(open_)
+    assert llm.engine.scheduler.reused_tokens == reused
 
 
 @pytest.mark.parametrize(("decoy", "deepest"), [(False, 0), (True, 1)])
 def test_the_head_runs_deeper_only_where_cheaper_sources_doubt(tiny, decoy, deepest):
-    bench, request, depths = Bench(tiny), ask(PROMPT, 4), set()
-    bench.swap(drafter_of(tiny, random_head(tiny)))
-    head, propose = bench.parts.learned, bench.parts.learned.propose
+    llm, request, depths = CheckedLLM(tiny), ask(PROMPT, 4), set()
+    llm.swap(drafter_of(tiny, random_head(tiny)))
+    head, propose = llm.core.learned, llm.core.learned.propose
 
     def note(nodes):
         depths.update(n.depth for n, found in zip(nodes, propose(nodes), strict=True) if found)
         return [None] * len(nodes)
 
     head.propose = note
-    bench.use(Oracle({request.id: bench.plain(request).tokens}, 4, decoy=decoy), head)
-    bench.run(request)
+    llm.use(Oracle({request.id: llm.plain(request).tokens}, 4, decoy=decoy), head)
+    llm.run(request)
     assert max(depths) == deepest

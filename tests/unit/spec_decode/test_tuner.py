@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from conf.schema import DraftConfig
-from serving.engine.loop import Runner
+from serving.engine.loop import EngineLoop
 from serving.spec_decode.cost_model import CostModel, Work
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
-from tests.support.engines import Bench, Oracle, ask, drafter_of, random_head
+from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 
 WIDE, NARROW = Arm(("head",), 8), Arm(("head",), 4)
 ARMS = [WIDE, NARROW, PLAIN]
@@ -22,10 +22,10 @@ def tuner(request):
 
 
 def play(tuner, accept, load=1, steps=3000):
-    chance, chosen = random.Random(0), Counter()
+    rng, chosen = random.Random(0), Counter()
     for _ in range(steps):
         arm, tokens = tuner.choose(ARMS, load, explore=True), 1
-        while tokens < arm.rows and chance.random() < accept:
+        while tokens < arm.rows and rng.random() < accept:
             tokens += 1
         tuner.observe(arm, load, tokens * load, SECONDS[arm])
         chosen[arm] += 1
@@ -73,10 +73,10 @@ def test_the_cost_model_follows_the_machine():
 
 
 def test_it_does_so_even_where_no_request_allows_learning(tiny):
-    bench = Bench(tiny, draft=DraftConfig(), costs=CostModel([1, 48], [60, 60]))
-    bench.run(ask([1, 2, 3], 100, learn=False))
-    assert bench.engine.speculator.costs.seconds(Work(1)) < 50
-    assert not bench.engine.speculator.tuner.state()
+    llm = CheckedLLM(tiny, draft=DraftConfig(), costs=CostModel([1, 48], [60, 60]))
+    llm.run(ask([1, 2, 3], 100, learn=False))
+    assert llm.engine.speculator.costs.seconds(Work(1)) < 50
+    assert not llm.engine.speculator.tuner.state()
 
 
 def test_the_cost_model_finds_the_price_of_rows_and_of_context(monkeypatch):
@@ -93,17 +93,17 @@ def test_the_cost_model_finds_the_price_of_rows_and_of_context(monkeypatch):
 
 @pytest.mark.parametrize(("curve", "drafts"), [([1, 1, 1], True), ([1, 2, 48], False)])
 def test_the_engine_buys_rows_only_where_they_are_cheap(tiny, curve, drafts):
-    bench, request = Bench(tiny, draft=DraftConfig()), ask([1, 2, 3], 30)
-    bench.use(Oracle({request.id: bench.plain(request).tokens}, 7))
-    bench.engine.speculator.costs = CostModel([1, 2, 48], curve)
-    assert bool(bench.counted(request)[1]["accepted"]) == drafts
+    llm, request = CheckedLLM(tiny, draft=DraftConfig()), ask([1, 2, 3], 30)
+    llm.use(Oracle({request.id: llm.plain(request).tokens}, 7))
+    llm.engine.speculator.costs = CostModel([1, 2, 48], curve)
+    assert bool(llm.counted(request)[1]["accepted"]) == drafts
 
 
 @pytest.mark.parametrize(("queued", "drafts"), [(0, True), (15, False)])
 def test_doubtful_rows_are_not_bought_while_prompts_wait(tiny, queued, drafts):
-    bench = Bench(tiny, draft=DraftConfig(), prefill_chunk=8)
-    engine, first = bench.engine, ask([1, 2, 3], 30)
-    bench.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # chances of about a half
+    llm = CheckedLLM(tiny, draft=DraftConfig(), prefill_chunk=8)
+    engine, first = llm.engine, ask([1, 2, 3], 30)
+    llm.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # chances of about a half
     engine.speculator.costs = CostModel([1, 8, 48], [1, 1, 6])
     engine.add(engine.prepare(first))
     engine.step()
@@ -114,16 +114,16 @@ def test_doubtful_rows_are_not_bought_while_prompts_wait(tiny, queued, drafts):
 
 
 def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny):
-    bench, emitted = Bench(tiny), queue.SimpleQueue()
-    engine, runner = bench.engine, Runner(bench.engine, lambda events: [*map(emitted.put, events)])
+    llm, emitted = CheckedLLM(tiny), queue.SimpleQueue()
+    engine, runner = llm.engine, EngineLoop(llm.engine, lambda events: [*map(emitted.put, events)])
 
     def finish(*sources):
-        bench.use(*sources)
+        llm.use(*sources)
         runner.between_steps(lambda: engine.add(engine.prepare(ask([1, 2], stream=False))))
         return emitted.get(timeout=20).finish
 
     assert [finish(Oracle({}, 3)), finish()] == ["error", "length"]  # the oracle raises KeyError
-    assert engine.cache.pool.available == engine.cache.pool.size
+    assert engine.cache.block_manager.available == engine.cache.block_manager.size
     engine.target.forward = None
     assert [finish() for _ in range(3)] == ["error"] * 3
     runner.thread.join(5)
@@ -131,9 +131,9 @@ def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny)
 
 
 def test_a_new_drafters_audition_counts_in_its_record(tiny):
-    bench = Bench(tiny, draft=DraftConfig(("head",)))
-    bench.run(ask([1, 2], 3))
-    bench.swap(drafter_of(tiny, random_head(tiny)))
-    bench.run(ask([1, 2], 40, learn=True))
-    ((arm, record),) = bench.engine.speculator.tuner.state()["1"].items()
+    llm = CheckedLLM(tiny, draft=DraftConfig(("head",)))
+    llm.run(ask([1, 2], 3))
+    llm.swap(drafter_of(tiny, random_head(tiny)))
+    llm.run(ask([1, 2], 40, learn=True))
+    ((arm, record),) = llm.engine.speculator.tuner.state()["1"].items()
     assert arm == "head:16" and record["steps"] > 20

@@ -8,10 +8,10 @@ from torch.utils import _device
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from conf.schema import TrainConfig
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from tests.support.models import TWO_VOCABULARIES
 from training.recipes.base import moved
-from training.recipes.registry import course_for
+from training.recipes.registry import recipe_for
 
 DEVICE = (str, torch.device)
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
@@ -50,23 +50,27 @@ class PretendGpu(TorchFunctionMode):
 @pytest.mark.parametrize("kind", ["head", "model"])
 def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    blueprint = Blueprint(tiny) if kind == "head" else Blueprint(tiny, tiny_gpt2, TWO_VOCABULARIES)
+    drafter_spec = (
+        DrafterSpec(tiny) if kind == "head" else DrafterSpec(tiny, tiny_gpt2, TWO_VOCABULARIES)
+    )
     config = TrainConfig(vocabulary=96, lora_rank=2, adapters=2 * (kind == "head"))
-    host, replay = course_for(blueprint, config), served[1]
+    host, replay = recipe_for(drafter_spec, config), served[1]
     trained, fixed = host.begin(None, replay)
     fixed, examples = host.revise(fixed, replay), replay.batch(40)
 
-    def figures(course):
-        state = moved(trained, course.device), moved(fixed, course.device)
-        with course.on_device():
-            loss = course.loss(*state, [example.to(course.device) for example in examples])
-        assert loss.device.type == course.device
-        accepted = course.replayer(host.weights(trained, fixed))(examples[0], 2)
-        labels = course.teacher_on_device.top_tokens(examples[0].features)[1]
+    def figures(recipe):
+        state = moved(trained, recipe.device), moved(fixed, recipe.device)
+        with recipe.on_device():
+            loss = recipe.loss(*state, [example.to(recipe.device) for example in examples])
+        assert loss.device.type == recipe.device
+        accepted = recipe.evaluator(host.weights(trained, fixed))(examples[0], 2)
+        labels = recipe.target_head_on_device.top_tokens(examples[0].features)[1]
         return loss.item(), accepted, labels.numpy().sum()
 
     expected = figures(host)
     with PretendGpu():
-        assert figures(course_for(blueprint, config, "cuda")) == pytest.approx(expected, rel=0.05)
+        assert figures(recipe_for(drafter_spec, config, "cuda")) == pytest.approx(
+            expected, rel=0.05
+        )
         with pytest.raises(AssertionError, match="mixes devices"):
             host.loss(moved(trained, "cuda"), moved(fixed, "cuda"), examples)

@@ -6,12 +6,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from conf.errors import UserError
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.loading import open_checkpoint
-from serving.models.target_head import Teacher
+from serving.models.target_head import TargetHead
 from tests.support.engines import random_head
 from tests.support.models import save_tiny
-from tests.support.training import distil, head_course
+from tests.support.training import distil, eagle3_recipe
 from training.export.eagle3_folder import read_head, write_head
 from training.recipes.eagle3_unroll import unroll
 
@@ -54,24 +54,24 @@ def test_a_published_head_is_a_starting_point_and_keeps_its_own_output_layer(
     tiny, trained, tmp_path
 ):
     _, replay, _, head = trained
-    course, blueprint = head_course(tiny, vocabulary=20), Blueprint(tiny, start=tmp_path)
+    recipe, drafter_spec = eagle3_recipe(tiny, vocabulary=20), DrafterSpec(tiny, start=tmp_path)
     write_head(head, tiny, tmp_path)
-    ours = distil(course, replay, 0, read_head(blueprint))
+    ours = distil(recipe, replay, 0, read_head(drafter_spec))
     assert len(ours["d2t"]) == 20, "the target's own rows can follow the traffic"
     torch.testing.assert_close(ours["fc.weight"], head["fc.weight"])
 
     theirs = {name.replace("midlayer", "layers.0"): t for name, t in random_head(tiny).items()}
     save_file(theirs | {"embed_tokens.weight": torch.ones(101, 64)}, tmp_path / "model.safetensors")
-    tuned = distil(course, replay, 3, read_head(blueprint))
+    tuned = distil(recipe, replay, 3, read_head(drafter_spec))
     assert torch.equal(tuned["lm_head.weight"], theirs["lm_head.weight"].bfloat16())
-    blueprint.check(tuned)
+    drafter_spec.check(tuned)
 
     save_file(theirs | {"fc.weight": torch.ones(64, 96)}, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=r"fc.weight has shape \(64, 96\)"):
-        read_head(blueprint)
+        read_head(drafter_spec)
     (tmp_path / "config.json").write_text('{"norm_before_residual": true}')
     with pytest.raises(UserError, match="sets norm_before_residual"):
-        read_head(blueprint)
+        read_head(drafter_spec)
 
 
 def test_speculators_converts_the_folder_and_drafts_the_same(tiny, served, tmp_path):
@@ -90,6 +90,6 @@ def test_speculators_converts_the_folder_and_drafts_the_same(tiny, served, tmp_p
     tokens = example.tokens[None, 1:-1]
     with torch.no_grad():
         theirs(example.features[None, :-1, :192].float(), tokens, tokens * 0, ttt_steps=1)
-    (ours,) = unroll(head, Teacher(tiny), [example], 1)
+    (ours,) = unroll(head, TargetHead(tiny), [example], 1)
     assert torch.equal(theirs.d2t, head["d2t"])
     torch.testing.assert_close(logits[0][example.first :], ours, atol=1e-3, rtol=1e-3)

@@ -10,39 +10,39 @@ from conf.errors import UserError
 from conf.schema import Config, DraftConfig, StoreConfig
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import StoreAddress, TraceStore
-from pipeline.learning.exporter import Publisher
-from serving.models.draft.drafter import Drafter
+from pipeline.learning.exporter import Exporter
+from serving.models.draft.drafter import DrafterWeights
 from serving.spec_decode.cost_model import CostModel
-from tests.support.engines import Bench, drafter_of, random_head
-from tests.support.training import head_course, traffic
-from training.release.canary import Steward
-from training.release.deployment import Champion
+from tests.support.engines import CheckedLLM, drafter_of, random_head
+from tests.support.training import eagle3_recipe, traffic
+from training.release.canary import CanaryMonitor
+from training.release.deployment import DeploymentManager
 from training.release.erasure import retire
 
 
 class Loop:
     def __init__(self, checkpoint, home):
-        self.bench, self.served = Bench(checkpoint, draft=DraftConfig(("head",), max_rows=4)), []
-        self.bench.engine.speculator.costs = CostModel([1, 99], [1, 1])
+        self.llm, self.served = CheckedLLM(checkpoint, draft=DraftConfig(("head",), max_rows=4)), []
+        self.llm.engine.speculator.costs = CostModel([1, 99], [1, 1])
         self.registry = Registry(None, home, checkpoint.fingerprint)
         self.run = self.registry.start_run("head", {})
         self.store = TraceStore(StoreAddress(home, None, checkpoint.fingerprint, StoreConfig()))
         self.start()
 
     def start(self):
-        checkpoint = self.bench.checkpoint
-        self.champion = Champion(self.registry, self.bench.blueprint, self.serve)
-        self.steward = Steward(self.champion, head_course(checkpoint), self.store, self.live)
+        checkpoint = self.llm.checkpoint
+        self.champion = DeploymentManager(self.registry, self.llm.drafter_spec, self.serve)
+        self.canary = CanaryMonitor(self.champion, eagle3_recipe(checkpoint), self.store, self.live)
 
     def serve(self, drafter):
         self.served.append(drafter and drafter.version)
-        self.bench.swap(drafter, drafter.version) if drafter else self.bench.parts.swap(None, None)
+        self.llm.swap(drafter, drafter.version) if drafter else self.llm.core.swap(None, None)
 
     def live(self):
-        return self.bench.parts.status()["drafter"]
+        return self.llm.core.status()["drafter"]
 
     def promote(self, weights, beaten=None, tenants=("default",)):
-        step, beaten = len(self.registry.versions()), beaten or self.champion.reign
+        step, beaten = len(self.registry.versions()), beaten or self.champion.active
         return self.champion.promote(weights, beaten, self.run, step, {}, tenants)
 
     def force(self, drafter, alias="champion"):
@@ -53,11 +53,11 @@ class Loop:
         return version
 
     def play(self, requests):
-        self.steward.check()
+        self.canary.check()
         for request in requests:
-            assert self.bench.run(replace(request, learn=True)) == [self.bench.plain(request)]
-            self.store.add(*self.bench.traces.pop())
-            self.steward.check()
+            assert self.llm.run(replace(request, learn=True)) == [self.llm.plain(request)]
+            self.store.add(*self.llm.traces.pop())
+            self.canary.check()
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def blank_registry(tmp_path_factory):
 def loop(tiny, trained, blank_registry, tmp_path):
     loop = Loop(tiny, shutil.copytree(blank_registry, tmp_path / "home"))
     loop.promote(trained[3])
-    loop.steward.check()
+    loop.canary.check()
     return loop
 
 
@@ -85,7 +85,7 @@ def test_a_harmful_head_forced_past_the_gate_is_rolled_back_within_50_requests(t
 
 def test_a_sound_head_that_is_served_wrongly_is_rolled_back_too(tiny, trained, loop):
     loop.promote(trained[3])
-    loop.bench.swap(drafter_of(tiny, random_head(tiny)), 2)
+    loop.llm.swap(drafter_of(tiny, random_head(tiny)), 2)
     loop.play(traffic(50, 6))
     assert loop.served == [1, 2, 1]
 
@@ -102,14 +102,14 @@ def test_a_head_that_cannot_be_served_never_is(tiny, trained, loop, tmp_path):
     bad = {
         "not finite": drafter_of(tiny, trained[3] | {"norm.weight": torch.full((64,), torch.nan)}),
         "damaged": replace(good, weights=good.weights[:-9]),
-        "trained for model other": Drafter(good.weights, "other"),
+        "trained for model other": DrafterWeights(good.weights, "other"),
         "missing": good,
     }
     for (reason, drafter), alias in zip(bad.items(), ["champion", "pinned"] * 2, strict=True):
         version = loop.force(drafter, alias)
         if reason == "missing":
             shutil.rmtree(next(tmp_path.rglob(version.tags["artifact"])))
-        loop.steward.check()
+        loop.canary.check()
         assert reason in loop.registry.version(version.number).tags["rejected"]
         assert loop.served == [1] and loop.registry.aliases() == {"champion": 1}
     loop.force(bad["damaged"])
@@ -118,7 +118,7 @@ def test_a_head_that_cannot_be_served_never_is(tiny, trained, loop, tmp_path):
 
 
 def test_neither_the_gate_nor_the_watch_overrules_an_operator(tiny, trained, loop):
-    beaten = loop.champion.reign
+    beaten = loop.champion.active
     loop.registry.reject(1, "rolled back by hand", None)
     assert loop.promote(trained[3], beaten) is None
     assert loop.promote(trained[3]).version == 2
@@ -132,13 +132,13 @@ def test_a_rejected_version_that_is_crowned_again_is_no_longer_skipped(trained, 
     loop.promote(trained[3])
     loop.registry.reject(2, "rolled back by hand", 1)
     loop.registry.reject(1, "rolled back by hand", 2)
-    assert loop.promote(trained[3], loop.champion.reign) is not None
+    assert loop.promote(trained[3], loop.champion.active) is not None
     assert loop.registry.before(3) == 2
 
 
 def test_exports_follow_the_champion_and_only_our_own_are_pruned(trained, loop, tmp_path):
     out = tmp_path / "out"
-    publisher = Publisher(Config(), loop.bench.blueprint, tmp_path / "home", out)
+    publisher = Exporter(Config(), loop.llm.drafter_spec, tmp_path / "home", out)
     publisher._publish(out, 1)
     (out / "v7").mkdir()
     shutil.copytree(out / "v1", out / "v2")

@@ -8,16 +8,16 @@ import torch
 
 from conf.schema import Config, GateConfig, TrainConfig
 from datastore.records import Trace
-from serving.models.draft.drafter import Blueprint
+from serving.models.draft.drafter import DrafterSpec
 from tests.benchmarks.recordings import offline
-from tests.support.engines import Bench, ask
-from tests.support.training import crew_for, head_course
-from training.budget import Agenda
+from tests.support.engines import CheckedLLM, ask
+from tests.support.training import crew_for, eagle3_recipe
+from training.budget import TrainingBudget
 from training.data.replay_buffer import Example
 from training.export.eagle3_folder import write_head
 from training.optim.checkpoints import Checkpoints
-from training.optim.worker_group import Crew
-from training.state_store import Desk
+from training.optim.worker_group import WorkerGroup
+from training.state_store import TrainerStateStore
 
 CHANCE = random.Random(0)
 
@@ -27,26 +27,26 @@ def trace(words):
     return Trace(f"{CHANCE.random()}", "default", CHANCE.getrandbits(40), tokens, 30, 0, 0)
 
 
-def examples(bench):
-    return [Example.of(trace, features) for trace, _, features in bench.traces]
+def examples(llm):
+    return [Example.of(trace, features) for trace, _, features in llm.traces]
 
 
 def test_a_steady_mix_is_no_drift_and_another_kind_of_traffic_is(tmp_path):
-    agenda, kinds = (
-        Agenda(Desk(tmp_path, "f"), TrainConfig()),
+    budget, kinds = (
+        TrainingBudget(TrainerStateStore(tmp_path, "f"), TrainConfig()),
         [range(k, k + 200) for k in (0, 300, 600, 900)],
     )
     for _ in range(1500):
-        agenda.add(trace(CHANCE.choice(kinds[:3])), 1)
-    assert agenda.progress.shifts == 0 and 0 < agenda.drift.score < 3
+        budget.add(trace(CHANCE.choice(kinds[:3])), 1)
+    assert budget.progress.shifts == 0 and 0 < budget.drift.score < 3
     for _ in range(32):
-        agenda.add(trace(kinds[3]), 1)
-    assert agenda.progress.shifts == 1
+        budget.add(trace(kinds[3]), 1)
+    assert budget.progress.shifts == 1
 
 
 def test_a_plateau_outlasts_a_restart_and_ends_when_the_traffic_has_doubled(tmp_path):
     first, traces = (
-        Agenda(Desk(tmp_path, "f"), TrainConfig(patience=1)),
+        TrainingBudget(TrainerStateStore(tmp_path, "f"), TrainConfig(patience=1)),
         [trace(range(99)) for _ in range(20)],
     )
     for each in traces[:10]:
@@ -56,7 +56,7 @@ def test_a_plateau_outlasts_a_restart_and_ends_when_the_traffic_has_doubled(tmp_
     assert first.has_work(hurry=True) and not first.has_work(hurry=False), "only the gate is left"
     first.judged(promoted=False)
     first.save()
-    second, asleep = Agenda(Desk(tmp_path, "f"), TrainConfig()), []
+    second, asleep = TrainingBudget(TrainerStateStore(tmp_path, "f"), TrainConfig()), []
     for each in traces:
         second.add(each, 96)
         asleep.append(second.asleep)
@@ -68,9 +68,9 @@ def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(tiny, 
     config = Config(
         train=TrainConfig(learning_rate=0, patience=32, vocabulary=96), gate=GateConfig(0.15)
     )
-    other = Bench(tiny)
+    other = CheckedLLM(tiny)
     other.run(*(ask(CHANCE.choices(range(60, 90), k=12), 8, learn=True) for _ in range(40)))
-    with offline(Blueprint(tiny, start=tmp_path), config) as trainer:
+    with offline(DrafterSpec(tiny, start=tmp_path), config) as trainer:
         status = trainer.teach(examples(trained[0])[:300])
         start, *others = status["candidates"]
         assert (start["step"], start["version"], trainer.drafter.version) == (0, 1, 1)
@@ -81,29 +81,32 @@ def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(tiny, 
 
 
 def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served, tmp_path):
-    course, replay = head_course(tiny), served[1]
-    batches, crew = [replay.batch(64) for _ in range(8)], crew_for(course, replay)
+    recipe, replay = eagle3_recipe(tiny), served[1]
+    batches, workers = [replay.batch(64) for _ in range(8)], crew_for(recipe, replay)
     for batch in batches[:4]:
-        crew.step([batch])
-    (checkpoints := Checkpoints(Desk(tmp_path, "f"), course.config)).save(
-        crew.state, 4, champion=3, tenants="ab"
+        workers.step([batch])
+    (checkpoints := Checkpoints(TrainerStateStore(tmp_path, "f"), recipe.config)).save(
+        workers.state, 4, champion=3, tenants="ab"
     )
     state, steps, tenants = checkpoints.load(3)
-    (resumed := Crew(course)).begin(state, steps)
+    (resumed := WorkerGroup(recipe)).begin(state, steps)
     assert tenants == ["a", "b"]
-    assert [resumed.step([b]) for b in batches[4:]] == [crew.step([b]) for b in batches[4:]]
+    assert [resumed.step([b]) for b in batches[4:]] == [workers.step([b]) for b in batches[4:]]
     torch.testing.assert_close(
-        resumed.distiller.average(), crew.distiller.average(), atol=0, rtol=0
+        resumed.distiller.average(), workers.distiller.average(), atol=0, rtol=0
     )
     assert checkpoints.load(2) is None
-    assert Checkpoints(Desk(tmp_path, "f"), replace(course.config, adapters=2)).load(3) is None
+    assert (
+        Checkpoints(TrainerStateStore(tmp_path, "f"), replace(recipe.config, adapters=2)).load(3)
+        is None
+    )
     (file := tmp_path / "trainer" / "f.safetensors").write_bytes(file.read_bytes()[:-9])
     assert checkpoints.load(3) is None
 
 
 def test_starting_afresh_frees_the_old_student_at_once(tiny, served):
-    crew = crew_for(head_course(tiny), served[1])
-    crew.step([served[1].batch(32)])
-    old, state = weakref.ref(crew.distiller._student), crew.state()
-    crew.begin(state, 1)
+    workers = crew_for(eagle3_recipe(tiny), served[1])
+    workers.step([served[1].batch(32)])
+    old, state = weakref.ref(workers.distiller._student), workers.state()
+    workers.begin(state, 1)
     assert old() is None

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.spec_decode.baselines.neural.partial_passes import every_exit, least_missed
-from serving.spec_decode.baselines.neural.self_draft import SPARE_PAGES, SelfSource
-from serving.spec_decode.context import Kit
+from serving.spec_decode.baselines.neural.self_draft import SPARE_PAGES, SelfDraftProposer
+from serving.spec_decode.context import ProposerContext
 
 SKIPPED_SHARE = 0.45
 
@@ -19,16 +19,16 @@ def _both_sublayers(layers: Any) -> frozenset[int]:
     return frozenset(2 * int(layer) + part for layer in layers for part in (0, 1))
 
 
-class SearchedSkips(SelfSource):
+class SearchedSkips(SelfDraftProposer):
     """SWIFT: each step scores one more set of sublayers, by how many recent tokens it would have
     got right. Most are random, and now and then a Gaussian process proposes one."""
 
     name = "searched_skips"
     GOOD_ENOUGH, MOST_TRIALS, PATIENCE, BAYESIAN_EVERY = 0.93, 1000, 300, 25
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._random, sublayers = np.random.default_rng(0), 2 * kit.target.spec.layers
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self._random, sublayers = np.random.default_rng(0), 2 * ctx.target.spec.num_layers
         self._size = max(sublayers - 4, 1)  # the first layer and the last always run
         count = min(round(SKIPPED_SHARE * sublayers), self._size)
         self._first = np.zeros(self._size, bool)
@@ -37,16 +37,16 @@ class SearchedSkips(SelfSource):
         self.scores: list[float] = []
         self.skipped = self._sublayers(self._first)
 
-    def adapt(self, job: Job) -> None:
+    def adapt(self, seq: SequenceState) -> None:
         trials, best = len(self.scores), int(np.argmax(self.scores or [0]))
         settled = trials >= min(self.MOST_TRIALS, best + self.PATIENCE)
-        if settled or max(self.scores, default=0) >= self.GOOD_ENOUGH or job.generated < 32:
+        if settled or max(self.scores, default=0) >= self.GOOD_ENOUGH or seq.generated < 32:
             return
         mask = self._proposal() if trials else self._first
-        tokens, segment = self.recent(job, SPARE_PAGES)
+        tokens, segment = self.recent(seq, SPARE_PAGES)
         guesses = self.run(tokens, [segment], self._sublayers(mask))[0].argmax(1).cpu().numpy()
         self.masks.append(mask)
-        self.scores.append(float(np.mean(guesses[-32:] == job.tokens[-32:])))
+        self.scores.append(float(np.mean(guesses[-32:] == seq.tokens[-32:])))
         self.skipped = self._sublayers(self.masks[int(np.argmax(self.scores))])
 
     def _sublayers(self, mask: Mask) -> frozenset[int]:
@@ -66,43 +66,45 @@ class SearchedSkips(SelfSource):
         return others[np.argmax((scores - scores.mean()) @ weights + scores.std() * doubt)]
 
 
-class PlannedSkips(SelfSource):
+class PlannedSkips(SelfDraftProposer):
     """CLaSp: every few steps, the layers that the newest token would miss the least."""
 
     name = "planned_skips"
     EVERY = 8
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        layers, self._steps = kit.target.spec.layers, 0
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        layers, self._steps = ctx.target.spec.num_layers, 0
         self._count = min(round(SKIPPED_SHARE * layers), self.scratch_slots - 1)
         self.skipped = _both_sublayers(np.linspace(1, layers - 2, self._count).round())
 
-    def adapt(self, job: Job) -> None:
+    def adapt(self, seq: SequenceState) -> None:
         if self._steps % self.EVERY == 0:
-            place = job.tokens[-1], job.pages, job.computed, self._count
-            layers = self.model.ranks.call(least_missed, self.model, self.kit.cache.kv, *place)
+            place = seq.tokens[-1], seq.pages, seq.computed, self._count
+            layers = self.model.executor.call(least_missed, self.model, self.ctx.cache.kv, *place)
             self.skipped = _both_sublayers(layers)
         self._steps += 1
 
 
-class EarlyExit(SelfSource):
+class EarlyExit(SelfDraftProposer):
     """DEL: the exit and the length that give the most tokens for each layer run, by how often each
     layer has lately agreed with the last."""
 
     name = "early_exit"
     EVERY, MEMORY = 32, 0.8
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._layers, self._steps = kit.target.spec.layers, 0
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self._layers, self._steps = ctx.target.spec.num_layers, 0
         self._agreed, self._seen = np.zeros(max(self._layers - 1, 1)), 0.0
         self.choose(np.linspace(0, 0.9, len(self._agreed)))
 
-    def adapt(self, job: Job) -> None:
+    def adapt(self, seq: SequenceState) -> None:
         if self._steps % self.EVERY == 0:
-            window = self.recent(job, 1)
-            found = self.model.ranks.call(every_exit, self.model, self.kit.cache.kv, *window).cpu()
+            window = self.recent(seq, 1)
+            found = self.model.executor.call(
+                every_exit, self.model, self.ctx.cache.kv, *window
+            ).cpu()
             agreed = (found[: len(self._agreed)] == found[-1]).sum(1).numpy()
             self._agreed = self.MEMORY * self._agreed + agreed
             self._seen = self.MEMORY * self._seen + found.shape[1]
@@ -110,7 +112,7 @@ class EarlyExit(SelfSource):
         self._steps += 1
 
     def choose(self, agreement: NDArray[np.float64]) -> None:
-        lengths, exits = np.arange(1, self.kit.config.depth + 1), np.arange(1, len(agreement) + 1)
+        lengths, exits = np.arange(1, self.ctx.config.depth + 1), np.arange(1, len(agreement) + 1)
         tokens = 1 + np.cumsum(agreement[:, None] ** lengths, 1)
         worth = tokens / (exits[:, None] * lengths + self._layers)
         row, column = divmod(int(worth.argmax()), len(lengths))

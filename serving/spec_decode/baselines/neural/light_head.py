@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from serving.core.tree import Node
-from serving.models.draft.drafter import Drafter
+from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.light_heads import DEPTH, LIGHT_HEADS, LightHead
-from serving.spec_decode.context import Kit
-from serving.spec_decode.proposer import LearnedSource, Opinion
-from serving.spec_decode.proposers.top_tokens import Opinions
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.proposer import Proposal, TrainedProposer
+from serving.spec_decode.proposers.top_tokens import TopTokens
 
 
-class LightSource(LearnedSource[LightHead | None]):
+class LightHeadProposer(TrainedProposer[LightHead | None]):
     name = "head"
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit, self._opinions = kit, Opinions(kit.config)
+    def __init__(self, ctx: ProposerContext) -> None:
+        self._ctx, self._top_tokens = ctx, TopTokens(ctx.config)
         self._head: LightHead | None = None
         self._carries: dict[Node | None, Tensor] = {}  # of this step
 
@@ -25,33 +25,37 @@ class LightSource(LearnedSource[LightHead | None]):
     def ready(self) -> bool:
         return self._head is not None
 
-    def prepare(self, drafter: Drafter | None) -> LightHead | None:
+    def prepare(self, drafter: DrafterWeights | None) -> LightHead | None:
         if drafter is None:
             return None
-        blueprint, target = self._kit.blueprint, self._kit.target
-        tensors = {name: t.to(target.backend.device) for name, t in blueprint.open(drafter).items()}
-        return LIGHT_HEADS[blueprint.head](tensors, target.spec, target.backend.linears(int8=True))
+        drafter_spec, target = self._ctx.drafter_spec, self._ctx.target
+        tensors = {
+            name: t.to(target.backend.device) for name, t in drafter_spec.open(drafter).items()
+        }
+        return LIGHT_HEADS[drafter_spec.head](
+            tensors, target.spec, target.backend.linears(int8=True)
+        )
 
     def swap(self, prepared: LightHead | None, version: int | None) -> None:
         self._head, self.version = prepared, version
 
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         head = self._head
         assert head is not None
         if nodes[0].depth == 0:
             self._carries.clear()
-        found: dict[Node, Opinion | None] = {}
+        found: dict[Node, Proposal | None] = {}
         for depth in sorted({node.depth for node in nodes if node.depth < DEPTH}):
             run = [
                 n for n in nodes if n.depth == depth and (not depth or n.parent in self._carries)
             ]
             if run:
-                embeddings = self._kit.target.embed([node.token for node in run])
+                embeddings = self._ctx.target.embed([node.token for node in run])
                 carries, states = head.step(self._carried(head, run), embeddings, depth)
                 self._carries.update(zip(run, carries, strict=True))
                 ids = head.token_ids.cpu().numpy()
                 found |= zip(
-                    run, self._opinions(run, run, head.logits(states), states, ids), strict=True
+                    run, self._top_tokens(run, run, head.logits(states), states, ids), strict=True
                 )
         return [found.get(node) for node in nodes]
 
@@ -59,8 +63,8 @@ class LightSource(LearnedSource[LightHead | None]):
         if nodes[0].depth:
             return torch.stack([self._carries[node.parent] for node in nodes])
         places = [
-            (n.job, max(n.job.computed + i, 0)) for n in nodes for i in range(-head.window, 0)
+            (n.seq, max(n.seq.computed + i, 0)) for n in nodes for i in range(-head.window, 0)
         ]
-        features = self._kit.cache.features(*((job, at, at + 1) for job, at in places))
-        states = features[:, -self._kit.target.spec.width :].float()
+        features = self._ctx.cache.features(*((seq, at, at + 1) for seq, at in places))
+        states = features[:, -self._ctx.target.spec.hidden_size :].float()
         return head.start(states.unflatten(0, (len(nodes), -1)))

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from conf.schema import EngineConfig
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Node
-from serving.distributed.executor import Ranks
+from serving.distributed.executor import TensorParallelExecutor
 from serving.ops.base import Segment
 from serving.ops.select import select_backend
-from serving.spec_decode.context import Kit
-from serving.spec_decode.proposer import Opinion
-from serving.spec_decode.proposers.draft_model import Loaded, ModelSource, Shadow
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.proposer import Proposal
+from serving.spec_decode.proposers.draft_model import DraftModelProposer, DraftSequence, Loaded
 from serving.spec_decode.proposers.token_trie import CONSIDERED, SURE, Step, choose
 
 LEAST = 2  # pieces in a sequence, however quick the target is
@@ -26,29 +26,31 @@ RIVAL = 0.4  # of the likeliest first piece's chance, from which another gets a 
 class Bet:
     """That the target accepts all that it was offered, and then says how a sequence starts."""
 
-    shadow: Shadow
+    shadow: DraftSequence
     length: int  # of the job's tokens when it was made
     offered: list[int]
     sequences: list[list[int]] = field(default_factory=list)  # of pieces
     parents: list[int] = field(default_factory=list)
 
 
-class AheadModel(ModelSource):
+class ParallelDraftProposer(DraftModelProposer):
     """After a bet is won, the rest of its sequence is offered at once (post-verify). After one is
     lost nothing is, so the target checks only the first token of the next (pre-verify). Drafting
     lasts as long as the target's pass, up to `depth` pieces in all."""
 
     replays = False
 
-    def __init__(self, kit: Kit) -> None:
-        backend, config = kit.target.backend, replace(kit.config, layer_groups=(1,))
+    def __init__(self, ctx: ProposerContext) -> None:
+        backend, config = ctx.target.backend, replace(ctx.config, layer_groups=(1,))
         if config.device == "cpu" and backend.device.type != "cpu":
-            assert kit.blueprint.small is not None
-            backend = select_backend(EngineConfig("cpu"), kit.blueprint.small.spec.head_dim)
-        super().__init__(kit.blueprint, Ranks(backend), kit.cache.pool, config)
+            assert ctx.drafter_spec.small is not None
+            backend = select_backend(EngineConfig("cpu"), ctx.drafter_spec.small.spec.head_dim)
+        super().__init__(
+            ctx.drafter_spec, TensorParallelExecutor(backend), ctx.cache.block_manager, config
+        )
         self._room, self._thread = 2 * config.depth + LEAST * config.width, ThreadPoolExecutor(1)
         self._reach = 2 * config.depth + LEAST
-        self._bets: dict[Job, Bet] = {}
+        self._bets: dict[SequenceState, Bet] = {}
         self._work: Future[None] | None = None
         self._hurry = threading.Event()
 
@@ -60,28 +62,28 @@ class AheadModel(ModelSource):
         self._settle()
         super().erase(tenant)
 
-    def release(self, job: Job) -> None:
-        if job in self._shadows:
+    def release(self, seq: SequenceState) -> None:
+        if seq in self._shadows:
             self._settle()
-        self._bets.pop(job, None)
-        super().release(job)
+        self._bets.pop(seq, None)
+        super().release(seq)
 
-    def propose(self, nodes: Sequence[Node]) -> list[Opinion | None]:
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         if nodes[0].depth == 0:
             self._settle()
-            won = {node.job: self._winnings(node.job) for node in nodes}
+            won = {node.seq: self._winnings(node.seq) for node in nodes}
             self._bets = {
-                job: Bet(self._shadows[job], len(job.tokens), offered)
-                for job, offered in won.items()
-                if self._reach <= self._context // 2 and self._catch_up(job)
+                seq: Bet(self._shadows[seq], len(seq.tokens), offered)
+                for seq, offered in won.items()
+                if self._reach <= self._context // 2 and self._catch_up(seq)
             }
             self._work = self._thread.submit(self._draft_ahead, dict(self._bets))
-        return [self._opinion(node) for node in nodes]
+        return [self._proposal(node) for node in nodes]
 
-    def _opinion(self, node: Node) -> Opinion | None:
-        offered = bet.offered if (bet := self._bets.get(node.job)) else []
+    def _proposal(self, node: Node) -> Proposal | None:
+        offered = bet.offered if (bet := self._bets.get(node.seq)) else []
         on_chain = node.depth < len(offered) and [*node.branch] == offered[: node.depth]
-        return Opinion({offered[node.depth]: SURE}, node.depth) if on_chain else None
+        return Proposal({offered[node.depth]: SURE}, node.depth) if on_chain else None
 
     def _settle(self) -> None:
         work, self._work = self._work, None
@@ -92,14 +94,14 @@ class AheadModel(ModelSource):
             finally:
                 self._hurry.clear()
 
-    def _winnings(self, job: Job) -> list[int]:
-        for sequence in bet.sequences if (bet := self._bets.get(job)) else ():
-            tokens = [int(self._bridge.direct[piece]) for piece in sequence]
-            if bet and job.tokens[bet.length :] == [*bet.offered, tokens[0]]:
+    def _winnings(self, seq: SequenceState) -> list[int]:
+        for sequence in bet.sequences if (bet := self._bets.get(seq)) else ():
+            tokens = [int(self._vocab_mapper.direct[piece]) for piece in sequence]
+            if bet and seq.tokens[bet.length :] == [*bet.offered, tokens[0]]:
                 return tokens[1 : [*tokens, -1].index(-1)][: self._config.depth]
         return []
 
-    def _draft_ahead(self, bets: dict[Job, Bet]) -> None:
+    def _draft_ahead(self, bets: dict[SequenceState, Bet]) -> None:
         """It reads no job's tokens, which the engine is adding to."""
         if not bets:
             return
@@ -107,10 +109,14 @@ class AheadModel(ModelSource):
         for bet in bets.values():
             missing = bet.shadow.tokens[bet.shadow.computed :]
             runs.append(
-                (bet.shadow, bet.shadow.computed, missing + self._bridge.translate(bet.offered))
+                (
+                    bet.shadow,
+                    bet.shadow.computed,
+                    missing + self._vocab_mapper.translate(bet.offered),
+                )
             )
-        for (job, bet), row in zip(bets.items(), self._run(runs, 1)[0], strict=True):
-            step = self._step(job, bet, row, 0)
+        for (seq, bet), row in zip(bets.items(), self._run(runs, 1)[0], strict=True):
+            step = self._step(seq, bet, row, 0)
             rivals = [piece for piece in step if step[piece] >= RIVAL * max(step.values())]
             firsts = dict.fromkeys([next(iter(step)), *rivals])
             bet.sequences = [[piece] for piece in firsts][: self._config.width]
@@ -124,7 +130,7 @@ class AheadModel(ModelSource):
             }
             self._lengthen(going, drafted)
 
-    def _lengthen(self, bets: dict[Job, Bet], drafted: int) -> None:
+    def _lengthen(self, bets: dict[SequenceState, Bet], drafted: int) -> None:
         segments, rows = [], [(j, b, each) for j, b in bets.items() for each in b.sequences]
         for bet in bets.values():
             trunk, count = len(bet.shadow.tokens) + len(bet.offered), len(bet.sequences)
@@ -136,10 +142,10 @@ class AheadModel(ModelSource):
             logits, _ = self._model.model.forward(
                 pieces, segments, range(len(rows)), self.groups[1]
             )
-            for (job, bet, sequence), row in zip(rows, logits, strict=True):
-                sequence.append(next(iter(self._step(job, bet, row, drafted))))
+            for (seq, bet, sequence), row in zip(rows, logits, strict=True):
+                sequence.append(next(iter(self._step(seq, bet, row, drafted))))
 
-    def _step(self, job: Job, bet: Bet, logits: Tensor, drafted: int) -> Step:
-        chances, pieces = logits.softmax(0).nan_to_num_(0).topk(min(CONSIDERED, len(logits)))
-        noise = job.sampling.temperature, job.sampling.seed, bet.length + len(bet.offered) + drafted
-        return choose(pieces.cpu().numpy(), chances.cpu().numpy(), self._bridge, *noise)
+    def _step(self, seq: SequenceState, bet: Bet, logits: Tensor, drafted: int) -> Step:
+        probs, pieces = logits.softmax(0).nan_to_num_(0).topk(min(CONSIDERED, len(logits)))
+        noise = seq.sampling.temperature, seq.sampling.seed, bet.length + len(bet.offered) + drafted
+        return choose(pieces.cpu().numpy(), probs.cpu().numpy(), self._vocab_mapper, *noise)

@@ -7,97 +7,97 @@ from collections.abc import Sequence
 from itertools import count
 
 from serving.core.tree import Node
-from serving.spec_decode.policy import Explorer, Growth, Offers, heaviest
-from serving.spec_decode.proposer import Source
+from serving.spec_decode.policy import Offers, TreeBuilder, TreePolicy, heaviest
+from serving.spec_decode.proposer import Proposer
 
 
-class Levels(Explorer):
+class Levels(TreePolicy):
     """EAGLE-2: the `width` heaviest nodes of each level get `width` children. One gives a chain."""
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         def choose(level: list[Node]) -> list[Node]:
-            return self.go_on(heaviest(level, self.config.width), growth, budget)
+            return self.go_on(heaviest(level, self.config.width), builder, budget)
 
-        growth.by_level(sources[0], growth.roots, self.config.width, self.config.depth, choose)
+        builder.by_level(sources[0], builder.roots, self.config.width, self.config.depth, choose)
 
-    def go_on(self, beam: list[Node], growth: Growth, budget: int) -> list[Node]:
+    def go_on(self, beam: list[Node], builder: TreeBuilder, budget: int) -> list[Node]:
         return beam
 
 
 class Beam(Levels):
     """ReDrafter: a beam search, of which only the last beam's sequences are verified."""
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
-        super().explore(growth, sources, budget)
-        for root in growth.roots:
-            nodes = growth.nodes(root)
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
+        super().explore(builder, sources, budget)
+        for root in builder.roots:
+            nodes = builder.nodes(root)
             kept = set(
                 heaviest((n for n in nodes if n.depth == nodes[-1].depth), self.config.width)
             )
             for node in reversed(nodes):
                 if node in kept and node.parent:
                     kept.add(node.parent)
-            growth.keep_only(root, (node for node in nodes if node in kept))
+            builder.keep_only(root, (node for node in nodes if node in kept))
 
 
 class Gainful(Levels):
     """OPT-Tree: deepens while a level adds more than `threshold` to the expected tokens."""
 
-    def go_on(self, beam: list[Node], growth: Growth, budget: int) -> list[Node]:
-        nodes = growth.nodes(beam[0])
+    def go_on(self, beam: list[Node], builder: TreeBuilder, budget: int) -> list[Node]:
+        nodes = builder.nodes(beam[0])
         before = [node for node in nodes if node.depth < beam[0].depth]
         new, old = (sum(n.weight for n in heaviest(each, budget)) for each in (nodes, before))
         return beam if new - old > self.config.threshold else []
 
 
-class BestFirst(Explorer):
+class BestFirst(TreePolicy):
     """SpecExec: a shortest-path search for the likeliest nodes, `width` of them to a pass."""
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
-        batch, done = growth.roots, set[Node]()
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
+        batch, done = builder.roots, set[Node]()
         while batch:
-            growth.expand(sources[0], batch, self.config.width)
+            builder.expand(sources[0], batch, self.config.width)
             done.update(batch)
             batch = []
-            for root in growth.roots:
-                best = heaviest(growth.nodes(root), budget)
+            for root in builder.roots:
+                best = heaviest(builder.nodes(root), budget)
                 open_ = [n for n in best if n not in done and n.depth < self.config.depth]
                 batch += open_[: self.config.width]
 
 
-class Slots(Explorer):
+class Slots(TreePolicy):
     """DySpec: fills the likeliest empty place, which is chosen before its token is known. That
     opens two more: its first child, and its next sibling."""
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         order, offers = count(), dict[Node, Offers]()
-        heaps = [[(-1.0, next(order), root)] for root in growth.roots]
+        heaps = [[(-1.0, next(order), root)] for root in builder.roots]
         sizes = [0] * len(heaps)
         while popped := {
             i: heapq.heappop(h) for i, h in enumerate(heaps) if h and sizes[i] < budget
         }:
             parents = [parent for _, _, parent in popped.values()]
-            offers |= growth.offers(sources[0], [node for node in parents if node not in offers])
+            offers |= builder.offers(sources[0], [node for node in parents if node not in offers])
             for i, (minus_weight, _, parent) in popped.items():
                 if left := offers[parent]:
                     token = next(iter(left))
-                    child = growth.add(parent, token, left.pop(token), sources[0])
+                    child = builder.add(parent, token, left.pop(token), sources[0])
                     sizes[i] += 1
                     heapq.heappush(heaps[i], (minus_weight + child.weight, next(order), parent))
                     if child.depth < self.config.depth:
                         heapq.heappush(heaps[i], (-child.weight, next(order), child))
 
 
-class Rollouts(Explorer):
+class Rollouts(TreePolicy):
     """ADED: Monte Carlo tree search by PUCT. A rollout earns its expected tokens,
     and the most visited nodes are verified."""
 
     ROLLOUTS, CURIOSITY = 48, 4.0
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         source, visits, earned = sources[0], Counter[Node](), dict[Node, float]()
-        children: dict[Node, list[Node]] = {root: [] for root in growth.roots}
-        for child in growth.expand(source, growth.roots, self.config.width):
+        children: dict[Node, list[Node]] = {root: [] for root in builder.roots}
+        for child in builder.expand(source, builder.roots, self.config.width):
             children[child.parent or child].append(child)
 
         def promise(node: Node) -> float:
@@ -106,17 +106,17 @@ class Rollouts(Explorer):
             bonus = self.CURIOSITY * prior * math.sqrt(visits[node.parent] + 1) / (1 + visits[node])
             return earned.get(node, 0) / max(visits[node], 1) + bonus
 
-        for root in growth.roots:
+        for root in builder.roots:
             for _ in range(self.ROLLOUTS):
                 path = [root]
                 while (node := path[-1]).depth < self.config.depth:
                     if node not in children:
-                        children[node] = growth.expand(source, [node], self.config.width)
+                        children[node] = builder.expand(source, [node], self.config.width)
                     if not children[node]:
                         break
                     path.append(max(children[node], key=promise))
                 visits.update(path)
                 for node in path:
                     earned[node] = earned.get(node, 0) + sum(each.weight for each in path[1:])
-            visited = [node for node in growth.nodes(root) if visits[node]]
-            growth.keep_only(root, sorted(visited, key=lambda n: (-visits[n], n.depth))[:budget])
+            visited = [node for node in builder.nodes(root) if visits[node]]
+            builder.keep_only(root, sorted(visited, key=lambda n: (-visits[n], n.depth))[:budget])

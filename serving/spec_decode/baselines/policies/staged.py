@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 
 from serving.core.tree import Node
-from serving.spec_decode.policy import Explorer, Growth
-from serving.spec_decode.proposer import Source
+from serving.spec_decode.policy import TreeBuilder, TreePolicy
+from serving.spec_decode.proposer import Proposer
 
 PHRASE = 4
 
 
-class Staged(Explorer):
+class Staged(TreePolicy):
     """Staged drafting: the last source guesses what the first will say, so one of its passes can
     add several tokens to its chain. Each of those gets `width - 1` alternatives."""
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
-        self.chains(growth, sources[0], sources[-1], self.config.width)
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
+        self.chains(builder, sources[0], sources[-1], self.config.width)
 
-    def chains(self, growth: Growth, drafter: Source, guesser: Source, width: int) -> list[Node]:
+    def chains(
+        self, builder: TreeBuilder, drafter: Proposer, guesser: Proposer, width: int
+    ) -> list[Node]:
         """Returns their ends."""
-        runs, ends = [[root] for root in growth.roots], list[Node]()
+        runs, ends = [[root] for root in builder.roots], list[Node]()
         while runs:
             found, tips = (
-                growth.offers(drafter, [node for run in runs for node in run]),
+                builder.offers(drafter, [node for run in runs for node in run]),
                 list[Node](),
             )
             for run in runs:
@@ -29,17 +31,19 @@ class Staged(Explorer):
                 for guess in run:
                     if guess.token != tip.token or not (offers := [*found[guess].items()]):
                         break
-                    tip, *_ = (growth.add(tip, *each, drafter) for each in offers[:width])
+                    tip, *_ = (builder.add(tip, *each, drafter) for each in offers[:width])
                 (tips if run[0].depth < tip.depth < self.config.depth else ends).append(tip)
-            runs = self._guessed(growth, guesser, tips)
+            runs = self._guessed(builder, guesser, tips)
         return ends
 
-    def _guessed(self, growth: Growth, guesser: Source, tips: list[Node]) -> list[list[Node]]:
+    def _guessed(
+        self, builder: TreeBuilder, guesser: Proposer, tips: list[Node]
+    ) -> list[list[Node]]:
         """Each tip, and a phrase after it that is not in the tree yet."""
         runs = open_ = [[tip] for tip in tips]
         for _ in range(PHRASE):
             open_ = [run for run in open_ if run[-1].depth + 1 < self.config.depth]
-            found = growth.offers(guesser, [run[-1] for run in open_])
+            found = builder.offers(guesser, [run[-1] for run in open_])
             for run in (open_ := [run for run in open_ if found[run[-1]]]):
                 run.append(run[-1].child(next(iter(found[run[-1]])), 1, guesser.name))
         return runs
@@ -48,6 +52,6 @@ class Staged(Explorer):
 class Extended(Staged):
     """Ouroboros: the same for one chain, which is then lengthened by `width` phrases."""
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
-        pool, ends = sources[-1], self.chains(growth, sources[0], sources[-1], 1)
-        growth.by_level(pool, growth.expand(pool, ends, self.config.width), 1, PHRASE - 1)
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
+        pool, ends = sources[-1], self.chains(builder, sources[0], sources[-1], 1)
+        builder.by_level(pool, builder.expand(pool, ends, self.config.width), 1, PHRASE - 1)

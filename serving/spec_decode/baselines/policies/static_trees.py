@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from serving.core.tree import Node, Tree
-from serving.spec_decode.context import Kit
+from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
-from serving.spec_decode.policy import Explorer, Growth
-from serving.spec_decode.proposer import Source
+from serving.spec_decode.policy import TreeBuilder, TreePolicy
+from serving.spec_decode.proposer import Proposer
 
 Shape = dict[tuple[int, ...], float]  # each place's chance of being reached, the likeliest first
 
@@ -22,27 +22,27 @@ def best_shape(by_rank: Sequence[float], size: int, depth: int) -> Shape:
     while heap and len(shape) <= size:
         minus_chance, place = heapq.heappop(heap)
         shape[place] = -minus_chance
-        for rank, chance in enumerate(by_rank if len(place) < depth else ()):
-            heapq.heappush(heap, (minus_chance * chance, (*place, rank)))
+        for rank, prob in enumerate(by_rank if len(place) < depth else ()):
+            heapq.heappush(heap, (minus_chance * prob, (*place, rank)))
     del shape[()]
     return shape
 
 
-class Fixed(Explorer):
+class Fixed(TreePolicy):
     """Medusa, Hydra and Token Recycling: a shape made for typical acceptance by rank."""
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
         self.by_rank = [0.6 / (rank + 1) ** 2.2 for rank in range(self.config.width)]
         self.shape = best_shape(self.by_rank, self.config.max_rows - 1, self.config.depth)
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
-        places: dict[Node, tuple[int, ...]] = dict.fromkeys(growth.roots, ())
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
+        places: dict[Node, tuple[int, ...]] = dict.fromkeys(builder.roots, ())
         while places:
             places = {
-                growth.add(node, token, chance, sources[0]): place
-                for node, offers in growth.offers(sources[0], list(places)).items()
-                for rank, (token, chance) in enumerate(offers.items())
+                builder.add(node, token, prob, sources[0]): place
+                for node, offers in builder.offers(sources[0], list(places)).items()
+                for rank, (token, prob) in enumerate(offers.items())
                 if (place := (*places[node], rank)) in self.shape
             }
             places = {node: place for node, place in places.items() if (*place, 0) in self.shape}
@@ -54,16 +54,16 @@ class Fitted(Fixed):
 
     PRIOR, EVERY = 8, 32  # steps
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._steps, self._hits = 0, [self.PRIOR * chance for chance in self.by_rank]
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self._steps, self._hits = 0, [self.PRIOR * prob for prob in self.by_rank]
         self._level_seconds = 0.0
 
-    def explore(self, growth: Growth, sources: Sequence[Source], budget: int) -> None:
+    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         started = time.perf_counter()
-        super().explore(growth, sources, budget)
+        super().explore(builder, sources, budget)
         seconds = (time.perf_counter() - started) / max(map(len, self.shape), default=1)
-        self._level_seconds += (seconds / len(growth.roots) - self._level_seconds) / 8
+        self._level_seconds += (seconds / len(builder.roots) - self._level_seconds) / 8
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
         for guesses in tree.guesses.values():
@@ -89,8 +89,8 @@ class Fitted(Fixed):
                 list(best_shape(self.by_rank, self.config.max_rows - 1, depth).items()),
                 1.0,
             )
-            for size, (_, chance) in enumerate(places, 1):
-                tokens += chance
-                seconds = self.kit.costs.seconds(Work(size + 1)) + depth * self._level_seconds
+            for size, (_, prob) in enumerate(places, 1):
+                tokens += prob
+                seconds = self.ctx.costs.seconds(Work(size + 1)) + depth * self._level_seconds
                 if tokens / seconds > fastest:
                     fastest, self.shape = tokens / seconds, dict(places[:size])

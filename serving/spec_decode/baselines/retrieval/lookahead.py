@@ -4,11 +4,11 @@ import random
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.sampling.base import Readout
+from serving.sampling.base import SamplerOutput
 from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
-from serving.spec_decode.context import Kit
+from serving.spec_decode.context import ProposerContext
 
 WINDOW, LEVELS, CANDIDATES = 5, 3, 5
 
@@ -38,31 +38,29 @@ class Lookahead(Retriever):
     name = "lookahead"
     replays = False
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._guesses: dict[Job, Guesses] = {}
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self._guesses: dict[SequenceState, Guesses] = {}
 
-    def continuations(self, job: Job) -> Continuations:
-        if job not in self._guesses:
-            chance = random.Random(0)
-            self._guesses[job] = Guesses(
-                [chance.choices(job.tokens, k=WINDOW) for _ in range(LEVELS)]
-            )
-        guesses = self._guesses[job]
-        return [(tokens, 1) for tokens in (*guesses.trails(), *guesses.pool[job.tokens[-1]])]
+    def continuations(self, seq: SequenceState) -> Continuations:
+        if seq not in self._guesses:
+            rng = random.Random(0)
+            self._guesses[seq] = Guesses([rng.choices(seq.tokens, k=WINDOW) for _ in range(LEVELS)])
+        guesses = self._guesses[seq]
+        return [(tokens, 1) for tokens in (*guesses.trails(), *guesses.pool[seq.tokens[-1]])]
 
-    def follow(self, tree: Tree, readout: Readout) -> None:
-        if not (guesses := self._guesses.get(tree.job)):
+    def follow(self, tree: Tree, sampled: SamplerOutput) -> None:
+        if not (guesses := self._guesses.get(tree.seq)):
             return
         rows, newest = {node.branch: row for row, node in enumerate(tree.rows)}, []
         for trail in guesses.trails():
-            chances = readout.likeliest(rows[tuple(trail)]) if tuple(trail) in rows else {}
-            newest.append(max(chances, key=chances.__getitem__, default=trail[-1]))
+            probs = sampled.likeliest(rows[tuple(trail)]) if tuple(trail) in rows else {}
+            newest.append(max(probs, key=probs.__getitem__, default=trail[-1]))
             first, *rest = *trail[-LEVELS:], newest[-1]
-            if chances:
+            if probs:
                 guesses.note(first, tuple(rest))
         guesses.levels = [*guesses.levels[1:], newest]
 
-    def release(self, job: Job) -> None:
-        super().release(job)
-        self._guesses.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        super().release(seq)
+        self._guesses.pop(seq, None)

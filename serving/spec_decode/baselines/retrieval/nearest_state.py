@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
-from serving.spec_decode.context import Kit
+from serving.spec_decode.context import ProposerContext
 
 KEY, NEIGHBOURS, LENGTH = 64, 8, 10
 MOST_TOKENS = 1 << 16  # for each tenant
@@ -41,29 +41,29 @@ class NearestState(Retriever):
 
     name = "nearest"
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
         self._stores: dict[str, Store] = {}
-        spec, generator = kit.target.spec, torch.Generator().manual_seed(0)
-        gain = kit.blueprint.target.tensor("model.norm.weight").float()
-        self._projection = gain[:, None] * torch.randn(spec.width, KEY, generator=generator)
+        spec, generator = ctx.target.spec, torch.Generator().manual_seed(0)
+        gain = ctx.drafter_spec.target.tensor("model.norm.weight").float()
+        self._projection = gain[:, None] * torch.randn(spec.hidden_size, KEY, generator=generator)
 
-    def continuations(self, job: Job) -> Continuations:
-        if not (store := self._stores.get(job.request.tenant)):
+    def continuations(self, seq: SequenceState) -> Continuations:
+        if not (store := self._stores.get(seq.request.tenant)):
             return []
         keys, tokens, mean = store.table
-        places = np.flatnonzero(tokens == job.tokens[-1])
-        found, query = keys[places] - mean, self._keys(job, job.computed - 1)[0] - mean
+        places = np.flatnonzero(tokens == seq.tokens[-1])
+        found, query = keys[places] - mean, self._keys(seq, seq.computed - 1)[0] - mean
         likeness = found @ query / (np.linalg.norm(found, axis=1) * np.linalg.norm(query) + 1e-9)
         return [
             (tokens[places[i] + 1 :][:LENGTH].tolist(), float(np.exp(10 * likeness[i])))
             for i in likeness.argsort()[-NEIGHBOURS:]
         ]
 
-    def learn(self, job: Job) -> None:
-        keys, tenant = self._keys(job, job.prompt_length - 1), job.request.tenant
+    def learn(self, seq: SequenceState) -> None:
+        keys, tenant = self._keys(seq, seq.prompt_length - 1), seq.request.tenant
         replies = self._stores[tenant].replies if tenant in self._stores else deque()
-        replies.append(Reply(keys, job.tokens[job.prompt_length :][: len(keys)], time.time()))
+        replies.append(Reply(keys, seq.tokens[seq.prompt_length :][: len(keys)], time.time()))
         while len(replies) > 1 and sum(len(reply.tokens) for reply in replies) > MOST_TOKENS:
             replies.popleft()
         self._stores[tenant] = Store(replies)
@@ -78,7 +78,7 @@ class NearestState(Retriever):
             if not self._stores[tenant].replies:
                 self.erase(tenant)
 
-    def _keys(self, job: Job, start: int) -> NDArray[np.float32]:
-        width = self.kit.target.spec.width
-        states = self.kit.cache.features((job, start, job.computed))[:, -width:].float().cpu()
+    def _keys(self, seq: SequenceState, start: int) -> NDArray[np.float32]:
+        width = self.ctx.target.spec.hidden_size
+        states = self.ctx.cache.features((seq, start, seq.computed))[:, -width:].float().cpu()
         return (torch.rms_norm(states, [width]) @ self._projection).nan_to_num().numpy()

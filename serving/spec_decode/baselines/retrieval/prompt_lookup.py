@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from serving.core.sequence import Job
+from serving.core.sequence import SequenceState
 from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
 from serving.spec_decode.baselines.retrieval.suffix_automaton import Automaton
-from serving.spec_decode.context import Kit
+from serving.spec_decode.context import ProposerContext
 
 
 class PromptLookup(Retriever):
@@ -16,12 +16,12 @@ class PromptLookup(Retriever):
 
     name = "lookup"
 
-    def continuations(self, job: Job) -> Continuations:
-        text = np.array(job.tokens)
+    def continuations(self, seq: SequenceState) -> Continuations:
+        text = np.array(seq.tokens)
         for size in range(min(3, len(text) - 1), 0, -1):
             windows = np.lib.stride_tricks.sliding_window_view(text[:-1], size)
             for start in np.flatnonzero((windows == text[-size:]).all(1))[:1]:
-                return [(job.tokens[start + size :][: self.kit.config.depth], 1)]
+                return [(seq.tokens[start + size :][: self.ctx.config.depth], 1)]
         return []
 
 
@@ -31,27 +31,29 @@ class Ngrams(Retriever):
     name = "ngram"
     ORDERS = (4, 3, 2, 1)
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._counts: dict[Job, tuple[defaultdict[tuple[int, ...], Counter[int]], int]] = {}
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self._counts: dict[
+            SequenceState, tuple[defaultdict[tuple[int, ...], Counter[int]], int]
+        ] = {}
 
-    def continuations(self, job: Job) -> Continuations:
-        counts, read = self._counts.get(job) or (defaultdict(Counter), 1)
-        for at in range(read, len(job.tokens)):
+    def continuations(self, seq: SequenceState) -> Continuations:
+        counts, read = self._counts.get(seq) or (defaultdict(Counter), 1)
+        for at in range(read, len(seq.tokens)):
             for order in (order for order in self.ORDERS if order <= at):
-                counts[tuple(job.tokens[at - order : at])][job.tokens[at]] += 1
-        self._counts[job] = counts, len(job.tokens)
-        start = len(text := job.tokens[-self.ORDERS[0] :])
-        for _ in range(self.kit.config.depth):
+                counts[tuple(seq.tokens[at - order : at])][seq.tokens[at]] += 1
+        self._counts[seq] = counts, len(seq.tokens)
+        start = len(text := seq.tokens[-self.ORDERS[0] :])
+        for _ in range(self.ctx.config.depth):
             known = (counts[key] for n in self.ORDERS if (key := tuple(text[-n:])) in counts)
             if not (following := next(known, None)):
                 break
             text.append(following.most_common(1)[0][0])
         return [(text[start:], 1)]
 
-    def release(self, job: Job) -> None:
-        super().release(job)
-        self._counts.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        super().release(seq)
+        self._counts.pop(seq, None)
 
 
 class LongestMatch(Retriever):
@@ -60,23 +62,23 @@ class LongestMatch(Retriever):
     name = "automaton"
     LEAST, CORPUS_HANDICAP = 5, 5  # tokens of a match
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._corpora = list(map(SuffixArray, kit.corpora))
-        self._automata: defaultdict[Job, Automaton] = defaultdict(Automaton)
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx)
+        self._corpora = list(map(SuffixArray, ctx.corpora))
+        self._automata: defaultdict[SequenceState, Automaton] = defaultdict(Automaton)
 
-    def continuations(self, job: Job) -> Continuations:
-        automaton, depth = self._automata[job], self.kit.config.depth
-        for token in job.tokens[len(automaton) :]:
+    def continuations(self, seq: SequenceState) -> Continuations:
+        automaton, depth = self._automata[seq], self.ctx.config.depth
+        for token in seq.tokens[len(automaton) :]:
             automaton.append(token)
         length, end = automaton.match()
-        found = [(length, job.tokens[end : end + depth])]
+        found = [(length, seq.tokens[end : end + depth])]
         for corpus in self._corpora:
-            length, following = corpus.match(job.tokens, 1, depth)
+            length, following = corpus.match(seq.tokens, 1, depth)
             found += [(length - self.CORPUS_HANDICAP, tokens) for tokens in following]
         length, tokens = max(found, key=lambda each: each[0])
         return [(tokens, 1)] if length >= self.LEAST else []
 
-    def release(self, job: Job) -> None:
-        super().release(job)
-        self._automata.pop(job, None)
+    def release(self, seq: SequenceState) -> None:
+        super().release(seq)
+        self._automata.pop(seq, None)
