@@ -29,10 +29,10 @@ from pipeline.traffic.corpus import read_corpus
 from serving.api.openai.chat_template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.api.server import serve_http
-from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
+from serving.models.loader.sharded_weights import shard_heads
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer

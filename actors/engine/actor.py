@@ -25,8 +25,8 @@ from serving.core.request import Request
 from serving.engine.builder import build_engine
 from serving.engine.loop import EngineLoop
 from serving.engine.replica_delta import MOST_REPLIES, ReplicaDelta
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
-from serving.models.llama import CausalLM
 from serving.ops.memory import release_freed_memory
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus

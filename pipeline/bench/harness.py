@@ -16,10 +16,10 @@ from pipeline.bench.methods.replay import Recording, replaying
 from pipeline.stack import Model
 from serving.core.request import Request
 from serving.engine.builder import build_engine
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterWeights
-from serving.models.llama import CausalLM
+from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
 from serving.spec_decode.cost_model import CostModel, Work
-from serving.spec_decode.policy import TreeBuilder, TreePolicy
 from serving.spec_decode.proposer import Proposer
 
 LIVE_REHEARSALS = 2  # for sources that need real passes

@@ -18,16 +18,16 @@ from serving.engine.scheduler import Scheduler
 from serving.kv_cache.block_manager import BlockManager
 from serving.kv_cache.sizing import limits_for
 from serving.kv_cache.target_cache import TargetCache
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.llama import CausalLM
 from serving.ops.base import PAGE_SIZE, Segment
 from serving.sampling.base import Sampler
 from serving.sampling.grammar import GrammarCompiler
 from serving.sampling.host import sample_on_host
+from serving.spec_decode.baselines.policies.tree_builder import Policy
 from serving.spec_decode.baselines.rejection_sampling import RejectionSampler
 from serving.spec_decode.context import Corpus, ProposerContext
 from serving.spec_decode.cost_model import CostModel
-from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer

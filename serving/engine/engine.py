@@ -10,7 +10,7 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.engine.scheduler import Scheduler
 from serving.kv_cache.target_cache import TargetCache
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.base import Segment
 from serving.sampling.base import Sampler, SamplerOutput
 from serving.sampling.grammar import GrammarCompiler, GrammarError

@@ -6,7 +6,7 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import EngineConfig
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.base import PAGE_SIZE
 
 WORKSPACE_BYTES = 3 << 29  # on a GPU, for activations, logits, graphs and the head's weights

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from serving.core.sequence import SequenceState
 from serving.kv_cache.block_manager import BlockManager
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.base import PAGE_SIZE, Segment, slots_of
 
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from conf.schema import DraftConfig
 from serving.kv_cache.target_cache import TargetCache
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.llama import CausalLM
 from serving.spec_decode.cost_model import CostModel
 from serving.tokenizer.detokenizer import Decode
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from serving.core.tree import Node, Tree
+from serving.spec_decode.baselines.policies.tree_builder import Grown, Policy, rank, within_grammar
 from serving.spec_decode.calibration import ProposalCalibrator
 from serving.spec_decode.context import ProposerContext
-from serving.spec_decode.policy import Grown, Policy, rank, within_grammar
 from serving.spec_decode.proposer import Proposal, Proposer
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from serving.spec_decode.baselines.light_heads.proposer import LightHeadProposer
 from serving.spec_decode.baselines.neural import layer_skipping, self_draft
 from serving.spec_decode.baselines.neural.draft_model_tree import DraftModelTreeProposer
-from serving.spec_decode.baselines.neural.light_head import LightHeadProposer
 from serving.spec_decode.baselines.neural.parallel_draft import ParallelDraftProposer
 from serving.spec_decode.baselines.policies import (
     adaptive_length,
@@ -15,12 +15,12 @@ from serving.spec_decode.baselines.policies import (
     staged,
     static_trees,
 )
+from serving.spec_decode.baselines.policies.tree_builder import Policy
 from serving.spec_decode.baselines.retrieval import corpus, prompt_lookup
 from serving.spec_decode.baselines.retrieval.lookahead import Lookahead
 from serving.spec_decode.baselines.retrieval.nearest_state import NearestState
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.merged_policy import MergedPolicy
-from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
 from serving.spec_decode.proposers.eagle3_tree import Eagle3TreeProposer

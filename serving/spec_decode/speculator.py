@@ -12,8 +12,8 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.kv_cache.block_manager import BlockManager
 from serving.sampling.base import SamplerOutput
+from serving.spec_decode.baselines.policies.tree_builder import Policy, cut
 from serving.spec_decode.cost_model import CostModel, Work
-from serving.spec_decode.policy import Policy, cut
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 

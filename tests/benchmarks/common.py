@@ -8,7 +8,7 @@ from pipeline.stack import open_model
 from pipeline.traffic.requests import Traffic
 from serving.api.openai.protocol import Chat
 from serving.api.openai.translate import translate
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.select import select_backend
 
 

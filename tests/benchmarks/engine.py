@@ -15,7 +15,7 @@ import torch
 
 from conf.schema import DraftConfig, EngineConfig
 from serving.kv_cache.sizing import bytes_per_token
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
 from serving.models.spec import ModelSpec

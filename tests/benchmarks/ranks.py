@@ -16,7 +16,7 @@ import psutil
 
 from pipeline import stack
 from pipeline.cli.config import load_config
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.base import Segment
 from serving.ops.memory import release_freed_memory
 

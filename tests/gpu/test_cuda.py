@@ -33,7 +33,7 @@ from conf.schema import DraftConfig  # noqa: E402
 from serving.core.noise import gumbels, noise_key, seed_key  # noqa: E402
 from serving.core.sequence import SequenceState  # noqa: E402
 from serving.core.tree import Tree  # noqa: E402
-from serving.models.llama import CausalLM  # noqa: E402
+from serving.models.causal_lm import CausalLM  # noqa: E402
 from serving.models.loader.loading import open_checkpoint  # noqa: E402
 from serving.ops.base import AttentionLayer, RMSNorm, Segment  # noqa: E402
 from serving.ops.quant.int8 import round_trip  # noqa: E402

@@ -9,9 +9,9 @@ import torch
 from conf.schema import DraftConfig, EngineConfig
 from serving.core.request import Request, SamplingParams
 from serving.engine.builder import build_engine
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.draft.eagle3 import head_shapes
-from serving.models.llama import CausalLM
 from serving.ops.select import select_backend, usable_cores
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.proposer import Proposal, Proposer

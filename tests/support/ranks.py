@@ -10,7 +10,7 @@ from torch import distributed
 from conf.schema import EngineConfig
 from serving.distributed.executor import TensorParallelExecutor
 from serving.distributed.group import RankGroup
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.cpu.backend import instruction_sets
 from serving.ops.select import select_backend
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conf.errors import UserError
-from serving.models.draft.light_heads import DEPTH, LIGHT_HEADS
+from serving.spec_decode.baselines.light_heads.networks import DEPTH, LIGHT_HEADS
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.recipes.autograd_backend import PlainLinear
 from training.recipes.base import Tensors, as_stored, in_float32

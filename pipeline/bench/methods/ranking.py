@@ -23,8 +23,8 @@ from pipeline.progress import Bar
 from pipeline.traffic.corpus import as_corpus
 from pipeline.traffic.requests import Logged, Skip, Traffic
 from serving.core.request import Request
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
-from serving.models.llama import CausalLM
 from serving.models.target_head import TargetHead
 from serving.ops.select import select_backend, usable_cores
 from serving.sampling.base import TOP_TOKENS

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from serving.models.causal_lm import CausalLM
 from serving.models.gpt2 import Gpt2, Gpt2Spec
-from serving.models.llama import CausalLM
 from serving.models.loader.checkpoint import Weights
 from serving.models.spec import ModelSpec
 from serving.ops.base import Backend

@@ -10,9 +10,9 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from serving.models.draft import draft_model, eagle3, topic_router
-from serving.models.draft.light_heads import LIGHT_HEADS
 from serving.models.draft.vocab_mapper import VocabMapper
 from serving.models.loader.checkpoint import Checkpoint
+from serving.spec_decode.baselines.light_heads.networks import LIGHT_HEADS
 
 FORMAT = 1
 WHOLE_NUMBERS = ("d2t", topic_router.ADAPTERS)

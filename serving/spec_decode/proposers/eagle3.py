@@ -6,9 +6,9 @@ from torch import Tensor
 
 from serving.core.sequence import SequenceState
 from serving.kv_cache.target_cache import TargetCache
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.draft.eagle3 import Eagle3Head
-from serving.models.llama import CausalLM
 from serving.ops.base import PAGE_SIZE, AttentionLayer, Segment
 from serving.spec_decode.proposer import TrainedProposer
 

@@ -10,8 +10,8 @@ from serving.core.noise import seed_key
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
 from serving.kv_cache.target_cache import TargetCache
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.llama import CausalLM
 from serving.ops.base import Segment
 from serving.ops.cuda.backend import CudaBackend, Download
 from serving.ops.cuda.noise import perturb

@@ -10,9 +10,9 @@ from conf.schema import DraftConfig
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.kv_cache.target_cache import TargetCache
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3 import Eagle3Head
-from serving.models.llama import CausalLM
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.draft_slots import DraftSlots
 from serving.spec_decode.proposers.eagle3 import Eagle3Proposer

@@ -2,8 +2,8 @@
 
 import torch
 
-from serving.models.draft.light_heads import DEPTH, LIGHT_HEADS
 from serving.ops.reference import TorchLinear
+from serving.spec_decode.baselines.light_heads.networks import DEPTH, LIGHT_HEADS
 
 
 def states(kind, spec, *, changed=None, target=0, first_token=0):

@@ -14,9 +14,9 @@ import torch
 from conf.schema import DraftConfig
 from pipeline.traffic.corpus import as_corpus
 from serving.core.sequence import SequenceState
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import Changed
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.llama import CausalLM
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
 from serving.spec_decode.baselines.retrieval.suffix_automaton import Automaton

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
 from conf.schema import EngineConfig
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.base import Segment
 from serving.ops.cpu.backend import instruction_sets

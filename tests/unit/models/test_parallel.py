@@ -9,13 +9,13 @@ import torch
 from conf.errors import UserError
 from conf.schema import DraftConfig
 from serving.distributed.executor import OutOfStepError, TensorParallelExecutor
-from serving.distributed.sharding import ShardedWeights
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import change_shapes, decoder
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import choose_groups, grouped
-from serving.models.llama import CausalLM
 from serving.models.loader.loading import open_checkpoint
+from serving.models.loader.sharded_weights import ShardedWeights
 from serving.ops.base import Segment
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import ONE_VOCABULARY, save_tiny

@@ -10,8 +10,8 @@ from conf.schema import DraftConfig
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.models.draft.drafter import BadDrafterError, DrafterWeights
+from serving.spec_decode.baselines.policies.tree_builder import cut
 from serving.spec_decode.calibration import ProposalCalibrator
-from serving.spec_decode.policy import cut
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.suffix import History
 from serving.spec_decode.proposers.suffix_index import SuffixIndex

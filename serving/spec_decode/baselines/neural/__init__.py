@@ -1,1 +1,1 @@
-"""Proposers that run a network: the target itself, a light head or a draft model."""
+"""Proposers that run a language model: the target itself, or a draft model."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.base import KeyValueCache, Segment
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
-from serving.models.llama import CausalLM
+from serving.models.causal_lm import CausalLM
 from serving.ops.base import PAGE_SIZE, Segment
 from serving.spec_decode.baselines.neural.partial_passes import skipping
 from serving.spec_decode.context import ProposerContext

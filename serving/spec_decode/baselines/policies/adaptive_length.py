@@ -8,8 +8,8 @@ import numpy as np
 from serving.core.tree import Node, Tree
 from serving.spec_decode.baselines.policies.dynamic_trees import Levels
 from serving.spec_decode.baselines.policies.regressor import Regressor, Vector, unit
+from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
 from serving.spec_decode.context import ProposerContext
-from serving.spec_decode.policy import TreeBuilder, TreePolicy
 from serving.spec_decode.proposer import Proposer
 
 

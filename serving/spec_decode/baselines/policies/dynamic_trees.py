@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from itertools import count
 
 from serving.core.tree import Node
-from serving.spec_decode.policy import Offers, TreeBuilder, TreePolicy, heaviest
+from serving.spec_decode.baselines.policies.tree_builder import (
+    Offers,
+    TreeBuilder,
+    TreePolicy,
+    heaviest,
+)
 from serving.spec_decode.proposer import Proposer
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from serving.core.tree import Draws
+from serving.spec_decode.baselines.policies.tree_builder import Offers, TreeBuilder, TreePolicy
 from serving.spec_decode.context import ProposerContext
-from serving.spec_decode.policy import Offers, TreeBuilder, TreePolicy
 from serving.spec_decode.proposer import Proposer
 
 

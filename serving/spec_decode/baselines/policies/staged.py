@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from serving.core.tree import Node
-from serving.spec_decode.policy import TreeBuilder, TreePolicy
+from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
 from serving.spec_decode.proposer import Proposer
 
 PHRASE = 4

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from serving.core.tree import Node, Tree
+from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
-from serving.spec_decode.policy import TreeBuilder, TreePolicy
 from serving.spec_decode.proposer import Proposer
 
 Shape = dict[tuple[int, ...], float]  # each place's chance of being reached, the likeliest first

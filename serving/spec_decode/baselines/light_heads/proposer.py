@@ -7,7 +7,7 @@ from torch import Tensor
 
 from serving.core.tree import Node
 from serving.models.draft.drafter import DrafterWeights
-from serving.models.draft.light_heads import DEPTH, LIGHT_HEADS, LightHead
+from serving.spec_decode.baselines.light_heads.networks import DEPTH, LIGHT_HEADS, LightHead
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, TrainedProposer
 from serving.spec_decode.proposers.top_tokens import TopTokens

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from serving.distributed.executor import TensorParallelExecutor
-from serving.distributed.sharding import ShardedWeights, split
 from serving.models.loader.checkpoint import Checkpoint, Weights
+from serving.models.loader.sharded_weights import ShardedWeights, split
 from serving.ops.base import AttentionLayer, Backend, KeyValueCache, Linear, RMSNorm, Segment
 
 
