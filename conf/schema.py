@@ -4,21 +4,17 @@ Each layer is handed only its own section.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from conf.errors import UserError
+from conf.registry import POLICIES, PROPOSERS
 
-# As in serving/spec_decode/registry.py.
-SourceName = Literal[
-    "request", "history", "table", "head", "model", "model_tree", "model_ahead", "lookup", "ngram",
-    "automaton", "lookahead", "corpus", "code", "nearest", "searched_skips", "planned_skips",
-    "early_exit", "quantised",
-]  # fmt: skip
-PolicyName = Literal[
-    "merged", "levels", "beam", "gainful", "slots", "best_first", "rollouts", "fixed", "fitted",
-    "confident", "beam_mass", "predicted_risk", "predicted_length", "first", "hierarchy", "fused",
-    "staged", "extended", "sampled",
-]  # fmt: skip
+if TYPE_CHECKING:
+    SourceName = str
+    PolicyName = str
+else:
+    SourceName = Literal[*PROPOSERS]
+    PolicyName = Literal[*POLICIES]
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 
 DEFAULT_TENANT = "default"

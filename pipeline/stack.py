@@ -29,10 +29,10 @@ from pipeline.traffic.corpus import read_corpus
 from serving.api.openai.chat_template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.api.server import serve_http
+from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
-from serving.models.loader.sharded_weights import shard_heads
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer
@@ -90,9 +90,8 @@ def open_cluster(config: Config) -> AbstractContextManager[None]:
 def open_model(config: Config) -> Model:
     checkpoint = open_checkpoint(config.model, config.revision)
     spec, vocabulary = checkpoint.spec, Tokenizer(checkpoint.folder)
-    shard_heads(spec, config.tensor_parallel)
-    ends = {*checkpoint.eos, vocabulary.eos}
-    eos = frozenset(token for token in ends if token is not None and token < spec.vocab_size)
+    shard_heads(spec.heads, spec.kv_heads, config.tensor_parallel)
+    eos = checkpoint.end_tokens(vocabulary.eos)
     if (config.engine.context or 0) > spec.context:
         raise UserError(f"engine.context is more than the model's own {spec.context} tokens")
     template = config.api.chat_template

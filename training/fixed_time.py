@@ -10,7 +10,7 @@ from datastore.records import Trace
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.data.replay_buffer import ReplayBuffer
 from training.optim.worker_group import WorkerGroup
-from training.recipes.registry import recipe_for
+from training.recipes.base import recipe_for
 from training.release.gate import judge
 
 

@@ -21,8 +21,7 @@ from training.context import Engine, TrainerContext
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.optim.checkpoints import Checkpoints
 from training.optim.worker_group import WorkerGroup, WorkerGroupError
-from training.recipes.base import Tensors
-from training.recipes.registry import recipe_for
+from training.recipes.base import Tensors, recipe_for
 from training.release.canary import CanaryMonitor
 from training.release.deployment import ActiveVersion, DeploymentManager
 from training.release.gate import judge

@@ -22,6 +22,7 @@ from datastore.records import Acceptance, Trace
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
 from serving.core.request import Request
+from serving.core.status import EngineStatus
 from serving.engine.builder import build_engine
 from serving.engine.loop import EngineLoop
 from serving.engine.replica_delta import MOST_REPLIES, ReplicaDelta
@@ -60,14 +61,14 @@ class EngineActor:
         ranks = lead(setup.config, spec.head_dim, setup.layout, group)
         self._core = build_engine(
             ranks.build(CausalLM, checkpoint, ranks.backend, setup.int8, ranks),
-            setup.drafter_spec,
-            Tokenizer.from_str(setup.tokenizer).decode,
             setup.config,
             setup.draft,
-            self._trace,
-            GrammarCompiler(setup.tokenizer, spec.vocab_size, setup.eos),
-            self._retention,
-            setup.corpora,
+            drafter_spec=setup.drafter_spec,
+            decode=Tokenizer.from_str(setup.tokenizer).decode,
+            on_trace=self._trace,
+            grammars=GrammarCompiler(setup.tokenizer, spec.vocab_size, setup.eos),
+            retention=self._retention,
+            corpora=setup.corpora,
         )
         if setup.home:
             self._core.restore(setup.home.read_engine_state() or {})
@@ -102,12 +103,12 @@ class EngineActor:
     def swap(self, drafter: DrafterWeights | None) -> int | None:
         self._started.wait()
         version = drafter.version if drafter else None
-        if version != self._core.learned.version:  # a restarted trainer does not know
-            prepared = self._core.learned.prepare(drafter)
+        if version != self._core.trained.version:  # a restarted trainer does not know
+            prepared = self._core.trained.prepare(drafter)
             self._loop.between_steps(lambda: self._core.swap(prepared, version))
         return version
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> EngineStatus:
         self._started.wait()
         return self._loop.between_steps(self._core.status)
 
@@ -141,9 +142,9 @@ class EngineActor:
 
         def trade() -> ReplicaDelta:
             for news in others:
-                self._core.hear(news)
+                self._core.apply_delta(news)
             replies = [self._untold.popleft() for _ in range(len(self._untold))]
-            return ReplicaDelta(replies, self._core.engine.speculator.tuner.tell())
+            return ReplicaDelta(replies, self._core.engine.speculator.tuner.take_delta())
 
         self._writer.rate_limit.sharers = replicas
         return self._loop.between_steps(trade)

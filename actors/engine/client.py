@@ -8,7 +8,8 @@ from typing import Any
 from ray.exceptions import RayError, RayTaskError
 
 from serving.api.engine_client import UnavailableError
-from serving.core.request import FinishReason, Request, RequestOutput
+from serving.core.outputs import FinishReason, RequestOutput
+from serving.core.request import Request
 
 PAUSE_SECONDS = 0.5
 

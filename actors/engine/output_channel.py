@@ -11,7 +11,7 @@ import struct
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 
-from serving.core.request import RequestOutput
+from serving.core.outputs import RequestOutput
 
 LENGTH = struct.Struct("<I")
 

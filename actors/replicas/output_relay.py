@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from actors.engine.output_channel import frame, read_frames
-from serving.core.request import RequestOutput
+from serving.core.outputs import RequestOutput
 
 GREETING_SECONDS = 30
 

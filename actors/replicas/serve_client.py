@@ -27,7 +27,8 @@ from actors.trainer.actor import TrainerSetup
 from actors.trainer.supervisor import reason
 from conf.errors import UserError
 from conf.schema import PlacementConfig
-from serving.core.request import Request, RequestOutput
+from serving.core.outputs import RequestOutput
+from serving.core.request import Request
 from serving.kv_cache.sizing import default_max_requests
 
 TRIES = 2  # replicas for one request, which may be what ends them

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Trace
-from pipeline.bench.methods.replay import Recording, replaying
+from pipeline.bench.methods.replay import Recording, can_replay, remembers, replaying
 from pipeline.stack import Model
 from serving.core.request import Request
 from serving.engine.builder import build_engine
@@ -20,6 +20,7 @@ from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterWeights
 from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
 from serving.spec_decode.cost_model import CostModel, Work
+from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer
 
 LIVE_REHEARSALS = 2  # for sources that need real passes
@@ -52,11 +53,13 @@ class Trial:
         self.traces: dict[int, tuple[Trace, Tensor]] = {}  # by the request's seed
         self.core = build_engine(
             target,
-            model.drafter_spec,
-            model.served.vocabulary.decode,
             engine,
             draft,
-            lambda trace, _, features: self.traces.update({trace.seed: (trace, features.cpu())}),
+            drafter_spec=model.drafter_spec,
+            decode=model.served.vocabulary.decode,
+            on_trace=lambda trace, _, features: self.traces.update(
+                {trace.seed: (trace, features.cpu())}
+            ),
             corpora=model.corpora,
             costs=copy.deepcopy(costs),
         )
@@ -64,9 +67,9 @@ class Trial:
         self.costs = costs or self.engine.speculator.costs
         sources = self.engine.speculator.proposers
         # A device's head is queued by its sampler.
-        self._live = any(not (source.replays or source.remembers) for source in sources)
+        self._live = any(not (can_replay(source) or remembers(source)) for source in sources)
         self._live |= draft.policy == "merged" and target.backend.name == "cuda"
-        self.replays = all(source.replays for source in sources) and not self._live
+        self.replays = all(can_replay(source) for source in sources) and not self._live
 
     def drafting_bytes(self) -> int:
         """All that the sources and the policy hold, their caches in full, and the target aside."""
@@ -107,16 +110,16 @@ class Trial:
         how far to trust the drafter, which must not have trained on them."""
         speculator = self.engine.speculator
         sources, policy, config = speculator.proposers, speculator.policy, speculator.config
-        if not (policy.learns or config.tune):
+        if not (type(policy).observe is not Policy.observe or config.tune):
             read = len(rehearsals) - LIVE_REHEARSALS * self._live
             lessons, rehearsals = [*lessons, *rehearsals[:read]], rehearsals[read:]
         with replaying(self.engine, known):
-            speculator.proposers = [source for source in sources if source.remembers]
+            speculator.proposers = [source for source in sources if remembers(source)]
             speculator.policy, speculator.config = Idle(policy.ctx), replace(config, tune=False)
             sum(self.serve(lessons if speculator.proposers else []))
         speculator.proposers, speculator.policy, speculator.config = sources, policy, config
         if drafter:
-            self.core.swap(self.core.learned.prepare(drafter), 1)
+            self.core.swap(self.core.trained.prepare(drafter), 1)
         for request in rehearsals:
             self.run(request, None if self._live else known)
         self.traces.clear()
@@ -135,10 +138,10 @@ class Trial:
         engine.add(seq := engine.prepare(request))
         while engine.seqs:
             decoding, cached, before = seq.decoding, seq.computed, engine.counts.copy()
-            started = engine.speculator.now()
+            started = engine.speculator.clock()
             engine.step()
             if decoding:
-                outcome.seconds += engine.speculator.now() - started
+                outcome.seconds += engine.speculator.clock() - started
                 outcome.counts += (new := engine.counts - before)
                 outcome.plain_seconds += new["tokens"] * self.costs.seconds(Work(1, cached, cached))
             outcome.tokens = seq.tokens

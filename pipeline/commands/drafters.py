@@ -118,7 +118,7 @@ def _export(registry: Registry, config: Config) -> None:
     version = _chosen(registry, config)
     from pipeline.stack import open_model  # seconds of imports
     from training.export.export import export
-    from training.recipes.registry import recipe_for
+    from training.recipes.base import recipe_for
 
     recipe = recipe_for(open_model(config).drafter_spec, config.train)
     export(recipe, registry, version, out, config.adapter)

@@ -13,7 +13,7 @@ from conf.schema import Config
 from datastore.registry.model_registry import Registry, failures
 from serving.models.draft.drafter import DrafterSpec
 from training.export.export import export, origin
-from training.recipes.registry import recipe_for
+from training.recipes.base import recipe_for
 
 if TYPE_CHECKING:
     from actors.runtime import ServingRuntime

@@ -3,7 +3,8 @@
 from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
-from serving.core.request import Request, RequestOutput
+from serving.core.outputs import RequestOutput
+from serving.core.request import Request
 
 
 class UnavailableError(Exception):

@@ -6,7 +6,9 @@ serving/ops/cuda/noise.py computes the same on a device.
 """
 
 import math
+from collections.abc import Mapping
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,3 +65,28 @@ def lucky(key: int, vocabulary: int, least: float) -> NDArray[np.bool]:
     """True for every token whose noise reaches `least`. Far quicker than computing the noise."""
     bar = int(math.exp(-math.exp(-least)) * 2**31) << 33
     return _scramble(_steps(vocabulary) + np.uint64(key)) >= np.uint64(bar)
+
+
+class SamplingNoise(NamedTuple):
+    """The noise of one position of one reply. With it, a drafter can rank its tokens as the target
+    would if the two had the same probabilities."""
+
+    temperature: float
+    seed: int
+    position: int
+
+    def perturb(self, logits: NDArray[Any], tokens: NDArray[np.int64]) -> NDArray[Any]:
+        """Add the noise to these tokens' logits. A token of -1, which the target lacks, gets the
+        mean noise."""
+        if not self.temperature:
+            return logits
+        noise = gumbels(noise_key(self.seed, self.position), tokens)
+        return logits + np.where(tokens < 0, np.euler_gamma, noise) * self.temperature
+
+    def rank(self, probs: Mapping[int, float]) -> list[int]:
+        """Sort a few tokens, the one that would be sampled first. Faster than `perturb` for few."""
+        scores = probs
+        if self.temperature:
+            key = noise_key(self.seed, self.position)
+            scores = {t: math.log(p) + gumbel(key, t) * self.temperature for t, p in probs.items()}
+        return sorted(scores, key=scores.__getitem__, reverse=True)

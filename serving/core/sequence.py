@@ -1,36 +1,60 @@
-"""A request inside the engine: its tokens, its place in the cache and its reply so far."""
+"""A request inside the engine: its tokens, its pages in the KV cache and its reply so far."""
 
 import time
 from collections.abc import Hashable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from datastore.records import Acceptance
-from serving.core.request import FinishReason, Logprobs, Request, RequestOutput, Timing
-from serving.sampling.grammar import Grammar, GrammarError
-from serving.tokenizer.detokenizer import Decode, IncrementalDetokenizer
+from serving.core.outputs import FinishReason, Logprobs, RequestOutput, Timing
+from serving.core.request import Request
+
+
+class Detokenizer(Protocol):
+    """Implemented in serving/tokenizer/detokenizer.py."""
+
+    def push(self, token: int, may_stop: bool = True) -> bool: ...
+
+    def take(self, final: bool) -> str: ...
+
+
+class TokenConstraint(Protocol):
+    """Implemented in serving/sampling/grammar.py. `branch` is draft tokens that follow `tokens`."""
+
+    def mask(self, tokens: list[int], branch: tuple[int, ...] = ()) -> NDArray[np.bool]: ...
+
+    def forced(self, tokens: list[int], branch: tuple[int, ...]) -> int | None: ...
+
+    def possible(self, tokens: list[int], branch: tuple[int, ...], among: set[int]) -> set[int]: ...
 
 
 class SequenceState:
-    def __init__(self, request: Request, decode: Decode, grammar: Grammar | None = None) -> None:
-        self.request, self.sampling, self.grammar = request, request.sampling, grammar
-        self.tokens = list(request.prompt)
+    def __init__(
+        self, request: Request, detokenizer: Detokenizer, grammar: TokenConstraint | None = None
+    ) -> None:
+        self.request = request
+        self.sampling = request.sampling
+        self.grammar = grammar
+        self.tokens = list(request.prompt)  # the prompt, and then the reply so far
         self.prompt_length = len(request.prompt)
         self.finish: FinishReason | None = None
         self.error: str | None = None
         self.acceptance = Acceptance()
 
-        self.pages: list[int] = []
-        self.computed = 0  # tokens in the cache; never includes the newest
-        self.prefix: list[Hashable] = []  # the prefix cache's name for each full page
+        self.pages: list[int] = []  # its page table
+        self.computed = 0  # tokens in the KV cache; never includes the newest
+        self.prefix: list[Hashable] = []  # the prefix cache's serial for each full page
 
-        self._arrived = time.monotonic()
-        self.started: float | None = None
-        self._first_token: float | None = None
-        context = request.prompt[-8:] if request.continues_prompt else []
-        self._text = IncrementalDetokenizer(
-            decode, self.sampling.stop, context, self.sampling.keep_stop
-        )
-        self._logprobs: list[Logprobs] = []
-        self._reported, self._next_event = self.prompt_length, 0.0
+        self._arrived_at = time.monotonic()
+        self.scheduled_at: float | None = None
+        self._first_token_at: float | None = None
+
+        self._detokenizer = detokenizer
+        self._unsent_logprobs: list[Logprobs] = []
+        self._sent_length = self.prompt_length
+        self._next_output_at = 0.0
 
     @property
     def generated(self) -> int:
@@ -42,40 +66,61 @@ class SequenceState:
 
     @property
     def decoding(self) -> bool:
+        """Whether prefill is over, so that only the newest token is missing from the cache."""
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
-    def extend(self, token: int, logprobs: Logprobs | None) -> None:
-        """Adds the next token, and notes whether it ends the reply."""
+    def append_token(self, token: int, logprobs: Logprobs | None) -> None:
+        """Add the next token, and set `finish` if it ends the reply."""
         self.tokens.append(token)
-        self._first_token = self._first_token or time.monotonic()
+        if self._first_token_at is None:
+            self._first_token_at = time.monotonic()
         if logprobs:
-            self._logprobs.append(logprobs)
-        may_stop = self.generated > self.sampling.min_tokens
-        ends = token in self.sampling.stop_tokens
-        if ends and self.sampling.keep_stop:
-            self._text.push(token, may_stop=False)
-        if ends or self._text.push(token, may_stop):
+            self._unsent_logprobs.append(logprobs)
+        if token in self.sampling.stop_tokens:
+            if self.sampling.keep_stop:
+                self._detokenizer.push(token, may_stop=False)
+            self.finish = "stop"
+        elif self._detokenizer.push(token, may_stop=self.generated > self.sampling.min_tokens):
             self.finish = "stop"
         elif self.remaining == 0:
             self.finish = "length"
 
-    def refuse(self, error: GrammarError) -> None:
-        self.finish, self.error = "refused", f"the reply's format cannot be followed: {error}"
+    def refuse(self, grammar_error: Exception) -> None:
+        """End the request, because its grammar has failed."""
+        self.finish = "refused"
+        self.error = f"the reply's format cannot be followed: {grammar_error}"
 
-    def event(self, interval: float) -> RequestOutput | None:
-        """A stream's first token and its end go at once. The rest wait out the interval, since a
-        chunk's trip to the client takes processor time from the passes."""
-        tokens, now = self.tokens[self._reported :], time.monotonic()
-        if not self.finish and not (self.request.stream and tokens and now >= self._next_event):
+    def take_output(self, interval: float) -> RequestOutput | None:
+        """Return what has been generated since the last output, if it is time to send it.
+
+        A stream's first token and every request's end go at once. Other tokens wait for `interval`
+        seconds, since each chunk's trip to the client takes processor time from the passes.
+        """
+        tokens = self.tokens[self._sent_length :]
+        now = time.monotonic()
+        chunk_is_due = self.request.stream and tokens and now >= self._next_output_at
+        if not (self.finish or chunk_is_due):
             return None
-        self._next_event = now + interval
-        chosen, self._logprobs, self._reported = self._logprobs, [], len(self.tokens)
-        text, timing = self._text.take(self.finish is not None), None
-        if self.finish and self.started and self._first_token:
-            timing = Timing(
-                self.started - self._arrived,
-                self._first_token - self.started,
-                decode := now - self._first_token,
-                decode / (self.generated - 1) if self.generated > 1 else None,
-            )
-        return RequestOutput(self.request.id, tokens, text, chosen, self.finish, timing, self.error)
+        logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        self._sent_length = len(self.tokens)
+        self._next_output_at = now + interval
+        return RequestOutput(
+            self.request.id,
+            tokens,
+            text=self._detokenizer.take(final=self.finish is not None),
+            logprobs=logprobs,
+            finish=self.finish,
+            timing=self._timing(now) if self.finish else None,
+            error=self.error,
+        )
+
+    def _timing(self, now: float) -> Timing | None:
+        if self.scheduled_at is None or self._first_token_at is None:
+            return None
+        decode = now - self._first_token_at
+        return Timing(
+            queued=self.scheduled_at - self._arrived_at,
+            prefill=self._first_token_at - self.scheduled_at,
+            decode=decode,
+            per_token=decode / (self.generated - 1) if self.generated > 1 else None,
+        )

@@ -56,7 +56,7 @@ class TensorParallelExecutor:
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         order = self._dump((function, arguments, dropped))
         with _all_or_none():
-            self.group.say(order)
+            self.group.send_message(order)
             return function(*arguments)
 
     def copy(self, key: int, order: bytes) -> None:
@@ -67,7 +67,7 @@ class TensorParallelExecutor:
     def follow(self) -> NoReturn:
         """Another rank's part in every `call`."""
         while True:
-            function, arguments, dropped = self._load(self.group.hear())
+            function, arguments, dropped = self._load(self.group.receive_message())
             for key in dropped:
                 del self._twins[key]
             function(*arguments)

@@ -26,7 +26,7 @@ class RankGroup:
             if device.type == "cuda":
                 self._device = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), rank, size)
 
-    def gather(self, own: Tensor) -> Tensor:
+    def all_gather(self, own: Tensor) -> Tensor:
         """[rank, ...] on every rank."""
         if self.size == 1:
             return own[None]
@@ -34,40 +34,40 @@ class RankGroup:
         self._device.allgather([list(parts)], [own.contiguous()]).wait()
         return parts
 
-    def join(self, own: Tensor, widths: list[int]) -> Tensor:
+    def all_gather_columns(self, own: Tensor, widths: list[int]) -> Tensor:
         """Each rank's columns, side by side."""
         if self.size == 1:
             return own
         if not len(own):
             return own.new_empty((0, sum(widths)))
-        parts = self.gather(functional.pad(own, (0, max(widths) - own.shape[1])))
+        parts = self.all_gather(functional.pad(own, (0, max(widths) - own.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def sum(self, own: Tensor) -> Tensor:
+    def all_reduce(self, own: Tensor) -> Tensor:
         """In rank order. An all-reduce picks its order by the size, so a batch would change it."""
         if self.size == 1:
             return own
         if self.size == 2 or own.nbytes < LARGE:
-            return _in_order(self.gather(own))
+            return _in_order(self.all_gather(own))
         shares = functional.pad(own.flatten(), (0, -own.numel() % self.size)).view(self.size, -1)
         mine = torch.empty_like(shares)
         self._device.alltoall_base(mine, shares, [], []).wait()
-        return self.gather(_in_order(mine)).flatten()[: own.numel()].view_as(own)
+        return self.all_gather(_in_order(mine)).flatten()[: own.numel()].view_as(own)
 
-    def spread(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """The first rank's, written over the others'."""
         if self.size > 1:
             self._device.broadcast(tensor := tensor.contiguous(), 0).wait()
         return tensor
 
-    def say(self, message: bytes) -> None:
+    def send_message(self, message: bytes) -> None:
         """For the first rank."""
         letter = bytearray((LENGTH.pack(len(message)) + message).ljust(ENVELOPE))
         for part in torch.frombuffer(letter, dtype=torch.uint8).tensor_split([ENVELOPE]):
             if len(part):
                 self._host.broadcast(part, 0).wait()
 
-    def hear(self) -> bytes:
+    def receive_message(self) -> bytes:
         """For the others."""
         letter = self._receive(ENVELOPE)
         end = LENGTH.size + LENGTH.unpack_from(letter)[0]

@@ -1,1 +1,1 @@
-"""Scheduling, the cache, verification and tuning."""
+"""The engine: its step, its scheduler, the loop that runs it, and how it is put together."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from serving.core.request import RequestOutput
+from serving.core.outputs import RequestOutput
 from serving.distributed.executor import OutOfStepError
 from serving.engine.engine import Engine
 

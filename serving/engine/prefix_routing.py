@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import Generic, TypeVar
 
+from serving.core.batch import PAGE_SIZE
 from serving.core.request import Request
-from serving.ops.base import PAGE_SIZE
 
 Replica = TypeVar("Replica", bound=Hashable)
 

@@ -17,7 +17,7 @@ class ReplicaDelta:
     """What one has learned by itself since it last told."""
 
     replies: list[Trace]
-    tallies: dict[str, Any]  # as the tuner's state
+    arm_stats: dict[str, Any]  # as the tuner's state
 
 
 def add(*parts: Status) -> Status:

@@ -1,64 +1,95 @@
-"""Decides which jobs get how many tokens of the next pass."""
+"""Decides which sequences get how many tokens of the next pass, and gives them KV cache pages."""
 
 import time
 from collections import deque
 
+from serving.core.schedule import ScheduledBatch
 from serving.core.sequence import SequenceState
 from serving.kv_cache.block_manager import BlockManager
 from serving.kv_cache.sizing import EngineLimits
 
 
 class Scheduler:
-    """First come, first served. Decoding jobs always run, and prompts get the rows left over."""
+    """First come, first served, with continuous batching, chunked prefill and preemption.
 
-    def __init__(self, pool: BlockManager, limits: EngineLimits) -> None:
-        self._pool, self._limits = pool, limits
+    Decoding sequences always run, and prompts get a budget of tokens beside them.
+    """
+
+    def __init__(self, block_manager: BlockManager, limits: EngineLimits) -> None:
+        self._block_manager = block_manager
+        self._limits = limits
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self.preemptions = 0
-        self.admitted_tokens = self.reused_tokens = 0
+        self.admitted_tokens = 0
+        self.reused_tokens = 0  # those of the admitted that the prefix cache held
 
-    @property
-    def load(self) -> int:
-        """The jobs that will share a pass once their prompts are in."""
-        return min(len(self.running) + len(self.waiting), self._limits.max_requests)
+    def schedule(self, lookahead_slots: int | None) -> ScheduledBatch:
+        """Choose the next batch. `lookahead_slots` is what a draft needs, or None for no drafts.
 
-    def schedule(self) -> dict[SequenceState, int]:
-        for seq in list(self.running):
-            while seq in self.running and not self._pool.reserve(seq, len(seq.tokens)):
-                self._preempt(self.running[-1])
-        batch = {seq: 1 for seq in self.running if seq.decoding}
+        Drafts get only the pages that are left over, so they never cause a preemption.
+        """
+        self._reserve_for_running()
+        num_tokens = {seq: 1 for seq in self.running if seq.decoding}
+        decoding = list(num_tokens)
         # A long pass would stall the replies under way, so beside them prompts go in small chunks.
-        budget = self._limits.prefill_chunk if batch else self._limits.max_batch_tokens
-        unfinished = deque(seq for seq in self.running if not seq.decoding)
-        while budget and (unfinished or self._admit()):
-            seq = unfinished.popleft() if unfinished else self.running[-1]
-            batch[seq] = min(len(seq.tokens) - seq.computed, budget)
-            budget -= batch[seq]
-        return batch
+        budget = self._limits.prefill_chunk if decoding else self._limits.max_batch_tokens
+        num_tokens |= self._schedule_prefills(budget)
+        may_draft = []
+        if lookahead_slots is not None:
+            may_draft = [seq for seq in decoding if self._reserve_for_draft(seq, lookahead_slots)]
+        load = min(len(self.running) + len(self.waiting), self._limits.max_requests)
+        return ScheduledBatch(num_tokens, may_draft, load)
 
     def remove(self, seq: SequenceState) -> None:
-        (self.running if seq in self.running else self.waiting).remove(seq)
-        self._pool.release(seq)
+        """Take a sequence out of its queue, and free its pages."""
+        queue = self.running if seq in self.running else self.waiting
+        queue.remove(seq)
+        self._block_manager.release(seq)
 
-    def _admit(self) -> bool:
+    def _reserve_for_running(self) -> None:
+        """Give every running sequence a slot for each token, preempting the newest if need be."""
+        for seq in list(self.running):
+            while seq in self.running and not self._block_manager.reserve(seq, len(seq.tokens)):
+                self._preempt(self.running[-1])
+
+    def _reserve_for_draft(self, seq: SequenceState, slots: int) -> bool:
+        if not seq.request.speculate or seq.remaining <= 1:
+            return False
+        return self._block_manager.reserve(seq, len(seq.tokens) + slots)
+
+    def _schedule_prefills(self, budget: int) -> dict[SequenceState, int]:
+        """Spend a budget of tokens on unfinished prompts, and then on newly admitted ones."""
+        chunks = {}
+        unfinished = deque(seq for seq in self.running if not seq.decoding)
+        while budget:
+            seq = unfinished.popleft() if unfinished else self._admit()
+            if seq is None:
+                break
+            chunks[seq] = min(len(seq.tokens) - seq.computed, budget)
+            budget -= chunks[seq]
+        return chunks
+
+    def _admit(self) -> SequenceState | None:
+        """Start the first waiting sequence, if the batch and the cache have room for it."""
         if not self.waiting or len(self.running) >= self._limits.max_requests:
-            return False
+            return None
         seq = self.waiting[0]
-        self._pool.reuse_prefix(seq)
-        # A spare page for each running job, so that admitting one does not at once evict it.
-        fits = self._pool.reserve(seq, len(seq.tokens))
-        if not fits or self._pool.available < len(self.running):
-            self._pool.release(seq)
-            return False
+        self._block_manager.reuse_prefix(seq)
+        fits = self._block_manager.reserve(seq, len(seq.tokens))
+        # Keep a spare page for each running sequence, or the new one would soon be preempted.
+        if not fits or self._block_manager.available < len(self.running):
+            self._block_manager.release(seq)
+            return None
         self.running.append(self.waiting.popleft())
         self.admitted_tokens += len(seq.tokens)
         self.reused_tokens += seq.computed
-        seq.started = seq.started or time.monotonic()
-        return True
+        if seq.scheduled_at is None:
+            seq.scheduled_at = time.monotonic()
+        return seq
 
     def _preempt(self, seq: SequenceState) -> None:
-        """The job keeps its tokens, and recomputes what the prefix cache loses meanwhile."""
+        """Free a sequence's pages and queue it first. It recomputes what the prefix cache loses."""
         self.remove(seq)
         self.waiting.appendleft(seq)
         self.preemptions += 1

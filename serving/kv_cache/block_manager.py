@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from itertools import count
 from typing import Protocol
 
+from serving.core.batch import PAGE_SIZE
 from serving.core.request import Request
-from serving.ops.base import PAGE_SIZE
 
 
 class PageOwner(Protocol):

@@ -6,8 +6,8 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import EngineConfig
+from serving.core.batch import PAGE_SIZE
 from serving.models.causal_lm import CausalLM
-from serving.ops.base import PAGE_SIZE
 
 WORKSPACE_BYTES = 3 << 29  # on a GPU, for activations, logits, graphs and the head's weights
 
@@ -47,8 +47,9 @@ def limits_for(target: CausalLM, config: EngineConfig) -> EngineLimits:
 def bytes_per_token(target: CausalLM) -> int:
     """Keys and values for the largest shard's layers and the head's one, and bfloat16 features."""
     spec = target.spec
-    heads = spec.num_layers * -(-spec.kv_heads // target.executor.group.size) + spec.kv_heads
-    return 2 * heads * spec.head_dim * target.backend.dtype.itemsize + 4 * spec.hidden_size * 2
+    head_kv_size = 2 * spec.kv_heads * spec.head_dim
+    kv_size = spec.kv_size(target.executor.group.size) + head_kv_size
+    return kv_size * target.backend.dtype.itemsize + spec.feature_size * 2
 
 
 def cache_that_fits(target: CausalLM, config: EngineConfig, room: int) -> int:

@@ -5,48 +5,66 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from serving.core.batch import PAGE_SIZE, Segment, slots_of
 from serving.core.sequence import SequenceState
 from serving.kv_cache.block_manager import BlockManager
 from serving.models.causal_lm import CausalLM
-from serving.ops.base import PAGE_SIZE, Segment, slots_of
 
 
 class TargetCache:
-    """Features live beside the keys, so a prefix hit drafts and trains as well as a miss."""
+    """The target's KV cache, with each token's features stored in the same slot.
 
-    def __init__(self, target: CausalLM, pool: BlockManager, context: int) -> None:
-        self.block_manager, self.context, self._target = pool, context, target
-        self.kv = target.new_cache(pool.size, context)
+    So a prefix cache hit drafts and trains as well as a miss.
+    """
+
+    def __init__(self, target: CausalLM, block_manager: BlockManager, context: int) -> None:
+        self.block_manager = block_manager
+        self.context = context  # the most tokens in one sequence
+        self.kv = target.new_cache(block_manager.size, context)
+        self._target = target
         self._upload = target.backend.upload
-        shape = (pool.size * PAGE_SIZE, 4 * target.spec.hidden_size)
+        shape = (block_manager.size * PAGE_SIZE, target.spec.feature_size)
         self._features = torch.empty(shape, dtype=torch.bfloat16, device=target.backend.device)
 
     def features(self, *spans: tuple[SequenceState, int, int]) -> Tensor:
-        """Of the tokens from `start` to `end` of each (job, start, end)."""
-        slots = [slot for seq, a, b in spans for slot in slots_of(seq.pages, range(a, b))]
+        """Gather the features of tokens `start` to `end` of each (sequence, start, end)."""
+        slots = []
+        for seq, start, end in spans:
+            slots += slots_of(seq.pages, range(start, end))
         return self._features.index_select(0, self._upload(slots))
 
     def commit(
         self,
         segments: Mapping[SequenceState, Segment],
-        kept: Mapping[SequenceState, Sequence[int]],
+        paths: Mapping[SequenceState, Sequence[int]],
         features: Tensor,
     ) -> None:
-        """Keeps these rows of each job's segment as its next tokens, closing the gaps between."""
+        """Keep each segment's text and accepted path, and drop its rejected draft tokens.
+
+        Accepted tokens move to consecutive slots. `features` are those of every row of the pass.
+        """
         rows: list[int] = []
-        sources: list[int] = []
-        targets: list[int] = []
-        first = 0
+        from_slots: list[int] = []
+        to_slots: list[int] = []
+        first_row = 0
         for seq, segment in segments.items():
-            own = kept[seq]
-            rows += [first + row for row in own]
-            sources += slots_of(seq.pages, [segment.start + row for row in own])
-            targets += slots_of(seq.pages, range(segment.start, segment.start + len(own)))
-            first += segment.count
-            seq.computed += len(own)
+            kept = _kept_rows(segment, paths.get(seq, []))
+            rows += [first_row + row for row in kept]
+            from_slots += slots_of(seq.pages, [segment.start + row for row in kept])
+            to_slots += slots_of(seq.pages, range(segment.start, segment.start + len(kept)))
+            first_row += segment.count
+            seq.computed += len(kept)
             self.block_manager.publish(seq)
-        if moves := [(a, b) for a, b in zip(sources, targets, strict=True) if a != b]:
+        moves = [(old, new) for old, new in zip(from_slots, to_slots, strict=True) if old != new]
+        if moves:
             self._target.move(self.kv, moves)
         if len(rows) < len(features):
             features = features.index_select(0, self._upload(rows))
-        self._features.index_copy_(0, self._upload(targets), features.bfloat16())
+        self._features.index_copy_(0, self._upload(to_slots), features.bfloat16())
+
+
+def _kept_rows(segment: Segment, path: Sequence[int]) -> list[int]:
+    """List a segment's rows of text, which end with the tree's root, and then the accepted path."""
+    text_rows = segment.trunk - segment.start
+    root = text_rows - 1
+    return [*range(text_rows), *(root + row for row in path[1:])]

@@ -1,4 +1,4 @@
-"""What a back end offers to the models."""
+"""The interface of a back end: fused linear layers, and paged attention over a KV cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,46 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
-PAGE_SIZE = 16  # cache slots in a page
-
-
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """One sequence's part of a pass: `count` tokens, stored from index `start` of its pages.
-
-    Indices below `trunk` are ordinary text, each at its own position. The rest form a tree that
-    hangs from the trunk's end: `parents[i]` is the index before `trunk + i`, parents first.
-    A token sees the trunk from `first` on, and its own branch.
-    """
-
-    pages: Sequence[int]
-    start: int
-    count: int
-    trunk: int
-    parents: Sequence[int] = ()
-    first: int = 0
-
-    def __post_init__(self) -> None:
-        end = self.start + self.count
-        assert 0 <= self.first <= self.start < end <= len(self.pages) * PAGE_SIZE
-        assert end == self.trunk + len(self.parents)
-        assert all(self.trunk - 1 <= p < i for i, p in enumerate(self.parents, self.trunk))
-
-    def positions(self) -> list[int]:
-        tree: list[int] = []
-        for parent in self.parents:
-            tree.append(self.trunk if parent < self.trunk else tree[parent - self.trunk] + 1)
-        return [*range(self.start, self.trunk), *tree[max(self.start - self.trunk, 0) :]]
-
-
-def slots_of(pages: Sequence[int], indices: Sequence[int]) -> list[int]:
-    return [pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE for index in indices]
+from serving.core.batch import Segment
 
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """RMS normalisation."""
+    """RMS normalisation. Back ends fuse it into the linear layer or attention that follows."""
 
     weight: Tensor
     eps: float
@@ -57,6 +25,8 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """What the attention kernels need to know of one layer."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -78,54 +48,73 @@ class LinearMaker(Protocol):
         norm: RMSNorm | None = None,
         gated: bool = False,
     ) -> Linear:
-        """The layer `residual + norm(x) @ cat(weights).T + bias`.
+        """Build the layer `residual + norm(x) @ cat(weights).T + bias`.
 
         A gated layer takes the gate and up weights and gives `silu(gate) * up`.
         """
 
 
-class KeyValueCache(Protocol):
+class AttentionMetadata:
+    """Where each token of a pass is stored and what it attends to, in one back end's layout."""
+
+    __slots__ = ()
+
+
+Metadata = TypeVar("Metadata", bound=AttentionMetadata, default=Any)
+
+
+class KeyValueCache(Protocol[Metadata]):
     """Paged keys and values for a stack of attention layers."""
 
-    def build_metadata(self, segments: Sequence[Segment]) -> Any:
-        """Work out, once for all layers, what each token of a pass sees."""
+    def build_metadata(self, segments: Sequence[Segment]) -> Metadata:
+        """Work out, once for all layers, what each token of a pass attends to."""
 
     def run(
-        self, layers: Callable[[Tensor, Any], Tensor], x: Tensor, metadata: Any, kind: int = 0
+        self,
+        layers: Callable[[Tensor, Metadata], Tensor],
+        x: Tensor,
+        metadata: Metadata,
+        kind: int = 0,
     ) -> Tensor:
-        """`layers(x, plan)`, which must be one function for each `kind`. A back end may record it
-        once for each shape, and then the result lasts only until the next call."""
+        """Return `layers(x, metadata)`. Calls with the same `kind` must pass the same function.
+
+        A back end may capture the call as a graph for each shape. The result is then valid only
+        until the next call.
+        """
         return layers(x, metadata)
 
-    def attend(self, layer: int, qkv: Tensor, metadata: Any) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, metadata: Metadata) -> Tensor:
         """Rotate and store the pass's keys and values, then attend. May overwrite `qkv`."""
 
-    def store(self, layer: int, qkv: Tensor, metadata: Any) -> None:
-        """`attend`, for tokens whose own output is not wanted."""
+    def store(self, layer: int, qkv: Tensor, metadata: Metadata) -> None:
+        """Rotate and store keys and values, for tokens whose attention output is not needed."""
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy (from, to) slots in every layer. No pair reads what an earlier one wrote."""
+        """Copy (from, to) slots in every layer. No pair may read what an earlier one wrote."""
 
 
 class Backend(Protocol):
-    """Layers take and give float32, and a token's result is the same bits in any batch."""
+    """Runs layers on one device. Activations are float32, and every operation is batch-invariant:
+    a token's result is the same bits in any batch."""
 
     name: str
     device: torch.device = torch.device("cpu")
-    dtype: torch.dtype = torch.float32  # of the cache
+    dtype: torch.dtype = torch.float32  # of the KV cache
 
     def upload(self, numbers: Sequence[int]) -> Tensor:
-        """As int64 on the device, without waiting for it."""
+        """Copy integers to the device as int64, without waiting for it."""
         return torch.from_numpy(np.array(numbers, np.int64))
 
     def hold(self, tensor: Tensor) -> Tensor:
-        """A weight, on the device and no longer tied to its file."""
+        """Copy a weight to the device, so that it no longer depends on its mapped file."""
         return tensor.to(self.device, copy=True)
 
     def synchronise(self) -> None:
-        """Waits for all the work that is queued."""
+        """Wait for all the work that is queued on the device."""
         return
 
-    def linears(self, *, int8: bool = False) -> LinearMaker: ...
+    def linears(self, *, int8: bool = False) -> LinearMaker:
+        """Return a builder for one model's linear layers, which may quantise them to int8."""
 
-    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> KeyValueCache: ...
+    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> KeyValueCache:
+        """Allocate a KV cache of this many pages for each layer."""

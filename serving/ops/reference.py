@@ -12,15 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from serving.core.batch import PAGE_SIZE, Segment, slots_of
 from serving.ops.base import (
-    PAGE_SIZE,
     AttentionLayer,
+    AttentionMetadata,
     Backend,
     KeyValueCache,
     LinearMaker,
     RMSNorm,
-    Segment,
-    slots_of,
 )
 from serving.ops.quant.int8 import round_trip
 
@@ -72,13 +71,13 @@ class TorchLinear:
 
 
 @dataclass(frozen=True)
-class TorchAttentionMetadata:
+class TorchAttentionMetadata(AttentionMetadata):
     positions: Tensor
     slots: Tensor
     visible: list[Tensor]  # for each token, the slots that it sees, in order of position
 
 
-class TorchCache(KeyValueCache):
+class TorchCache(KeyValueCache[TorchAttentionMetadata]):
     def __init__(self, layers: Sequence[AttentionLayer], pages: int) -> None:
         self._layers = layers
         shape = (len(layers), pages * PAGE_SIZE, layers[0].kv_heads, layers[0].head_dim)

@@ -1,29 +1,38 @@
-"""What the engine may learn from a pass, wherever its logits are."""
+"""The interface of a sampler, whether the logits are in main memory or on a GPU."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
-from serving.core.request import Logprobs
+from serving.core.outputs import Logprobs
 from serving.core.tree import Tree
 
-TOP_TOKENS = 8
+TOP_TOKENS = 8  # the most that `SamplerOutput.likeliest` returns
 
 
 class SamplerOutput(Protocol):
-    """For the rows of one tree."""
+    """What the target says after each row of one tree."""
 
     def token(self, row: int) -> int:
-        """The token drawn after a row. Ask once the job's tokens end with that row's branch."""
+        """Return the token sampled after a row. The sequence must end with that row's branch."""
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        """Of the model's own distribution, before temperature, penalties and truncation."""
+        """Return the model's own logprobs, before temperature, penalties and truncation."""
 
     def likeliest(self, row: int) -> dict[int, float]:
-        """At most LIKELIEST next tokens, with about their chances at temperature 1."""
+        """Return the likeliest next tokens, with roughly their probabilities at temperature 1."""
 
 
-# Takes the trees and their rows' logits. A device's sampler also hands its draws to the callback,
-# as a tensor, before it waits for them.
-Sampler = Callable[[Sequence[Tree], Tensor, Callable[[Tensor], None]], Sequence[SamplerOutput]]
+@dataclass(frozen=True)
+class PendingSample:
+    """Sampling that has been started. More work may be queued on the device before `wait`."""
+
+    wait: Callable[[], Sequence[SamplerOutput]]  # gives one output for each tree
+    device_tokens: Tensor | None = None  # the token after each row, if a GPU samples them
+
+
+class Sampler(Protocol):
+    def launch(self, trees: Sequence[Tree], logits: Tensor) -> PendingSample:
+        """Start sampling. `logits` has the rows of each tree in turn."""

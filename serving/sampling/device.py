@@ -1,19 +1,18 @@
 """Samples every row of a pass on the GPU, and brings the results over in one wait."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from serving.core.noise import seed_key
-from serving.core.request import Logprobs
+from serving.core.outputs import Logprobs
 from serving.core.tree import Node, Tree
 from serving.ops.cuda.backend import CudaBackend, Download
 from serving.ops.cuda.noise import perturb
-from serving.sampling.base import TOP_TOKENS
+from serving.sampling.base import TOP_TOKENS, PendingSample
 from serving.sampling.grammar import GrammarError
 from serving.sampling.penalties import edits, has_edits
 
@@ -66,9 +65,7 @@ class DeviceSampler:
     def __init__(self, backend: CudaBackend) -> None:
         self._backend = backend
 
-    def __call__(
-        self, trees: Sequence[Tree], logits: Tensor, meanwhile: Callable[[Tensor], None]
-    ) -> list[DeviceSamplerOutput]:
+    def launch(self, trees: Sequence[Tree], logits: Tensor) -> PendingSample:
         backend, nodes = self._backend, [node for tree in trees for node in tree.rows]
         scores = self._edit(self._mask(logits, trees), nodes)
         peak = scores.amax(1, keepdim=True)
@@ -87,13 +84,17 @@ class DeviceSampler:
         counts = [n for n in asked if n is not None]
         counts += [TOP_TOKENS for tree in trees if tree.seq.request.learn or tree.rows[1:]]
         ranking = self._rank(logits, drawn, max(counts)) if counts else None
-        meanwhile(drawn)
-        backend.synchronise()
-        firsts = accumulate((len(tree.rows) for tree in trees), initial=0)
-        return [
-            DeviceSamplerOutput(first, n or 0, tokens, ranking)
-            for first, n in zip(firsts, asked, strict=False)
-        ]
+        outputs = []
+        first_row = 0
+        for tree, alternatives in zip(trees, asked, strict=True):
+            outputs.append(DeviceSamplerOutput(first_row, alternatives or 0, tokens, ranking))
+            first_row += len(tree.rows)
+
+        def wait() -> list[DeviceSamplerOutput]:
+            backend.synchronise()
+            return outputs
+
+        return PendingSample(wait, device_tokens=drawn)
 
     def _mask(self, logits: Tensor, trees: Sequence[Tree]) -> Tensor:
         masks = {}
@@ -103,7 +104,7 @@ class DeviceSampler:
                     masks[row] = grammar.mask(node.seq.tokens, node.branch)
                 except GrammarError as error:  # the other jobs of the pass go on
                     if node.depth:
-                        tree.disown()
+                        tree.reject_all()
                     else:
                         node.seq.refuse(error)
         if not masks:

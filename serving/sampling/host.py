@@ -1,19 +1,19 @@
 """Chooses tokens from logits in main memory. Plain and speculative decoding both come here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from serving.core.noise import gumbels, lucky, noise_key
-from serving.core.request import Logprobs, SamplingParams
+from serving.core.outputs import Logprobs
+from serving.core.sampling_params import SamplingParams
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.sampling.base import TOP_TOKENS
+from serving.sampling.base import TOP_TOKENS, PendingSample
 from serving.sampling.penalties import edits, has_edits
 
 Scores = NDArray[np.floating]
@@ -120,11 +120,15 @@ class HostSamplerOutput:
         return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))
 
 
-def sample_on_host(
-    trees: Sequence[Tree], logits: Tensor, _: Callable[[Tensor], None]
-) -> list[HostSamplerOutput]:
-    rows, ends = logits.numpy(), accumulate(len(tree.rows) for tree in trees)
-    return [
-        HostSamplerOutput(tree.seq, rows[end - len(tree.rows) : end])
-        for tree, end in zip(trees, ends, strict=True)
-    ]
+def outputs_by_tree(trees: Sequence[Tree], logits: Tensor) -> list[HostSamplerOutput]:
+    rows = logits.numpy()
+    outputs = []
+    for tree in trees:
+        outputs.append(HostSamplerOutput(tree.seq, rows[: len(tree.rows)]))
+        rows = rows[len(tree.rows) :]
+    return outputs
+
+
+class HostSampler:
+    def launch(self, trees: Sequence[Tree], logits: Tensor) -> PendingSample:
+        return PendingSample(wait=lambda: outputs_by_tree(trees, logits))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.core.request import SamplingParams
+from serving.core.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Sources of likely continuations, and the tree that merges them."""
+"""Speculative decoding: proposing draft tokens, merging them into a tree, and tuning its size."""

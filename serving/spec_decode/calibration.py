@@ -1,4 +1,4 @@
-"""Merges the sources' opinions into calibrated chances, so that they compete fairly for rows."""
+"""Turns several proposers' proposals into calibrated probabilities, so that they compete fairly."""
 
 import math
 from collections.abc import Sequence
@@ -10,15 +10,21 @@ from serving.core.tree import Node
 from serving.spec_decode.proposer import Proposal
 
 LEARNING_RATE = 0.25
-FORGETTING = 0.9995  # of past gradients, so that the weights can follow a changing drafter
+GRADIENT_DECAY = 0.9995  # of past gradients, so that the weights can follow a changing drafter
+MEAN_NOISE = 0.58  # of the Gumbel distribution
+MIN_OTHER_PROB = 0.005  # that the next token is none of the candidates
+NOT_PROPOSED = -9  # the bucket of a token that a proposer did not offer
 
-Feature = tuple[str, str, int]  # who had an opinion, what is described, its value
+# A one-hot feature: the set of proposers that answered, what is described, and its value.
+Feature = tuple[str, str, int]
 
 
 @dataclass(slots=True)
 class Candidate:
+    """A token that at least one proposer offers after a node."""
+
     token: int
-    source: str
+    source: str  # the proposer that gives it the highest probability
     features: list[Feature]
     prob: float
 
@@ -26,64 +32,78 @@ class Candidate:
 class ProposalCalibrator:
     """An online softmax regression over the candidates and "none of them".
 
-    With all weights zero it gives the mean of the sources' chances. It learns corrections for each
-    source's confidence and grade, apart for each set of sources that had an opinion.
+    With all weights zero it gives the mean of the proposers' probabilities. It learns corrections
+    for each proposer's confidence and grade, apart for each set of proposers that answered.
     """
 
     def __init__(self) -> None:
         self._weights: dict[Feature, float] = {}
-        self._gradients: dict[Feature, float] = {}  # sums of squares, for AdaGrad
+        self._squared_gradients: dict[Feature, float] = {}  # for AdaGrad
 
     def score(self, node: Node, proposals: dict[str, Proposal]) -> list[Candidate]:
+        """Estimate, for each proposed token, the probability that the target picks it."""
         sampling = node.seq.sampling
-        panel = "+".join(proposals) + ("~" if sampling.temperature else "")
+        answered = "+".join(proposals) + ("~" if sampling.temperature else "")
         key = noise_key(sampling.seed, node.next_position) if sampling.temperature else None
-        weight, candidates, unclaimed = self._weights.get, [], 1.0
+        candidates = []
+        other_prob = 1.0
         for token in {token for proposal in proposals.values() for token in proposal.probs}:
-            features, total, surest, source = [], 0.0, 0.0, ""
-            for name, proposal in proposals.items():
-                prob = proposal.probs.get(token, 0.0)
-                features.append((panel, name, _bucket(prob)))
-                if prob:
-                    features.append((panel, name + " grade", proposal.grade))
-                    total += prob
-                if prob > surest:
-                    surest, source = prob, name
-            mean = total / len(proposals)
-            unclaimed -= mean
-            logit = math.log(mean + 1e-9)
-            if key is not None:  # the noise is known, and is as good as evidence
+            candidate = _mean_candidate(token, proposals, answered)
+            other_prob -= candidate.prob
+            logit = math.log(candidate.prob + 1e-9)
+            if key is not None:  # the target's noise is known, and is as good as evidence
                 noise = gumbel(key, token)
-                logit += (noise - 0.58) * min(sampling.temperature, 1)
-                features.append((panel, "noise", min(round(noise * 2), 12)))
-            for feature in features:
-                logit += weight(feature, 0.0)
-            candidates.append(Candidate(token, source, features, math.exp(min(logit, 30))))
-        normaliser = max(unclaimed, 0.005) + sum(candidate.prob for candidate in candidates)
+                logit += (noise - MEAN_NOISE) * min(sampling.temperature, 1)
+                candidate.features.append((answered, "noise", min(round(noise * 2), 12)))
+            for feature in candidate.features:
+                logit += self._weights.get(feature, 0.0)
+            candidate.prob = math.exp(min(logit, 30))
+            candidates.append(candidate)
+        total = max(other_prob, MIN_OTHER_PROB) + sum(candidate.prob for candidate in candidates)
         for candidate in candidates:
-            candidate.prob /= normaliser
+            candidate.prob /= total
         return candidates
 
     def observe(self, candidates: Sequence[Candidate], token: int) -> None:
+        """Take one AdaGrad step, given the token that the target picked."""
         for candidate in candidates:
-            error = (candidate.token == token) - candidate.prob
+            error = float(candidate.token == token) - candidate.prob
             for feature in candidate.features:
-                squares = self._gradients.get(feature, 1.0) * FORGETTING + error * error + 1e-3
-                self._gradients[feature] = squares
+                squares = self._squared_gradients.get(feature, 1.0) * GRADIENT_DECAY
+                squares = self._squared_gradients[feature] = squares + error * error + 1e-3
                 step = LEARNING_RATE * error / math.sqrt(squares)
                 self._weights[feature] = self._weights.get(feature, 0.0) + step
 
     def state(self) -> list[Any]:
-        return [[*key, weight, self._gradients[key]] for key, weight in self._weights.items()]
+        return [
+            [*feature, weight, self._squared_gradients[feature]]
+            for feature, weight in self._weights.items()
+        ]
 
     def restore(self, state: list[Any]) -> None:
-        for panel, what, value, weight, squares in state:
-            self._weights[panel, what, value] = weight
-            self._gradients[panel, what, value] = squares
+        for answered, described, value, weight, squares in state:
+            self._weights[answered, described, value] = weight
+            self._squared_gradients[answered, described, value] = squares
+
+
+def _mean_candidate(token: int, proposals: dict[str, Proposal], answered: str) -> Candidate:
+    """Describe a token by its features, and give it the mean of the proposers' probabilities."""
+    features = []
+    total = highest = 0.0
+    source = ""
+    for name, proposal in proposals.items():
+        prob = proposal.probs.get(token, 0.0)
+        features.append((answered, name, _bucket(prob)))
+        if prob:
+            features.append((answered, name + " grade", proposal.grade))
+            total += prob
+        if prob > highest:
+            highest, source = prob, name
+    return Candidate(token, source, features, total / len(proposals))
 
 
 def _bucket(prob: float) -> int:
-    """Log-odds in unit steps, with a bucket of its own for a token that was not proposed."""
+    """Round a probability's log-odds to a whole number from -4 to 4."""
     if prob == 0:
-        return -9
+        return NOT_PROPOSED
     return min(max(round(math.log(prob / (1.001 - prob))), -4), 4)

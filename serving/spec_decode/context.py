@@ -1,4 +1,4 @@
-"""What a source or a policy is built from."""
+"""What every proposer and policy is built from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -2,8 +2,10 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+from serving.core.sequence import SequenceState
 
 ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 48)
 LONG_CONTEXT = 1024
@@ -14,6 +16,15 @@ class Work:
     rows: int
     cached: int = 0  # cache slots read
     pairs: int = 0  # of a row and a cached slot that it attends to
+
+    @classmethod
+    def of(cls, rows: Mapping[SequenceState, int]) -> "Work":
+        """Describe a pass in which each sequence has this many rows."""
+        return cls(
+            rows=sum(rows.values()),
+            cached=sum(seq.computed for seq in rows),
+            pairs=sum(seq.computed * count for seq, count in rows.items()),
+        )
 
 
 class CostModel:

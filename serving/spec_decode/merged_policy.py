@@ -1,33 +1,61 @@
-"""The default policy: every source in one tree, by calibrated chances."""
+"""The default policy: every proposer's tokens in one tree, weighted by calibrated probabilities."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from serving.core.tree import Node, Tree
-from serving.spec_decode.baselines.policies.tree_builder import Grown, Policy, rank, within_grammar
-from serving.spec_decode.calibration import ProposalCalibrator
+from serving.spec_decode.calibration import Candidate, ProposalCalibrator
 from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.policy import Grown, Policy, heaviest, within_grammar
 from serving.spec_decode.proposer import Proposal, Proposer
+
+# A node is expanded only if it outweighs the least that a child would need by this factor.
+EXPANSION_MARGIN = 1.1
+
+Answers = dict[Proposer, dict[Node, Proposal | None]]
 
 
 class MergedPolicy(Policy):
+    """Grows all trees one depth at a time, and keeps each one's likeliest nodes."""
+
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
         self.calibrator = ProposalCalibrator()
+        self._candidates: dict[Node, list[Candidate]] = {}  # after each node of this step
 
     def grow(
-        self, trees: Sequence[Tree], sources: Sequence[Proposer], rows: int, floor: float
+        self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
-        return grow(trees, sources, self.calibrator, rows, floor)
+        self._candidates.clear()
+        best: Grown = {tree: [] for tree in trees}
+        frontier = {tree.root: tree for tree in trees}
+        depth = 0
+        while frontier:
+            for node, proposals in _collect_proposals(proposers, list(frontier)).items():
+                tree = frontier[node]
+                best[tree] += self._expand(tree, node, proposals, floor)
+            depth += 1
+            frontier = {}
+            for tree in trees:
+                kept = best[tree] = heaviest(best[tree], rows - 1)
+                least = kept[-1].weight if len(kept) == rows - 1 else floor
+                for node in kept:
+                    promising = node.depth == depth and node.weight > least * EXPANSION_MARGIN
+                    if promising and node.can_expand:
+                        frontier[node] = tree
+        return best
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
-        node = tree.root
+        node: Node | None = tree.root
         for token in emitted:
-            self.calibrator.observe(node.candidates, token)
-            children = [n for n in tree.grown if n.parent is node and n.token == token]
-            if not children:
+            if node is None:
                 return
-            node = children[0]
+            self.calibrator.observe(self._candidates.get(node, []), token)
+            node = tree.child(node, token)
+
+    def erase(self) -> None:
+        self._candidates.clear()
 
     def state(self) -> Any:
         return self.calibrator.state()
@@ -35,46 +63,41 @@ class MergedPolicy(Policy):
     def restore(self, state: Any) -> None:
         self.calibrator.restore(state)
 
+    def _expand(
+        self, tree: Tree, node: Node, proposals: dict[str, Proposal], floor: float
+    ) -> list[Node]:
+        """Add the children of a node that would weigh at least `floor`."""
+        proposals = within_grammar(node, proposals)
+        if node is tree.root:
+            tree.root_proposals = {name: each.probs for name, each in proposals.items()}
+        candidates = self._candidates[node] = self.calibrator.score(node, proposals)
+        return [
+            tree.add(node, candidate.token, candidate.prob, candidate.source)
+            for candidate in candidates
+            if node.weight * candidate.prob >= floor
+        ]
 
-def _ask(source: Proposer, nodes: Sequence[Node]) -> list[Proposal | None]:
-    for node, proposal in zip(nodes, proposals := source.propose(nodes), strict=True):
-        if proposal and proposal.probs:
-            node.doubt = min(node.doubt, 1 - max(proposal.probs.values()))
-    return proposals
+
+def _collect_proposals(
+    proposers: Sequence[Proposer], nodes: list[Node]
+) -> dict[Node, dict[str, Proposal]]:
+    """Ask the proposers, cheapest first, and return each node's proposals by proposer's name."""
+    answers: Answers = {}
+    for proposer in sorted(proposers, key=lambda proposer: proposer.cost):
+        selected = proposer.select(nodes, partial(_uncertainty, answers, proposer.cost))
+        proposals = proposer.propose(selected) if selected else []
+        answers[proposer] = dict(zip(selected, proposals, strict=True))
+    return {
+        node: {each.name: proposal for each in proposers if (proposal := answers[each].get(node))}
+        for node in nodes
+    }
 
 
-def grow(
-    trees: Sequence[Tree],
-    sources: Sequence[Proposer],
-    calibrator: ProposalCalibrator,
-    rows: int,
-    floor: float,
-) -> Grown:
-    """Each tree's best nodes below the root: at most `rows - 1`, none lighter than `floor`."""
-    best: Grown = {tree: [] for tree in trees}
-    frontier = [(tree, tree.root) for tree in trees]
-    while frontier:
-        nodes = [node for _, node in frontier]
-        by_source = {source.name: _ask(source, nodes) for source in sources}
-        for i, (tree, node) in enumerate(frontier):
-            proposals = {name: proposal for name, row in by_source.items() if (proposal := row[i])}
-            proposals = within_grammar(node, proposals)
-            node.candidates = calibrator.score(node, proposals)
-            if node is tree.root:
-                tree.guesses = {name: proposal.probs for name, proposal in proposals.items()}
-            children = [
-                node.child(candidate.token, candidate.prob, candidate.source)
-                for candidate in node.candidates
-                if node.weight * candidate.prob >= floor
-            ]
-            best[tree] += children
-            tree.grown += children
-        depth, frontier = nodes[0].depth + 1, []
-        for tree, kept in best.items():
-            kept.sort(key=rank)
-            del kept[rows - 1 :]
-            # The last token that a request may have comes from the target, not from a draft.
-            if depth + 1 < tree.seq.remaining:
-                bar = kept[-1].weight if len(kept) == rows - 1 else floor
-                frontier += [(tree, n) for n in kept if n.depth == depth and n.weight > bar * 1.1]
-    return best
+def _uncertainty(answers: Answers, cost: int, node: Node) -> float:
+    """Return 1 less the highest probability after a node, from proposers cheaper than `cost`."""
+    highest = 0.0
+    for proposer, proposals in answers.items():
+        proposal = proposals.get(node)
+        if proposer.cost < cost and proposal and proposal.probs:
+            highest = max(highest, *proposal.probs.values())
+    return 1 - highest

@@ -1,14 +1,12 @@
-"""What a source of drafts must do. Nothing that it does can change the text."""
+"""The interface of a proposer of draft tokens. Nothing that a proposer does can change the text."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from serving.core.noise import gumbel, noise_key
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
 from serving.models.draft.drafter import DrafterWeights
@@ -16,92 +14,95 @@ from serving.sampling.base import SamplerOutput
 
 Prepared = TypeVar("Prepared")
 
-CHILDREN = 4  # the most tokens that a learned source offers after a node
+MAX_CHILDREN = 4  # the most tokens that a trained proposer offers after a node
+MIN_PROB = 0.002  # and the least probability of any of them
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
+    """The tokens that one proposer expects after one node."""
+
     probs: dict[int, float]  # of a few tokens, summing to at most 1
-    grade: int = 0  # the kind of evidence, such as a match's length; calibrated apart
-    state: Tensor | None = field(default=None, compare=False)  # of a network that gave it
-
-
-def favourites(node: Node, probs: dict[int, float], count: int) -> dict[int, float]:
-    """The tokens that the target would rank first after a node, if these were its own chances."""
-    ranks, sampling = probs, node.seq.sampling
-    if len(probs) <= count:
-        return probs
-    if temperature := sampling.temperature:
-        key = noise_key(sampling.seed, node.next_position)
-        ranks = {t: math.log(prob) + gumbel(key, t) * temperature for t, prob in probs.items()}
-    return {token: probs[token] for token in sorted(ranks, key=ranks.__getitem__)[-count:]}
+    grade: int = 0  # the kind of evidence, such as a match's length. Each is calibrated apart
+    state: Tensor | None = field(default=None, compare=False)  # of the network that gave it
 
 
 class Proposer(ABC):
-    name: str
-    cost = 0  # a rank: the tuner also tries drafting without the dearer sources
-    scratch_slots = 0  # cache slots that it needs past a job's newest token
-    replays = True  # it reads nothing of the target but the features and tokens of the true text
+    """Only `propose` is required. In a step, the hooks are called in the order given here."""
+
+    name: str  # as in metrics, the tuner's arms and the saved state
+    cost = 0  # a rank: cheaper proposers are asked first, and the tuner tries them alone
+    scratch_slots = 0  # KV cache slots that it needs past a sequence's newest token
     modes: tuple[int, ...] = (1,)  # its ways of drafting, each an arm of the tuner; the usual first
-    mode = 1  # the one for this step
 
     @property
     def ready(self) -> bool:
+        """Whether it can propose. A trained head cannot until it has weights."""
         return True
 
-    @property
-    def remembers(self) -> bool:
-        """Whether it learns from replies or passes by itself."""
-        return (type(self).learn, type(self).observe) != (Proposer.learn, Proposer.observe)
+    def begin_step(self, mode: int) -> None:  # noqa: B027
+        """Prepare to draft in one of its `modes`, which the tuner has chosen."""
+
+    def select(self, nodes: Sequence[Node], uncertainty: Callable[[Node], float]) -> Sequence[Node]:
+        """Choose which nodes of one depth are worth a proposal, under the default policy.
+
+        `uncertainty` is 1 less the highest probability that a cheaper proposer gives any token
+        after the node.
+        """
+        return nodes
 
     @abstractmethod
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        """What may follow each node. A step first asks for roots alone, and then parents first."""
+        """Propose tokens to follow each node, for a whole batch.
 
-    def release(self, seq: SequenceState) -> None:  # noqa: B027
-        """The job has ended, or lost its pages."""
+        A step's first call has only roots. After that, a parent comes before its children.
+        """
 
     def anticipate(  # noqa: B027
         self, first_rows: Mapping[Tree, int], drawn: Tensor, features: Tensor
     ) -> None:
-        """On a device, queues the next step's drafting, so that one wait serves both.
+        """On a GPU, queue the next step's drafting, so that one wait for the device serves both.
 
-        Each tree's rows start at its given row of `drawn`, the token after each, and `features`.
+        `drawn` is the token sampled after each row, and `features` are the rows' own. Each tree's
+        rows start at its entry in `first_rows`.
         """
 
     def follow(self, tree: Tree, sampled: SamplerOutput) -> None:  # noqa: B027
-        """The target has scored the tree. Only that job may gain from it."""
+        """Use the target's output on a tree, for the benefit of that sequence alone."""
 
     def observe(self, tree: Tree, sampled: SamplerOutput) -> None:  # noqa: B027
-        """The target has scored the tree, whose job allows learning."""
+        """Learn from the target's output on a tree whose request allows learning."""
 
     def learn(self, seq: SequenceState) -> None:  # noqa: B027
-        """The job has ended, and allows learning from its reply."""
+        """Learn from the finished reply to a request that allows it."""
+
+    def release(self, seq: SequenceState) -> None:  # noqa: B027
+        """Free what is held for a sequence that has ended or been preempted."""
 
     def erase(self, tenant: str) -> None:  # noqa: B027
-        """Drops all that it has learned from a tenant."""
+        """Drop all that has been learned from a tenant."""
 
     def expire(self, before: float) -> None:  # noqa: B027
-        """Drops the replies that ended before this time."""
+        """Drop the replies that ended before this Unix time."""
 
     def state(self) -> Any:
-        """What it has learned by itself, as JSON's types, or None."""
+        """Return what it has learned, in JSON's types, to be saved. None saves nothing."""
         return None
 
     def restore(self, state: Any) -> None:  # noqa: B027
-        """Takes what `state` gave in an earlier process."""
+        """Load what `state` returned in an earlier process."""
 
 
 class TrainedProposer(Proposer, Generic[Prepared]):
-    """One whose weights come from the trainer."""
+    """A proposer whose weights come from the trainer."""
 
     cost = 2
     version: int | None = None
 
     @abstractmethod
     def prepare(self, drafter: DrafterWeights | None) -> Prepared:
-        """Checks and packs a version, or the lack of one. Safe on any thread, while steps go on."""
+        """Check and pack a version, or None for no version. Safe on any thread, during steps."""
 
     @abstractmethod
     def swap(self, prepared: Prepared, version: int | None) -> None:
-        """Between two steps."""
+        """Start drafting with what `prepare` returned. Call it between two steps."""

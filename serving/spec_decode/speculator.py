@@ -2,212 +2,237 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from conf.schema import DraftConfig
+from serving.core.schedule import ScheduledBatch
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
-from serving.kv_cache.block_manager import BlockManager
 from serving.sampling.base import SamplerOutput
-from serving.spec_decode.baselines.policies.tree_builder import Policy, cut
 from serving.spec_decode.cost_model import CostModel, Work
+from serving.spec_decode.policy import Policy, cut
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 
-MIN_WEIGHT = 0.02
-# Drafts that a new drafter is sure of. In one short turn, reading the text so far makes a good one
-# look bad, and a bad one would be dropped before the steward had measured it.
+MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
+# Drafts that a new drafter gets, whatever they cost. In one short turn of the tuner, catching up on
+# the text so far makes a good one look slow, and a bad one would be dropped before the canary
+# monitor had measured it.
 WARM_UP_DRAFTS = 256
-OBSERVE_EVERY = (
-    16  # a source that sits out still observes one pass in this many, so it can come back
-)
+# A proposer that the tuner leaves out still observes one pass in this many, so it can come back.
+OBSERVE_EVERY = 16
+
+Clock = Callable[[], float]
 
 
 @dataclass
 class DraftStep:
-    trees: dict[SequenceState, Tree]  # for every job that reaches its newest token in this pass
-    started: float
-    drafting: list[Tree] = field(default_factory=list)
+    """One step's drafts, and the timings from which the tuner's reward is worked out."""
+
+    trees: dict[SequenceState, Tree]  # for every sequence that gets a token from this pass
+    started_at: float
+    drafting: list[Tree] = field(default_factory=list)  # those that may have more than a root
     load: int = 0
     arm: Arm = PLAIN
-    teaches_tuner: bool = False
-    plain_seconds: float = 0.0  # modelled, of a pass with one row for each job of the load
-    prompt_seconds: float = 0.0  # what it adds that some are still in their prompts
-    slowness: float = 1.0  # of this pass, against the model
-    passed: float = 0.0  # when it ended
+    rewards_tuner: bool = False
+    plain_seconds: float = 0.0  # modelled, for a pass with one row for each sequence of the load
+    prefill_seconds: float = 0.0  # modelled, for what the batch's prompts add to that
+    slowdown: float = 1.0  # the pass's real time over its modelled time
+    pass_ended_at: float = 0.0
 
 
 class Speculator:
+    """The engine calls `draft`, `anticipate` (on a GPU), `time_pass` and `observe` in each step."""
+
     def __init__(
         self,
-        sources: Sequence[Proposer],
+        proposers: Sequence[Proposer],
         policy: Policy,
-        pool: BlockManager,
         costs: CostModel,
         config: DraftConfig,
+        clock: Clock = time.perf_counter,
     ) -> None:
-        self.proposers, self.costs = sources, costs
-        self._pool, self.config = pool, config
-        self._scratch = max([config.max_rows - 1, *(source.scratch_slots for source in sources)])
-        self.policy, self.tuner = policy, TUNERS[config.bandit]()
+        self.proposers = proposers
+        self.policy = policy
+        self.costs = costs
+        self.config = config
+        self.clock = clock
+        self.tuner = TUNERS[config.bandit]()
         self.drafting_seconds = 0.0
-        self._audition = WARM_UP_DRAFTS * any(
-            isinstance(s, TrainedProposer) and s.ready for s in sources
-        )
-        self._arms_for: dict[tuple[Proposer, ...], list[Arm]] = {}
-        # Of the steps that could draft: their time, and the cost model's for decoding them plainly.
-        self.seconds = self.plain_seconds = 0.0
-        # How each source does on its own, whether or not its tokens were given rows.
-        self.guesses: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.replayed_seconds = 0.0  # that passes would have taken, had they not been recorded
+        self.seconds = 0.0  # of the steps that could draft
+        self.plain_seconds = 0.0  # modelled, for decoding the same tokens plainly
+        # How often each proposer was "asked" and "right", whether or not its tokens got rows.
+        self.hit_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        has_drafter = any(isinstance(each, TrainedProposer) and each.ready for each in proposers)
+        self._warm_up_drafts = WARM_UP_DRAFTS if has_drafter else 0
+        self._arms_by_ready: dict[tuple[Proposer, ...], list[Arm]] = {}
 
-    def now(self) -> float:
-        return time.perf_counter() + self.replayed_seconds
+    @property
+    def lookahead_slots(self) -> int | None:
+        """The KV cache slots that drafting needs past a sequence's end. None: it never drafts."""
+        if not self.proposers:
+            return None
+        return max(self.config.max_rows - 1, *(each.scratch_slots for each in self.proposers))
 
-    def draft(self, batch: dict[SequenceState, int], load: int) -> DraftStep:
-        """`load` also counts jobs that are yet to decode: drafts delay them just the same."""
-        started = self.now()
-        for seq in batch:
-            if not seq.decoding:  # new or preempted: what the sources hold for it is gone
+    def draft(self, batch: ScheduledBatch) -> DraftStep:
+        """Choose an arm, and grow a draft tree for each sequence that may have one."""
+        step = DraftStep({}, self.clock())
+        for seq, count in batch.num_tokens.items():
+            if not seq.decoding:  # new or preempted, so what proposers hold for it is out of date
                 self.release(seq)
-        trees = {seq: Tree(seq) for seq, n in batch.items() if seq.computed + n == len(seq.tokens)}
-        step = DraftStep(
-            trees, started, [tree for tree in trees.values() if self._may_draft(tree.seq)]
-        )
+            if seq.computed + count == len(seq.tokens):
+                step.trees[seq] = Tree(seq)
+        step.drafting = [step.trees[seq] for seq in batch.may_draft]
         if not step.drafting:
             return step
-        decoding, base = work_of({seq: 1 for seq in batch if seq.decoding}), work_of(batch)
-        step.load, step.plain_seconds = load, self.costs.seconds(replace(decoding, rows=load))
-        step.prompt_seconds = self.costs.seconds(base) - step.plain_seconds
-        # A step in which a request has opted out is no fair trial of an arm.
-        fair = all(seq.request.speculate and seq.request.learn for seq in batch)
-        arms = self._arms()
-        step.arm = arms[0]
-        if self.config.tune:
-            if fair and self._audition > 0:
-                arms, self._audition = arms[:1], self._audition - len(step.drafting)
-            step.arm, step.teaches_tuner = self.tuner.choose(arms, step.load, fair), fair
+
+        work = Work.of(batch.num_tokens)
+        decode_work = Work.of({seq: 1 for seq in batch.num_tokens if seq.decoding})
+        step.load = batch.load
+        step.plain_seconds = self.costs.seconds(replace(decode_work, rows=batch.load))
+        step.prefill_seconds = self.costs.seconds(work) - step.plain_seconds
+        self._choose_arm(step, batch)
         if step.arm is not PLAIN:
-            self._fill(step, base)
-        self.drafting_seconds += self.now() - started
+            self._grow_trees(step, work)
+        self.drafting_seconds += self.clock() - step.started_at
         return step
 
     def anticipate(self, step: DraftStep, drawn: Tensor, features: Tensor) -> None:
-        """Takes the token drawn after each row of the round's trees, and the row's features."""
-        first_rows, row = {}, 0
-        for tree in step.trees.values():
-            first_rows[tree], row = row, row + len(tree.rows)
-        for source in self._sources_of(step.arm):
-            source.anticipate({tree: first_rows[tree] for tree in step.drafting}, drawn, features)
+        """Let proposers queue their next drafts on the device, before the host waits for it.
 
-    def time_pass(self, step: DraftStep, rows: Mapping[SequenceState, int], seconds: float) -> None:
-        work = work_of(rows)
-        step.slowness, step.passed = seconds / self.costs.seconds(work), self.now()
-        if all(seq.decoding for seq in rows):  # prompts need no logits
+        `drawn` and `features` have an entry for each row of the step's trees.
+        """
+        first_rows = {}
+        row = 0
+        for tree in step.trees.values():
+            first_rows[tree] = row
+            row += len(tree.rows)
+        for proposer in self._proposers_of(step.arm):
+            proposer.anticipate({tree: first_rows[tree] for tree in step.drafting}, drawn, features)
+
+    def time_pass(
+        self, step: DraftStep, rows: Mapping[SequenceState, int], started_at: float
+    ) -> None:
+        """Record that the target's pass has just ended, and update the cost model from it."""
+        step.pass_ended_at = self.clock()
+        seconds = step.pass_ended_at - started_at
+        work = Work.of(rows)
+        step.slowdown = seconds / self.costs.seconds(work)
+        if all(seq.decoding for seq in rows):  # a prompt's rows are cheaper: they need no logits
             self.costs.observe(work, seconds)
 
     def observe(
         self,
         step: DraftStep,
-        sampled_by_seq: Mapping[SequenceState, SamplerOutput],
-        gained: Mapping[SequenceState, int],
+        sampled: Mapping[SequenceState, SamplerOutput],
+        new_tokens: Mapping[SequenceState, int],
     ) -> None:
-        sampling = (self.now() - step.passed) / step.slowness  # drafted or not
-        for source in self._sources_of(step.arm):
+        """Let the proposers, the policy and the tuner learn from a verified step."""
+        verify_seconds = (self.clock() - step.pass_ended_at) / step.slowdown
+        active = self._proposers_of(step.arm)
+        for proposer in active:
             for tree in step.drafting:
-                source.follow(tree, sampled_by_seq[tree.seq])
+                proposer.follow(tree, sampled[tree.seq])
         for seq, tree in step.trees.items():
-            if seq.request.learn and gained[seq]:
-                self._calibrate(tree, seq.tokens[-gained[seq] :])
-                glimpse = seq.generated % OBSERVE_EVERY == 1
-                for source in self.proposers if glimpse else self._sources_of(step.arm):
-                    source.observe(tree, sampled_by_seq[seq])
-        tokens = [gained[tree.seq] for tree in step.drafting]
-        if not (tokens and all(tokens)):
-            return
-        seconds = (self.now() - step.started) / step.slowness
-        passes = max((seconds - step.prompt_seconds) / step.plain_seconds, 1)
-        # A job that did not draft counts for one token, under any arm.
-        total = sum(tokens) + step.load - len(tokens)
-        self.seconds += passes * step.plain_seconds
-        self.plain_seconds += total / step.load * step.plain_seconds + sampling
-        if step.teaches_tuner:
-            self.tuner.observe(step.arm, step.load, total, passes)
+            if seq.request.learn and new_tokens[seq]:
+                self._calibrate(tree, seq.tokens[-new_tokens[seq] :])
+                for proposer in self.proposers if seq.generated % OBSERVE_EVERY == 1 else active:
+                    proposer.observe(tree, sampled[seq])
+        gains = [new_tokens[tree.seq] for tree in step.drafting]
+        if gains and all(gains):
+            self._reward(step, gains, verify_seconds)
 
-    def renew(self, source: str) -> None:
-        """A source has been swapped for another version of itself."""
-        self.tuner.forget(source)
-        self.guesses.pop(source, None)
-        self._audition = WARM_UP_DRAFTS
+    def drafter_swapped(self, name: str) -> None:
+        """Discount what is known of a proposer that has new weights, and warm it up."""
+        self.tuner.forget(name)
+        self.hit_counts.pop(name, None)
+        self._warm_up_drafts = WARM_UP_DRAFTS
 
     def release(self, seq: SequenceState) -> None:
-        for source in self.proposers:
-            source.release(seq)
+        for proposer in self.proposers:
+            proposer.release(seq)
 
-    def _may_draft(self, seq: SequenceState) -> bool:
-        return (
-            bool(self.proposers)
-            and seq.decoding
-            and seq.request.speculate
-            and seq.remaining > 1
-            and self._pool.reserve(seq, len(seq.tokens) + self._scratch)
-        )
+    def _choose_arm(self, step: DraftStep, batch: ScheduledBatch) -> None:
+        arms = self._arms()
+        if not self.config.tune:
+            step.arm = arms[0]
+            return
+        # A step in which a request has opted out is no fair trial of an arm.
+        fair = all(seq.request.speculate and seq.request.learn for seq in batch.num_tokens)
+        if fair and self._warm_up_drafts > 0:
+            arms = arms[:1]
+            self._warm_up_drafts -= len(step.drafting)
+        step.arm = self.tuner.choose(arms, step.load, explore=fair)
+        step.rewards_tuner = fair
 
     def _arms(self) -> list[Arm]:
-        ready = tuple(source for source in self.proposers if source.ready)
-        if ready not in self._arms_for:
-            self._arms_for[ready] = _arms_of(ready, self.config.max_rows)
-        return self._arms_for[ready]
+        ready = tuple(proposer for proposer in self.proposers if proposer.ready)
+        if ready not in self._arms_by_ready:
+            self._arms_by_ready[ready] = _list_arms(ready, self.config.max_rows)
+        return self._arms_by_ready[ready]
 
-    def _sources_of(self, arm: Arm) -> list[Proposer]:
-        return [source for source in self.proposers if source.name in arm.sources]
+    def _proposers_of(self, arm: Arm) -> list[Proposer]:
+        return [proposer for proposer in self.proposers if proposer.name in arm.sources]
 
-    def _fill(self, step: DraftStep, base: Work) -> None:
-        trees, arm, sources = step.drafting, step.arm, self._sources_of(step.arm)
-        for source in sources:
-            source.mode = arm.mode
+    def _grow_trees(self, step: DraftStep, undrafted: Work) -> None:
+        """Have the policy grow the trees. When tuning, keep only the rows that pay."""
+        trees, arm = step.drafting, step.arm
+        proposers = self._proposers_of(arm)
+        for proposer in proposers:
+            proposer.begin_step(arm.mode)
         if not self.config.tune:
-            for tree, nodes in self.policy.grow(trees, sources, arm.rows, MIN_WEIGHT).items():
+            for tree, nodes in self.policy.grow(trees, proposers, arm.rows, MIN_WEIGHT).items():
                 tree.keep(nodes)
             return
 
-        def seconds(rows: int, pairs: int) -> float:
-            """Prompts take their time whatever is drafted. They only move the price of a row."""
-            work = Work(base.rows + rows, base.cached, base.pairs + pairs)
-            return self.costs.seconds(work) - step.prompt_seconds
+        def pass_seconds(rows: int, pairs: int) -> float:
+            """Model a pass with these draft rows. Prompts take their time whatever is drafted, so
+            they only move the price of a row."""
+            work = Work(undrafted.rows + rows, undrafted.cached, undrafted.pairs + pairs)
+            return self.costs.seconds(work) - step.prefill_seconds
 
-        # A node lighter than this cannot pay for its row, even at the cheapest price on offer.
-        plain, shortest = step.plain_seconds, min(tree.seq.computed for tree in trees)
-        price = min((seconds(n, n * shortest) - plain) / n for n in (1, 3, 7))
-        floor = max(price * step.load / plain, MIN_WEIGHT)
+        # A node below this weight cannot pay for its row, even at the cheapest price on offer.
+        shortest = min(tree.seq.computed for tree in trees)
+        row_price = min((pass_seconds(n, n * shortest) - step.plain_seconds) / n for n in (1, 3, 7))
+        floor = max(row_price * step.load / step.plain_seconds, MIN_WEIGHT)
         if floor < 1:
-            best = self.policy.grow(trees, sources, arm.rows, floor)
-            spent = self.now() - step.started
-            cut(best, step.load, lambda rows, pairs: spent + seconds(rows, pairs))
+            grown = self.policy.grow(trees, proposers, arm.rows, floor)
+            spent = self.clock() - step.started_at
+            cut(grown, step.load, lambda rows, pairs: spent + pass_seconds(rows, pairs))
 
     def _calibrate(self, tree: Tree, emitted: list[int]) -> None:
-        for source, tokens in tree.guesses.items():
-            self.guesses[source].update(asked=1, right=int(emitted[0] in tokens))
+        for name, tokens in tree.root_proposals.items():
+            self.hit_counts[name].update(asked=1, right=int(emitted[0] in tokens))
         self.policy.observe(tree, emitted)
 
+    def _reward(self, step: DraftStep, gains: list[int], verify_seconds: float) -> None:
+        """Account for a step's tokens and time, with time counted in plain passes."""
+        seconds = (self.clock() - step.started_at) / step.slowdown
+        plain_passes = max((seconds - step.prefill_seconds) / step.plain_seconds, 1)
+        # A sequence that did not draft counts for one token, under any arm.
+        tokens = sum(gains) + step.load - len(gains)
+        self.seconds += plain_passes * step.plain_seconds
+        self.plain_seconds += tokens / step.load * step.plain_seconds + verify_seconds
+        if step.rewards_tuner:
+            self.tuner.observe(step.arm, step.load, tokens, plain_passes)
 
-def _arms_of(sources: tuple[Proposer, ...], most: int) -> list[Arm]:
-    """From the dearest to PLAIN. Cheap sources seldom fill a budget, so they get only one."""
+
+def _list_arms(proposers: tuple[Proposer, ...], max_rows: int) -> list[Arm]:
+    """List the tuner's arms, from the costliest to PLAIN.
+
+    Each cost gives an arm with the proposers that cost no more. Only the costliest set also gets
+    one with half the rows, as cheap proposers seldom fill a budget.
+    """
     arms: list[Arm] = []
-    for cost in sorted({source.cost for source in sources}, reverse=True):
-        tier = [source for source in sources if source.cost <= cost]
-        names, modes = tuple(s.name for s in tier), max(tier, key=lambda s: s.cost).modes
-        smaller = [] if arms else [Arm(names, most // 2, modes[0])]
-        arms += [*(Arm(names, most, mode) for mode in modes), *smaller]
+    for cost in sorted({proposer.cost for proposer in proposers}, reverse=True):
+        tier = [proposer for proposer in proposers if proposer.cost <= cost]
+        names = tuple(proposer.name for proposer in tier)
+        modes = max(tier, key=lambda proposer: proposer.cost).modes
+        is_costliest = not arms
+        arms += [Arm(names, max_rows, mode) for mode in modes]
+        if is_costliest:
+            arms.append(Arm(names, max_rows // 2, modes[0]))
     return [*(arm for arm in arms if arm.rows > 1), PLAIN]
-
-
-def work_of(rows: Mapping[SequenceState, int]) -> Work:
-    return Work(
-        sum(rows.values()),
-        sum(seq.computed for seq in rows),
-        sum(seq.computed * count for seq, count in rows.items()),
-    )

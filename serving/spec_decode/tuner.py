@@ -104,12 +104,12 @@ class Tuner(ABC):
         self._turns[bucket] = arm, self._turns[bucket][1] - 1
         return self._add(bucket, arm.name, step)
 
-    def tell(self) -> dict[str, Any]:
+    def take_delta(self) -> dict[str, Any]:
         """Its own steps since the last time. In plain passes, they compare across machines."""
         untold, self._untold = self._untold, {}
         return _written(untold)
 
-    def hear(self, told: dict[str, Any]) -> None:
+    def apply_delta(self, told: dict[str, Any]) -> None:
         for bucket, tallies in _read(told).items():
             for name, tally in tallies.items():
                 self._add(bucket, name, tally)

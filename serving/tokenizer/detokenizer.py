@@ -2,6 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from serving.core.request import Request
+
+PROMPT_CONTEXT = 8  # tokens of a prompt that can affect how the reply's first ones are spelled
+
 Decode = Callable[[list[int]], str]
 
 
@@ -27,6 +31,11 @@ class IncrementalDetokenizer:
         self._window = list(context)
         self._known = len(self._window)
         self._unsent = ""
+
+    @classmethod
+    def for_request(cls, request: Request, decode: Decode) -> "IncrementalDetokenizer":
+        context = request.prompt[-PROMPT_CONTEXT:] if request.continues_prompt else []
+        return cls(decode, request.sampling.stop, context, request.sampling.keep_stop)
 
     def push(self, token: int, may_stop: bool = True) -> bool:
         """True if this token completes a stop string, where the text then ends."""

@@ -10,8 +10,13 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from conf.errors import UserError
-from serving.api.errors import ApiError
 from serving.tokenizer.token_bytes import TokenBytes
+
+
+class ChatTemplateError(Exception):
+    def __init__(self, message: str, param: str) -> None:
+        super().__init__(message)
+        self.param = param  # the request's field that is at fault
 
 
 class Tokenizer:
@@ -46,18 +51,22 @@ class Tokenizer:
     ) -> str:
         """`variables` are a client's, and `options` are transformers'."""
         if not (options.get("chat_template") or self._full.chat_template):
-            raise ApiError("this model has no chat template; use /v1/completions", "messages")
+            raise ChatTemplateError(
+                "this model has no chat template; use /v1/completions", "messages"
+            )
         if variables:
             source = self._full.get_chat_template(options["chat_template"], options["tools"])
             # transformers takes its own options the same way, and one of those is the template.
             own = {"messages", *inspect.signature(self._full.apply_chat_template).parameters}
             if unread := variables.keys() - (set(re.findall(r"\w+", source)) - own):
                 message = f"chat_template_kwargs: the template takes no {min(unread)[:64]!r}"
-                raise ApiError(message, "chat_template_kwargs")
+                raise ChatTemplateError(message, "chat_template_kwargs")
         try:
             return self._full.apply_chat_template(messages, tokenize=False, **variables, **options)
         except Exception as error:  # a template is a program, and fails in any way
-            raise ApiError(f"the model's chat template refused: {error}", "messages") from None
+            raise ChatTemplateError(
+                f"the model's chat template refused: {error}", "messages"
+            ) from None
 
     def check_template(self, template: str) -> None:
         try:

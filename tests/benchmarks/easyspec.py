@@ -33,7 +33,7 @@ class Uncalibrated(DraftModelProposer):
 
     def _run(self, runs, size):
         prompts = any(start < len(shadow.request.prompt) for shadow, start, _ in runs)
-        return super()._run(runs, size if self.calibrating or prompts else self.mode)
+        return super()._run(runs, size if self.calibrating or prompts else self.group_size)
 
 
 def rounds(source, traces):
@@ -54,7 +54,7 @@ def rounds(source, traces):
 
 def acceptance(source, exams):
     for size, calibrating in [(1, True), *((n, c) for c in (True, False) for n in SIZES[1:])]:
-        source.mode, source.calibrating, found = size, calibrating, {}
+        source.group_size, source.calibrating, found = size, calibrating, {}
         for name, traces in exams.items():
             found[name] = list(map(sum, zip(*rounds(source, traces), strict=True)))
         found["all"] = list(map(sum, zip(*found.values(), strict=True)))
@@ -67,11 +67,13 @@ def drafting_time(source, traces):
     for trace in traces:
         next(walk := rounds(source, [trace]), None)  # the prompt
         while True:
-            source.mode = SIZES[seconds["rounds"] % len(SIZES)]
+            source.group_size = SIZES[seconds["rounds"] % len(SIZES)]
             start = time.perf_counter()
             if not next(walk, None):
                 break
-            seconds.update({source.mode: time.perf_counter() - start, -source.mode: 1, "rounds": 1})
+            seconds.update(
+                {source.group_size: time.perf_counter() - start, -source.group_size: 1, "rounds": 1}
+            )
     for size in SIZES:
         print(f"groups of {size}: {1000 * seconds[size] / seconds[-size]:.0f} ms a chain")
 

@@ -15,16 +15,17 @@ import torch
 
 from conf.schema import DraftConfig, EngineConfig
 from serving.kv_cache.sizing import bytes_per_token
+from serving.layers.rotary import RotaryEmbedding
 from serving.models.causal_lm import CausalLM
+from serving.models.families.llama import LlamaSpec
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
-from serving.models.spec import ModelSpec
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
 from serving.spec_decode.proposer import Proposal, Proposer
 from tests.support.engines import CheckedLLM, ask, drafter_of, random_head
 
-LLAMA_3_8B = ModelSpec(
+LLAMA_3_8B = LlamaSpec(
     vocab_size=128256,
     hidden_size=4096,
     intermediate_size=14336,
@@ -34,9 +35,7 @@ LLAMA_3_8B = ModelSpec(
     windows=(0,) * 32,
     context=36864,
     eps=1e-5,
-    frequencies=tuple(500000 ** (-i / 64) for i in range(64)),
-    rotary_gain=1.0,
-    qk_norm=False,
+    rotary=RotaryEmbedding(tuple(500000 ** (-i / 64) for i in range(64))),
     tied=False,
 )
 

@@ -14,7 +14,6 @@ import torch
 
 from conf.schema import Config, DraftConfig
 from pipeline.stack import open_model
-from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.spec_decode.calibration import ProposalCalibrator
 from serving.spec_decode.merged_policy import grow
@@ -22,7 +21,7 @@ from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
 from tests.benchmarks.common import bodies
 from tests.benchmarks.engine import memory
-from tests.support.engines import ask, spell
+from tests.support.engines import ask, sequence_of
 
 
 def replies(file):
@@ -43,7 +42,7 @@ def main(file):
     print("tokens seen  indexed  table entries  memory MB  drafting ms a step")
     for goal in (30_000, 300_000, 3_000_000):
         while learned < goal:
-            seq = SequenceState(ask([1]), spell)
+            seq = sequence_of(ask([1]))
             seq.tokens += (reply := next(source))
             history.learn(seq)
             for i, token in enumerate(reply, 1):
@@ -51,7 +50,7 @@ def main(file):
             learned += len(reply)
         unseen = [reply[:end] for reply in islice(source, 40) for end in range(1, len(reply))]
         trees, calibrator = (
-            [Tree(SequenceState(ask(text, 99), spell)) for text in unseen],
+            [Tree(sequence_of(ask(text, 99))) for text in unseen],
             ProposalCalibrator(),
         )
         start = time.perf_counter()

@@ -14,20 +14,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.cli.config import load_config
-from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
 from tests.benchmarks.common import Subject
 from tests.benchmarks.recordings import offline, recorded
-from tests.support.engines import ask, spell
-from training.recipes.registry import recipe_for
+from tests.support.engines import ask, sequence_of
+from training.recipes.base import recipe_for
 from training.release.gate import DEPTH
 
 
 def job_of(trace, length):
-    seq = SequenceState(ask(trace.prompt, len(trace.tokens)), spell)
+    seq = sequence_of(ask(trace.prompt, len(trace.tokens)))
     seq.tokens = trace.tokens[:length]
     return seq
 

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from serving.ops.base import PAGE_SIZE, Segment
+from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment
 from serving.ops.cpu.backend import instruction_sets
 from tests.benchmarks.common import Subject
 
@@ -22,7 +22,9 @@ def scores(subject):
     for start in range(0, len(tokens) // WINDOWS * WINDOWS, len(tokens) // WINDOWS):
         window = tokens[start : start + WINDOW + 1]
         segment = Segment(range(WINDOW // PAGE_SIZE), 0, WINDOW, WINDOW)
-        logits, _ = subject.target.forward(window[:-1], [segment], cache, range(WINDOW))
+        logits, _ = subject.target.forward(
+            ForwardBatch(window[:-1], [segment], range(WINDOW)), cache
+        )
         losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:])))
         best.append(logits.argmax(1))
     return torch.stack(losses).mean().exp(), torch.cat(best)

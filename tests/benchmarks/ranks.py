@@ -16,8 +16,8 @@ import psutil
 
 from pipeline import stack
 from pipeline.cli.config import load_config
+from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
-from serving.ops.base import Segment
 from serving.ops.memory import release_freed_memory
 
 
@@ -34,7 +34,7 @@ def measure(checkpoint, ranks, processes):
     cache, times = target.new_cache(4, 64), []
     for at in range(64):
         start = time.perf_counter()
-        target.forward([at], [Segment(range(4), at, 1, at + 1)], cache, [0])
+        target.forward(ForwardBatch([at], [Segment(range(4), at, 1, at + 1)], [0]), cache)
         times.append(time.perf_counter() - start)
     print(f"{', '.join(sizes)} MB; {1000 * statistics.median(times):.0f} ms", flush=True)
     return target

@@ -3,6 +3,8 @@
 On unittest alone, so that deploy/gpu-check.sh needs few packages.
 """
 
+# ruff: noqa: E402
+
 import contextlib
 import os
 import random
@@ -15,6 +17,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+
+from serving.core.batch import ForwardBatch
 
 GPU = torch.cuda.is_available()
 
@@ -29,20 +33,28 @@ with mock.patch.dict(os.environ, INTERPRET := {"TRITON_INTERPRET": str(int(not G
     from serving.ops.cuda.noise import perturb
     from serving.sampling.device import DeviceSampler
 
-from conf.schema import DraftConfig  # noqa: E402
-from serving.core.noise import gumbels, noise_key, seed_key  # noqa: E402
-from serving.core.sequence import SequenceState  # noqa: E402
-from serving.core.tree import Tree  # noqa: E402
-from serving.models.causal_lm import CausalLM  # noqa: E402
-from serving.models.loader.loading import open_checkpoint  # noqa: E402
-from serving.ops.base import AttentionLayer, RMSNorm, Segment  # noqa: E402
-from serving.ops.quant.int8 import round_trip  # noqa: E402
-from serving.ops.reference import TorchBackend  # noqa: E402
-from serving.sampling.grammar import Grammar  # noqa: E402
-from serving.sampling.host import logprobs, sample  # noqa: E402
-from serving.spec_decode.cost_model import CostModel  # noqa: E402
-from tests.support.engines import GRAMMARS, CheckedLLM, Oracle, ask, drafter_of, random_head, spell  # noqa: E402
-from tests.support.models import save_tiny  # noqa: E402
+from conf.schema import DraftConfig
+from serving.core.batch import Segment
+from serving.core.noise import gumbels, noise_key, seed_key
+from serving.core.tree import Tree
+from serving.models.causal_lm import CausalLM
+from serving.models.loader.loading import open_checkpoint
+from serving.ops.base import AttentionLayer, RMSNorm
+from serving.ops.quant.int8 import round_trip
+from serving.ops.reference import TorchBackend
+from serving.sampling.grammar import Grammar
+from serving.sampling.host import logprobs, sample
+from serving.spec_decode.cost_model import CostModel
+from tests.support.engines import (
+    GRAMMARS,
+    CheckedLLM,
+    Oracle,
+    ask,
+    drafter_of,
+    random_head,
+    sequence_of,
+)
+from tests.support.models import save_tiny
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
 DTYPE = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16 products
@@ -140,8 +152,8 @@ class Kernels(Case):
         ]
         logits = torch.randn(len(requests), 40) * 2
         logits[-1, 3] = torch.nan
-        trees = [Tree(SequenceState(request, spell)) for request in requests]
-        *sound, broken = DeviceSampler(self.backend)(trees, logits.to(DEVICE), lambda _: None)
+        trees = [Tree(sequence_of(request)) for request in requests]
+        *sound, broken = DeviceSampler(self.backend).launch(trees, logits.to(DEVICE)).wait()
         for sampled, request, row in zip(sound, requests, logits.numpy(), strict=False):
             self.assertEqual(
                 token := sampled.token(0), sample(row, request.sampling, request.prompt, 20)
@@ -187,7 +199,9 @@ class WholeEngine(Case):
     def test_logits_are_near_the_references(self):
         def logits(backend):
             target, segment = CausalLM(self.tiny, backend), Segment([1, 0], 0, 19, 19)
-            return target.forward(range(19), [segment], target.new_cache(2, 32), range(19))[0]
+            return target.forward(
+                ForwardBatch(range(19), [segment], range(19)), target.new_cache(2, 32)
+            )[0]
 
         self.assert_near(logits(self.backend), logits(TorchBackend()), 8)
 
@@ -231,7 +245,7 @@ class WholeEngine(Case):
 
         def root_opinions(backend):
             llm, seen = self.llm(backend, head_depth=2, max_rows=8), {}
-            head, propose = llm.core.learned, llm.core.learned.propose
+            head, propose = llm.core.trained, llm.core.trained.propose
 
             def note(nodes):
                 for node, proposal in zip(nodes, propose(nodes), strict=True):

@@ -31,7 +31,8 @@ def compile_all(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from serving.ops.base import AttentionLayer, RMSNorm, Segment
+    from serving.core.batch import Segment
+    from serving.ops.base import AttentionLayer, RMSNorm
     from serving.ops.cuda.backend import CudaBackend
     from serving.ops.cuda.noise import perturb
 

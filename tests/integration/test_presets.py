@@ -7,17 +7,17 @@ from functools import cache
 import pytest
 import torch
 
+from conf.registry import POLICIES
 from pipeline.bench.methods.replay import Recording, replaying
 from pipeline.cli.config import GROUPS, load_config
 from pipeline.traffic.corpus import as_corpus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.cost_model import CostModel
-from serving.spec_decode.registry import POLICIES
 from tests.support.engines import CheckedLLM, ask
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.training import distil, replay_of
-from training.recipes.registry import recipe_for
+from training.recipes.base import recipe_for
 
 PRESETS = [name for name in GROUPS["method"] if name != "plain"]
 ASKED = [([5, 9, 2], 0), ([7, 7, 1, 3], 0), ([4, 8], 0.02)]
@@ -86,7 +86,9 @@ def test_a_preset_drafts_is_accepted_and_changes_no_text(build, lessons, name):
     assert replies[:same] == plain[:same]
     assert counts["accepted"] > 0
     assert counts["drafted"] <= counts["passes"] * (speculator.config.max_rows - 1)
-    assert llm.engine.drafted_by_source.keys() & {source.name for source in speculator.proposers}
+    assert llm.engine.stats.drafted_by_source.keys() & {
+        source.name for source in speculator.proposers
+    }
     llm.core.restore(llm.core.state())
     llm.core.erase("default")
 
@@ -118,7 +120,7 @@ def test_a_replay_accepts_just_what_a_real_run_does(build, name):
 @pytest.mark.parametrize("kind", ["medusa", "hydra", "mlp-speculator", "redrafter", "dflash"])
 def test_a_light_head_trains_as_it_serves_and_sees_only_what_its_paper_lets_it(build, kind):
     llm, served = build(kind), {}
-    source, request = llm.core.learned, requests(learn=True)[0]
+    source, request = llm.core.trained, requests(learn=True)[0]
     weights = {name: tensor.float() for name, tensor in source._head._tensors.items()}
     text, proposal = request.prompt + llm.plain(request).tokens, source._top_tokens.of
     siblings = {}

@@ -2,19 +2,22 @@
 
 import itertools
 import string
+import time
 from dataclasses import dataclass, replace
 
 import torch
 
 from conf.schema import DraftConfig, EngineConfig
-from serving.core.request import Request, SamplingParams
-from serving.engine.builder import build_engine
-from serving.models.causal_lm import CausalLM
-from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.core.request import Request
+from serving.core.sampling_params import SamplingParams
+from serving.core.sequence import SequenceState
+from serving.llm import LLM, join_outputs
+from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.eagle3 import head_shapes
-from serving.ops.select import select_backend, usable_cores
+from serving.ops.select import usable_cores
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.proposer import Proposal, Proposer
+from serving.tokenizer.detokenizer import IncrementalDetokenizer
 from tests.support.models import tokenizer_of
 
 IDS = map(str, itertools.count())
@@ -28,13 +31,25 @@ def spell(tokens):
 
 @dataclass
 class Reply:
+    """The parts of an output that must be the same however it was generated."""
+
     tokens: list
     text: str = ""
     logprobs: tuple = ()
     finish: str | None = None
 
+    @classmethod
+    def of(cls, output):
+        return cls(output.tokens, output.text, tuple(output.logprobs), output.finish)
 
-class CheckedLLM:
+
+def sequence_of(request):
+    return SequenceState(request, IncrementalDetokenizer.for_request(request, spell))
+
+
+class CheckedLLM(LLM):
+    """Keeps its traces and streamed chunks, and checks after each run that no page has leaked."""
+
     def __init__(
         self,
         checkpoint,
@@ -46,59 +61,39 @@ class CheckedLLM:
         grammars=None,
         corpora=(),
         costs=None,
+        clock=time.perf_counter,
         **settings,
     ):
-        config = EngineConfig(
-            **{
-                "cache_tokens": 2048,
-                "backend": "auto",
-                "threads": min(usable_cores(), 2),
-                "stream_ms": 0,
-                **settings,
-            }
-        )
-        target = on or CausalLM(checkpoint, select_backend(config, 16), int8=int8)
-        self.checkpoint, self.traces, self.chunks = checkpoint, [], []
-        self.drafter_spec = drafter_spec or DrafterSpec(checkpoint)
-        draft = draft or DraftConfig(tune=False, max_rows=16)
-        sink = lambda *trace: self.traces.append(trace)  # noqa: E731
-        self.core = build_engine(
-            target,
-            self.drafter_spec,
-            decode,
-            config,
-            draft,
-            sink,
-            grammars,
+        """`on` is a target that is already loaded, and `settings` are keys of EngineConfig."""
+        defaults = {"cache_tokens": 2048, "threads": min(usable_cores(), 2), "stream_ms": 0}
+        self.traces, self.chunks = [], []
+        super().__init__(
+            checkpoint,
+            EngineConfig(**defaults | settings),
+            draft or DraftConfig(tune=False, max_rows=16),
+            int8=int8,
+            target=on,
+            drafter_spec=drafter_spec,
+            decode=decode,
+            grammars=grammars,
             corpora=corpora,
+            on_trace=lambda *trace: self.traces.append(trace),
             costs=costs,
+            clock=clock,
         )
-        self.engine = self.core.engine
 
-    def use(self, *sources):
-        self.engine.speculator.proposers = sources
-
-    def swap(self, drafter, version=1):
-        self.core.swap(self.core.learned.prepare(drafter), version)
+    def use(self, *proposers):
+        self.engine.speculator.proposers = proposers
 
     def run(self, *requests, between_steps=lambda: None):
-        replies = {request.id: Reply([]) for request in requests}
-        self.chunks = []
-        for request in requests:
-            self.engine.add(self.engine.prepare(request))
-        while self.engine.seqs:
-            for event in self.engine.step():
-                reply = replies[event.id]
-                reply.tokens += event.tokens
-                reply.text += event.text
-                reply.logprobs += tuple(event.logprobs)
-                reply.finish = event.finish
-                self.chunks.append(event.text)
+        outputs = []
+        for new in self.steps(*requests):
+            outputs += new
             between_steps()
-        assert self.engine.cache.block_manager.available == self.engine.cache.block_manager.size, (
-            "a page leaked"
-        )
-        return list(replies.values())
+        self.chunks = [output.text for output in outputs]
+        block_manager = self.engine.cache.block_manager
+        assert block_manager.available == block_manager.size, "a page leaked"
+        return [Reply.of(output) for output in join_outputs(requests, outputs)]
 
     def plain(self, request):
         return self.run(replace(request, speculate=False, learn=False, cache_salt=next(IDS)))[0]

@@ -11,8 +11,7 @@ from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from training.data.replay_buffer import Example
 from training.optim.distiller import Distiller, State, join
-from training.recipes.base import Recipe, Tensors
-from training.recipes.registry import recipe_for
+from training.recipes.base import Recipe, Tensors, recipe_for
 
 # Starts a call to one of a Worker's methods in another process, and returns what waits for it.
 Peer = Callable[..., Callable[[], object]]

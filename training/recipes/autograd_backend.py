@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.base import AttentionLayer, Backend, KeyValueCache, LinearMaker, RMSNorm, Segment
+from serving.core.batch import Segment
+from serving.ops.base import AttentionLayer, Backend, KeyValueCache, LinearMaker, RMSNorm
 from serving.ops.reference import split_heads
 
 LowRank = Mapping[Tensor, tuple[Tensor, Tensor]]  # a frozen matrix -> LoRA's up and down

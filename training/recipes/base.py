@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
@@ -65,6 +66,11 @@ class Recipe(ABC):
     @abstractmethod
     def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
         """Fills an empty folder with what other servers load."""
+
+
+def recipe_for(drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> Recipe:
+    """Build the recipe that conf/registry.py names for this kind of drafter."""
+    return resolve_name(drafter_spec.kind.recipe)(drafter_spec, config, device)
 
 
 def moved(tensors: Tensors, device: str) -> dict[str, Tensor]:

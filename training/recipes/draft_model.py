@@ -13,6 +13,9 @@ from torch.nn import functional
 
 from conf.errors import UserError
 from conf.schema import TrainConfig
+from serving.core.batch import ForwardBatch, Segment
+from serving.core.noise import SamplingNoise
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import (
     ACCEPTANCE,
     DOWN,
@@ -20,11 +23,9 @@ from serving.models.draft.draft_model import (
     Changed,
     acceptance_logits,
     change_shapes,
-    decoder,
     layer_shapes,
 )
 from serving.models.draft.drafter import DrafterSpec
-from serving.ops.base import Segment
 from serving.spec_decode.proposers.token_trie import CONSIDERED, choose
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.export.model_folder import write_model
@@ -119,7 +120,7 @@ class DraftModelRecipe(Recipe):
             for position, length in enumerate(text.lengths, len(trace.tokens) - len(text.lengths)):
                 noise = trace.temperature, trace.seed, position
                 steps = (
-                    choose(pieces[i], probs[i], self._vocab_mapper, *noise)
+                    choose(pieces[i], probs[i], self._vocab_mapper, SamplingNoise(*noise))
                     for i in range(row, row + length)
                 )
                 right = [next(iter(step)) for step in steps] == text.answers[row : row + length]
@@ -152,7 +153,7 @@ class DraftModelRecipe(Recipe):
             if name + UP in changes
         }
         backend = TrainingBackend(low_rank, self.device)
-        model = decoder(Changed(self._small, {**frozen, **changes}), backend)
+        model = CausalLM(Changed(self._small, {**frozen, **changes}), backend)
         sizes = [len(text.inputs) for text in texts]
         logits_indices = [
             row
@@ -160,9 +161,11 @@ class DraftModelRecipe(Recipe):
             for row in range(end - len(text.answers), end)
         ]
         logits, features = model.forward(
-            [piece for text in texts for piece in text.inputs],
-            [Segment(range(size), 0, size, size) for size in sizes],
+            ForwardBatch(
+                [piece for text in texts for piece in text.inputs],
+                [Segment(range(size), 0, size, size) for size in sizes],
+                logits_indices,
+            ),
             model.new_cache(0, max(sizes)),
-            logits_indices,
         )
-        return logits, features[logits_indices, -spec.hidden_size :]
+        return logits, spec.last_hidden_state(features)[logits_indices]

@@ -43,7 +43,7 @@ class Eagle3Recipe(Recipe):
         if not sample:
             raise RuntimeError("no trace still has its features; raise store.feature_mb")
         taps = torch.cat(
-            [e.features[e.first :, : 3 * self.target_head.spec.hidden_size] for e in sample]
+            [self.target_head.spec.aux_hidden_states(e.features[e.first :]) for e in sample]
         )
         scale = (taps.float().square().mean(0) + 1e-8).rsqrt()  # they differ by factors of 100
         fixed, trained = {SCALE: scale}, self._fresh()

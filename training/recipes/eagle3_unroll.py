@@ -46,7 +46,7 @@ def unroll(
     positions = torch.cat([torch.arange(length) for length in lengths])
     asked = positions >= torch.tensor(firsts).repeat_interleave(torch.tensor(lengths))
     embeddings = target_head.embedding[torch.cat([e.tokens[1:-1] for e in examples])].float()
-    taps = torch.cat([example.features[:-1, : 3 * spec.hidden_size] for example in examples])
+    taps = torch.cat([spec.aux_hidden_states(example.features[:-1]) for example in examples])
     adapters = torch.tensor([e.adapter for e in examples]).repeat_interleave(torch.tensor(sizes))
 
     states = head.fuse(taps.float())

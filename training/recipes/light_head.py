@@ -32,7 +32,7 @@ class LightHeadRecipe(Eagle3Recipe):
             gain, LOGIT_GAIN * gain.square().mean().sqrt().item()
         )
         trained = in_float32({name: (start or fresh)[name] for name in fresh})
-        return trained, {SCALE: torch.ones(4 * spec.hidden_size)}
+        return trained, {SCALE: torch.ones(spec.feature_size)}
 
     def weights(self, trained: Tensors, fixed: Tensors) -> dict[str, Tensor]:
         return as_stored({**trained, **{name: fixed[name] for name in OUTPUT}})
@@ -51,7 +51,7 @@ class LightHeadRecipe(Eagle3Recipe):
         for example in examples:
             ends = torch.arange(example.first, example.first + example.size)
             rows = (ends[:, None] + torch.arange(1 - head.window, 1)).clamp_min(0)
-            windows.append(example.features[:, -target_head.spec.hidden_size :][rows].float())
+            windows.append(target_head.spec.last_hidden_state(example.features)[rows].float())
         tokens = torch.cat([example.tokens[example.first + 1 : -1] for example in examples])
         carry, embeddings = head.start(torch.cat(windows)), target_head.embedding[tokens].float()
         for depth in range(min(depths, DEPTH)):

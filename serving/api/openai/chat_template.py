@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import Conversation, Json, Message, text_of
 from serving.api.openai.tool_parser import CALL_START, FORMATS, ToolFormat
-from serving.tokenizer.tokenizer import Tokenizer
+from serving.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 
 PROBE = "draftloop_probe"
 LESSON = """\
@@ -42,14 +42,17 @@ class ChatTemplate:
         if FORMATS.get(self._native or "") is not self.tool_format:
             messages, tools = _as_text(messages, tools, self.tool_format), []
         prompting = not body.continue_final_message and body.add_generation_prompt is not False
-        return self._vocabulary.render_chat(
-            messages,
-            body.chat_template_kwargs,
-            chat_template=self._template,
-            tools=tools or None,
-            add_generation_prompt=prompting,
-            continue_final_message=body.continue_final_message,
-        )
+        try:
+            return self._vocabulary.render_chat(
+                messages,
+                body.chat_template_kwargs,
+                chat_template=self._template,
+                tools=tools or None,
+                add_generation_prompt=prompting,
+                continue_final_message=body.continue_final_message,
+            )
+        except ChatTemplateError as error:
+            raise ApiError(str(error), error.param) from None
 
     @cached_property
     def _native(self) -> str | None:
@@ -63,7 +66,7 @@ class ChatTemplate:
             text = self._vocabulary.render_chat(
                 messages, {}, chat_template=self._template, tools=tools
             )
-        except ApiError:
+        except ChatTemplateError:
             return None
         known = (name for name, form in FORMATS.items() if _written(form, PROBE, "{}") in text)
         return next(known, None) if PROBE * 2 in text else None

@@ -13,7 +13,7 @@ from serving.api.admin.metrics import Metrics
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import Generation, Json
 from serving.api.openai.replies import Reply
-from serving.core.request import RequestOutput
+from serving.core.outputs import RequestOutput
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 STATUSES = {"refused": 400, "lost": 503}

@@ -7,7 +7,8 @@ from serving.api.openai.protocol import Chat, Completion, Json
 from serving.api.openai.structured_output import callable_tools, may_talk_first
 from serving.api.openai.tool_parser import CallReader
 from serving.api.served_model import ServedModel
-from serving.core.request import Request, RequestOutput
+from serving.core.outputs import RequestOutput
+from serving.core.request import Request
 
 LOGPROB_FLOOR = -9999.0
 

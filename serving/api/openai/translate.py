@@ -11,7 +11,8 @@ from serving.api.openai.protocol import MAX_CHOICES, Chat, Completion, Generatio
 from serving.api.openai.structured_output import grammar_of
 from serving.api.served_model import ServedModel
 from serving.core.noise import noise_key
-from serving.core.request import Request, SamplingParams
+from serving.core.request import Request
+from serving.core.sampling_params import SamplingParams
 from serving.sampling.grammar import GrammarError
 
 COMPLETION_TOKENS = 16  # OpenAI's default

@@ -9,26 +9,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serving.models.causal_lm import CausalLM
-from serving.models.gpt2 import Gpt2, Gpt2Spec
-from serving.models.loader.checkpoint import Weights
-from serving.models.spec import ModelSpec
-from serving.ops.base import Backend
+from serving.models.draft.shapes import Shapes, count_rows
+from serving.models.spec import ModelSpec, Weights
 
 UP, DOWN = ".up", ".down"  # after a matrix's name: it gains up @ down
 ACCEPTANCE = "acceptance.weight"
 
-Decoder = CausalLM | Gpt2
-
-
-def decoder(weights: Weights, backend: Backend, *, int8: bool = False) -> Decoder:
-    return (Gpt2 if isinstance(weights.spec, Gpt2Spec) else CausalLM)(weights, backend, int8=int8)
-
 
 def layer_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     """What may be trained. The embeddings stay, or tokens missing from the traffic would fade."""
-    shapes = spec.tensor_shapes().items()
-    return {name: shape for name, shape in shapes if name.startswith(("model.layers.", "h."))}
+    return {name: tensor.shape for name, tensor in spec.all_layer_tensors().items()}
 
 
 def change_shapes(spec: ModelSpec, rank: int) -> dict[str, tuple[int, ...]]:
@@ -42,6 +32,11 @@ def change_shapes(spec: ModelSpec, rank: int) -> dict[str, tuple[int, ...]]:
             for factor, size in ((UP, (shape[0], rank)), (DOWN, (rank, shape[1])))
         }
     return shapes | {ACCEPTANCE: (spec.hidden_size + 2,)}
+
+
+def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -> Shapes:
+    """Return the shapes that these tensors must have, given the sizes that they chose."""
+    return change_shapes(spec, rank=count_rows(tensors, DOWN))
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from serving.models.draft import draft_model, eagle3, topic_router
+from conf.registry import DRAFTER_KINDS, DrafterKind
+from serving.models.draft import eagle3, topic_router
 from serving.models.draft.vocab_mapper import VocabMapper
 from serving.models.loader.checkpoint import Checkpoint
-from serving.spec_decode.baselines.light_heads.networks import LIGHT_HEADS
 
 FORMAT = 1
 WHOLE_NUMBERS = ("d2t", topic_router.ADAPTERS)
@@ -45,6 +46,14 @@ class DrafterSpec:
     head: str = "eagle3"  # or one of LIGHT_HEADS
 
     @property
+    def kind(self) -> DrafterKind:
+        return DRAFTER_KINDS["draft_model"] if self.small else self.head_kind
+
+    @property
+    def head_kind(self) -> DrafterKind:
+        return DRAFTER_KINDS["eagle3" if self.head == "eagle3" else "light_head"]
+
+    @property
     def fingerprint(self) -> str:
         kind = self.small.fingerprint if self.small else self.head
         return self.target.fingerprint + f"-{kind}" * (kind != "eagle3")
@@ -72,7 +81,9 @@ class DrafterSpec:
         return tensors
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
-        shapes = self._shapes(tensors)
+        shapes = resolve_name(self.kind.shapes)(
+            (self.small or self.target).spec, self.head, tensors
+        )
         if odd := sorted(shapes.keys() ^ tensors.keys()):
             raise BadDrafterError(f"{odd[0]} is {'missing' if odd[0] in shapes else 'unknown'}")
         for name, tensor in tensors.items():
@@ -88,20 +99,6 @@ class DrafterSpec:
             chosen, len(chosen) + 1
         ):
             raise BadDrafterError("a topic names an adapter that it lacks")
-
-    def _shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-        """Those that it should have, given the sizes that are its own choice."""
-
-        def rows(ending: str) -> int:
-            found = (t.shape[0] for name, t in tensors.items() if name.endswith(ending) and t.ndim)
-            return next(found, 0)
-
-        if self.small:
-            return draft_model.change_shapes(self.small.spec, rows(draft_model.DOWN))
-        if light := LIGHT_HEADS.get(self.head):
-            return light.shapes(self.target.spec, max(rows("d2t"), 1))
-        sizes = max(rows("d2t"), 1), max(rows("mlp.up_proj.weight"), 1)
-        return eagle3.head_shapes(self.target.spec, *sizes, adapters=rows(topic_router.ADAPTERS))
 
 
 def _within(numbers: Tensor, limit: int) -> bool:

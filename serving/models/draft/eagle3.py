@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter, topic_shapes
 from serving.models.spec import ModelSpec
 from serving.ops.base import LinearMaker, RMSNorm
@@ -35,7 +36,7 @@ def head_shapes(
     }
     return {
         **(adapted | topic_shapes(adapters) if adapters else {}),
-        "fc.weight": (width, 3 * width),
+        "fc.weight": (width, spec.aux_size),
         "midlayer.input_layernorm.weight": (width,),
         "midlayer.hidden_norm.weight": (width,),
         "midlayer.self_attn.q_proj.weight": (queries, 2 * width),
@@ -50,6 +51,16 @@ def head_shapes(
         "lm_head.weight": (vocabulary, width),
         "d2t": (vocabulary,),  # target id minus draft id
     }
+
+
+def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -> Shapes:
+    """Return the shapes that these tensors must have, given the sizes that they chose."""
+    return head_shapes(
+        spec,
+        vocabulary=max(count_rows(tensors, "d2t"), 1),
+        intermediate_size=max(count_rows(tensors, "mlp.up_proj.weight"), 1),
+        adapters=count_rows(tensors, ADAPTERS),
+    )
 
 
 def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:

@@ -1,74 +1,71 @@
-"""EasySpec: a small model's attention layers run side by side, on ranks that would else be idle."""
+"""EasySpec: a draft model's attention layers run in parallel, on ranks that would else be idle."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
+from serving.core.batch import ForwardBatch, Segment
 from serving.distributed.executor import TensorParallelExecutor
-from serving.models.draft.draft_model import decoder
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.layer_groups import Groups
-from serving.models.loader.checkpoint import Weights
-from serving.ops.base import Segment
+from serving.models.spec import Weights
+from serving.ops.base import AttentionMetadata
 
 
 class LayerParallelModel:
-    """Every rank holds the whole model, with a cache of its own, so `ranks` must build it.
+    """Runs a draft model with some consecutive layers grouped. Make it with `executor.build`.
 
-    In a group of layers, each attention reads the group's input, and so only one rank need run it.
-    What such a pass leaves in the caches is both approximate and scattered. A pass with groups of
-    one is exact, and fills every rank's cache.
+    Every rank holds the whole model and a KV cache of its own. In a group of layers, each
+    attention reads the group's input, so only one rank need run it. The keys and values of such a
+    pass are approximate, and scattered over the ranks. A pass with groups of one is exact, and
+    fills every rank's cache.
     """
 
     def __init__(
         self, weights: Weights, executor: TensorParallelExecutor, pages: int, context: int
     ) -> None:
-        self._executor, self._model = executor, decoder(weights, executor.backend, int8=True)
+        self._executor = executor
+        self._model = CausalLM(weights, executor.backend, int8=True)
         self._cache = self._model.new_cache(pages, context)
 
-    def forward(
-        self,
-        tokens: Sequence[int],
-        segments: Sequence[Segment],
-        logits_indices: Sequence[int],
-        groups: Groups,
-    ) -> tuple[Tensor, Tensor]:
-        """The logits and the last state of the `wanted` rows."""
-        states = self._executor.call(self._states, tokens, segments, groups)
-        states = states.index_select(0, self._executor.backend.upload(logits_indices))
-        return self._model.logits(states), states
+    def forward(self, batch: ForwardBatch, groups: Groups) -> tuple[Tensor, Tensor]:
+        """Return the logits and the last hidden states of `batch.logits_indices`."""
+        states = self._executor.call(self._last_states, batch, groups)
+        states = states.index_select(0, self._executor.backend.upload(batch.logits_indices))
+        return self._model.lm_head(states), states
 
     def probe(self, tokens: Sequence[int], segments: Sequence[Segment], groups: Groups) -> Tensor:
-        """Every row's logits, from a pass that is not worth recording."""
-        return self._model.logits(
-            self._executor.call(self._states, tokens, segments, groups, False)
-        )
+        """Return every row's logits, without capturing a graph for this grouping."""
+        batch = ForwardBatch(tokens, segments, range(len(tokens)))
+        return self._model.lm_head(self._executor.call(self._last_states, batch, groups, False))
 
-    def _states(
-        self, tokens: Sequence[int], segments: Sequence[Segment], groups: Groups, usual: bool = True
-    ) -> Tensor:
-        x, metadata = self._model.inputs(tokens, segments), self._cache.build_metadata(segments)
-        layers = partial(self._run_layers, groups)
-        return self._cache.run(layers, x, metadata, hash(groups)) if usual else layers(x, metadata)
+    def _last_states(self, batch: ForwardBatch, groups: Groups, capture: bool = True) -> Tensor:
+        x = self._model.input_states(batch)
+        metadata = self._cache.build_metadata(batch.segments)
+        if not capture:
+            return self._run_layers(groups, x, metadata)
+        return self._cache.run(partial(self._run_layers, groups), x, metadata, kind=hash(groups))
 
-    def _run_layers(self, groups: Groups, x: Tensor, metadata: Any) -> Tensor:
-        model = self._model
-        for layers in groups:
-            if len(layers) == 1:
-                x = model.mlp(layers[0], model.attention(layers[0], self._cache, x, metadata, x))
-            else:
-                for i, attended in zip(
-                    layers, self._side_by_side(layers, x, metadata), strict=False
-                ):
-                    x = model.mlp(i, x + attended)
+    def _run_layers(self, groups: Groups, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        layers = self._model.layers
+        for indices in groups:
+            if len(indices) == 1:
+                x = layers[indices[0]](x, self._cache, metadata)
+                continue
+            attended = self._attend_in_parallel(indices, x, metadata)
+            for offset, index in enumerate(indices):
+                x = layers[index].mlp(x + attended[offset])
         return x
 
-    def _side_by_side(self, layers: range, x: Tensor, metadata: Any) -> Tensor:
-        """[layer, ...]. The ranks take the layers in turn, and the result is the same for any
-        number of them."""
+    def _attend_in_parallel(self, indices: range, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Return each layer's attention output for `x`, as [layer, row, hidden].
+
+        The ranks take the layers in turn, and the result is the same for any number of ranks.
+        """
         group = self._executor.group
-        own = x.new_zeros((-(-len(layers) // group.size), *x.shape))
-        for turn, i in enumerate(layers[group.rank :: group.size]):
-            own[turn] = self._model.attention(i, self._cache, x, metadata, None)
-        return group.gather(own).transpose(0, 1).flatten(0, 1)
+        turns = -(-len(indices) // group.size)
+        own = x.new_zeros((turns, *x.shape))
+        for turn, index in enumerate(indices[group.rank :: group.size]):
+            own[turn] = self._model.layers[index].attention(x, self._cache, metadata, residual=None)
+        return group.all_gather(own).transpose(0, 1).flatten(0, 1)

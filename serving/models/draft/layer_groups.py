@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from serving.ops.base import PAGE_SIZE, Segment
+from serving.core.batch import PAGE_SIZE, Segment
 
 Groups = tuple[range, ...]  # every layer, in order
 Pass = Callable[[Sequence[int], Sequence[Segment], Groups], Tensor]  # gives each row's logits

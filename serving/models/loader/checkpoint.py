@@ -4,25 +4,11 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from serving.models.spec import ModelSpec
-
-
-class Weights(Protocol):
-    """What a decoder is built from."""
-
-    @property
-    def spec(self) -> ModelSpec: ...
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def tensor(self, name: str) -> Tensor:
-        """A matrix is [outputs, inputs]."""
-
 
 Part = tuple[slice, ...]
 Reader = Callable[["Checkpoint", str, Part], Tensor]
@@ -45,6 +31,11 @@ class Checkpoint:
             return self.courier(replace(self, courier=None), name, part)
         tensor = self._stored(name, part)
         return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
+
+    def end_tokens(self, tokenizer_eos: int | None) -> frozenset[int]:
+        """Return the tokens that end a reply: those of the configs, and the tokenizer's."""
+        ends = {*self.eos, tokenizer_eos}
+        return frozenset(end for end in ends if end is not None and end < self.spec.vocab_size)
 
     def digest(self) -> str:
         """Of enough of each tensor to tell one fine-tune from another."""

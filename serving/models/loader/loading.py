@@ -1,51 +1,50 @@
 """Finds a model by name or folder, and refuses what the engine would get wrong."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from conf.errors import UserError
-from serving.models.gpt2 import Gpt2Spec
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import SMALL_FILES, WEIGHT_FILES, read_json, snapshot
+from serving.models.registry import FAMILIES
 from serving.models.spec import ModelSpec
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-GPT2 = "GPT2LMHeadModel"
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+Families = Sequence[type[ModelSpec]]
 
 
 def open_checkpoint(
     model: str, revision: str | None = None, *, drafter: bool = False
 ) -> Checkpoint:
-    """Downloads only if the model is not on disk, and the weights only if they are supported."""
-    known = (*ARCHITECTURES, GPT2) if drafter else ARCHITECTURES
+    """Find and check a model, given as a folder or a hub name.
+
+    It is downloaded only if it is not on disk, and its weights only if its config is supported.
+    With `drafter`, families that can only be a draft model are accepted too.
+    """
+    families = [family for family in FAMILIES if drafter or family.can_be_target]
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise UserError(f"revision is for a model on the hub, and {model} is a folder")
-        return _inspect(folder.resolve(), known)
+        return _inspect(folder.resolve(), families)
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise UserError(f"model {model!r} is not a folder")
     with contextlib.suppress(UserError):  # another program may have cached only part of it
         folder = snapshot(model, SMALL_FILES + WEIGHT_FILES, revision, local_files_only=True)
         if (folder / "tokenizer_config.json").exists():
-            return _inspect(folder, known)
-    _read_spec(snapshot(model, SMALL_FILES, revision), known)
-    return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES, revision), known)
+            return _inspect(folder, families)
+    _read_spec(snapshot(model, SMALL_FILES, revision), families)
+    return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES, revision), families)
 
 
-def _read_spec(folder: Path, known: tuple[str, ...]) -> ModelSpec:
+def _read_spec(folder: Path, families: Families) -> ModelSpec:
     raw = read_json(folder / "config.json")
-    architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
-    if architecture not in known:
-        raise UserError(f"the architecture {architecture} is not supported; use {', '.join(known)}")
+    family = _choose_family(raw, families)
     if quantisation := raw.get("quantization_config") or raw.get("quantization"):
         raise UserError(
             f"quantised checkpoints ({quantisation.get('quant_method', 'unnamed method')}) are not"
@@ -55,47 +54,23 @@ def _read_spec(folder: Path, known: tuple[str, ...]) -> ModelSpec:
         config = AutoConfig.for_model(**raw)
     except Exception as error:  # each config class validates in its own way
         raise UserError(f"{folder / 'config.json'} is not valid: {error}") from None
-    if architecture == GPT2:
-        usual = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
-        if config.activation_function != "gelu_new" or not usual:
-            raise UserError("only GPT-2's own activation and attention scaling are supported")
-        return Gpt2Spec.of(config)
-    if config.hidden_act != "silu" or raw.get("rope_interleaved"):
-        raise UserError("only the silu activation and non-interleaved rope are supported")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies, gain = _rope(config, head_dim)
-    window = 0 if config.model_type == "llama" else config.sliding_window or 0
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        windows=tuple(window if kind == "sliding_attention" else 0 for kind in kinds),
-        context=config.max_position_embeddings,
-        eps=config.rms_norm_eps,
-        frequencies=tuple(frequencies.tolist()),
-        rotary_gain=gain,
-        qk_norm=config.model_type == "qwen3",
-        tied=config.tie_word_embeddings,
-    )
+    return family.from_config(config)
 
 
-def _rope(config: Any, head_dim: int) -> tuple[torch.Tensor, float]:
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ROPE_TYPES or rope.get("partial_rotary_factor", 1) != 1:
-        raise UserError(
-            f"rope scaling {rope} is not supported; use whole-head {', '.join(ROPE_TYPES)}"
-        )
-    if rope["rope_type"] == "default":
-        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
-    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+def _choose_family(config: dict[str, Any], families: Families) -> type[ModelSpec]:
+    """Refuse an unknown architecture. If `model_type` disagrees, it wins, as in transformers."""
+    model_type = config.get("model_type")
+    architecture = (config.get("architectures") or [model_type])[0]
+    matches = [family for family in families if family.architecture == architecture]
+    if not matches:
+        known = ", ".join(family.architecture for family in families)
+        raise UserError(f"the architecture {architecture} is not supported; use {known}")
+    return next((family for family in families if family.model_type == model_type), matches[0])
 
 
-def _inspect(folder: Path, known: tuple[str, ...]) -> Checkpoint:
-    spec = _read_spec(folder, known)
+def _inspect(folder: Path, families: Families) -> Checkpoint:
+    """Check the header of every weights file against the config, and fingerprint the weights."""
+    spec = _read_spec(folder, families)
     index = folder / "model.safetensors.index.json"
     shards = read_json(index).get("weight_map", {}).values() if index.exists() else None
     files: dict[str, tuple[str, str]] = {}
@@ -104,7 +79,8 @@ def _inspect(folder: Path, known: tuple[str, ...]) -> Checkpoint:
         try:
             with safe_open(folder / shard, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118
-                    files[name := spec.own_name(stored)] = shard, stored
+                    name = spec.canonical_name(stored)
+                    files[name] = shard, stored
                     if shape := shapes.get(name):
                         shape = shape[::-1] if spec.is_transposed(name) else shape
                         _check(name, file.get_slice(stored), shape)
@@ -112,7 +88,7 @@ def _inspect(folder: Path, known: tuple[str, ...]) -> Checkpoint:
             raise UserError(f"cannot read safetensors weights {folder / shard}: {error}") from None
     if missing := sorted(shapes.keys() - files.keys()):
         raise UserError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
-    checkpoint = Checkpoint(folder, spec, files, _eos(folder), "")
+    checkpoint = Checkpoint(folder, spec, files, _eos(folder), fingerprint="")
     return replace(checkpoint, fingerprint=checkpoint.digest())
 
 

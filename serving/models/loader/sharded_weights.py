@@ -1,81 +1,59 @@
-"""One rank's part of a target's weights."""
+"""One tensor-parallel rank's part of a checkpoint."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 from torch import Tensor
 
-from conf.errors import UserError
+from serving.distributed.sharding import Dimension, TensorSpec, scaled, shard_heads, split
 from serving.models.loader.checkpoint import Checkpoint
-from serving.models.spec import ModelSpec
 from serving.ops.quant.int8 import BLOCK
 
 
-def split(total: int, parts: int, unit: int = 1) -> list[range]:
-    """As evenly as whole units allow. Later parts are larger: the first rank has more to do."""
-    unit = unit if total >= unit * parts else 1
-    units = -(-total // unit)
-    edges = [min(units * part // parts * unit, total) for part in range(parts + 1)]
-    return [range(start, end) for start, end in pairwise(edges)]
-
-
-def shard_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
-    """Each rank's query heads and key-value heads. With more ranks than the latter, some ranks hold
-    the same one and share out its queries."""
-    if ranks > spec.heads:
-        raise UserError(f"tensor_parallel={ranks} is more than the model's {spec.heads} heads")
-    sharing = spec.heads // spec.kv_heads
-    if ranks <= spec.kv_heads:
-        return [(_times(own, sharing), own) for own in split(spec.kv_heads, ranks)]
-    return [
-        (range(head * sharing + own.start, head * sharing + own.stop), range(head, head + 1))
-        for head, holders in enumerate(reversed(split(ranks, spec.kv_heads)))
-        for own in split(sharing, len(holders))
-    ]
-
-
-def _times(span: range, factor: int) -> range:
-    return range(span.start * factor, span.stop * factor)
-
-
 class ShardedWeights:
-    """Reads only its own part of each tensor. The outputs of `o_proj` and `down_proj` are terms of
-    a sum, whose bias is the first rank's. The embedding and the logits are split by columns."""
+    """Reads only this rank's slice of each tensor, as the family's `TensorSpec`s direct.
+
+    The outputs of a row-parallel layer are summed over the ranks, so only the first has its bias.
+    """
 
     def __init__(self, whole: Checkpoint, rank: int, ranks: int) -> None:
-        spec, self._whole, self._first = whole.spec, whole, rank == 0
-        heads, kv_heads = shard_heads(spec, ranks)[rank]
-        neurons = split(spec.intermediate_size, ranks, BLOCK)[
-            rank
-        ]  # so that int8 rounds as on one rank
+        spec = whole.spec
+        self._whole = whole
+        self._rank = rank
+        heads, kv_heads = shard_heads(spec.heads, spec.kv_heads, ranks)[rank]
+        # In whole blocks, so that int8 rounds as it does on one rank.
+        neurons = split(spec.intermediate_size, ranks, BLOCK)[rank]
+        self._spans = {
+            Dimension.QUERY_HEADS: scaled(heads, spec.head_dim),
+            Dimension.KV_HEADS: scaled(kv_heads, spec.head_dim),
+            Dimension.INTERMEDIATE: neurons,
+            Dimension.HIDDEN: split(spec.hidden_size, ranks)[rank],
+            Dimension.VOCABULARY: split(spec.vocab_size, ranks)[rank],
+        }
         self.spec = replace(
             spec,
             heads=len(heads),
             kv_heads=len(kv_heads),
             intermediate_size=len(neurons),
-            tied=False,  # the two ends are cut along different axes
+            tied=False,  # the embedding and the output layer are sliced along different axes
         )
-        queries, keys = _times(heads, spec.head_dim), _times(kv_heads, spec.head_dim)
-        self._cuts = {
-            "embed_tokens": (1, split(spec.hidden_size, ranks)[rank]),
-            "q_proj": (0, queries),
-            "k_proj": (0, keys),
-            "v_proj": (0, keys),
-            "o_proj": (1, queries),
-            "gate_proj": (0, neurons),
-            "up_proj": (0, neurons),
-            "down_proj": (1, neurons),
-            "lm_head": (0, split(spec.vocab_size, ranks)[rank]),
-        }
+        self._tensors = self.spec.tensors()
 
     def __contains__(self, name: str) -> bool:
-        shared_bias = name.endswith(("o_proj.bias", "down_proj.bias"))
-        return name in self._whole and (self._first or not shared_bias)
+        return name in self._whole and (self._rank == 0 or not self._is_summed_bias(name))
 
     def tensor(self, name: str) -> Tensor:
-        *_, layer, kind = name.split(".")
-        axis, span = self._cuts.get(layer, (0, None))
-        if span is None or (axis and kind == "bias"):
+        weight = self._weight_spec(name)
+        if weight.sharded_by is None or self._is_summed_bias(name):
             return self._whole.tensor(name)
-        stored = self._whole.spec.output_name if layer == "lm_head" else name
-        return self._whole.tensor(stored, (*[slice(None)] * axis, slice(span.start, span.stop)))
+        if name == f"{self.spec.output_module}.weight":
+            name = f"{self._whole.spec.output_module}.weight"
+        span = self._spans[weight.sharded_by]
+        leading_axes = (slice(None),) * weight.axis
+        return self._whole.tensor(name, (*leading_axes, slice(span.start, span.stop)))
+
+    def _weight_spec(self, name: str) -> TensorSpec:
+        """Look a tensor up. A bias is sharded as its layer's weight is."""
+        return self._tensors.get(name) or self._tensors[name.removesuffix("bias") + "weight"]
+
+    def _is_summed_bias(self, name: str) -> bool:
+        return name.endswith(".bias") and self._weight_spec(name).axis == 1

@@ -8,14 +8,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from serving.core.batch import PAGE_SIZE, Segment
 from serving.ops.base import (
-    PAGE_SIZE,
     AttentionLayer,
+    AttentionMetadata,
     Backend,
     KeyValueCache,
     LinearMaker,
     RMSNorm,
-    Segment,
 )
 from serving.ops.cpu import _kernels
 from serving.ops.cpu.packing import BF16_PAIRS, FORMATS, pack, pack_int8, pack_pairs, panels
@@ -72,13 +72,13 @@ class CpuLinear:
 
 
 @dataclass(frozen=True, slots=True)
-class CpuAttentionMetadata:
+class CpuAttentionMetadata(AttentionMetadata):
     tokens: int
     arguments: tuple[int, ...]
     keep_alive: tuple["array[int]", ...]
 
 
-class CpuCache(KeyValueCache):
+class CpuCache(KeyValueCache[CpuAttentionMetadata]):
     def __init__(self, index: int, layers: Sequence[AttentionLayer], pages: int) -> None:
         self._keep_alive, spec = layers, layers[0]
         if spec.head_dim % 16:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from serving.ops.base import PAGE_SIZE, AttentionLayer, KeyValueCache, Segment
+from serving.core.batch import PAGE_SIZE, Segment
+from serving.ops.base import AttentionLayer, KeyValueCache
 from serving.ops.cuda.attention import attend_kernel, join_kernel, store_kernel
 from serving.ops.cuda.graphs import Graphs
 from serving.ops.cuda.metadata import SPLIT, CudaAttentionMetadata, build_host_metadata
@@ -18,7 +19,7 @@ QUERIES = 64  # (row, head) pairs that share a block
 JOINED_HEADS = 4
 
 
-class CudaCache(KeyValueCache):
+class CudaCache(KeyValueCache[CudaAttentionMetadata]):
     def __init__(
         self, device: torch.device, dtype: torch.dtype, layers: Sequence[AttentionLayer], pages: int
     ) -> None:

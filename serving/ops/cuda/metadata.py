@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serving.ops.base import PAGE_SIZE, Segment
+from serving.core.batch import PAGE_SIZE, Segment
+from serving.ops.base import AttentionMetadata
 
 SPLIT = 1024  # positions that one program attends to. Fixed, since it orders the sums
 NO_TREE = 1 << 30
@@ -21,7 +22,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class CudaAttentionMetadata:
+class CudaAttentionMetadata(AttentionMetadata):
     shape: Shape
     numbers: Tensor
 

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from serving.core.tree import Draws, Tree
-from serving.sampling.host import HostSamplerOutput, distribution, sample_on_host
+from serving.sampling.base import PendingSample
+from serving.sampling.host import HostSamplerOutput, distribution, outputs_by_tree
 
 Probs = NDArray[np.float64]
 Scheme = Callable[[Probs, Probs, Sequence[int], np.random.Generator], int]
@@ -80,14 +81,11 @@ class RejectionSampler:
     def __init__(self, scheme: str) -> None:
         self._scheme, self._random = SCHEMES[scheme], np.random.default_rng()
 
-    def __call__(
-        self, trees: Sequence[Tree], logits: Tensor, meanwhile: Callable[[Tensor], None]
-    ) -> list[RejectionSamplerOutput]:
-        return [
+    def launch(self, trees: Sequence[Tree], logits: Tensor) -> PendingSample:
+        outputs = [
             RejectionSamplerOutput(
                 plain.seq, plain.logits, [n.draws for n in tree.rows], self._scheme, self._random
             )
-            for tree, plain in zip(
-                trees, sample_on_host(trees, logits.cpu(), meanwhile), strict=True
-            )
+            for tree, plain in zip(trees, outputs_by_tree(trees, logits.cpu()), strict=True)
         ]
+        return PendingSample(wait=lambda: outputs)

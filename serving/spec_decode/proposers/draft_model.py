@@ -8,17 +8,18 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from conf.schema import DraftConfig
+from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment
+from serving.core.noise import SamplingNoise
 from serving.core.request import Request
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.models.draft.draft_model import ACCEPTANCE, Changed, acceptance_logits
-from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import SAMPLE, choose_groups
-from serving.ops.base import PAGE_SIZE, Segment
+from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, TrainedProposer
 from serving.spec_decode.proposers.token_trie import (
     CONSIDERED,
@@ -63,12 +64,11 @@ class DraftModelProposer(TrainedProposer[Loaded]):
     name = "model"
 
     def __init__(
-        self,
-        drafter_spec: DrafterSpec,
-        ranks: TensorParallelExecutor,
-        target_pool: BlockManager,
-        config: DraftConfig,
+        self, ctx: ProposerContext, executor: TensorParallelExecutor | None = None
     ) -> None:
+        """`executor` is where the draft model runs, if not on the target's ranks."""
+        drafter_spec, config, target_pool = ctx.drafter_spec, ctx.config, ctx.cache.block_manager
+        ranks = executor or ctx.target.executor
         assert drafter_spec.small is not None
         self._drafter_spec, self._small, self._vocab_mapper = (
             drafter_spec,
@@ -77,7 +77,7 @@ class DraftModelProposer(TrainedProposer[Loaded]):
         )
         self._config, self._like = config, target_pool
         self.modes = config.layer_groups or _group_sizes(ranks.group.size)
-        self.mode = self.modes[0]
+        self.group_size = self.modes[0]
         self._ranks = ranks if max(self.modes) > 1 else TensorParallelExecutor(ranks.backend)
         self._pages = min(target_pool.size * 5 // 4, MOST_PAGES)  # pieces may outnumber tokens
         self._context = min(self._small.spec.context, self._pages * PAGE_SIZE)
@@ -111,6 +111,9 @@ class DraftModelProposer(TrainedProposer[Loaded]):
     def swap(self, prepared: Loaded, version: int | None) -> None:
         self._model, self.version = prepared, version
         self._shadows.clear()
+
+    def begin_step(self, mode: int) -> None:
+        self.group_size = mode
 
     def release(self, seq: SequenceState) -> None:
         self._outlines.pop(seq, None)
@@ -173,7 +176,7 @@ class DraftModelProposer(TrainedProposer[Loaded]):
         size = 1
         while runs:
             steps, sure = self._next(list(hopes), chains, *self._run(runs, size))
-            going_on, runs, size = zip(list(hopes), steps, sure, strict=True), [], self.mode
+            going_on, runs, size = zip(list(hopes), steps, sure, strict=True), [], self.group_size
             for seq, step, prob in going_on:
                 chains[seq].append(step)
                 hopes[seq] *= prob
@@ -200,7 +203,7 @@ class DraftModelProposer(TrainedProposer[Loaded]):
         pieces = [piece for _, _, run in runs for piece in run]
         segments = [Segment(s.pages, at, len(run), at + len(run)) for s, at, run in runs]
         last = [end - 1 for end in accumulate(segment.count for segment in segments)]
-        return self._model.model.forward(pieces, segments, last, self.groups[size])
+        return self._model.model.forward(ForwardBatch(pieces, segments, last), self.groups[size])
 
     def _next(
         self,
@@ -216,11 +219,8 @@ class DraftModelProposer(TrainedProposer[Loaded]):
         steps = []
         for seq, probs, pieces in zip(seqs, *(part.cpu().numpy() for part in top), strict=True):
             sampling, position = seq.sampling, len(seq.tokens) + len(chains[seq])
-            steps.append(
-                choose(
-                    pieces, probs, self._vocab_mapper, sampling.temperature, sampling.seed, position
-                )
-            )
+            noise = SamplingNoise(sampling.temperature, sampling.seed, position)
+            steps.append(choose(pieces, probs, self._vocab_mapper, noise))
         sure = acceptance_logits(self._model.acceptance, states, top.values[:, 0]).sigmoid()
         return steps, sure.tolist()
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from serving.core.batch import Segment
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
-from serving.ops.base import Segment
 
 
 @dataclass

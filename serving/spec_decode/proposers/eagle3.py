@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from serving.core.batch import PAGE_SIZE, Segment
 from serving.core.sequence import SequenceState
-from serving.kv_cache.target_cache import TargetCache
-from serving.models.causal_lm import CausalLM
-from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.eagle3 import Eagle3Head
-from serving.ops.base import PAGE_SIZE, AttentionLayer, Segment
+from serving.ops.base import AttentionLayer
+from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import TrainedProposer
 
 CATCH_UP_ROWS = 512
@@ -26,16 +26,13 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
 
     name = "head"
 
-    def __init__(
-        self,
-        target: CausalLM,
-        cache: TargetCache,
-        drafter_spec: DrafterSpec,
-        depth: int,
-        scratch_slots: int,
-    ) -> None:
-        self._target, self._cache, self._drafter_spec = target, cache, drafter_spec
-        self._depth, self.scratch_slots = depth, scratch_slots
+    def __init__(self, ctx: ProposerContext, scratch_slots: int) -> None:
+        target, cache = ctx.target, ctx.cache
+        self._target = target
+        self._cache = cache
+        self._drafter_spec = ctx.drafter_spec
+        self._depth = ctx.config.head_depth
+        self.scratch_slots = scratch_slots
         spec = target.spec
         rotary = spec.rotary(cache.context + scratch_slots).to(target.backend.device)
         layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
@@ -113,4 +110,4 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         return states, head.qkv(self._target.embed(tokens), states), segments
 
     def _fuse(self, head: Eagle3Head, features: Tensor) -> Tensor:
-        return head.fuse(features[:, : 3 * self._target.spec.hidden_size].bfloat16().float())
+        return head.fuse(self._target.spec.aux_hidden_states(features).bfloat16().float())

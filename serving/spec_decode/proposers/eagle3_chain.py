@@ -6,16 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from serving.core.batch import Segment
 from serving.core.noise import seed_key
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
-from serving.kv_cache.target_cache import TargetCache
-from serving.models.causal_lm import CausalLM
-from serving.models.draft.drafter import DrafterSpec
-from serving.ops.base import Segment
 from serving.ops.cuda.backend import CudaBackend, Download
 from serving.ops.cuda.noise import perturb
-from serving.spec_decode.proposer import CHILDREN, Proposal
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.proposer import MAX_CHILDREN, Proposal
 from serving.spec_decode.proposers.eagle3 import Eagle3Proposer
 
 
@@ -34,17 +32,10 @@ class Eagle3ChainProposer(Eagle3Proposer):
     """The device finds each job's accepted branch itself, and drafts one chain from its end, with
     a few alternatives at each depth. The next step's `propose` only reads the result."""
 
-    def __init__(
-        self,
-        target: CausalLM,
-        cache: TargetCache,
-        drafter_spec: DrafterSpec,
-        depth: int,
-        max_rows: int,
-    ) -> None:
-        super().__init__(target, cache, drafter_spec, depth, max_rows + depth)
-        assert isinstance(target.backend, CudaBackend)
-        self._backend = target.backend
+    def __init__(self, ctx: ProposerContext) -> None:
+        super().__init__(ctx, scratch_slots=ctx.config.max_rows + ctx.config.head_depth)
+        assert isinstance(ctx.target.backend, CudaBackend)
+        self._backend = ctx.target.backend
         self._chains: dict[SequenceState, Chain] = {}
 
     def release(self, seq: SequenceState) -> None:
@@ -87,7 +78,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
                 states = head.advance(states, self._kv.attend(0, qkv, metadata), adapters)
             logits = head.logits(states)
             ranks = perturb(logits, seeds, position + depth, temperature, head.token_ids)
-            best = ranks.topk(min(CHILDREN, len(head.token_ids))).indices
+            best = ranks.topk(min(MAX_CHILDREN, len(head.token_ids))).indices
             tokens.append(head.token_ids.take(best))
             probs.append(logits.softmax(1).gather(1, best))
         results = map(backend.download, (gained, torch.stack(tokens, 1), torch.stack(probs, 1)))

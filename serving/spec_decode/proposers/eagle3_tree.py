@@ -1,52 +1,67 @@
-"""Runs the head on a tree's nodes, one depth at a time."""
+"""Runs the EAGLE-3 head on a draft tree's nodes, one depth at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from conf.schema import DraftConfig
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
-from serving.kv_cache.target_cache import TargetCache
-from serving.models.causal_lm import CausalLM
-from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3 import Eagle3Head
+from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.draft_slots import DraftSlots
 from serving.spec_decode.proposers.eagle3 import Eagle3Proposer
 from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 
-WIDTH = 3  # nodes of one job expanded at each depth of a merged tree
-WORTH_A_PASS = 0.25  # the least total of weight times doubt for which the head runs again there
+NODES_PER_DEPTH = 3  # of one sequence, under the default policy
+# The head runs past the root only if the chosen nodes' weight times uncertainty adds up to this.
+WORTH_A_PASS = 0.25
 
 
 class Eagle3TreeProposer(Eagle3Proposer):
-    """In a merged tree it is asked about every source's nodes, and takes only the heaviest."""
+    """Continues any node whose parent it has run, whichever proposer that node came from."""
 
-    def __init__(
-        self, target: CausalLM, cache: TargetCache, drafter_spec: DrafterSpec, config: DraftConfig
-    ) -> None:
-        self._choosy, depth = config.policy == "merged", config.head_depth
-        room = WIDTH * (depth - 1) if self._choosy else scratch_slots(config)
-        super().__init__(target, cache, drafter_spec, depth, room)
-        self._branches, self._top_tokens = DraftSlots(room, first=1), TopTokens(config)
-        self._states: dict[Node | None, Tensor] = {}  # of this step
+    def __init__(self, ctx: ProposerContext) -> None:
+        config = ctx.config
+        if config.policy == "merged":
+            slots = NODES_PER_DEPTH * (config.head_depth - 1)
+        else:
+            slots = scratch_slots(config)
+        super().__init__(ctx, slots)
+        self._slots = DraftSlots(slots, first=1)
+        self._top_tokens = TopTokens(config)
+        self._states: dict[Node | None, Tensor] = {}  # the head's output at this step's nodes
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
-        self._branches.release(seq)
+        self._slots.release(seq)
+
+    def select(self, nodes: Sequence[Node], uncertainty: Callable[[Node], float]) -> Sequence[Node]:
+        """Choose every root. Deeper, choose each sequence's likeliest nodes, unless the cheaper
+        proposers are so sure of what follows them that a pass of the head would not pay."""
+        depth = nodes[0].depth
+        if depth == 0:
+            return nodes
+        if depth >= self._depth:
+            return []
+        by_seq: dict[SequenceState, list[Node]] = {}
+        for node in sorted(self._continuable(nodes), key=lambda node: -node.weight):
+            by_seq.setdefault(node.seq, []).append(node)
+        chosen = [node for own in by_seq.values() for node in own[:NODES_PER_DEPTH]]
+        expected_gain = sum(node.weight * uncertainty(node) for node in chosen)
+        return chosen if expected_gain >= WORTH_A_PASS else []
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         head = self._head
         assert head is not None
         if nodes[0].depth == 0:
             self._states.clear()
-            run, (states, attended) = list(nodes), self._start(head, nodes)
+            run = list(nodes)
+            states, attended = self._attend_roots(head, nodes)
         else:
-            able = [node for node in nodes if node.parent in self._states]
-            run, segments = self._branches.place(self._worthwhile(able) if self._choosy else able)
+            run, segments = self._slots.place(self._continuable(nodes))
             if not run:
                 return [None] * len(nodes)
             states = torch.stack([self._states[node.parent] for node in run])
@@ -54,24 +69,19 @@ class Eagle3TreeProposer(Eagle3Proposer):
             attended = self._kv.attend(0, qkv, self._kv.build_metadata(segments))
         states = head.advance(states, attended, self._adapters(head, [node.seq for node in run]))
         self._states.update(zip(run, states, strict=True))
-        return self._top_tokens(
-            nodes, run, head.logits(states), states, head.token_ids.cpu().numpy()
-        )
+        token_ids = head.token_ids.cpu().numpy()
+        return self._top_tokens(nodes, run, head.logits(states), states, token_ids)
 
-    def _start(self, head: Eagle3Head, roots: Sequence[Node]) -> tuple[Tensor, Tensor]:
-        states, qkv, segments = self._missing_rows(head, seqs := [root.seq for root in roots])
+    def _continuable(self, nodes: Sequence[Node]) -> list[Node]:
+        return [node for node in nodes if node.parent in self._states]
+
+    def _attend_roots(self, head: Eagle3Head, roots: Sequence[Node]) -> tuple[Tensor, Tensor]:
+        """Bring the head's cache up to date, and return each root's state and attention output."""
+        seqs = [root.seq for root in roots]
+        states, qkv, segments = self._missing_rows(head, seqs)
         attended = self._kv.attend(0, qkv, self._kv.build_metadata(segments))
-        last = self._target.backend.upload([n - 1 for n in accumulate(s.count for s in segments)])
+        ends = accumulate(segment.count for segment in segments)
+        last_rows = self._target.backend.upload([end - 1 for end in ends])
         for seq in seqs:
-            self._branches.open(seq, seq.pages, len(seq.tokens))
-        return states.index_select(0, last), attended.index_select(0, last)
-
-    def _worthwhile(self, nodes: Sequence[Node]) -> list[Node]:
-        """The heaviest nodes of each job, unless cheaper sources are sure of what follows."""
-        if not nodes or nodes[0].depth >= self._depth:
-            return []
-        by_seq: dict[SequenceState, list[Node]] = {}
-        for node in sorted(nodes, key=lambda node: -node.weight):
-            by_seq.setdefault(node.seq, []).append(node)
-        chosen = [node for group in by_seq.values() for node in group[:WIDTH]]
-        return chosen if sum(node.weight * node.doubt for node in chosen) >= WORTH_A_PASS else []
+            self._slots.open(seq, seq.pages, len(seq.tokens))
+        return states.index_select(0, last_rows), attended.index_select(0, last_rows)

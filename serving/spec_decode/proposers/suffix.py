@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from serving.core.sequence import SequenceState
 from serving.core.tree import CONTEXT, Node
+from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, Proposer
 from serving.spec_decode.proposers.suffix_index import SuffixIndex
 
@@ -38,7 +39,7 @@ def consult(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposa
 class RequestSuffixProposer(Proposer):
     name = "request"
 
-    def __init__(self) -> None:
+    def __init__(self, ctx: ProposerContext) -> None:
         self._indexes: dict[
             SequenceState, tuple[SuffixIndex, int]
         ] = {}  # and where its tokens start
@@ -102,8 +103,9 @@ class History:
 class HistorySuffixProposer(Proposer):
     name = "history"
 
-    def __init__(self, max_tokens: int, lifetime: float = math.inf) -> None:
-        self._max_tokens, self._lifetime = max_tokens, lifetime
+    def __init__(self, ctx: ProposerContext) -> None:
+        self._max_tokens = ctx.config.history_tokens
+        self._lifetime = ctx.retention
         self._tenants: dict[str, History] = {}
 
     @property

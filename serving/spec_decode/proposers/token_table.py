@@ -8,7 +8,8 @@ from typing import Any
 
 from serving.core.tree import Node, Tree
 from serving.sampling.base import TOP_TOKENS, SamplerOutput
-from serving.spec_decode.proposer import Proposal, Proposer, favourites
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.proposer import Proposal, Proposer
 
 ORDERS = (3, 2, 1)
 TOKEN_BITS = 21
@@ -92,10 +93,11 @@ class TokenTable:
 
 class TokenTableProposer(Proposer):
     name = "table"
-    cost, replays = 1, False
+    cost = 1
 
-    def __init__(self, max_entries: int, offered: int = 3) -> None:
-        self._max_entries, self._offered = max_entries, offered
+    def __init__(self, ctx: ProposerContext) -> None:
+        self._max_entries = ctx.config.table_entries
+        self._width = ctx.config.width
         self._tenants: dict[str, TokenTable] = {}
 
     @property
@@ -103,14 +105,7 @@ class TokenTableProposer(Proposer):
         return sum(map(len, self._tenants.values()))
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        proposals: list[Proposal | None] = []
-        for node in nodes:
-            table = self._tenants.get(node.seq.request.tenant)
-            found = table.consult(node.context) if table else None
-            proposals.append(
-                found and Proposal(favourites(node, found.probs, self._offered), found.grade)
-            )
-        return proposals
+        return [self._proposal(node) for node in nodes]
 
     def observe(self, tree: Tree, sampled: SamplerOutput) -> None:
         table = self._table(tree.seq.request.tenant)
@@ -127,6 +122,14 @@ class TokenTableProposer(Proposer):
     def restore(self, state: dict[str, Any]) -> None:
         for tenant, table in state.items():
             self._table(tenant).restore(table)
+
+    def _proposal(self, node: Node) -> Proposal | None:
+        table = self._tenants.get(node.seq.request.tenant)
+        found = table.consult(node.context) if table else None
+        if found is None or len(found.probs) <= self._width:
+            return found
+        best = node.next_noise.rank(found.probs)[: self._width]
+        return Proposal({token: found.probs[token] for token in best}, found.grade)
 
     def _table(self, tenant: str) -> TokenTable:
         if tenant not in self._tenants:

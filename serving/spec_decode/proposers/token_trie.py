@@ -12,9 +12,9 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.core.noise import gumbels, noise_key
+from serving.core.noise import SamplingNoise
 from serving.models.draft.vocab_mapper import VocabMapper
-from serving.spec_decode.proposer import CHILDREN
+from serving.spec_decode.proposer import MAX_CHILDREN
 
 CONSIDERED = 16  # pieces whose noise is looked at
 SURE = 0.95  # of a token that only goes on spelling a piece
@@ -27,17 +27,13 @@ def choose(
     pieces: NDArray[np.int64],
     probs: NDArray[np.float32],
     vocab_mapper: VocabMapper,
-    temperature: float,
-    seed: int,
-    position: int,
+    noise: SamplingNoise,
 ) -> Step:
-    """Takes the likeliest pieces in order. Under sampling, the target's own noise reorders them."""
+    """Take the likeliest pieces, which come first. Under sampling, the noise reorders them."""
     order = np.arange(len(pieces))
-    if temperature:
-        tokens = vocab_mapper.direct[pieces]
-        noise = np.where(tokens < 0, np.euler_gamma, gumbels(noise_key(seed, position), tokens))
-        order = np.argsort(-np.log(probs + 1e-30) - noise * temperature)
-    return {int(pieces[i]): float(probs[i]) for i in order[:CHILDREN]}
+    if noise.temperature:
+        order = np.argsort(-noise.perturb(np.log(probs + 1e-30), vocab_mapper.direct[pieces]))
+    return {int(pieces[i]): float(probs[i]) for i in order[:MAX_CHILDREN]}
 
 
 def by_pieces(

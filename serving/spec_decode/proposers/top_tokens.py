@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from conf.schema import DraftConfig
-from serving.core.noise import gumbels, noise_key
 from serving.core.tree import Node
-from serving.spec_decode.proposer import CHILDREN, Proposal
+from serving.spec_decode.proposer import MAX_CHILDREN, Proposal
 
 DRAWN_FROM = 64  # tokens, under a verifier that needs a distribution
 
@@ -22,7 +21,7 @@ def scratch_slots(config: DraftConfig) -> int:
 class TopTokens:
     def __init__(self, config: DraftConfig) -> None:
         self._coupled = config.verifier == "match"
-        self._count = max(CHILDREN, config.width) if self._coupled else DRAWN_FROM
+        self._count = max(MAX_CHILDREN, config.width) if self._coupled else DRAWN_FROM
 
     def __call__(
         self,
@@ -40,7 +39,7 @@ class TopTokens:
     def of(
         self, node: Node, logits: NDArray[np.float32], state: Tensor, ids: NDArray[np.int64] | None
     ) -> Proposal:
-        peak, sampling = logits.max(), node.seq.sampling
+        peak = logits.max()
         if not np.isfinite(peak):
             return Proposal({})  # counts as a miss
         scores = logits - peak
@@ -48,9 +47,8 @@ class TopTokens:
         probs /= probs.sum()
         likely = np.flatnonzero(probs > 0.002)
         tokens, ranks = likely if ids is None else ids[likely], scores[likely]
-        if sampling.temperature and self._coupled:  # offer those that the target's noise favours
-            noise = gumbels(noise_key(sampling.seed, node.next_position), tokens)
-            ranks = ranks + noise * sampling.temperature
+        if self._coupled:  # offer those that the target's noise favours
+            ranks = node.next_noise.perturb(ranks, tokens)
         best = ranks.argsort()[-self._count :]
         found = dict(zip(tokens[best].tolist(), probs[likely[best]].tolist(), strict=True))
         found.pop(-1, None)

@@ -2,7 +2,7 @@ import asyncio
 from dataclasses import replace
 
 from actors.replicas import output_relay
-from serving.core.request import RequestOutput
+from serving.core.outputs import RequestOutput
 
 
 def test_only_a_sender_with_the_secret_is_heard():

@@ -16,7 +16,7 @@ from serving.api.openai.protocol import Chat, parse
 from serving.api.openai.replies import Reply
 from serving.api.openai.tool_parser import FORMATS, CallReader
 from serving.api.openai.translate import translate
-from serving.core.request import RequestOutput
+from serving.core.outputs import RequestOutput
 from tests.support.engines import CheckedLLM, Oracle
 from tests.support.models import save_tiny
 
@@ -100,7 +100,11 @@ def test_a_schema_is_kept_and_its_forced_tokens_are_drafted(llm, model, sampling
     choice = answer(llm, model, **formatted(ORDER), **sampling)
     jsonschema.validate(json.loads(choice["message"]["content"]), ORDER)
     assert choice["finish_reason"] == "stop"
-    assert llm.engine.accepted_by_source["grammar"] == llm.engine.drafted_by_source["grammar"] > 8
+    assert (
+        llm.engine.stats.accepted_by_source["grammar"]
+        == llm.engine.stats.drafted_by_source["grammar"]
+        > 8
+    )
 
 
 def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(llm, model):

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 from conf.schema import DraftConfig
-from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.spec_decode.baselines.policies.static_trees import best_shape
 from serving.spec_decode.cost_model import CostModel
+from serving.spec_decode.factory import build_policy
 from serving.spec_decode.proposer import Proposal, Proposer
-from serving.spec_decode.registry import POLICIES
-from tests.support.engines import ask, spell
+from tests.support.engines import ask, sequence_of
 
 
 class Scripted(Proposer):
@@ -36,14 +35,16 @@ def make(name, **settings):
     ctx = SimpleNamespace(
         config=DraftConfig(policy=name, tune=False, **settings),
         costs=CostModel([1, 99], [1, 1]),
-        target=SimpleNamespace(embed=vectors, spec=SimpleNamespace(width=8)),
+        target=SimpleNamespace(
+            embed=vectors, spec=SimpleNamespace(last_hidden_state=lambda rows: rows)
+        ),
         cache=SimpleNamespace(features=lambda *spans: vectors([0] * len(spans))),
     )
-    return POLICIES[name](ctx)
+    return build_policy(name, ctx)
 
 
 def draft(policy, *sources, last=0):
-    tree = Tree(SequenceState(ask([9, last], 99), spell))
+    tree = Tree(sequence_of(ask([9, last], 99)))
     tree.keep(policy.grow([tree], sources, policy.config.max_rows, 0)[tree])
     return tree
 

@@ -13,16 +13,16 @@ import torch
 
 from conf.schema import DraftConfig
 from pipeline.traffic.corpus import as_corpus
-from serving.core.sequence import SequenceState
+from serving.drafters.catalogue import SOURCES
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import Changed
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
 from serving.spec_decode.baselines.retrieval.suffix_automaton import Automaton
-from serving.spec_decode.registry import PROPOSERS
+from serving.spec_decode.factory import build_proposer
 from tests.support import engines
-from tests.support.engines import ask, spell
+from tests.support.engines import ask, sequence_of, spell
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.ranks import sharded, threaded_ranks
 
@@ -34,16 +34,13 @@ TEXT = random.Random(0).choices(range(3), k=300)
 
 def source(name, *corpora, decode=spell):
     corpora = [as_corpus(texts) for texts in corpora]
-    return PROPOSERS[name](
-        SimpleNamespace(config=DraftConfig(depth=3), corpora=corpora, decode=decode)
+    return build_proposer(
+        name, SimpleNamespace(config=DraftConfig(depth=3), corpora=corpora, decode=decode)
     )
 
 
 def after(found, tokens):
-    return [
-        (list(text), weight)
-        for text, weight in found.continuations(SequenceState(ask(tokens), spell))
-    ]
+    return [(list(text), weight) for text, weight in found.continuations(sequence_of(ask(tokens)))]
 
 
 def chain(*names, **settings):
@@ -92,7 +89,7 @@ def test_codeswift_skips_searches_at_a_lines_start_and_those_that_have_failed():
     code = source("code", [[1, 2, 3]], decode=lambda tokens: "x\n  " if tokens[-1] == 1 else "x")
     assert 30 < sum(bool(after(code, [1])) for _ in range(100)) < 70
     assert all(after(code, [2]) for _ in range(20))
-    assert not code.continuations(seq := SequenceState(ask([9]), spell))
+    assert not code.continuations(seq := sequence_of(ask([9])))
     code._corpora = None
     assert not code.continuations(seq)
 
@@ -181,7 +178,7 @@ def test_the_drafter_works_during_the_targets_pass(tiny, width):
     llm = Bench(tiny, draft=draft, drafter_spec=DrafterSpec(tiny, tiny, ONE_VOCABULARY))
     plain, found, target = (
         llm.plain(request := ask(TEXT[:9], 40)),
-        llm.core.learned,
+        llm.core.trained,
         llm.engine.target,
     )
     passing, sizes, sequences = threading.Event(), [], set()
@@ -192,12 +189,12 @@ def test_the_drafter_works_during_the_targets_pass(tiny, width):
         ahead(bets)
         sequences.update(len(bet.sequences) for bet in bets.values())
 
-    def slow_pass(tokens, *rest):
+    def slow_pass(batch, *rest):
         passing.set()
         found._work and found._work.result()
         passing.clear()
-        sizes.append(len(tokens))
-        return forward(tokens, *rest)
+        sizes.append(len(batch.tokens))
+        return forward(batch, *rest)
 
     found._draft_ahead, target.forward = only_during_a_pass, slow_pass
     assert llm.run(request) == [plain]
@@ -209,7 +206,7 @@ def test_the_manuals_own_drafter_works(tiny, monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "extending.md").read_text()
     (code,) = re.findall(r"(?s)```python\n(.*?)```", page)
     exec(code, made := {})
-    monkeypatch.setitem(PROPOSERS, "bigrams", made["Bigrams"])
+    monkeypatch.setitem(SOURCES, "bigrams", made["Bigrams"])
     llm = Bench(tiny, draft=DraftConfig(("bigrams",), tune=False))
     plain = llm.plain(request := ask([3, 1, 4], 24, learn=True))
     assert llm.run(request) == [plain] and len(code.splitlines()) <= 45

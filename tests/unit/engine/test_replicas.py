@@ -38,10 +38,10 @@ def test_a_replica_drafts_from_anothers_replies_and_takes_over_its_tuners_record
     one, other = (CheckedLLM(tiny, draft=DraftConfig(("history",))) for _ in range(2))
     request = ask([3, 1, 4], 48, learn=True, temperature=1)
     replies, tuner = one.run(request), one.engine.speculator.tuner
-    other.core.hear(ReplicaDelta([trace for trace, _, _ in one.traces], tuner.tell()))
+    other.core.apply_delta(ReplicaDelta([trace for trace, _, _ in one.traces], tuner.take_delta()))
     heard = other.engine.speculator.tuner
     assert heard.state()["1"].keys() == tuner.state()["1"].keys() >= {"plain"}
-    assert not tuner.tell() and not heard.tell(), "news is told once, and not passed on"
+    assert not tuner.take_delta() and not heard.take_delta(), "news is told once, and not passed on"
     other.engine.speculator.config = DraftConfig(("history",), tune=False)
     found, counts = other.counted(replace(request, learn=False))
     assert found == replies and counts["tokens"] > 3 * counts["passes"]

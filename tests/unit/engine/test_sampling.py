@@ -5,7 +5,7 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 from serving.core.noise import gumbel, gumbels, noise_key
-from serving.core.request import SamplingParams
+from serving.core.sampling_params import SamplingParams
 from serving.sampling.host import logprobs, sample
 from serving.sampling.verification import verify
 from serving.spec_decode.proposer import Proposal, Proposer

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
 from conf.schema import EngineConfig
+from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
 from serving.models.loader.loading import open_checkpoint
-from serving.ops.base import Segment
 from serving.ops.cpu.backend import instruction_sets
 from serving.ops.select import select_backend
 from tests.support.models import DEFAULT, save_tiny
@@ -49,7 +49,7 @@ def forward(checkpoint, backend, tokens):
     )
     count = len(tokens)
     segment = Segment(range(16), 0, count, count)
-    return target.forward(tokens, [segment], target.new_cache(16, 256), range(count))
+    return target.forward(ForwardBatch(tokens, [segment], range(count)), target.new_cache(16, 256))
 
 
 @torch.no_grad()

@@ -8,15 +8,15 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import DraftConfig
+from serving.core.batch import ForwardBatch, Segment
 from serving.distributed.executor import OutOfStepError, TensorParallelExecutor
 from serving.models.causal_lm import CausalLM
-from serving.models.draft.draft_model import change_shapes, decoder
+from serving.models.draft.draft_model import change_shapes
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import choose_groups, grouped
 from serving.models.loader.loading import open_checkpoint
 from serving.models.loader.sharded_weights import ShardedWeights
-from serving.ops.base import Segment
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.ranks import sharded, threaded_ranks
@@ -44,7 +44,9 @@ def deep(tmp_path_factory):
 
 def run(target, tokens):
     segment = Segment(range(32), 0, len(tokens), len(tokens))
-    return target.forward(tokens, [segment], target.new_cache(32, 512), range(len(tokens)))
+    return target.forward(
+        ForwardBatch(tokens, [segment], range(len(tokens))), target.new_cache(32, 512)
+    )
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -95,13 +97,13 @@ def test_speculation_and_batches_change_nothing(odd, size):
 def test_the_first_rank_decides_a_tie_that_another_sees_otherwise(tiny):
     with threaded_ranks(2) as (first, second):
         llm = CheckedLLM(tiny, on=sharded(tiny, first))
-        plain, join = llm.plain(request := ask(TEXT, 24)), second.group.join
+        plain, join = llm.plain(request := ask(TEXT, 24)), second.group.all_gather_columns
 
         def nudged(own, widths):
             joined = join(own, widths)
             return -joined if sum(widths) == tiny.spec.vocab_size else joined
 
-        second.group.join = nudged
+        second.group.all_gather_columns = nudged
         assert llm.run(request) == [plain]
 
 
@@ -122,11 +124,13 @@ def test_more_ranks_than_heads_are_refused(tiny):
 def tree_logits(model, size, layers=8):
     """Two texts exactly, then a tree on one and a token on the other, in groups."""
     model.forward(
-        TEXT * 2, [Segment([0], 0, 11, 11), Segment([1], 0, 11, 11)], [], grouped(layers, 1)
+        ForwardBatch(TEXT * 2, [Segment([0], 0, 11, 11), Segment([1], 0, 11, 11)], []),
+        grouped(layers, 1),
     )
     drafts = [Segment([0], 11, 3, 11, [10, 10, 12]), Segment([1], 11, 1, 12)]
     return model.forward(
-        [5, 6, 7, 6], drafts, range(4), grouped(layers, size, range(1, layers - size, size))
+        ForwardBatch([5, 6, 7, 6], drafts, range(4)),
+        grouped(layers, size, range(1, layers - size, size)),
     )[0]
 
 
@@ -137,9 +141,11 @@ def test_groups_of_one_are_the_ordinary_drafter(name, request):
         found = tree_logits(
             first.build(LayerParallelModel, small, first, 2, 32), 1, small.spec.num_layers
         )
-        model = decoder(small, first.backend, int8=True)
+        model = CausalLM(small, first.backend, int8=True)
         segment = Segment([0], 0, 13, 13)
-        expected, _ = model.forward([*TEXT, 6, 7], [segment], model.new_cache(1, 32), [11, 12])
+        expected, _ = model.forward(
+            ForwardBatch([*TEXT, 6, 7], [segment], [11, 12]), model.new_cache(1, 32)
+        )
     assert found[1:3].equal(expected)
 
 
@@ -185,7 +191,7 @@ def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep)
 
         def first_guesses(each):
             found = {}
-            source, propose = each.core.learned, each.core.learned.propose
+            source, propose = each.core.trained, each.core.trained.propose
 
             def spy(nodes):
                 proposals = propose(nodes)
@@ -217,10 +223,10 @@ def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep)
 def test_each_size_of_group_is_an_arm_of_the_tuner(deep):
     with threaded_ranks(2) as (first, _):
         llm, sizes = easyspec(deep, first, max_rows=4), set()
-        speculator, source = llm.engine.speculator, llm.core.learned
+        speculator, source = llm.engine.speculator, llm.core.trained
         arms = speculator._arms()
         assert [arm.name for arm in arms] == ["model:4", "model:4:2", "model:2", "plain"]
-        speculator.tuner.choose = lambda *_: arms[1]
+        speculator.tuner.choose = lambda *_, **__: arms[1]
         speculator.costs.seconds = lambda work: 1.0  # so that rows are free
-        llm.run(ask(TEXT, 6), between_steps=lambda: sizes.add(source.mode))
+        llm.run(ask(TEXT, 6), between_steps=lambda: sizes.add(source.group_size))
         assert sizes == {1, 2}

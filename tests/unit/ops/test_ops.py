@@ -3,7 +3,8 @@ import random
 import pytest
 import torch
 
-from serving.ops.base import AttentionLayer, RMSNorm, Segment
+from serving.core.batch import Segment
+from serving.ops.base import AttentionLayer, RMSNorm
 from serving.ops.cpu.backend import CpuBackend, instruction_sets
 from serving.ops.quant.int8 import round_trip
 from serving.ops.reference import TorchBackend

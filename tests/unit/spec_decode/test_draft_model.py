@@ -6,10 +6,11 @@ from transformers import AutoModelForCausalLM
 
 from conf.errors import UserError
 from conf.schema import DraftConfig, EngineConfig
-from serving.models.draft.draft_model import ACCEPTANCE, change_shapes, decoder
+from serving.core.batch import ForwardBatch, Segment
+from serving.models.causal_lm import CausalLM
+from serving.models.draft.draft_model import ACCEPTANCE, change_shapes
 from serving.models.draft.drafter import BadDrafterError, DrafterSpec, DrafterWeights
 from serving.models.loader.loading import open_checkpoint
-from serving.ops.base import Segment
 from serving.ops.select import select_backend
 from serving.spec_decode.proposers.token_trie import by_pieces, by_text
 from serving.tokenizer.tokenizer import Tokenizer
@@ -35,9 +36,9 @@ def vocab_mapper(smol, gpt2):
 
 
 def test_gpt2_drafts_with_transformers_logits_but_is_no_target(gpt2):
-    model, tokens = decoder(gpt2, select_backend(EngineConfig("cpu"), 64)), list(range(400, 420))
+    model, tokens = CausalLM(gpt2, select_backend(EngineConfig("cpu"), 64)), list(range(400, 420))
     logits, _ = model.forward(
-        tokens, [Segment([1, 0], 0, 20, 20)], model.new_cache(2, 32), range(20)
+        ForwardBatch(tokens, [Segment([1, 0], 0, 20, 20)], range(20)), model.new_cache(2, 32)
     )
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(gpt2.folder)(torch.tensor([tokens])).logits
@@ -59,7 +60,7 @@ def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny, temperature)
         assert counts["tokens"] / counts["passes"] > 2
     guesses = llm.core.status()["drafter"]
     assert guesses["right"] > 0.85 * guesses["asked"]
-    pool = llm.core.learned._model.pool
+    pool = llm.core.trained._model.pool
     assert pool.available == pool.size and pool._page_of
 
 
@@ -83,7 +84,7 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
 
 def test_the_acceptance_head_ends_a_draft(tiny, monkeypatch):
     llm, passes = bench_for(tiny, tiny, ONE_VOCABULARY, confidence=0.4), []
-    source, run = llm.core.learned, llm.core.learned._run
+    source, run = llm.core.trained, llm.core.trained._run
     monkeypatch.setattr(source, "_run", lambda *given: passes.append(1) or run(*given))
     changes = {name: torch.zeros(shape) for name, shape in change_shapes(tiny.spec, 1).items()}
     for bias, fewest, most in ((-20, 1, 1), (20, 6, 8)):
@@ -134,7 +135,7 @@ def test_the_ngram_cache_fills_from_each_tenants_own_traffic_and_is_restored(tin
     first, second = (bench_for(tiny, tiny_gpt2, TWO_VOCABULARIES) for _ in range(2))
     first.run(ask([70], 1, learn=True, tenant="a"), ask([80], 1, tenant="b"))
     second.core.restore(first.core.state())
-    assert list(runs := second.core.learned._runs) == ["a"] and runs["a"][49, 48] == 70
+    assert list(runs := second.core.trained._runs) == ["a"] and runs["a"][49, 48] == 70
 
 
 def test_a_spell_with_another_method_keeps_this_ones_state_but_not_past_an_erasure(tiny, tiny_gpt2):

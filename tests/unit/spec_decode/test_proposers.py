@@ -7,16 +7,22 @@ import pytest
 import torch
 
 from conf.schema import DraftConfig
-from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.models.draft.drafter import BadDrafterError, DrafterWeights
-from serving.spec_decode.baselines.policies.tree_builder import cut
 from serving.spec_decode.calibration import ProposalCalibrator
+from serving.spec_decode.policy import cut
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.suffix import History
 from serving.spec_decode.proposers.suffix_index import SuffixIndex
 from serving.spec_decode.proposers.token_table import TokenTable
-from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head, spell
+from tests.support.engines import (
+    CheckedLLM,
+    Oracle,
+    ask,
+    drafter_of,
+    random_head,
+    sequence_of,
+)
 
 PROMPT = list(range(3, 43))
 
@@ -96,7 +102,7 @@ def test_stored_chances_draft_a_sample_never_seen_before(tiny):
 
 def test_the_mixer_learns_whom_to_trust():
     calibrator, rng = ProposalCalibrator(), random.Random(0)
-    node = Tree(SequenceState(ask(PROMPT), spell)).root
+    node = Tree(sequence_of(ask(PROMPT))).root
     proposals = {"boastful": Proposal({1: 0.9}), "modest": Proposal({2: 0.3})}
     for _ in range(3000):
         calibrator.observe(calibrator.score(node, proposals), rng.choices([1, 2, 3], [1, 7, 2])[0])
@@ -106,7 +112,7 @@ def test_the_mixer_learns_whom_to_trust():
 
 @pytest.mark.parametrize(("row_seconds", "kept"), [(0.0, [3, 2]), (0.15, [3, 1]), (0.6, [1, 1])])
 def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept):
-    sure, unsure = (Tree(SequenceState(ask(PROMPT), spell)) for _ in range(2))
+    sure, unsure = (Tree(sequence_of(ask(PROMPT))) for _ in range(2))
     first = sure.root.child(1, 0.9, "")
     best = {sure: [first, first.child(2, 0.9, "")], unsure: [unsure.root.child(3, 0.2, "")]}
     cut(best, 2, lambda drafted, _: 1 + drafted * row_seconds)
@@ -114,15 +120,15 @@ def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept
 
 
 def head_opinions(llm, request):
-    seen, propose = [], llm.core.learned.propose
+    seen, propose = [], llm.core.trained.propose
 
     def recording(nodes):
         seen.append(propose(nodes))
         return seen[-1]
 
-    llm.core.learned.propose = recording
+    llm.core.trained.propose = recording
     llm.run(request)
-    del llm.core.learned.propose
+    del llm.core.trained.propose
     assert any(seen)
     return seen
 
@@ -160,7 +166,7 @@ def test_a_bad_drafter_is_refused_whole(tiny):
     for reason, drafter in bad.items():
         with pytest.raises(BadDrafterError, match=reason):
             llm.swap(drafter, 8)
-    assert llm.core.learned.version == 7
+    assert llm.core.trained.version == 7
     assert head_opinions(llm, ask(PROMPT)) == before
 
 
@@ -191,7 +197,7 @@ def test_an_erased_tenant_leaves_no_state_and_its_open_requests_add_none(tiny):
 def test_the_head_runs_deeper_only_where_cheaper_sources_doubt(tiny, decoy, deepest):
     llm, request, depths = CheckedLLM(tiny), ask(PROMPT, 4), set()
     llm.swap(drafter_of(tiny, random_head(tiny)))
-    head, propose = llm.core.learned, llm.core.learned.propose
+    head, propose = llm.core.trained, llm.core.trained.propose
 
     def note(nodes):
         depths.update(n.depth for n, found in zip(nodes, propose(nodes), strict=True) if found)

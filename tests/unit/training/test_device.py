@@ -10,8 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.models import TWO_VOCABULARIES
-from training.recipes.base import moved
-from training.recipes.registry import recipe_for
+from training.recipes.base import moved, recipe_for
 
 DEVICE = (str, torch.device)
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")

@@ -54,7 +54,7 @@ def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
         right = text[node.next_position]
         return Proposal({right: 0.7, right ^ 1: 0.29})
 
-    monkeypatch.setattr(eagle3_tree.Opinions, "of", steer)
+    monkeypatch.setattr(eagle3_tree.TopTokens, "of", steer)
     weights = random_head(tiny)
     llm.swap(drafter_of(tiny, weights))
     monkeypatch.setattr(eagle3_tree, "WORTH_A_PASS", 0)

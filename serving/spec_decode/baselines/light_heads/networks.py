@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.models.draft.eagle3 import token_ids
+from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.spec import ModelSpec
 from serving.ops.base import LinearMaker, RMSNorm
 
 DEPTH = 4
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -157,3 +156,8 @@ LIGHT_HEADS: dict[str, type[LightHead]] = {
     "redrafter": ReDrafter,
     "block": Block,
 }
+
+
+def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -> Shapes:
+    """Return the shapes that these tensors must have, given the sizes that they chose."""
+    return LIGHT_HEADS[head].shapes(spec, max(count_rows(tensors, "d2t"), 1))

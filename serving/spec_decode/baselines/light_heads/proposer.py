@@ -66,5 +66,5 @@ class LightHeadProposer(TrainedProposer[LightHead | None]):
             (n.seq, max(n.seq.computed + i, 0)) for n in nodes for i in range(-head.window, 0)
         ]
         features = self._ctx.cache.features(*((seq, at, at + 1) for seq, at in places))
-        states = features[:, -self._ctx.target.spec.hidden_size :].float()
+        states = self._ctx.target.spec.last_hidden_state(features).float()
         return head.start(states.unflatten(0, (len(nodes), -1)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from serving.core.batch import ForwardBatch
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.spec_decode.context import ProposerContext
@@ -13,7 +14,7 @@ from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 
 class DraftModelTreeProposer(DraftModelProposer):
     def __init__(self, ctx: ProposerContext) -> None:
-        super().__init__(ctx.drafter_spec, ctx.target.executor, ctx.cache.block_manager, ctx.config)
+        super().__init__(ctx)
         self._room, self._reach = (
             scratch_slots(ctx.config),
             min(ctx.config.depth, self._context // 2),
@@ -43,6 +44,11 @@ class DraftModelTreeProposer(DraftModelProposer):
             run, segments = self._branches.place(known)
             if not run:
                 return [None] * len(nodes)
-            pieces, groups = [int(piece_of[node.token]) for node in run], self.groups[self.mode]
-            results = self._model.model.forward(pieces, segments, range(len(run)), groups)
+            pieces, groups = (
+                [int(piece_of[node.token]) for node in run],
+                self.groups[self.group_size],
+            )
+            results = self._model.model.forward(
+                ForwardBatch(pieces, segments, range(len(run))), groups
+            )
         return self._top_tokens(nodes, run, *results, self._vocab_mapper.direct)

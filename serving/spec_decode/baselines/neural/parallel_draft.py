@@ -8,10 +8,11 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from conf.schema import EngineConfig
+from serving.core.batch import ForwardBatch, Segment
+from serving.core.noise import SamplingNoise
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.distributed.executor import TensorParallelExecutor
-from serving.ops.base import Segment
 from serving.ops.select import select_backend
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal
@@ -38,16 +39,12 @@ class ParallelDraftProposer(DraftModelProposer):
     lost nothing is, so the target checks only the first token of the next (pre-verify). Drafting
     lasts as long as the target's pass, up to `depth` pieces in all."""
 
-    replays = False
-
     def __init__(self, ctx: ProposerContext) -> None:
         backend, config = ctx.target.backend, replace(ctx.config, layer_groups=(1,))
         if config.device == "cpu" and backend.device.type != "cpu":
             assert ctx.drafter_spec.small is not None
             backend = select_backend(EngineConfig("cpu"), ctx.drafter_spec.small.spec.head_dim)
-        super().__init__(
-            ctx.drafter_spec, TensorParallelExecutor(backend), ctx.cache.block_manager, config
-        )
+        super().__init__(replace(ctx, config=config), TensorParallelExecutor(backend))
         self._room, self._thread = 2 * config.depth + LEAST * config.width, ThreadPoolExecutor(1)
         self._reach = 2 * config.depth + LEAST
         self._bets: dict[SequenceState, Bet] = {}
@@ -140,7 +137,7 @@ class ParallelDraftProposer(DraftModelProposer):
         if rows:
             pieces = [sequence[-1] for _, _, sequence in rows]
             logits, _ = self._model.model.forward(
-                pieces, segments, range(len(rows)), self.groups[1]
+                ForwardBatch(pieces, segments, range(len(rows))), self.groups[1]
             )
             for (seq, bet, sequence), row in zip(rows, logits, strict=True):
                 sequence.append(next(iter(self._step(seq, bet, row, drafted))))
@@ -148,4 +145,6 @@ class ParallelDraftProposer(DraftModelProposer):
     def _step(self, seq: SequenceState, bet: Bet, logits: Tensor, drafted: int) -> Step:
         probs, pieces = logits.softmax(0).nan_to_num_(0).topk(min(CONSIDERED, len(logits)))
         noise = seq.sampling.temperature, seq.sampling.seed, bet.length + len(bet.offered) + drafted
-        return choose(pieces.cpu().numpy(), probs.cpu().numpy(), self._vocab_mapper, *noise)
+        return choose(
+            pieces.cpu().numpy(), probs.cpu().numpy(), self._vocab_mapper, SamplingNoise(*noise)
+        )

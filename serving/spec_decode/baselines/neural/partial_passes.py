@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
-from serving.ops.base import KeyValueCache, Segment
+from serving.ops.base import KeyValueCache
 
 
 def _layer(
@@ -21,8 +22,8 @@ def _layer(
     metadata: Any,
     skipped: Container[int] = (),
 ) -> Tensor:
-    x = x if 2 * i in skipped else target.attention(i, cache, x, metadata, x)
-    return x if 2 * i + 1 in skipped else target.mlp(i, x)
+    x = x if 2 * i in skipped else target.layers[i].attention(x, cache, metadata, x)
+    return x if 2 * i + 1 in skipped else target.layers[i].mlp(x)
 
 
 def skipping(
@@ -33,20 +34,27 @@ def skipping(
     skipped: Container[int],
 ) -> tuple[Tensor, Tensor]:
     """Every row's logits and last state."""
-    x, metadata = target.inputs(tokens), cache.build_metadata(segments)
+    x, metadata = (
+        target.input_states(ForwardBatch(tokens, segments, ())),
+        cache.build_metadata(segments),
+    )
     for i in range(target.spec.num_layers):
         x = _layer(target, i, cache, x, metadata, skipped)
-    return target.read(x), x
+    return target.lm_head(x), x
 
 
 def every_exit(
     target: CausalLM, cache: KeyValueCache, tokens: Sequence[int], segment: Segment
 ) -> Tensor:
     """[layer, row]: the likeliest token, were the model to end after that layer."""
-    x, metadata, found = target.inputs(tokens), cache.build_metadata([segment]), []
+    x, metadata, found = (
+        target.input_states(ForwardBatch(tokens, [segment], ())),
+        cache.build_metadata([segment]),
+        [],
+    )
     for i in range(target.spec.num_layers):
         x = _layer(target, i, cache, x, metadata)
-        found.append(target.read(x).argmax(1))
+        found.append(target.lm_head(x).argmax(1))
     return torch.stack(found)
 
 
@@ -57,8 +65,12 @@ def least_missed(
 
     Row j is the state nearest to the exact one, which is row 0, with j layers skipped so far.
     """
-    metadata = cache.build_metadata([Segment(pages, at, count + 1, at, [at - 1] * (count + 1))])
-    x, chosen = target.inputs([token] * (count + 1)), [list[int]() for _ in range(count + 1)]
+    segment = Segment(pages, at, count + 1, at, [at - 1] * (count + 1))
+    metadata = cache.build_metadata([segment])
+    x, chosen = (
+        target.input_states(ForwardBatch([token] * (count + 1), [segment], ())),
+        [list[int]() for _ in range(count + 1)],
+    )
     for i in range(target.spec.num_layers):
         run = _layer(target, i, cache, x, metadata)
         if_run, if_skipped = (torch.cosine_similarity(rows, run[:1]).tolist() for rows in (run, x))

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from serving.core.batch import PAGE_SIZE, Segment
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.models.causal_lm import CausalLM
-from serving.ops.base import PAGE_SIZE, Segment
 from serving.spec_decode.baselines.neural.partial_passes import skipping
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, Proposer
@@ -18,7 +18,7 @@ SPARE_PAGES = 3
 
 
 class SelfDraftProposer(Proposer):
-    cost, replays = 2, False
+    cost = 2
 
     def __init__(self, ctx: ProposerContext) -> None:
         self.ctx, self.model, self.depth = ctx, ctx.target, ctx.config.depth

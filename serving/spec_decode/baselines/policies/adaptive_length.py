@@ -104,7 +104,7 @@ class PredictedLength(Predicting):
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         ctx, roots, self.lengths = self.ctx, builder.roots, {}
         spans = [(root.seq, root.seq.computed - 1, root.seq.computed) for root in roots]
-        states = ctx.cache.features(*spans)[:, -ctx.target.spec.hidden_size :].float().cpu().numpy()
+        states = ctx.target.spec.last_hidden_state(ctx.cache.features(*spans)).float().cpu().numpy()
         embeddings = ctx.target.embed([root.token for root in roots]).cpu().numpy()
         self._inputs.clear()
         for root, *parts in zip(roots, states, embeddings, strict=True):

@@ -7,12 +7,8 @@ from collections.abc import Sequence
 from itertools import count
 
 from serving.core.tree import Node
-from serving.spec_decode.baselines.policies.tree_builder import (
-    Offers,
-    TreeBuilder,
-    TreePolicy,
-    heaviest,
-)
+from serving.spec_decode.baselines.policies.tree_builder import Offers, TreeBuilder, TreePolicy
+from serving.spec_decode.policy import heaviest
 from serving.spec_decode.proposer import Proposer
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from serving.core.tree import Node
-from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy, heaviest
+from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
+from serving.spec_decode.policy import heaviest
 from serving.spec_decode.proposer import Proposer
 
 

@@ -66,7 +66,7 @@ class Fitted(Fixed):
         self._level_seconds += (seconds / len(builder.roots) - self._level_seconds) / 8
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
-        for guesses in tree.guesses.values():
+        for guesses in tree.root_proposals.values():
             self._steps += 1
             for rank, token in enumerate(sorted(guesses, key=lambda token: -guesses[token])):
                 if token == emitted[0] and rank < len(self._hits):

@@ -36,7 +36,6 @@ class Lookahead(Retriever):
     trail is an n-gram for the pool, and those that start with the newest token are verified."""
 
     name = "lookahead"
-    replays = False
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)

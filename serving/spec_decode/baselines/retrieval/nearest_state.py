@@ -45,7 +45,7 @@ class NearestState(Retriever):
         super().__init__(ctx)
         self._stores: dict[str, Store] = {}
         spec, generator = ctx.target.spec, torch.Generator().manual_seed(0)
-        gain = ctx.drafter_spec.target.tensor("model.norm.weight").float()
+        gain = ctx.drafter_spec.target.tensor(f"{spec.final_norm_module}.weight").float()
         self._projection = gain[:, None] * torch.randn(spec.hidden_size, KEY, generator=generator)
 
     def continuations(self, seq: SequenceState) -> Continuations:
@@ -80,5 +80,11 @@ class NearestState(Retriever):
 
     def _keys(self, seq: SequenceState, start: int) -> NDArray[np.float32]:
         width = self.ctx.target.spec.hidden_size
-        states = self.ctx.cache.features((seq, start, seq.computed))[:, -width:].float().cpu()
+        states = (
+            self.ctx.target.spec.last_hidden_state(
+                self.ctx.cache.features((seq, start, seq.computed))
+            )
+            .float()
+            .cpu()
+        )
         return (torch.rms_norm(states, [width]) @ self._projection).nan_to_num().numpy()

@@ -1,0 +1,42 @@
+"""What the engine returns for a request."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal[
+    "stop",
+    "length",
+    "abort",
+    "error",  # the engine failed
+    "refused",  # the request's own grammar could not be followed
+    "lost",  # the engine's process ended
+]
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds spent in each stage."""
+
+    queued: float
+    prefill: float
+    decode: float
+    per_token: float | None  # after the first
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """The tokens and text that a request has gained since its last output."""
+
+    id: str
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    finish: FinishReason | None = None
+    timing: Timing | None = None
+    error: str | None = None

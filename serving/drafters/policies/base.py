@@ -1,0 +1,8 @@
+"""Names of release 0.1."""
+
+from serving.spec_decode.baselines.policies.tree_builder import Offers
+from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder as Growth
+from serving.spec_decode.baselines.policies.tree_builder import TreePolicy as Explorer
+from serving.spec_decode.policy import Grown, Policy, heaviest
+
+__all__ = ["Explorer", "Grown", "Growth", "Offers", "Policy", "heaviest"]

@@ -1,0 +1,129 @@
+"""The engine as its owner sees it: swapping drafters, saving state, erasing and reporting."""
+
+from dataclasses import replace
+from typing import Any
+
+from serving.core.status import EngineStatus
+from serving.engine.engine import Engine
+from serving.engine.replica_delta import ReplicaDelta
+from serving.spec_decode.policy import Policy
+from serving.spec_decode.proposer import Proposer, TrainedProposer
+from serving.spec_decode.proposers.suffix import HistorySuffixProposer
+from serving.spec_decode.proposers.token_table import TokenTableProposer
+from serving.spec_decode.tuner import Tuner
+
+
+class EngineCore:
+    """An engine, with those of its parts that outlive a process or change from outside.
+
+    `history`, `table` and `trained` keep what they hold whether or not the method drafts with
+    them. Call every method between two steps.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        history: HistorySuffixProposer,
+        table: TokenTableProposer,
+        trained: TrainedProposer[Any],
+    ) -> None:
+        self.engine = engine
+        self.history = history
+        self.table = table
+        self.trained = trained
+        self._other_methods_state: dict[str, Any] = {}  # restored, and saved again unchanged
+
+    def swap(self, prepared: object, version: int | None) -> None:
+        """Draft with the weights that `trained.prepare` returned."""
+        # The first drafter of an idle new engine is the one that the restored tuner knows.
+        if self.trained.version or self.engine.counts["passes"]:
+            self.engine.speculator.drafter_swapped(self.trained.name)
+        self.trained.swap(prepared, version)
+
+    def state(self) -> dict[str, Any]:
+        """Return all that the proposers, the policy and the tuner have learned, as JSON's types."""
+        own = {name: part.state() for name, part in self._stateful_parts().items()}
+        return self._other_methods_state | own
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Load what `state` returned in an earlier process, under any method."""
+        parts = self._stateful_parts()
+        for name, saved in state.items():
+            if saved and name in parts:
+                parts[name].restore(saved)
+            elif saved:
+                self._other_methods_state[name] = saved
+
+    def apply_delta(self, delta: ReplicaDelta) -> None:
+        """Take in what another replica has learned."""
+        speculator = self.engine.speculator
+        speculator.tuner.apply_delta(delta.arm_stats)
+        if self.history in speculator.proposers:
+            for trace in delta.replies:
+                self.history.add(trace.tenant, trace.prompt, trace.tokens[trace.prompt_length :])
+
+    def erase(self, tenant: str) -> None:
+        """Forget a tenant. Its requests under way are still answered, but leave nothing behind."""
+        for seq in self.engine.seqs.values():
+            if seq.request.tenant == tenant:
+                seq.request = replace(seq.request, learn=False)
+        self.engine.cache.block_manager.forget_prefixes()
+        self.engine.speculator.policy.erase()
+        self._other_methods_state.clear()  # nothing here can tell which of it is the tenant's
+        for proposer in self._all_proposers():
+            proposer.erase(tenant)
+
+    def expire(self, before: float) -> None:
+        """Forget the replies that ended before this Unix time."""
+        for proposer in self._all_proposers():
+            proposer.expire(before)
+
+    def status(self) -> EngineStatus:
+        engine = self.engine
+        scheduler, speculator, stats = engine.scheduler, engine.speculator, engine.stats
+        block_manager = engine.cache.block_manager
+        hits = speculator.hit_counts[self.trained.name]
+        return {
+            "engine": {
+                "backend": engine.target.backend.name,
+                "context": engine.cache.context,
+                "running": len(scheduler.running),
+                "waiting": len(scheduler.waiting),
+                "cache_used": 1 - block_manager.available / block_manager.size,
+                "preemptions": scheduler.preemptions,
+                "admitted_tokens": scheduler.admitted_tokens,
+                "reused_tokens": scheduler.reused_tokens,
+                "prompt_tokens": stats.counts["prompt_tokens"],
+                "generated_tokens": stats.counts["generated_tokens"],
+            },
+            "speculation": {
+                "passes": stats.counts["passes"],
+                "tokens": stats.counts["tokens"],
+                "drafts": stats.counts["drafts"],
+                "drafted": stats.counts["drafted"],
+                "accepted": stats.counts["accepted"],
+                "drafting_seconds": speculator.drafting_seconds,
+                "seconds": speculator.seconds,
+                "plain_seconds": speculator.plain_seconds,
+                "by_source": dict(stats.accepted_by_source),
+                "drafted_by_source": dict(stats.drafted_by_source),
+                "by_position": dict(stats.accepted_by_position),
+            },
+            "drafter": {
+                "version": self.trained.version,
+                "asked": hits["asked"],
+                "right": hits["right"],
+            },
+            "index": {"tokens": self.history.tokens, "table_entries": self.table.entries},
+            "tuner": {"pass_seconds": speculator.costs.curve(), "arms": speculator.tuner.state()},
+        }
+
+    def _all_proposers(self) -> set[Proposer]:
+        return {self.history, self.table, self.trained, *self.engine.speculator.proposers}
+
+    def _stateful_parts(self) -> dict[str, Proposer | Policy | Tuner]:
+        """Return the parts that have state, by their keys in engine.json."""
+        speculator = self.engine.speculator
+        policy_key = "mixer" if speculator.config.policy == "merged" else speculator.config.policy
+        proposers = {proposer.name: proposer for proposer in self._all_proposers()}
+        return proposers | {policy_key: speculator.policy, "tuner": speculator.tuner}

@@ -1,0 +1,70 @@
+"""Builds linear layers and norms from a checkpoint's named tensors."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from serving.distributed.group import RankGroup
+from serving.layers.linear import RowParallelLinear
+from serving.layers.norm import LayerNorm
+from serving.ops.base import Backend, Linear, RMSNorm
+
+
+class TensorSource(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def tensor(self, name: str) -> Tensor:
+        """Read a tensor. A matrix is [outputs, inputs]."""
+
+
+class LayerFactory:
+    """Builds one rank's layers. A name leaves out `.weight` and `.bias`.
+
+    This is the only place where a decoder's matrices meet a back end, so a model family need not
+    know how they are stored or quantised.
+    """
+
+    def __init__(
+        self, weights: TensorSource, backend: Backend, group: RankGroup, int8: bool = False
+    ) -> None:
+        self.weights = weights
+        self.backend = backend
+        self.group = group
+        self._make_linear = backend.linears(int8=int8)
+
+    def parameter(self, name: str) -> Tensor:
+        """Load `name.weight` to the device, in the checkpoint's own type."""
+        return self.backend.hold(self.weights.tensor(f"{name}.weight"))
+
+    def rms_norm(self, name: str, eps: float) -> RMSNorm:
+        return RMSNorm(self.parameter(name).float(), eps)
+
+    def layer_norm(self, name: str, eps: float) -> LayerNorm:
+        bias = self.backend.hold(self.weights.tensor(f"{name}.bias"))
+        return LayerNorm(self.parameter(name).float(), bias.float(), eps)
+
+    def linear(
+        self,
+        *names: str,
+        norm: RMSNorm | LayerNorm | None = None,
+        gated: bool = False,
+        use_bias: bool = True,
+    ) -> Linear:
+        """Build one layer from these projections, side by side, with `norm` applied to its input.
+
+        With `use_bias`, it has a bias if the checkpoint does. A gated layer takes the gate and up
+        projections.
+        """
+        if isinstance(norm, LayerNorm):  # back ends fuse only RMSNorm
+            return norm.before(self.linear(*names, gated=gated, use_bias=use_bias))
+        matrices = [self.weights.tensor(f"{name}.weight") for name in names]
+        bias = None
+        if use_bias and f"{names[0]}.bias" in self.weights:
+            bias = torch.cat([self.weights.tensor(f"{name}.bias") for name in names])
+        return self._make_linear(*matrices, bias=bias, norm=norm, gated=gated)
+
+    def row_parallel_linear(self, name: str) -> Linear:
+        """Build a layer whose inputs are divided among the ranks."""
+        linear = self.linear(name)
+        return RowParallelLinear(linear, self.group) if self.group.size > 1 else linear

@@ -1,0 +1,37 @@
+"""Builds proposers and policies from their names in conf/registry.py."""
+
+from pkgutil import resolve_name
+
+from conf.registry import POLICIES, PROPOSERS
+from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.policy import Policy
+from serving.spec_decode.proposer import Proposer
+from serving.spec_decode.proposers.eagle3_tree import Eagle3TreeProposer
+
+# Where the manual of release 0.1 tells people to list their own.
+CATALOGUE = "serving.drafters.catalogue"
+
+
+def build_proposer(name: str, ctx: ProposerContext) -> Proposer:
+    if name in PROPOSERS:
+        return resolve_name(PROPOSERS[name])(ctx)
+    return resolve_name(f"{CATALOGUE}:SOURCES")[name](ctx)
+
+
+def build_policy(name: str, ctx: ProposerContext) -> Policy:
+    if name in POLICIES:
+        return resolve_name(POLICIES[name])(ctx)
+    return resolve_name(f"{CATALOGUE}:POLICIES")[name](ctx)
+
+
+def build_head_proposer(ctx: ProposerContext) -> Proposer:
+    """Build the proposer for the kind of head that `draft.head` names."""
+    return resolve_name(ctx.drafter_spec.head_kind.proposer)(ctx)
+
+
+def build_eagle3_proposer(ctx: ProposerContext) -> Proposer:
+    if ctx.target.backend.name != "cuda" or ctx.config.policy != "merged":
+        return Eagle3TreeProposer(ctx)
+    from serving.spec_decode.proposers.eagle3_chain import Eagle3ChainProposer  # needs triton
+
+    return Eagle3ChainProposer(ctx)
