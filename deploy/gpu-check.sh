@@ -6,4 +6,4 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 
 "$python" -m unittest --verbose tests.gpu.test_cuda
-"$python" -m tests.benchmarks.engine "$@"
+"$python" -m pipeline.bench.engine.step "$@"

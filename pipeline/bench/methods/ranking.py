@@ -15,10 +15,10 @@ from conf.errors import UserError
 from conf.schema import Config, DraftConfig, TrainConfig
 from pipeline import stack
 from pipeline.bench.eval_set import servable, unseen
-from pipeline.bench.figures import speed_up
 from pipeline.bench.harness import Outcome, Trial, race
 from pipeline.bench.methods.leaderboard import publish_leaderboard
 from pipeline.bench.methods.replay import Recording
+from pipeline.bench.servers.figures import speed_up
 from pipeline.progress import Bar
 from pipeline.traffic.corpus import as_corpus
 from pipeline.traffic.requests import Logged, Skip, Traffic

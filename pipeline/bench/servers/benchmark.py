@@ -18,9 +18,9 @@ from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
 from pipeline import stack
 from pipeline.bench.eval_set import servable, unseen
-from pipeline.bench.figures import summarise
 from pipeline.bench.servers import transformers_peer
 from pipeline.bench.servers.contestants import Contestant, Ours, Peer
+from pipeline.bench.servers.figures import summarise
 from pipeline.bench.servers.interleave import interleave
 from pipeline.bench.servers.report import check_texts, publish, record
 from pipeline.bench.servers.schedule import cells

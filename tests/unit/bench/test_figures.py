@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from conf.schema import Config
-from pipeline.bench.figures import loops, speed_up
+from pipeline.bench.servers.figures import loops, speed_up
 from pipeline.bench.servers.schedule import cells, requests_needed
 from pipeline.traffic.requests import Logged
 

@@ -8,8 +8,8 @@ import torch
 
 from conf.schema import Config, GateConfig, TrainConfig
 from datastore.records import Trace
+from pipeline.bench.drafters.recordings import offline
 from serving.models.draft.drafter import DrafterSpec
-from tests.benchmarks.recordings import offline
 from tests.support.engines import CheckedLLM, ask
 from tests.support.training import crew_for, eagle3_recipe
 from training.budget import TrainingBudget

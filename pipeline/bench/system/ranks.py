@@ -1,6 +1,6 @@
 """Each rank's memory, and the time of a plain step, on 1, 2 and 4 Ray actors.
 
-python -m tests.benchmarks.ranks [KEY=VALUE ...]
+python -m pipeline.bench.system.ranks [KEY=VALUE ...]
 
 Memory is the private memory that loading the target adds to a process. One rank runs first and
 last, which shows the machine's drift.

@@ -1,6 +1,6 @@
 """A real server under 32 clients, hang-ups and swaps, with small caps so that they are reached.
 
-python -m tests.benchmarks.soak MINUTES LEARN.jsonl [KEY=VALUE ...]
+python -m pipeline.bench.system.soak MINUTES LEARN.jsonl [KEY=VALUE ...]
 
 Four requests in five are repeats, whose replies are compared with plain decoding's. The others are
 new, and a sample of them is compared afterwards. Each minute it prints the memory of the server's
@@ -22,7 +22,7 @@ import psutil
 
 from datastore.home import made_for
 from datastore.registry.model_registry import PINNED, Registry
-from tests.benchmarks.common import bodies
+from pipeline.bench.subject import bodies
 from tests.support.models import SMALL
 from tests.support.servers import QUICK, UNTUNED, Server, alive
 

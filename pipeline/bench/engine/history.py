@@ -1,6 +1,6 @@
 """Drafting time and memory as the history grows.
 
-python -m tests.benchmarks.history REQUESTS.jsonl
+python -m pipeline.bench.engine.history REQUESTS.jsonl
 
 The file's prompts stand in for replies. Each time that they run out their tokens are renamed, so
 the history never stops meeting new text.
@@ -13,14 +13,14 @@ from itertools import count, islice
 import torch
 
 from conf.schema import Config, DraftConfig
+from pipeline.bench.engine.step import memory
+from pipeline.bench.subject import bodies
 from pipeline.stack import open_model
 from serving.core.tree import Tree
 from serving.spec_decode.calibration import ProposalCalibrator
 from serving.spec_decode.merged_policy import grow
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
-from tests.benchmarks.common import bodies
-from tests.benchmarks.engine import memory
 from tests.support.engines import ask, sequence_of
 
 

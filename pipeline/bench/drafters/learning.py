@@ -1,10 +1,10 @@
 """A drafter's learning curve, from the real trainer and gate.
 
-python -m tests.benchmarks.learning CACHE EVAL.jsonl[,...] LEARN.jsonl:FROM-TO... [KEY=VALUE ...]
+python -m pipeline.bench.drafters.learning CACHE EVAL.jsonl[,...] LEARN.jsonl:FROM-TO... [KEY=VALUE ...]
 
 Each LEARN is one stage of traffic. After each, the champion replays the target's greedy replies to
 EVAL, which nothing learns from. CACHE keeps the target's traces, and with out=FILE the last
-champion is saved for `tests.benchmarks.sources`.
+champion is saved for `pipeline.bench.drafters.sources`.
 """
 
 import pickle
@@ -13,13 +13,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.bench.drafters.recordings import offline, recorded
+from pipeline.bench.subject import Subject
 from pipeline.cli.config import load_config
 from serving.core.tree import Tree
 from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
-from tests.benchmarks.common import Subject
-from tests.benchmarks.recordings import offline, recorded
 from tests.support.engines import ask, sequence_of
 from training.recipes.base import recipe_for
 from training.release.gate import DEPTH

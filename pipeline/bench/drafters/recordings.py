@@ -8,7 +8,7 @@ from pathlib import Path
 from conf.schema import DraftConfig, StoreConfig
 from datastore.records import Acceptance
 from datastore.traces.store import StoreAddress, TraceStore
-from tests.benchmarks.common import bodies
+from pipeline.bench.subject import bodies
 from tests.support.engines import CheckedLLM
 from training.context import TrainerContext
 from training.data.replay_buffer import Example

@@ -1,6 +1,6 @@
 """What speculation costs where it has little to gain.
 
-python -m tests.benchmarks.floor REQUESTS.jsonl
+python -m pipeline.bench.engine.floor REQUESTS.jsonl
 
 Two bare engines serve the same requests, and whichever is behind takes the next step, so that the
 machine's drift falls on both. The speculating one starts from nothing, and pays for its learning.
@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 
 from conf.schema import DraftConfig
-from tests.benchmarks.common import Subject, bodies
+from pipeline.bench.subject import Subject, bodies
 from tests.support.engines import CheckedLLM, drafter_of, random_head
 
 REQUESTS = {1: 16, 4: 48, 16: 128}

@@ -1,8 +1,8 @@
 """What a learned drafter adds, on bare engines that take turns step by step.
 
-python -m tests.benchmarks.sources SAVED EVAL.jsonl WARM.jsonl [KEY=VALUE ...]
+python -m pipeline.bench.drafters.sources SAVED EVAL.jsonl WARM.jsonl [KEY=VALUE ...]
 
-SAVED comes from `tests.benchmarks.learning`, with the same keys. The index of past replies is
+SAVED comes from `pipeline.bench.drafters.learning`, with the same keys. The index of past replies is
 filled from its lessons. The token table, the calibration and the tuner learn only from the last
 few requests of WARM, so they are weaker than a server's. Nothing learns from EVAL.
 """
@@ -12,10 +12,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.bench.drafters.learning import job_of
+from pipeline.bench.engine.floor import duel
+from pipeline.bench.subject import Subject, bodies
 from pipeline.cli.config import load_config
-from tests.benchmarks.common import Subject, bodies
-from tests.benchmarks.floor import duel
-from tests.benchmarks.learning import job_of
 from tests.support.engines import CheckedLLM
 
 FREE = ("request", "history", "table")

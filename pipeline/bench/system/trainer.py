@@ -1,6 +1,6 @@
 """What the trainer costs a new server whose load never pauses, until it has promoted a head.
 
-python -m tests.benchmarks.trainer REQUESTS.jsonl [KEY=VALUE ...]
+python -m pipeline.bench.system.trainer REQUESTS.jsonl [KEY=VALUE ...]
 
 Requests are decoded plainly, so every gap between two chunks is one pass. Those during which the
 trainer used no processor time give the speed without it.
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.benchmarks.common import bodies
+from pipeline.bench.subject import bodies
 from tests.support.models import DEFAULT
 from tests.support.servers import Server
 

@@ -1,6 +1,6 @@
 """What EasySpec's groups cost in acceptance, and save in drafting time.
 
-python -m tests.benchmarks.easyspec CACHE EVAL.jsonl[,...] model=NAME method=osd draft.model=NAME
+python -m pipeline.bench.drafters.easyspec CACHE EVAL.jsonl[,...] model=NAME method=osd draft.model=NAME
 
 The serving code drafts chains along the target's greedy replies, which CACHE keeps, and moves on as
 verification would. Acceptance is the accepted share of the drafted tokens. It is the same on any
@@ -15,13 +15,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from pipeline import stack
+from pipeline.bench.drafters.learning import job_of
+from pipeline.bench.drafters.recordings import recorded
+from pipeline.bench.subject import Subject
 from pipeline.cli.config import load_config
 from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
-from tests.benchmarks.common import Subject
-from tests.benchmarks.learning import job_of
-from tests.benchmarks.recordings import recorded
 
 CHAIN, SIZES = 5, (1, 2, 4)
 

@@ -1,6 +1,6 @@
 """Two replicas behind one endpoint, against two servers that know nothing of each other.
 
-python -m tests.benchmarks.replicas REQUESTS.jsonl [HEATS]
+python -m pipeline.bench.system.replicas REQUESTS.jsonl [HEATS]
 
 Each engine has one thread and four clients, and decodes plainly, so both sides do the same work.
 Traces are stored. The sides take turns, and one's processes are stopped during the other's.
@@ -16,10 +16,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from pipeline.bench.figures import speed_up
+from pipeline.bench.servers.figures import speed_up
+from pipeline.bench.subject import bodies
+from pipeline.bench.system.overhead import stopped
 from pipeline.traffic.http_client import connect, stream
-from tests.benchmarks.common import bodies
-from tests.benchmarks.overhead import stopped
 from tests.support.models import DEFAULT
 from tests.support.servers import Server, alive, wait_for
 

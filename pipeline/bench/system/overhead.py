@@ -1,6 +1,6 @@
 """What HTTP, Ray and tracing cost: a server and a bare engine take the same requests in turn.
 
-python -m tests.benchmarks.overhead REQUESTS.jsonl [COUNT]
+python -m pipeline.bench.system.overhead REQUESTS.jsonl [COUNT]
 
 The tuner is off, so that both make the very same passes. The server's processes are stopped during
 the bare engine's turns, so that their background work is charged to the server alone.
@@ -17,9 +17,9 @@ import numpy as np
 import psutil
 
 from conf.schema import DraftConfig
-from pipeline.bench.figures import speed_up
+from pipeline.bench.servers.figures import speed_up
+from pipeline.bench.subject import Subject, bodies
 from pipeline.traffic.http_client import connect, stream
-from tests.benchmarks.common import Subject, bodies
 from tests.support.engines import CheckedLLM
 from tests.support.models import DEFAULT
 from tests.support.servers import Server, alive, wait_for

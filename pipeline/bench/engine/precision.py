@@ -1,15 +1,15 @@
 """Perplexity in each precision, on the language reference that ships with Python.
 
-python -m tests.benchmarks.precision
+python -m pipeline.bench.engine.precision
 """
 
 from pydoc_data.topics import topics
 
 import torch
 
+from pipeline.bench.subject import Subject
 from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment
 from serving.ops.cpu.backend import instruction_sets
-from tests.benchmarks.common import Subject
 
 WINDOW, WINDOWS = 512, 16
 

@@ -1,6 +1,6 @@
 """The size of traces, and the rate at which each part that is not replicated takes them.
 
-python -m tests.benchmarks.capacity CACHE REQUESTS.jsonl[,...]
+python -m pipeline.bench.system.capacity CACHE REQUESTS.jsonl[,...]
 
 CACHE keeps the target's traces. Tokens are those of prompts and replies together, unless stated.
 """
@@ -20,9 +20,9 @@ from datastore.records import Acceptance, encode
 from datastore.traces.redis_server import private_redis
 from datastore.traces.redis_stream import connect
 from datastore.traces.store import StoreAddress, TraceStore
+from pipeline.bench.drafters.recordings import offline, recorded
+from pipeline.bench.subject import Subject
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
-from tests.benchmarks.common import Subject
-from tests.benchmarks.recordings import offline, recorded
 from training.state_store import TrainerStateStore
 
 EACH = 64

@@ -1,7 +1,7 @@
 """Times the bare engine's step. Needs only torch, transformers, llguidance and, on a GPU, triton.
 
-python -m tests.benchmarks.engine                  # random weights shaped like Llama-3-8B
-python -m tests.benchmarks.engine MODEL --clients 1 16 --context 160
+python -m pipeline.bench.engine.step                  # random weights shaped like Llama-3-8B
+python -m pipeline.bench.engine.step MODEL --clients 1 16 --context 160
 """
 
 import argparse

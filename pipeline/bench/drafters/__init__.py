@@ -1,0 +1,1 @@
+"""Benchmarks of trained drafters, on the target's recorded replies."""

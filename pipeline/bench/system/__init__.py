@@ -1,0 +1,1 @@
+"""Benchmarks that start Ray, Redis or a whole server."""
