@@ -27,12 +27,12 @@ class RankActor:
         self._ranks = _join(*settings)
 
     def copy(self, key: int, order: bytes) -> None:
-        self._ranks.copy(key, order)
+        self._ranks.build_local(key, order)
         release_freed_memory()
 
     def follow(self) -> None:
         try:
-            self._ranks.follow()
+            self._ranks.worker_loop()
         except Exception as error:
             log.warning("A rank has ended: %s", str(error).partition("\n")[0])
         os._exit(1)  # so that the others fail now, and do not wait for it
@@ -51,7 +51,7 @@ def lead(
         threading.Thread(target=_watch, args=(list(others.values()), joins), daemon=True).start()
     ranks = _join(config, head_dim, layout, 0, rendezvous)
     ray.get(joins)
-    ranks.couriers = [partial(_send, actor) for actor in others.values()]
+    ranks.remote_builders = [partial(_send, actor) for actor in others.values()]
     return ranks
 
 

@@ -41,9 +41,9 @@ class Remote:
 
 def lend(drafter_spec: DrafterSpec, depot: Any) -> DrafterSpec:
     """A node that has the same weights at the same path reads its own."""
-    courier, small = Remote(depot, "checkpoint").tensor, drafter_spec.small
+    remote_reader, small = Remote(depot, "checkpoint").tensor, drafter_spec.small
     return replace(
         drafter_spec,
-        target=replace(drafter_spec.target, courier=courier),
-        small=small and replace(small, courier=courier),
+        target=replace(drafter_spec.target, remote_reader=remote_reader),
+        small=small and replace(small, remote_reader=remote_reader),
     )

@@ -61,7 +61,7 @@ def _steps(vocabulary: int) -> NDArray[np.uint64]:
     return np.arange(vocabulary, dtype=np.uint64) * np.uint64(_STEP)
 
 
-def lucky(key: int, vocabulary: int, least: float) -> NDArray[np.bool]:
+def noise_exceeds(key: int, vocabulary: int, least: float) -> NDArray[np.bool]:
     """True for every token whose noise reaches `least`. Far quicker than computing the noise."""
     bar = int(math.exp(-math.exp(-least)) * 2**31) << 33
     return _scramble(_steps(vocabulary) + np.uint64(key)) >= np.uint64(bar)

@@ -18,10 +18,10 @@ from serving.ops.base import Backend
 T = TypeVar("T")
 
 # Starts `Ranks.copy` on another rank, and returns what waits for it.
-Courier = Callable[[int, bytes], Callable[[], object]]
+RemoteBuilder = Callable[[int, bytes], Callable[[], object]]
 
 
-class OutOfStepError(Exception):
+class RanksOutOfSyncError(Exception):
     """A call failed part-way, so no later exchange can be trusted. All ranks must start anew."""
 
 
@@ -31,17 +31,19 @@ class TensorParallelExecutor:
 
     def __init__(self, backend: Backend, group: RankGroup | None = None) -> None:
         self.backend, self.group = backend, group or RankGroup(None, 0, 1, torch.device("cpu"))
-        self.couriers: Sequence[Courier] = ()  # the first rank has one for each of the others
+        self.remote_builders: Sequence[
+            RemoteBuilder
+        ] = ()  # the first rank has one for each of the others
         self._keys = {id(self): 0, id(backend): 1}
         self._twins: dict[int, Any] = {0: self, 1: backend}
         self._next_key, self._dropped = count(2), deque[int]()
 
     def build(self, recipe: Callable[..., T], *arguments: Any) -> T:
         """On every rank. Safe on any thread while steps go on, so it may not use the group."""
-        if not self.couriers:
+        if not self.remote_builders:
             return recipe(*arguments)
         key, order = next(self._next_key), self._dump((recipe, arguments))
-        waits = [send(key, order) for send in self.couriers]
+        waits = [send(key, order) for send in self.remote_builders]
         made = recipe(*arguments)
         self._keys[id(made)] = key
         weakref.finalize(made, self._forget, id(made))
@@ -51,7 +53,7 @@ class TensorParallelExecutor:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """On every rank, from the engine's thread."""
-        if not self.couriers:
+        if not self.remote_builders:
             return function(*arguments)
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         order = self._dump((function, arguments, dropped))
@@ -59,12 +61,12 @@ class TensorParallelExecutor:
             self.group.send_message(order)
             return function(*arguments)
 
-    def copy(self, key: int, order: bytes) -> None:
+    def build_local(self, key: int, order: bytes) -> None:
         """Another rank's part in `build`."""
         recipe, arguments = self._load(order)
         self._twins[key] = recipe(*arguments)
 
-    def follow(self) -> NoReturn:
+    def worker_loop(self) -> NoReturn:
         """Another rank's part in every `call`."""
         while True:
             function, arguments, dropped = self._load(self.group.receive_message())
@@ -92,4 +94,4 @@ def _all_or_none() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise OutOfStepError(str(error).partition("\n")[0]) from error
+        raise RanksOutOfSyncError(str(error).partition("\n")[0]) from error

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from serving.core.outputs import RequestOutput
-from serving.distributed.executor import OutOfStepError
+from serving.distributed.executor import RanksOutOfSyncError
 from serving.engine.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class EngineLoop:
         try:
             events, self._failures = self._engine.step(), 0
             return events
-        except OutOfStepError as error:
+        except RanksOutOfSyncError as error:
             log.warning("The ranks are out of step: %s", error)
             self._failures = MOST_FAILURES
             return []

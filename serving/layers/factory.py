@@ -35,13 +35,13 @@ class LayerFactory:
 
     def parameter(self, name: str) -> Tensor:
         """Load `name.weight` to the device, in the checkpoint's own type."""
-        return self.backend.hold(self.weights.tensor(f"{name}.weight"))
+        return self.backend.load_weight(self.weights.tensor(f"{name}.weight"))
 
     def rms_norm(self, name: str, eps: float) -> RMSNorm:
         return RMSNorm(self.parameter(name).float(), eps)
 
     def layer_norm(self, name: str, eps: float) -> LayerNorm:
-        bias = self.backend.hold(self.weights.tensor(f"{name}.bias"))
+        bias = self.backend.load_weight(self.weights.tensor(f"{name}.bias"))
         return LayerNorm(self.parameter(name).float(), bias.float(), eps)
 
     def linear(

@@ -105,7 +105,7 @@ class Backend(Protocol):
         """Copy integers to the device as int64, without waiting for it."""
         return torch.from_numpy(np.array(numbers, np.int64))
 
-    def hold(self, tensor: Tensor) -> Tensor:
+    def load_weight(self, tensor: Tensor) -> Tensor:
         """Copy a weight to the device, so that it no longer depends on its mapped file."""
         return tensor.to(self.device, copy=True)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from serving.core.noise import gumbels, lucky, noise_key
+from serving.core.noise import gumbels, noise_exceeds, noise_key
 from serving.core.outputs import Logprobs
 from serving.core.sampling_params import SamplingParams
 from serving.core.sequence import SequenceState
@@ -61,7 +61,7 @@ def sample(
     hopeless = peak - (LUCK + 4) * temperature
     contends = scores >= max(cut, hopeless)
     if cut < hopeless:
-        contends |= lucky(key, len(scores), LUCK)
+        contends |= noise_exceeds(key, len(scores), LUCK)
     ids = np.flatnonzero(contends)
     ids = ids[scores[ids] >= cut]
     tempered = (scores[ids].astype(np.float64) - peak) / temperature

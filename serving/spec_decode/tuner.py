@@ -178,7 +178,7 @@ def _doubts(known: dict[Arm, ArmStats]) -> dict[Arm, float]:
     }
 
 
-class Ucb(Tuner):
+class UcbTuner(Tuner):
     """UCBSpec: the arm that may be the fastest, by total tokens over total time."""
 
     def _explore(self, known: dict[Arm, ArmStats]) -> Arm:
@@ -186,7 +186,7 @@ class Ucb(Tuner):
         return max(known, key=lambda arm: known[arm].speed + doubt[arm])
 
 
-class Exp3(Tuner):
+class Exp3Tuner(Tuner):
     """EXP3Spec: draws arms by their estimated losses. It assumes nothing of the traffic, and pays
     for that by trying slow arms more often."""
 
@@ -216,4 +216,4 @@ class Exp3(Tuner):
         return arm
 
 
-TUNERS: dict[str, type[Tuner]] = {"ucb": Ucb, "exp3": Exp3}
+TUNERS: dict[str, type[Tuner]] = {"ucb": UcbTuner, "exp3": Exp3Tuner}

@@ -23,7 +23,7 @@ from serving.api import openapi
 from serving.api.admin import metrics
 from serving.api.admin.routes import Admin
 from serving.api.app import create_app
-from serving.models.draft.drafter import WHOLE_NUMBERS, DrafterSpec, DrafterWeights
+from serving.models.draft.drafter import INTEGER_TENSORS, DrafterSpec, DrafterWeights
 from tests.support.engines import CheckedLLM, ask
 from training.budget import TrainingBudget
 from training.optim.checkpoints import Checkpoints
@@ -98,7 +98,9 @@ def test_its_drafters_still_fit(release, tiny):
     for kind, shapes in json.loads((release / "drafters.json").read_text()).items():
         drafter_spec = DrafterSpec(tiny, tiny) if kind == "small" else DrafterSpec(tiny, head=kind)
         tensors = {
-            name: torch.zeros(shape, dtype=torch.int64 if name in WHOLE_NUMBERS else torch.bfloat16)
+            name: torch.zeros(
+                shape, dtype=torch.int64 if name in INTEGER_TENSORS else torch.bfloat16
+            )
             for name, shape in shapes.items()
         }
         weights = DrafterWeights.of(tensors, "").weights

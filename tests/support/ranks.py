@@ -31,9 +31,11 @@ def threaded_ranks(size):
 
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(join, range(size))
-        first.couriers = [lambda *order, rank=rank: rank.copy(*order) or int for rank in others]
+        first.remote_builders = [
+            lambda *order, rank=rank: rank.build_local(*order) or int for rank in others
+        ]
         for rank in others:
-            pool.submit(rank.follow)
+            pool.submit(rank.worker_loop)
         try:
             yield [first, *others]
         finally:

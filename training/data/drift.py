@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastore.records import Trace
-from serving.models.draft.topic_router import signature
+from serving.models.draft.topic_router import hashed_features
 
 RECENT, USUAL = 32, 256  # conversations
 SHIFT = 6.0
@@ -21,7 +21,7 @@ class Drift:
 
     def add(self, trace: Trace) -> bool:
         """True at a shift."""
-        self._recent[trace.conversation] = signature(trace.tenant, trace.tokens)
+        self._recent[trace.conversation] = hashed_features(trace.tenant, trace.tokens)
         if len(self._recent) > RECENT:
             oldest = self._recent.pop(next(iter(self._recent)))
             self._usual += [oldest] * (len(self._usual) < USUAL)

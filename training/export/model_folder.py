@@ -7,14 +7,14 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from serving.models.draft.draft_model import Changed
+from serving.models.draft.draft_model import FineTunedWeights
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import SMALL_FILES
 
 
 def write_model(base: Checkpoint, changes: Mapping[str, Tensor], folder: Path) -> None:
     """The base's own files, names and types, with the changes merged in."""
-    changed, tensors = Changed(base, changes), {}
+    changed, tensors = FineTunedWeights(base, changes), {}
     for name, (_, stored) in base.files.items():
         tensor = changed.tensor(name).to(base.tensor(name).dtype)
         tensors[stored] = (tensor.T if base.spec.is_transposed(name) else tensor).contiguous()

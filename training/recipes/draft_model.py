@@ -20,13 +20,13 @@ from serving.models.draft.draft_model import (
     ACCEPTANCE,
     DOWN,
     UP,
-    Changed,
+    FineTunedWeights,
     acceptance_logits,
     change_shapes,
     layer_shapes,
 )
 from serving.models.draft.drafter import DrafterSpec
-from serving.spec_decode.proposers.token_trie import CONSIDERED, choose
+from serving.spec_decode.proposers.token_trie import CANDIDATE_PIECES, top_pieces
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.export.model_folder import write_model
 from training.recipes.autograd_backend import TrainingBackend, mixed_precision
@@ -59,7 +59,7 @@ class DraftModelRecipe(Recipe):
         if {name: tensor.shape for name, tensor in start.items()} == shapes:
             return in_float32(start), {}
         trained = {ACCEPTANCE: torch.zeros(shapes.pop(ACCEPTANCE))}
-        generator, merged = torch.Generator().manual_seed(0), Changed(self._small, start)
+        generator, merged = torch.Generator().manual_seed(0), FineTunedWeights(self._small, start)
         for name, shape in shapes.items():
             if name.endswith(DOWN):
                 trained[name] = torch.randn(shape, generator=generator) * shape[1] ** -0.5
@@ -114,13 +114,14 @@ class DraftModelRecipe(Recipe):
             with self.on_device(), mixed_precision(self.device):
                 logits = self._forward(changes, [text])[0]
             probs, pieces = (
-                t.cpu().numpy() for t in logits.softmax(1).topk(min(CONSIDERED, logits.shape[1]))
+                t.cpu().numpy()
+                for t in logits.softmax(1).topk(min(CANDIDATE_PIECES, logits.shape[1]))
             )
             total, run, row = 0, 0, 0
             for position, length in enumerate(text.lengths, len(trace.tokens) - len(text.lengths)):
                 noise = trace.temperature, trace.seed, position
                 steps = (
-                    choose(pieces[i], probs[i], self._vocab_mapper, SamplingNoise(*noise))
+                    top_pieces(pieces[i], probs[i], self._vocab_mapper, SamplingNoise(*noise))
                     for i in range(row, row + length)
                 )
                 right = [next(iter(step)) for step in steps] == text.answers[row : row + length]
@@ -153,7 +154,7 @@ class DraftModelRecipe(Recipe):
             if name + UP in changes
         }
         backend = TrainingBackend(low_rank, self.device)
-        model = CausalLM(Changed(self._small, {**frozen, **changes}), backend)
+        model = CausalLM(FineTunedWeights(self._small, {**frozen, **changes}), backend)
         sizes = [len(text.inputs) for text in texts]
         logits_indices = [
             row

@@ -64,5 +64,5 @@ def unroll(
                 for old, new in zip((keys, values), drafted, strict=True)
             )
         attended = torch.cat(list(map(_attend, queries.split(sizes), keys, values, firsts)))
-        states = head.advance(states, attended, adapters if head.router else None)
+        states = head.after_attention(states, attended, adapters if head.router else None)
         yield head.logits(states)

@@ -15,10 +15,10 @@ from datastore.records import Trace
 from serving.models.draft.topic_router import (
     ADAPTERS,
     CENTRES,
-    REACHES,
     SIZE,
+    THRESHOLDS,
     TopicRouter,
-    signature,
+    hashed_features,
 )
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.recipes.base import AcceptanceEvaluator, Tensors
@@ -51,7 +51,7 @@ class TopicAdapters:
 
         traces = [entry.trace for entry in replay.training]
         traces = self._random.sample(traces, min(len(traces), SAMPLE))
-        points = np.stack([signature(trace.tenant, trace.prompt) for trace in traces])
+        points = np.stack([hashed_features(trace.tenant, trace.prompt) for trace in traces])
         groups = [points[members] for members in self._groups(traces, points)]
         found = np.array([group.mean(0) / np.linalg.norm(group.mean(0)) for group in groups])
         before = old.get(CENTRES, torch.zeros(self._count, SIZE)).numpy()
@@ -67,7 +67,7 @@ class TopicAdapters:
             self._losses[slot] *= likeness[new, slot] > MOVED
         return {
             CENTRES: torch.from_numpy(centres),
-            REACHES: torch.from_numpy(reaches),
+            THRESHOLDS: torch.from_numpy(reaches),
             ADAPTERS: torch.arange(1, self._count + 1),
         }
 
@@ -87,7 +87,7 @@ class TopicAdapters:
     ) -> Iterable[Example]:
         """HedgeSpec: verified text scores every adapter, with no exploring. Each topic gets the
         heaviest. This uses a quarter of the held-out conversations, and returns the others."""
-        used = np.flatnonzero(candidate[REACHES].float() < UNUSED) + 1 if self._count else ()
+        used = np.flatnonzero(candidate[THRESHOLDS].float() < UNUSED) + 1 if self._count else ()
         if not len(used) or len(replay.held_out) < FEWEST_HELD_OUT:
             return replay.held_out_examples()
         router, experts = TopicRouter(candidate), np.array([0, *used])

@@ -31,9 +31,9 @@ class Uncalibrated(DraftModelProposer):
 
     calibrating = True
 
-    def _run(self, runs, size):
+    def _forward(self, runs, size):
         prompts = any(start < len(shadow.request.prompt) for shadow, start, _ in runs)
-        return super()._run(runs, size if self.calibrating or prompts else self.group_size)
+        return super()._forward(runs, size if self.calibrating or prompts else self.group_size)
 
 
 def rounds(source, traces):

@@ -40,7 +40,7 @@ def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -
 
 
 @dataclass(frozen=True)
-class Changed:
+class FineTunedWeights:
     base: Weights
     changes: Mapping[str, Tensor]
 

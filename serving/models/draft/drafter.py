@@ -16,7 +16,7 @@ from serving.models.draft.vocab_mapper import VocabMapper
 from serving.models.loader.checkpoint import Checkpoint
 
 FORMAT = 1
-WHOLE_NUMBERS = ("d2t", topic_router.ADAPTERS)
+INTEGER_TENSORS = ("d2t", topic_router.ADAPTERS)
 
 
 class BadDrafterError(ValueError):
@@ -89,7 +89,7 @@ class DrafterSpec:
         for name, tensor in tensors.items():
             if tensor.shape != shapes[name]:
                 raise BadDrafterError(f"{name} has shape {tuple(tensor.shape)}, not {shapes[name]}")
-            if tensor.is_floating_point() == (name in WHOLE_NUMBERS):
+            if tensor.is_floating_point() == (name in INTEGER_TENSORS):
                 raise BadDrafterError(f"{name} has the wrong type")
             if not tensor.isfinite().all():
                 raise BadDrafterError(f"{name} is not finite")

@@ -17,7 +17,7 @@ from serving.models.draft.topic_router import ADAPTERS, TopicRouter, topic_shape
 from serving.models.spec import ModelSpec
 from serving.ops.base import LinearMaker, RMSNorm
 
-ADAPTER_WIDTH = 64
+TOPIC_ADAPTER_SIZE = 64
 MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # along which each has the neurons
 
 
@@ -29,7 +29,7 @@ def head_shapes(
         spec.heads * spec.head_dim,
         spec.kv_heads * spec.head_dim,
     )
-    neurons = adapters * ADAPTER_WIDTH
+    neurons = adapters * TOPIC_ADAPTER_SIZE
     adapted = {
         f"adapters.{name}.weight": (width, neurons) if axis else (neurons, width)
         for name, axis in MLP_AXES.items()
@@ -70,7 +70,7 @@ def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:
 
 def mlp_weights(tensors: Mapping[str, Tensor], adapters: range) -> dict[str, Tensor]:
     """The MLP's weights, widened by these adapters, which count from 1."""
-    start, size = (adapters.start - 1) * ADAPTER_WIDTH, len(adapters) * ADAPTER_WIDTH
+    start, size = (adapters.start - 1) * TOPIC_ADAPTER_SIZE, len(adapters) * TOPIC_ADAPTER_SIZE
     weights = {}
     for part, axis in MLP_AXES.items():
         weight = tensors[name := f"midlayer.mlp.{part}.weight"]
@@ -103,8 +103,8 @@ class Eagle3Head:
         self._down = make(down)
         self.router = TopicRouter(tensors) if count else None
         owners = torch.zeros(len(up), dtype=torch.int64, device=up.device)
-        owners[len(up) - count * ADAPTER_WIDTH :] = (
-            torch.arange(count * ADAPTER_WIDTH) // ADAPTER_WIDTH + 1
+        owners[len(up) - count * TOPIC_ADAPTER_SIZE :] = (
+            torch.arange(count * TOPIC_ADAPTER_SIZE) // TOPIC_ADAPTER_SIZE + 1
         )
         self._switches = torch.stack(
             [(owners == 0) | (owners == i) for i in range(count + 1)]
@@ -114,7 +114,7 @@ class Eagle3Head:
     def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self._qkv(torch.cat([self._embedding_norm(embeddings), self._state_norm(states)], 1))
 
-    def advance(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
+    def after_attention(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
         """`adapters` has one for each row, if there is a router."""
         states = self._attention_out(attended, states)
         neurons = self._gate_up(states)

@@ -11,14 +11,14 @@ from serving.core.noise import hashes
 
 SIZE = 512
 WINDOW = 256  # tokens at the end of a text that count
-CENTRES, REACHES, ADAPTERS = "topics.centres", "topics.reaches", "topics.adapters"
+CENTRES, THRESHOLDS, ADAPTERS = "topics.centres", "topics.reaches", "topics.adapters"
 
 
 def topic_shapes(count: int) -> dict[str, tuple[int, ...]]:
-    return {CENTRES: (count, SIZE), REACHES: (count,), ADAPTERS: (count,)}
+    return {CENTRES: (count, SIZE), THRESHOLDS: (count,), ADAPTERS: (count,)}
 
 
-def signature(tenant: str, tokens: Sequence[int]) -> NDArray[np.float32]:
+def hashed_features(tenant: str, tokens: Sequence[int]) -> NDArray[np.float32]:
     """About a unit vector, half of it the tenant and half the set of tokens. The tenant keys the
     hash, so texts of two tenants are near right angles however alike they are."""
 
@@ -35,12 +35,12 @@ class TopicRouter:
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._centres, self._reaches = (
-            tensors[name].float().cpu().numpy() for name in (CENTRES, REACHES)
+            tensors[name].float().cpu().numpy() for name in (CENTRES, THRESHOLDS)
         )
         self._adapters: list[int] = tensors[ADAPTERS].tolist()
 
     def topic(self, tenant: str, prompt: Sequence[int]) -> int | None:
-        likeness = self._centres @ signature(tenant, prompt)
+        likeness = self._centres @ hashed_features(tenant, prompt)
         nearest = int(likeness.argmax())
         return nearest if likeness[nearest] >= self._reaches[nearest] else None
 

@@ -21,14 +21,14 @@ class Checkpoint:
     files: Mapping[str, tuple[str, str]]  # a tensor's name -> its file, and its name there
     eos: frozenset[int]
     fingerprint: str  # the same for the same weights, wherever and however they are stored
-    courier: Reader | None = None  # reads for a node that lacks the folder
+    remote_reader: Reader | None = None  # reads for a node that lacks the folder
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
     def tensor(self, name: str, part: Part = ()) -> Tensor:
-        if self.courier and not _is_here(self):
-            return self.courier(replace(self, courier=None), name, part)
+        if self.remote_reader and not _is_here(self):
+            return self.remote_reader(replace(self, remote_reader=None), name, part)
         tensor = self._stored(name, part)
         return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
 

@@ -73,7 +73,7 @@ def store_kernel(
 
 
 @triton.jit
-def attend_kernel(
+def attention_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -145,7 +145,7 @@ def attend_kernel(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def join_kernel(
+def merge_splits_kernel(
     sums: tl.tensor,
     stats: tl.tensor,
     out: tl.tensor,

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from serving.core.batch import PAGE_SIZE, Segment
 from serving.ops.base import AttentionLayer, KeyValueCache
-from serving.ops.cuda.attention import attend_kernel, join_kernel, store_kernel
+from serving.ops.cuda.attention import attention_kernel, merge_splits_kernel, store_kernel
 from serving.ops.cuda.graphs import Graphs
 from serving.ops.cuda.metadata import SPLIT, CudaAttentionMetadata, build_host_metadata
 from serving.ops.cuda.transfer import send
@@ -55,7 +55,7 @@ class CudaCache(KeyValueCache[CudaAttentionMetadata]):
         heads, dim = spec.heads, spec.head_dim
         queries = self._store(layer, qkv, metadata)
         sums, stats = (qkv.new_empty((rows, heads, splits, n)) for n in (dim, 2))
-        attend_kernel[(metadata.shape.tiles, spec.kv_heads, splits)](
+        attention_kernel[(metadata.shape.tiles, spec.kv_heads, splits)](
             *(
                 queries,
                 *self._kv[layer],
@@ -79,7 +79,7 @@ class CudaCache(KeyValueCache[CudaAttentionMetadata]):
             num_stages=2,
         )
         out = qkv.new_empty((rows, heads * dim))
-        join_kernel[(rows, cdiv(heads, JOINED_HEADS))](
+        merge_splits_kernel[(rows, cdiv(heads, JOINED_HEADS))](
             sums, stats, out, metadata.rows, splits, heads, dim, SPLIT, JOINED_HEADS, self._dim
         )
         return out

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from serving.ops.cuda.metadata import CudaAttentionMetadata, Shape
 
-MOST_ROWS = 512  # a larger pass is slow enough to hide its launches
+MAX_ROWS = 512  # a larger pass is slow enough to hide its launches
 MOST_NUMBERS = 1 << 20
 
 
@@ -18,7 +18,7 @@ class Graphs:
         self, layers: Callable[[Tensor, CudaAttentionMetadata], Tensor], like: Tensor
     ) -> None:
         self._layers = layers
-        self._x = like.new_zeros((MOST_ROWS, like.shape[1]))
+        self._x = like.new_zeros((MAX_ROWS, like.shape[1]))
         self._numbers = like.new_zeros(MOST_NUMBERS, dtype=torch.int32)
         self._out = like.new_empty(0)
         self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
@@ -26,7 +26,7 @@ class Graphs:
 
     def run(self, x: Tensor, metadata: CudaAttentionMetadata) -> Tensor:
         shape = metadata.shape
-        if shape.rows > MOST_ROWS or len(metadata.numbers) > MOST_NUMBERS:
+        if shape.rows > MAX_ROWS or len(metadata.numbers) > MOST_NUMBERS:
             return self._layers(x, metadata)
         self._x[: len(x)].copy_(x)
         self._numbers[: len(metadata.numbers)].copy_(metadata.numbers)
@@ -40,7 +40,7 @@ class Graphs:
     def _run(self, shape: Shape) -> None:
         out = self._layers(self._x[: shape.rows], CudaAttentionMetadata(shape, self._numbers))
         if not len(self._out):
-            self._out = out.new_empty((MOST_ROWS, out.shape[1]))
+            self._out = out.new_empty((MAX_ROWS, out.shape[1]))
         self._out[: shape.rows].copy_(out)
 
     def _record(self, work: Callable[[], None]) -> Callable[[], object]:

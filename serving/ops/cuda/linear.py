@@ -15,7 +15,7 @@ NORM_COLUMNS = 4096
 
 
 @triton.jit
-def narrow_kernel(
+def norm_cast_kernel(
     x: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
@@ -59,7 +59,7 @@ def _weights(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def multiply_kernel(
+def matmul_kernel(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
@@ -130,13 +130,13 @@ class CudaLinear:
             return out
         narrow = torch.empty_like(x, dtype=self._dtype)
         columns = min(triton.next_power_of_2(inputs), NORM_COLUMNS)
-        narrow_kernel[(rows,)](x, norm, narrow, eps, inputs, columns)
+        norm_cast_kernel[(rows,)](x, norm, narrow, eps, inputs, columns)
         if not self._ours:
             return self._by_library(narrow, residual)
         tensors = (narrow, self._weight, self._scales, self._bias, residual, out)
         shape = (rows, inputs, outputs, self._weight.shape[1], self._gated)
         grid = (triton.cdiv(rows, ROWS), triton.cdiv(outputs, COLUMNS))
-        multiply_kernel[grid](*tensors, *shape, ROWS, COLUMNS, DEPTH, BLOCK, num_stages=3)
+        matmul_kernel[grid](*tensors, *shape, ROWS, COLUMNS, DEPTH, BLOCK, num_stages=3)
         return out
 
     def _by_library(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -61,7 +61,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
         attended = self._kv.attend(0, qkv, self._kv.build_metadata(_runs(seqs, 0, longest)))
         last = torch.arange(len(seqs), device=backend.device) * longest + gained - 1
         adapters = self._adapters(head, seqs)
-        states = head.advance(
+        states = head.after_attention(
             states.index_select(0, last), attended.index_select(0, last), adapters
         )
 
@@ -75,7 +75,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
                 metadata = self._kv.build_metadata(_runs(seqs, longest + depth - 1, 1))
                 metadata.rewind(longest - gained)
                 qkv = head.qkv(self._target.embed(tokens[-1][:, 0]), states)
-                states = head.advance(states, self._kv.attend(0, qkv, metadata), adapters)
+                states = head.after_attention(states, self._kv.attend(0, qkv, metadata), adapters)
             logits = head.logits(states)
             ranks = perturb(logits, seeds, position + depth, temperature, head.token_ids)
             best = ranks.topk(min(MAX_CHILDREN, len(head.token_ids))).indices

@@ -67,7 +67,9 @@ class Eagle3TreeProposer(Eagle3Proposer):
             states = torch.stack([self._states[node.parent] for node in run])
             qkv = head.qkv(self._target.embed([node.token for node in run]), states)
             attended = self._kv.attend(0, qkv, self._kv.build_metadata(segments))
-        states = head.advance(states, attended, self._adapters(head, [node.seq for node in run]))
+        states = head.after_attention(
+            states, attended, self._adapters(head, [node.seq for node in run])
+        )
         self._states.update(zip(run, states, strict=True))
         token_ids = head.token_ids.cpu().numpy()
         return self._top_tokens(nodes, run, head.logits(states), states, token_ids)

@@ -15,7 +15,7 @@ from serving.spec_decode.proposers.suffix_index import SuffixIndex
 Reply = tuple[list[int], list[int], float]  # the end of a prompt, the reply to it, and when
 
 
-def consult(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposal | None:
+def lookup(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposal | None:
     """Interpolates the longest matches, each trusted by its length and by how well it agrees."""
     matches = [match for index in indexes for match in index.matches(context)]
     if not matches:
@@ -45,7 +45,7 @@ class RequestSuffixProposer(Proposer):
         ] = {}  # and where its tokens start
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        return [consult([self._index(node.seq)], node.context) for node in nodes]
+        return [lookup([self._index(node.seq)], node.context) for node in nodes]
 
     def release(self, seq: SequenceState) -> None:
         self._indexes.pop(seq, None)
@@ -115,7 +115,7 @@ class HistorySuffixProposer(Proposer):
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         histories = (self._tenants.get(node.seq.request.tenant) for node in nodes)
         return [
-            consult(history.indexes, node.context) if history else None
+            lookup(history.indexes, node.context) if history else None
             for history, node in zip(histories, nodes, strict=True)
         ]
 

@@ -50,7 +50,7 @@ class TokenTable:
             blank = [0] * (TOP_TOKENS - len(best))
             self._write(key, ENTRY.pack(seen, *best, *blank, *map(mean.get, best), *blank))
 
-    def consult(self, context: tuple[int, ...]) -> Proposal | None:
+    def lookup(self, context: tuple[int, ...]) -> Proposal | None:
         """Backs off to shorter contexts, the less the more often a longer one was seen."""
         probs: dict[int, float] = {}
         unclaimed, grade = 1.0, 0
@@ -125,7 +125,7 @@ class TokenTableProposer(Proposer):
 
     def _proposal(self, node: Node) -> Proposal | None:
         table = self._tenants.get(node.seq.request.tenant)
-        found = table.consult(node.context) if table else None
+        found = table.lookup(node.context) if table else None
         if found is None or len(found.probs) <= self._width:
             return found
         best = node.next_noise.rank(found.probs)[: self._width]

@@ -16,19 +16,19 @@ from serving.core.noise import SamplingNoise
 from serving.models.draft.vocab_mapper import VocabMapper
 from serving.spec_decode.proposer import MAX_CHILDREN
 
-CONSIDERED = 16  # pieces whose noise is looked at
-SURE = 0.95  # of a token that only goes on spelling a piece
+CANDIDATE_PIECES = 16  # pieces whose noise is looked at
+CONTINUATION_PROB = 0.95  # of a token that only goes on spelling a piece
 
-Step = dict[int, float]  # pieces and their chances, with the one that the chain follows first
+PieceProbs = dict[int, float]  # pieces and their chances, with the one that the chain follows first
 TokenTrie = dict[tuple[int, ...], dict[int, float]]  # a branch of tokens -> what may follow it
 
 
-def choose(
+def top_pieces(
     pieces: NDArray[np.int64],
     probs: NDArray[np.float32],
     vocab_mapper: VocabMapper,
     noise: SamplingNoise,
-) -> Step:
+) -> PieceProbs:
     """Take the likeliest pieces, which come first. Under sampling, the noise reorders them."""
     order = np.arange(len(pieces))
     if noise.temperature:
@@ -36,8 +36,8 @@ def choose(
     return {int(pieces[i]): float(probs[i]) for i in order[:MAX_CHILDREN]}
 
 
-def by_pieces(
-    steps: Sequence[Step], vocab_mapper: VocabMapper, runs: Mapping[tuple[int, ...], int]
+def trie_from_pieces(
+    steps: Sequence[PieceProbs], vocab_mapper: VocabMapper, runs: Mapping[tuple[int, ...], int]
 ) -> TokenTrie:
     """Each piece becomes its own token (TLI), unless it starts one of the `runs` that spell a
     longer token (OmniDraft). That token takes its chance from the shorter one."""
@@ -61,12 +61,12 @@ def by_pieces(
                         tokens, end = (longer,), at + 1
         outline[branch] = {token: prob for token, prob in probs.items() if prob > 0.002}
         for spelled in range(1, len(tokens)):
-            outline[branch + tokens[:spelled]] = {tokens[spelled]: SURE}
+            outline[branch + tokens[:spelled]] = {tokens[spelled]: CONTINUATION_PROB}
         branch, start = branch + tokens, end
     return outline
 
 
-def by_text(steps: Sequence[Step], vocab_mapper: VocabMapper) -> TokenTrie:
+def trie_from_text(steps: Sequence[PieceProbs], vocab_mapper: VocabMapper) -> TokenTrie:
     """The chain's text, as the target's tokenizer splits it (SLEM). A token is as likely as the
     pieces that start in it."""
     chain = tuple(next(iter(step)) for step in steps)
@@ -77,5 +77,5 @@ def by_text(steps: Sequence[Step], vocab_mapper: VocabMapper) -> TokenTrie:
     for i, token in enumerate(tokens):
         end = start + len(vocab_mapper.target.spellings[token])
         own = [steps[at][piece] for at, piece in enumerate(chain) if start <= starts[at] < end]
-        outline[tokens[:i]], start = {token: math.prod(own or [SURE])}, end
+        outline[tokens[:i]], start = {token: math.prod(own or [CONTINUATION_PROB])}, end
     return outline

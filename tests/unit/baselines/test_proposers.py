@@ -15,7 +15,7 @@ from conf.schema import DraftConfig
 from pipeline.traffic.corpus import as_corpus
 from serving.drafters.catalogue import SOURCES
 from serving.models.causal_lm import CausalLM
-from serving.models.draft.draft_model import Changed
+from serving.models.draft.draft_model import FineTunedWeights
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
@@ -133,7 +133,7 @@ def hollow(deep, idle, name):
     """A bench on a target in which some layers do nothing."""
     shapes = deep.spec.tensor_shapes()
     names = [f"model.layers.{i}.{p}_proj.weight" for i in idle for p in ("self_attn.o", "mlp.down")]
-    weights = Changed(deep, {name: torch.zeros(shapes[name]) for name in names})
+    weights = FineTunedWeights(deep, {name: torch.zeros(shapes[name]) for name in names})
     backend = Bench(deep).engine.target.backend
     llm = Bench(deep, draft=chain(name), on=CausalLM(weights, backend))
     return llm, llm.engine.speculator.proposers[0]

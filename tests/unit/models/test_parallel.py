@@ -9,7 +9,7 @@ import torch
 from conf.errors import UserError
 from conf.schema import DraftConfig
 from serving.core.batch import ForwardBatch, Segment
-from serving.distributed.executor import OutOfStepError, TensorParallelExecutor
+from serving.distributed.executor import RanksOutOfSyncError, TensorParallelExecutor
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import change_shapes
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
@@ -108,7 +108,7 @@ def test_the_first_rank_decides_a_tie_that_another_sees_otherwise(tiny):
 
 
 def test_a_call_that_fails_part_way_is_fatal():
-    with threaded_ranks(2) as (first, _), pytest.raises(OutOfStepError, match="division"):
+    with threaded_ranks(2) as (first, _), pytest.raises(RanksOutOfSyncError, match="division"):
         first.call(_invert_rank, first)
 
 

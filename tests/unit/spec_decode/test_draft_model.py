@@ -12,7 +12,7 @@ from serving.models.draft.draft_model import ACCEPTANCE, change_shapes
 from serving.models.draft.drafter import BadDrafterError, DrafterSpec, DrafterWeights
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
-from serving.spec_decode.proposers.token_trie import by_pieces, by_text
+from serving.spec_decode.proposers.token_trie import trie_from_pieces, trie_from_text
 from serving.tokenizer.tokenizer import Tokenizer
 from tests.support.engines import CheckedLLM, ask
 from tests.support.models import GPT2, ONE_VOCABULARY, TWO_VOCABULARIES, save_tiny
@@ -60,7 +60,7 @@ def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny, temperature)
         assert counts["tokens"] / counts["passes"] > 2
     guesses = llm.core.status()["drafter"]
     assert guesses["right"] > 0.85 * guesses["asked"]
-    pool = llm.core.trained._model.pool
+    pool = llm.core.trained._loaded.pool
     assert pool.available == pool.size and pool._page_of
 
 
@@ -84,7 +84,7 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
 
 def test_the_acceptance_head_ends_a_draft(tiny, monkeypatch):
     llm, passes = bench_for(tiny, tiny, ONE_VOCABULARY, confidence=0.4), []
-    source, run = llm.core.trained, llm.core.trained._run
+    source, run = llm.core.trained, llm.core.trained._forward
     monkeypatch.setattr(source, "_run", lambda *given: passes.append(1) or run(*given))
     changes = {name: torch.zeros(shape) for name, shape in change_shapes(tiny.spec, 1).items()}
     for bias, fewest, most in ((-20, 1, 1), (20, 6, 8)):
@@ -123,8 +123,11 @@ def test_pieces_are_merged_or_split_into_the_targets_tokens(vocab_mapper):
     steps = [{run[0]: 0.8}, {run[1]: 0.75}, {number: 0.5}]
     assert (len(run), len(year)) == (2, 5)
     short = vocab_mapper.tokens(run[0])[0]
-    assert by_pieces(steps, vocab_mapper, {})[()] == {short: 0.8}
-    merged, spelled = by_pieces(steps, vocab_mapper, {run: word}), by_text(steps, vocab_mapper)
+    assert trie_from_pieces(steps, vocab_mapper, {})[()] == {short: 0.8}
+    merged, spelled = (
+        trie_from_pieces(steps, vocab_mapper, {run: word}),
+        trie_from_text(steps, vocab_mapper),
+    )
     assert merged[()] == pytest.approx({word: 0.6, short: 0.2})
     assert spelled[()] == pytest.approx({word: 0.6})
     for outline in (merged, spelled):

@@ -15,11 +15,11 @@ from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 class DraftModelTreeProposer(DraftModelProposer):
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._room, self._reach = (
+        self._draft_slots, self._draft_positions = (
             scratch_slots(ctx.config),
             min(ctx.config.depth, self._context // 2),
         )
-        self._branches, self._top_tokens = DraftSlots(self._room), TopTokens(ctx.config)
+        self._branches, self._top_tokens = DraftSlots(self._draft_slots), TopTokens(ctx.config)
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
@@ -32,15 +32,15 @@ class DraftModelTreeProposer(DraftModelProposer):
                 self._branches.release(node.seq)
             if not (run := [node for node in nodes if self._catch_up(node.seq)]):
                 return [None] * len(nodes)
-            shadows = {node.seq: self._shadows[node.seq] for node in run}
-            results = self._run(
-                [(s, s.computed, s.tokens[s.computed :]) for s in shadows.values()], 1
+            draft_seqs = {node.seq: self._draft_seqs[node.seq] for node in run}
+            results = self._forward(
+                [(s, s.computed, s.tokens[s.computed :]) for s in draft_seqs.values()], 1
             )
-            self._commit(shadows.values())
-            for seq, shadow in shadows.items():
-                self._branches.open(seq, shadow.pages, len(shadow.tokens))
+            self._commit(draft_seqs.values())
+            for seq, draft_seq in draft_seqs.items():
+                self._branches.open(seq, draft_seq.pages, len(draft_seq.tokens))
         else:
-            known = [n for n in nodes if piece_of[n.token] >= 0 and n.depth < self._reach]
+            known = [n for n in nodes if piece_of[n.token] >= 0 and n.depth < self._draft_positions]
             run, segments = self._branches.place(known)
             if not run:
                 return [None] * len(nodes)
@@ -48,7 +48,7 @@ class DraftModelTreeProposer(DraftModelProposer):
                 [int(piece_of[node.token]) for node in run],
                 self.groups[self.group_size],
             )
-            results = self._model.model.forward(
+            results = self._loaded.model.forward(
                 ForwardBatch(pieces, segments, range(len(run))), groups
             )
         return self._top_tokens(nodes, run, *results, self._vocab_mapper.direct)
