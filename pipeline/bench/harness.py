@@ -13,7 +13,7 @@ from torch import Tensor
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Trace
 from pipeline.bench.methods.replay import Recording, can_replay, remembers, replaying
-from pipeline.stack import Model
+from pipeline.launch.model import OpenedModel
 from serving.core.request import Request
 from serving.engine.builder import build_engine
 from serving.models.causal_lm import CausalLM
@@ -44,7 +44,7 @@ class Idle(TreePolicy):
 class Trial:
     def __init__(
         self,
-        model: Model,
+        model: OpenedModel,
         target: CausalLM,
         engine: EngineConfig,
         draft: DraftConfig,

@@ -4,7 +4,7 @@ from functools import cached_property
 from itertools import islice
 
 from conf.schema import Config, EngineConfig
-from pipeline.stack import open_model
+from pipeline.launch.model import open_model
 from pipeline.traffic.requests import Traffic
 from serving.api.openai.protocol import Chat
 from serving.api.openai.translate import translate

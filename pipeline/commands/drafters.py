@@ -25,10 +25,11 @@ def run(config: Config, action: str) -> None:
         model, fingerprint = made_for(home)
         config = replace(config, model=model) if config.model == Config.model else config
     if not home or config.draft.model or config.draft.head != "eagle3":
-        from pipeline import stack  # seconds of imports
+        from pipeline.launch.model import open_model
+        from pipeline.launch.storage import home_path
 
-        opened = stack.open_model(config)
-        made_for(home := stack.home_path(config, opened))
+        opened = open_model(config)
+        made_for(home := home_path(config, opened))
         fingerprint = opened.drafter_spec.fingerprint
     if not config.mlflow.uri and not (home / "mlflow").is_dir():
         raise UserError(f"home {home} has no registry; give the mlflow.uri that it was served with")
@@ -116,7 +117,7 @@ def _export(registry: Registry, config: Config) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"out={config.out} exists and is not an empty folder")
     version = _chosen(registry, config)
-    from pipeline.stack import open_model  # seconds of imports
+    from pipeline.launch.model import open_model
     from training.export.export import export
     from training.recipes.base import recipe_for
 

@@ -8,7 +8,7 @@ import logging
 from conf.errors import UserError
 from conf.keys import Keyring
 from conf.schema import Config
-from pipeline.listener import reserve_port
+from pipeline.launch.port import reserve_port
 
 log = logging.getLogger(__name__)
 
@@ -21,18 +21,22 @@ def run(config: Config) -> None:
             f"host={config.host} would let anyone who reaches the port use this server;"
             " set api.key or api.keys_file, or else api.open=true"
         )
-    from pipeline import stack  # seconds of imports, which a busy port need not wait for
+    from pipeline.launch.cluster import open_cluster, plan_placement
+    from pipeline.launch.model import open_model
+    from pipeline.launch.server import start_server
+    from pipeline.launch.signals import run_until_signalled
+    from pipeline.launch.storage import Storage, home_path, open_storage
 
-    layout, model = stack.plan(config), stack.open_model(config)
+    layout, model = plan_placement(config), open_model(config)
 
-    async def serve(site: stack.Site) -> None:
-        async with stack.start_server(config, model, site, layout, reserved, keys) as server:
+    async def serve(site: Storage) -> None:
+        async with start_server(config, model, site, layout, reserved, keys) as server:
             log.info("Serving %s at %s/v1, with home %s", config.model, server.url, site.home.path)
             await asyncio.shield(server.runtime.running)
 
     with (
         contextlib.suppress(KeyboardInterrupt),
-        stack.open_site(config, model, stack.home_path(config, model), resuming=True) as site,
-        stack.open_cluster(config),
+        open_storage(config, model, home_path(config, model), resuming=True) as site,
+        open_cluster(config),
     ):
-        stack.run_until_signalled(serve(site))
+        run_until_signalled(serve(site))

@@ -7,7 +7,11 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from conf.schema import Config
-from pipeline import stack
+from pipeline.launch.cluster import open_cluster, plan_placement
+from pipeline.launch.model import open_model
+from pipeline.launch.server import RunningServer, start_server
+from pipeline.launch.signals import run_until_signalled
+from pipeline.launch.storage import Storage, home_path, open_storage
 from pipeline.learning import playback
 from pipeline.learning.exporter import Exporter
 from pipeline.progress import Bar
@@ -21,11 +25,11 @@ POLL_SECONDS = 1
 
 
 def study(config: Config, traffic: Traffic, out: Path | None) -> None:
-    layout, model = stack.plan(config), stack.open_model(config)
-    path = stack.home_path(config, model)
+    layout, model = plan_placement(config), open_model(config)
+    path = home_path(config, model)
 
-    async def learn(site: stack.Site, bookmark: LogCursor) -> str:
-        async with stack.start_server(config, model, site, layout) as server:
+    async def learn(site: Storage, bookmark: LogCursor) -> str:
+        async with start_server(config, model, site, layout) as server:
             publisher = Exporter(config, model.drafter_spec, path, out)
             async with publisher.following(server.runtime):
                 lessons = islice(traffic, bookmark.played, None)
@@ -40,21 +44,21 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
 
     with (
         contextlib.suppress(*[KeyboardInterrupt] * config.follow),
-        stack.open_site(config, model, path) as site,
-        stack.open_cluster(config),
+        open_storage(config, model, path) as site,
+        open_cluster(config),
     ):
         bookmark = LogCursor(site.home.bookmarks, traffic)
         if bookmark.played:
             log.info("Resuming after the %d requests that this home has had", bookmark.played)
         try:
-            print(stack.run_until_signalled(learn(site, bookmark)))
+            print(run_until_signalled(learn(site, bookmark)))
         finally:
             bookmark.save()
         print(f"Read {len(traffic)} requests and skipped {traffic.skipped}. Saved in {path}.")
 
 
 async def _follow(
-    server: stack.Server, traffic: Traffic, config: Config, bookmark: LogCursor
+    server: RunningServer, traffic: Traffic, config: Config, bookmark: LogCursor
 ) -> None:
     arrivals = traffic.arrivals()
     async with connect(server.url) as client:

@@ -10,8 +10,8 @@ import httpx
 
 from conf.errors import UserError
 from conf.schema import Config
+from pipeline.launch.server import RunningServer
 from pipeline.progress import Bar
-from pipeline.stack import Server
 from pipeline.traffic.http_client import RefusedError, connect, send
 from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.requests import Logged, Skip
@@ -22,7 +22,7 @@ LAST_WAVES = {16: 32, 4: 16, 1: 24}  # requests for each number of clients
 
 
 async def teach(
-    server: Server,
+    server: RunningServer,
     requests: Iterable[Logged],
     count: int,
     config: Config,
@@ -86,7 +86,7 @@ async def play(
     return sum(await asyncio.gather(*(one_client() for _ in range(clients))))
 
 
-async def _train(server: Server) -> None:
+async def _train(server: RunningServer) -> None:
     trainer = server.runtime.trainer_status
     caught_up = asyncio.ensure_future(server.runtime.catch_up())
     try:

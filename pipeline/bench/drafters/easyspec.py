@@ -14,11 +14,11 @@ from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pipeline import stack
 from pipeline.bench.drafters.learning import job_of
 from pipeline.bench.drafters.recordings import recorded
 from pipeline.bench.subject import Subject
 from pipeline.cli.config import load_config
+from pipeline.launch.cluster import open_cluster, plan_placement
 from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
@@ -91,8 +91,8 @@ def main(cache, eval_files, *overrides):
     with ExitStack() as open_:
         ranks = TensorParallelExecutor(subject.backend)
         if config.tensor_parallel > 1:
-            layout = stack.build_metadata(config)
-            open_.enter_context(stack.open_cluster(config))
+            layout = plan_placement(config)
+            open_.enter_context(open_cluster(config))
             from actors.cluster.placement import reserve
             from actors.engine.tensor_parallel import lead
 

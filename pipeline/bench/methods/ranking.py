@@ -13,12 +13,12 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import Config, DraftConfig, TrainConfig
-from pipeline import stack
 from pipeline.bench.eval_set import servable, unseen
 from pipeline.bench.harness import Outcome, Trial, race
 from pipeline.bench.methods.leaderboard import publish_leaderboard
 from pipeline.bench.methods.replay import Recording
 from pipeline.bench.servers.figures import speed_up
+from pipeline.launch.model import drafter_spec_for, open_model
 from pipeline.progress import Bar
 from pipeline.traffic.corpus import as_corpus
 from pipeline.traffic.requests import Logged, Skip, Traffic
@@ -41,7 +41,7 @@ Row = dict[str, Any]
 
 class Ranking:
     def __init__(self, config: Config, lessons: Traffic, exam: Traffic) -> None:
-        self._config, self._model = config, stack.open_model(config)
+        self._config, self._model = config, open_model(config)
         self._seeds = count()
         self._exam = self._requests(unseen(list(exam), lessons, exam.skip), exam.skip)
         self._lessons = self._requests(list(lessons), lessons.skip)
@@ -62,7 +62,7 @@ class Ranking:
 
     def try_out(self, preset: Config) -> tuple[Trial, Row]:
         vocabulary, config = self._model.served.vocabulary, self._config
-        drafter_spec = stack.drafter_spec_for(preset, self._model.checkpoint, vocabulary)
+        drafter_spec = drafter_spec_for(preset, self._model.checkpoint, vocabulary)
         drafter = self._trained(drafter_spec, preset.train) if preset.train.enabled else None
         model = replace(self._model, drafter_spec=drafter_spec)
         trial = Trial(model, self._target, config.engine, preset.draft, self._plain.costs)

@@ -16,7 +16,6 @@ from conf.schema import DEFAULT_TENANT, Config
 from datastore.files import read_document, write_document
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
-from pipeline import stack
 from pipeline.bench.eval_set import servable, unseen
 from pipeline.bench.servers import transformers_peer
 from pipeline.bench.servers.contestants import Contestant, Ours, Peer
@@ -25,6 +24,11 @@ from pipeline.bench.servers.interleave import interleave
 from pipeline.bench.servers.report import check_texts, publish, record
 from pipeline.bench.servers.schedule import cells
 from pipeline.cli.config import describe
+from pipeline.launch.cluster import open_cluster, plan_placement
+from pipeline.launch.model import OpenedModel, open_model
+from pipeline.launch.server import start_server
+from pipeline.launch.signals import run_until_signalled
+from pipeline.launch.storage import Storage, home_path, open_storage
 from pipeline.learning.playback import describe_learning, teach, with_temperatures
 from pipeline.traffic.http_client import connect
 from pipeline.traffic.requests import Logged, Skip, Traffic
@@ -49,17 +53,17 @@ def benchmark(
     local = [name for name in dict.fromkeys(config.peers) if name not in urls]
     urls = list(dict.fromkeys([*urls, *config.warm_peers]))
     asyncio.run(_check_urls(urls))  # all this before the minutes of learning, not after them
-    layout, model = stack.plan(config, servers=2), stack.open_model(config)
+    layout, model = plan_placement(config, servers=2), open_model(config)
     for name in local:
         transformers_peer.assistant_folder(name, model)
     cold_config = replace(config, train=replace(config.train, enabled=False))
 
-    async def contest(site: stack.Site, cold_site: stack.Site) -> dict[str, Any]:
+    async def contest(site: Storage, cold_site: Storage) -> dict[str, Any]:
         unfinished, command = site.home.path / "bench.json", describe(config)
         done = read_document(unfinished, UNFINISHED_FORMAT) or {}
         async with AsyncExitStack() as open_:
             enter = open_.enter_async_context
-            learned = await enter(stack.start_server(config, model, site, layout))
+            learned = await enter(start_server(config, model, site, layout))
             asked = [each for each, _ in servable(exam, learned.model, skip_exam)]
             if len(asked) < 2:
                 raise UserError("eval needs at least two requests that the server accepts")
@@ -72,7 +76,7 @@ def benchmark(
                 write_document(unfinished, UNFINISHED_FORMAT, done)
             await learned.runtime.stop_trainer()  # nothing learns while the clock runs
             cold = await enter(
-                stack.start_server(cold_config, model, cold_site, replace(layout, trainer={}))
+                start_server(cold_config, model, cold_site, replace(layout, trainer={}))
             )
             await cold.runtime.stop_trainer()
             to_learned, to_cold = [await enter(connect(server.url)) for server in (learned, cold)]
@@ -101,12 +105,12 @@ def benchmark(
 
     with ExitStack() as open_:
         scratch = Path(open_.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-bench-")))
-        path = stack.home_path(config, model) if config.home else scratch / "learned"
-        opening = stack.open_site if config.home else _scratch_site
+        path = home_path(config, model) if config.home else scratch / "learned"
+        opening = open_storage if config.home else _scratch_site
         site = open_.enter_context(opening(config, model, path))
         cold_site = open_.enter_context(_scratch_site(config, model, scratch / "cold"))
-        open_.enter_context(stack.open_cluster(config))
-        results = stack.run_until_signalled(contest(site, cold_site))
+        open_.enter_context(open_cluster(config))
+        results = run_until_signalled(contest(site, cold_site))
     print(describe_learning(results["status"]))
     settings = {
         "draftloop": version("draftloop"),
@@ -128,9 +132,9 @@ def benchmark(
 
 
 @contextmanager
-def _scratch_site(config: Config, model: stack.Model, path: Path) -> Iterator[stack.Site]:
+def _scratch_site(config: Config, model: OpenedModel, path: Path) -> Iterator[Storage]:
     """In an outside Redis and MLflow, it sees nothing of others' and leaves nothing of its own."""
-    with stack.open_site(config, model, path) as site:
+    with open_storage(config, model, path) as site:
         address = replace(site.address, scope=f"bench-{uuid.uuid4().hex[:8]}-")
         try:
             yield replace(site, address=address)

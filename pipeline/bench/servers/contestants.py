@@ -11,9 +11,9 @@ from dataclasses import replace
 import httpx
 
 from conf.errors import UserError, redact
+from pipeline.launch.server import RunningServer
 from pipeline.learning.playback import BATCH, play
 from pipeline.progress import Bar
-from pipeline.stack import Server
 from pipeline.traffic.http_client import Timed, stream
 from pipeline.traffic.requests import Logged, Skip
 from serving.api.openai.protocol import Chat, Completion, parse
@@ -47,7 +47,7 @@ class Contestant(ABC):
 
 class Ours(Contestant):
     def __init__(
-        self, name: str, server: Server, client: httpx.AsyncClient, speculation: bool
+        self, name: str, server: RunningServer, client: httpx.AsyncClient, speculation: bool
     ) -> None:
         self.name, self._team, self._client = name, server.runtime, client
         self._own = {"speculation": speculation, "learn": False}

@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from conf.errors import UserError, redact
 from pipeline.bench.servers.contestants import Contestant, as_engine_request
-from pipeline.stack import Model
+from pipeline.launch.model import OpenedModel
 from pipeline.traffic.http_client import Timed
 from pipeline.traffic.requests import Logged
 from serving.models.loader.loading import open_checkpoint
@@ -24,7 +24,7 @@ ASSISTED = "transformers:assisted:"
 LOOKUP_TOKENS = 4
 
 
-def assistant_folder(name: str, model: Model) -> Path | None:
+def assistant_folder(name: str, model: OpenedModel) -> Path | None:
     """Checks a peer's name, and fetches its assistant if it has one."""
     if name in ("transformers", LOOKUP):
         return None
@@ -56,7 +56,7 @@ class Stopwatch:
 class Transformers(Contestant):
     batches = False
 
-    def __init__(self, name: str, model: Model, network: Any, **options: Any) -> None:
+    def __init__(self, name: str, model: OpenedModel, network: Any, **options: Any) -> None:
         self.name = f"{name} ({str(network.dtype).removeprefix('torch.')})"
         self._served, self.network, self._options = model.served, network, options
 
@@ -83,7 +83,7 @@ class Transformers(Contestant):
         return Timed(text, len(reply), first - start, last - first, sum(watch.counts[2:]))
 
 
-def load(names: Sequence[str], model: Model, threads: int | None) -> list[Transformers]:
+def load(names: Sequence[str], model: OpenedModel, threads: int | None) -> list[Transformers]:
     """In this process, on one copy of the weights, in whichever dtype decodes faster here."""
     if not names:
         return []

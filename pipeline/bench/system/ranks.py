@@ -14,8 +14,9 @@ from dataclasses import replace
 
 import psutil
 
-from pipeline import stack
 from pipeline.cli.config import load_config
+from pipeline.launch.cluster import open_cluster, plan_placement
+from pipeline.launch.model import open_model
 from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
 from serving.ops.memory import release_freed_memory
@@ -42,13 +43,13 @@ def measure(checkpoint, ranks, processes):
 
 def main(*overrides):
     config, kept, seen = load_config(list(overrides)), [], set()
-    checkpoint, own = stack.open_model(config).checkpoint, psutil.Process()
-    with stack.open_cluster(config):
+    checkpoint, own = open_model(config).checkpoint, psutil.Process()
+    with open_cluster(config):
         from actors.cluster.placement import reserve
         from actors.engine.tensor_parallel import lead
 
         for size in (1, 2, 4, 1):
-            layout = stack.plan(replace(config, tensor_parallel=size))
+            layout = plan_placement(replace(config, tensor_parallel=size))
             kept.append(reservation := reserve(layout))
             ranks = lead(config.engine, checkpoint.spec.head_dim, layout, reservation.__enter__())
             actors = {p for p in own.children(True) if "RankActor" in " ".join(p.cmdline())}

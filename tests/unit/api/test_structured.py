@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from conf.schema import Config, DraftConfig
-from pipeline.stack import open_model
+from pipeline.launch.model import open_model
 from serving.api.errors import ApiError
 from serving.api.openai.chat_template import ChatTemplate
 from serving.api.openai.protocol import Chat, parse

@@ -5,7 +5,7 @@ import pytest
 
 from conf.errors import UserError
 from pipeline.cli.config import DEFAULTS, GROUPS, describe, load_config
-from pipeline.listener import reserve_port
+from pipeline.launch.port import reserve_port
 from tests.support.models import save_tiny
 from tests.support.servers import draftloop, free_port
 
