@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 REPORT_SECONDS = 20
 
 
-class Bar:
+class ProgressBar:
     """A progress bar on a terminal, and an occasional line in a log."""
 
     def __init__(self, what: str, total: int) -> None:
@@ -28,7 +28,7 @@ class Bar:
         self._task = self._progress.add_task(what, total=total)
         self._what, self._total, self._done, self._logged = what, total, 0, time.monotonic()
 
-    def __enter__(self) -> "Bar":
+    def __enter__(self) -> "ProgressBar":
         self._progress.start()
         return self
 

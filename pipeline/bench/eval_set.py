@@ -4,14 +4,16 @@ from collections.abc import Iterable, Iterator
 
 from conf.errors import UserError
 from pipeline.bench.servers.contestants import as_engine_request
-from pipeline.traffic.requests import Logged, Skip
+from pipeline.traffic.request_log import LoggedRequest, OnSkip
 from serving.api.errors import ApiError
 from serving.api.served_model import ServedModel
 from serving.core.request import Request
 
 
-def unseen(exam: list[Logged], lessons: Iterable[Logged], skip: Skip) -> list[Logged]:
-    def question(request: Logged) -> str:
+def unseen(
+    exam: list[LoggedRequest], lessons: Iterable[LoggedRequest], skip: OnSkip
+) -> list[LoggedRequest]:
+    def question(request: LoggedRequest) -> str:
         return repr(request.body.get("messages") or request.body["prompt"])
 
     asked = {question(request) for request in exam}
@@ -25,8 +27,8 @@ def unseen(exam: list[Logged], lessons: Iterable[Logged], skip: Skip) -> list[Lo
 
 
 def servable(
-    logged: Iterable[Logged], model: ServedModel, skip: Skip
-) -> Iterator[tuple[Logged, Request]]:
+    logged: Iterable[LoggedRequest], model: ServedModel, skip: OnSkip
+) -> Iterator[tuple[LoggedRequest, Request]]:
     for each in logged:
         try:
             yield each, as_engine_request(each, model)

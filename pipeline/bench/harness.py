@@ -56,7 +56,7 @@ class Trial:
             engine,
             draft,
             drafter_spec=model.drafter_spec,
-            decode=model.served.vocabulary.decode,
+            decode=model.served.tokenizer.decode,
             on_trace=lambda trace, _, features: self.traces.update(
                 {trace.seed: (trace, features.cpu())}
             ),

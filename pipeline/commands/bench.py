@@ -7,7 +7,7 @@ from conf.schema import Config
 from pipeline.bench.methods.presets import choose_presets
 from pipeline.bench.servers.report import report_path
 from pipeline.bench.servers.schedule import requests_needed
-from pipeline.traffic.requests import Traffic
+from pipeline.traffic.request_log import RequestLog
 
 LESSONS = 300
 
@@ -18,10 +18,10 @@ def run(config: Config, name: str = "bench") -> None:
     config = replace(
         config, clients=config.clients or (1, 4, 16), temperature=config.temperature or (0, 0.7)
     )
-    exam = Traffic("eval", config.eval, requests_needed(config))
+    exam = RequestLog("eval", config.eval, requests_needed(config))
     # With a home that has already learned, there may be nothing more to learn.
     lessons = (
-        Traffic("learn", config.learn, config.limit or LESSONS)
+        RequestLog("learn", config.learn, config.limit or LESSONS)
         if config.learn or config.warm_peers or not config.home
         else None
     )
@@ -37,10 +37,10 @@ def run(config: Config, name: str = "bench") -> None:
 
 def rank(config: Config) -> None:
     presets = choose_presets(config)
-    exam = Traffic("eval", config.eval, config.eval_limit)
+    exam = RequestLog("eval", config.eval, config.eval_limit)
     if len(exam) < 3:
         raise UserError("bench with methods needs at least three eval requests")
-    lessons = Traffic("learn", config.learn, config.limit or LESSONS)
+    lessons = RequestLog("learn", config.learn, config.limit or LESSONS)
     out = report_path(config.out or "report.json", [exam.path, lessons.path])
     from pipeline.bench.methods.ranking import rank_methods
 

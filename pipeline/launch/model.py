@@ -8,7 +8,7 @@ from conf.documents import read_text
 from conf.errors import UserError
 from conf.schema import Config
 from pipeline.traffic.corpus import read_corpus
-from serving.api.openai.chat_template import ChatTemplate
+from serving.api.chat.template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec

@@ -54,7 +54,7 @@ async def start_server(
         address = replace(address, config=replace(address.config, tokens_per_second=None))
     serving = EngineSetup(
         drafter_spec,
-        model.served.vocabulary.serialise(),
+        model.served.tokenizer.serialise(),
         tuple(sorted(model.served.eos)),
         config.weights == "int8",
         replace(config.engine, memory_share=config.engine.memory_share / layout.gpu_sharers),

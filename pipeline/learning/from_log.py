@@ -14,17 +14,17 @@ from pipeline.launch.signals import run_until_signalled
 from pipeline.launch.storage import Storage, home_path, open_storage
 from pipeline.learning import playback
 from pipeline.learning.exporter import Exporter
-from pipeline.progress import Bar
+from pipeline.progress import ProgressBar
 from pipeline.traffic.http_client import connect
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.requests import Traffic
+from pipeline.traffic.request_log import RequestLog
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
 
 
-def study(config: Config, traffic: Traffic, out: Path | None) -> None:
+def learn_from_log(config: Config, traffic: RequestLog, out: Path | None) -> None:
     layout, model = plan_placement(config), open_model(config)
     path = home_path(config, model)
 
@@ -34,7 +34,7 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
             async with publisher.following(server.runtime):
                 lessons = islice(traffic, bookmark.played, None)
                 count = len(traffic) - bookmark.played
-                status = await playback.teach(
+                status = await playback.replay_and_train(
                     server, lessons, count, config, traffic.skip, bookmark
                 )
                 if config.follow:
@@ -58,7 +58,7 @@ def study(config: Config, traffic: Traffic, out: Path | None) -> None:
 
 
 async def _follow(
-    server: RunningServer, traffic: Traffic, config: Config, bookmark: LogCursor
+    server: RunningServer, traffic: RequestLog, config: Config, bookmark: LogCursor
 ) -> None:
     arrivals = traffic.arrivals()
     async with connect(server.url) as client:
@@ -66,9 +66,9 @@ async def _follow(
             present = islice(filter(None, takewhile(bool, arrivals)), playback.WAVE)
             if wave := await asyncio.to_thread(list, present):
                 lessons = playback.with_temperatures(wave, config)
-                with Bar(f"Serving {len(wave)} new requests", len(wave)) as bar:
-                    await playback.play(
-                        client, lessons, playback.BATCH, traffic.skip, bar, bookmark
+                with ProgressBar(f"Serving {len(wave)} new requests", len(wave)) as bar:
+                    await playback.send_requests(
+                        client, lessons, playback.DEFAULT_CLIENTS, traffic.skip, bar, bookmark
                     )
                 bookmark.save()
             if len(wave) == playback.WAVE:  # a backlog would leave the trainer no idle time

@@ -11,22 +11,22 @@ import httpx
 from conf.errors import UserError
 from conf.schema import Config
 from pipeline.launch.server import RunningServer
-from pipeline.progress import Bar
+from pipeline.progress import ProgressBar
 from pipeline.traffic.http_client import RefusedError, connect, send
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.requests import Logged, Skip
+from pipeline.traffic.request_log import LoggedRequest, OnSkip
 
 WAVE = 512  # requests between bouts of training, so features are used before they are evicted
-BATCH = 16
+DEFAULT_CLIENTS = 16
 LAST_WAVES = {16: 32, 4: 16, 1: 24}  # requests for each number of clients
 
 
-async def teach(
+async def replay_and_train(
     server: RunningServer,
-    requests: Iterable[Logged],
+    requests: Iterable[LoggedRequest],
     count: int,
     config: Config,
-    skip: Skip,
+    skip: OnSkip,
     bookmark: LogCursor | None = None,
 ) -> dict[str, Any]:
     """Returns the server's status afterwards.
@@ -36,7 +36,10 @@ async def teach(
     """
     if (trainer := await server.runtime.trainer_status())["state"] == "failing":
         raise UserError(f"the trainer cannot start: {trainer['error']}")
-    remaining, batch = with_temperatures(requests, config), config.engine.max_requests or BATCH
+    remaining, batch = (
+        with_temperatures(requests, config),
+        config.engine.max_requests or DEFAULT_CLIENTS,
+    )
     scale = min(count / 4 / sum(LAST_WAVES.values()), 1)
     last = [(int(size * scale), clients) for clients, size in LAST_WAVES.items()]
     bulk, served = count - sum(size for size, _ in last), 0
@@ -44,27 +47,27 @@ async def teach(
         for waves in [*([(min(WAVE, bulk - at), batch)] for at in range(0, bulk, WAVE)), last]:
             for size, clients in waves:
                 if size:
-                    with Bar(f"Serving {size} requests, {clients} at a time", size) as bar:
+                    with ProgressBar(f"Serving {size} requests, {clients} at a time", size) as bar:
                         wave = islice(remaining, size)
-                        served += await play(client, wave, clients, skip, bar, bookmark)
+                        served += await send_requests(client, wave, clients, skip, bar, bookmark)
             await _train(server)
     if count and not served and not (bookmark and bookmark.played):
         raise UserError("the server refused every request")
     return await server.runtime.status()
 
 
-def with_temperatures(requests: Iterable[Logged], config: Config) -> Iterator[Logged]:
+def with_temperatures(requests: Iterable[LoggedRequest], config: Config) -> Iterator[LoggedRequest]:
     """Requests that give no temperature take the configured ones in turn."""
     for request, temperature in zip(requests, cycle(config.temperature or [0]), strict=False):
         yield replace(request, body={"temperature": temperature, **request.body})
 
 
-async def play(
+async def send_requests(
     client: httpx.AsyncClient,
-    requests: Iterator[Logged],
+    requests: Iterator[LoggedRequest],
     clients: int,
-    skip: Skip,
-    bar: Bar,
+    skip: OnSkip,
+    bar: ProgressBar,
     bookmark: LogCursor | None = None,
 ) -> int:
     """Returns how many were served."""
@@ -93,7 +96,7 @@ async def _train(server: RunningServer) -> None:
         await asyncio.wait([caught_up], timeout=2.5)
         status = await trainer()
         if not caught_up.done():
-            with Bar("Training the drafter", status.get("steps_owed", 0)) as bar:
+            with ProgressBar("Training the drafter", status.get("steps_owed", 0)) as bar:
                 while not caught_up.done():
                     await asyncio.wait([caught_up], timeout=1)
                     before, status = status, await trainer()

@@ -5,7 +5,7 @@ import re
 from itertools import count
 
 from conf.errors import UserError
-from pipeline.traffic.requests import Logged
+from pipeline.traffic.request_log import LoggedRequest
 
 MAX_TOKENS = 72
 
@@ -54,7 +54,7 @@ def _fill(text: str, rng: random.Random) -> str:
     return re.sub(r"{(\w+)}", lambda slot: _fill(rng.choice(SLOTS[slot[1]].split("|")), rng), text)
 
 
-def demo_workload(lessons: int, exam: int) -> tuple[list[Logged], list[Logged]]:
+def demo_workload(lessons: int, exam: int) -> tuple[list[LoggedRequest], list[LoggedRequest]]:
     """Requests to learn from and requests to time. No prompt occurs twice."""
     rng, prompts = random.Random(0), dict[str, None]()
     for attempt in count():
@@ -64,7 +64,7 @@ def demo_workload(lessons: int, exam: int) -> tuple[list[Logged], list[Logged]]:
             raise UserError(f"the demo has only {len(prompts)} different prompts; lower limit")
         prompts[_fill(TASKS[attempt % len(TASKS)], rng)] = None
     requests = [
-        Logged(
+        LoggedRequest(
             f"request {i}", {"messages": [{"role": "user", "content": p}], "max_tokens": MAX_TOKENS}
         )
         for i, p in enumerate(prompts, 1)

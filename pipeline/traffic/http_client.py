@@ -15,7 +15,7 @@ class RefusedError(Exception):
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedReply:
     text: str
     tokens: int
     first_token_seconds: float
@@ -53,7 +53,7 @@ async def send(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> N
     _check(await client.post(route, content=json.dumps(body)))
 
 
-async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> Timed:
+async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> TimedReply:
     content = json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}})
     pieces, arrivals, tokens, start = [], [], 0, time.perf_counter()
     async with client.stream("POST", route, content=content) as response:
@@ -75,6 +75,6 @@ async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) ->
     if not tokens or not arrivals:
         raise UserError(redact(f"{response.url} streamed no tokens, or no count of them"))
     first, last = arrivals[0], arrivals[-1]
-    return Timed(
+    return TimedReply(
         "".join(pieces), tokens, first - start, last - first, (tokens - 1) * (last > first)
     )

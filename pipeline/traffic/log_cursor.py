@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from datastore.files import read_document, write_document
-from pipeline.traffic.requests import Logged
+from pipeline.traffic.request_log import LoggedRequest
 
 FORMAT = 1
 KEPT = 64  # logs
@@ -16,7 +16,7 @@ class LogCursor:
     """A place is a digest of all the requests before it. So a log is known again after it has been
     renamed, gzipped or added to, and another log under the same name is not."""
 
-    def __init__(self, file: Path, requests: Iterable[Logged]) -> None:
+    def __init__(self, file: Path, requests: Iterable[LoggedRequest]) -> None:
         self._file, self._saved_at = file, time.monotonic()
         self._others: list[str] = (read_document(file, FORMAT) or {}).get("places", [])
         self._place, self.played, known = "", 0, set(self._others)
@@ -25,12 +25,12 @@ class LogCursor:
                 self._place, self.played = request.place, count
         self._open: dict[str, bool] = {}  # in the log's order: a place, and whether it has finished
 
-    def track(self, requests: Iterable[Logged]) -> Iterator[Logged]:
+    def track(self, requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]:
         for request in requests:
             self._open[request.place] = False
             yield request
 
-    def finish(self, request: Logged) -> None:
+    def finish(self, request: LoggedRequest) -> None:
         """Requests end in any order. The place moves past those with no open one before them."""
         self._open[request.place] = True
         while self._open and self._open[first := next(iter(self._open))]:

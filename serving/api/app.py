@@ -15,17 +15,17 @@ from serving.api import openapi
 from serving.api.admin.metrics import Metrics
 from serving.api.admin.routes import Admin
 from serving.api.auth import AccessControl
+from serving.api.body import Json, parse
 from serving.api.engine_client import EngineClient, UnavailableError
 from serving.api.errors import ApiError
-from serving.api.openai.generation import GenerationResponse
+from serving.api.generation import GenerationResponse
 from serving.api.openai.protocol import (
-    Chat,
-    Completion,
-    Detokenize,
-    Json,
-    TokenizeChat,
-    TokenizeText,
-    parse,
+    BODIES,
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
 )
 from serving.api.openai.replies import Reply
 from serving.api.openai.translate import translate
@@ -60,24 +60,32 @@ def create_app(
     for kind in (ApiError, HTTPException, ClientDisconnect, UnavailableError, Exception):
         app.add_exception_handler(kind, refuse)
 
-    async def generate(request: Request, kind: type[Chat] | type[Completion]) -> Response:
+    async def generate(
+        request: Request, kind: type[ChatCompletionRequest] | type[CompletionRequest]
+    ) -> Response:
         tenant = access.tenant(request)
         with ExitStack() as places:
             places.enter_context(access.queue(1))
             content = await access.body(request)
-            body = parse(Chat, content) if kind is Chat else parse(Completion, content)
+            body = (
+                parse(ChatCompletionRequest, content)
+                if kind is ChatCompletionRequest
+                else parse(CompletionRequest, content)
+            )
             requests = await asyncio.to_thread(translate, body, model, tenant)
             places.enter_context(access.queue(len(requests), besides=1))
             reply, events = Reply(body, model, requests), service.generate(requests)
             return GenerationResponse(body, events, reply, metrics, places.pop_all())
 
-    @app.post("/v1/chat/completions", openapi_extra=openapi.takes(Chat, keyed=True))
+    @app.post(
+        "/v1/chat/completions", openapi_extra=openapi.takes(ChatCompletionRequest, keyed=True)
+    )
     async def chat(request: Request) -> Response:
-        return await generate(request, Chat)
+        return await generate(request, ChatCompletionRequest)
 
-    @app.post("/v1/completions", openapi_extra=openapi.takes(Completion, keyed=True))
+    @app.post("/v1/completions", openapi_extra=openapi.takes(CompletionRequest, keyed=True))
     async def complete(request: Request) -> Response:
-        return await generate(request, Completion)
+        return await generate(request, CompletionRequest)
 
     @app.get("/v1/models", openapi_extra=openapi.takes(keyed=True))
     async def models(request: Request) -> Json:
@@ -92,23 +100,25 @@ def create_app(
         model.check_name(name)
         return next((entry for entry in listed if entry["id"] == name), listed[0])
 
-    @app.post("/tokenize", openapi_extra=openapi.takes(TokenizeText, TokenizeChat))
+    @app.post(
+        "/tokenize", openapi_extra=openapi.takes(TokenizeCompletionRequest, TokenizeChatRequest)
+    )
     async def tokenize(request: Request) -> Json:
         if re.search(rb'(?<!\\)"messages"\s*:', content := await access.body(request)):
-            model.check_name((chat := parse(TokenizeChat, content)).model)
+            model.check_name((chat := parse(TokenizeChatRequest, content)).model)
             tokens = await asyncio.to_thread(model.encode_chat, chat)
         else:
-            model.check_name((text := parse(TokenizeText, content)).model)
+            model.check_name((text := parse(TokenizeCompletionRequest, content)).model)
             special = text.add_special_tokens
             tokens = await asyncio.to_thread(model.encode, text.prompt, special, "prompt")
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
 
-    @app.post("/detokenize", openapi_extra=openapi.takes(Detokenize))
+    @app.post("/detokenize", openapi_extra=openapi.takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Json:
-        body = parse(Detokenize, await access.body(request))
+        body = parse(DetokenizeRequest, await access.body(request))
         model.check_name(body.model)
         model.check_tokens(body.tokens, "tokens")
-        return {"prompt": await asyncio.to_thread(model.vocabulary.decode, body.tokens)}
+        return {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}
 
     @app.get("/health")
     async def health() -> Response:
@@ -121,5 +131,5 @@ def create_app(
         return Response(metrics.render(await admin.status(1)), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(admin.router())
-    openapi.describe(app)
+    openapi.describe(app, BODIES)
     return app

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from serving.api.chat.template import ChatTemplate
 from serving.api.errors import ApiError
-from serving.api.openai.chat_template import ChatTemplate
 from serving.api.openai.protocol import Conversation
 from serving.sampling.grammar import GrammarCompiler
 from serving.tokenizer.tokenizer import Tokenizer
@@ -14,7 +14,7 @@ from serving.tokenizer.tokenizer import Tokenizer
 class ServedModel:
     root: str  # its name on the hub, or its folder
     names: tuple[str, ...]
-    vocabulary: Tokenizer
+    tokenizer: Tokenizer
     template: ChatTemplate
     grammars: GrammarCompiler
     size: int  # of the model's output, which may be padded beyond the tokenizer's
@@ -35,9 +35,9 @@ class ServedModel:
             raise ApiError(f"{param}: token {largest} is outside the vocabulary", param)
 
     def encode(self, text: str, special: bool, param: str) -> list[int]:
-        if len(text) > self.context * self.vocabulary.longest_token:
+        if len(text) > self.context * self.tokenizer.longest_token:
             raise self.too_long(f"{len(text)} characters", param)
-        return self.vocabulary.encode(text, special)
+        return self.tokenizer.encode(text, special)
 
     def encode_chat(self, body: Conversation) -> list[int]:
         return self.encode(self.template.render(body), body.add_special_tokens, "messages")

@@ -88,12 +88,12 @@ class GrammarCompiler:
 
         class Pieces(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
-                return list(lexicon.split(text))
+                return list(lexicon.encode(text))
 
         pieces: Any = Pieces(
             eos_token_id=self._eos[0],
             bos_token_id=None,
-            tokens=lexicon.spellings,
-            special_token_ids=sorted({*lexicon.special, *self._eos}),
+            tokens=lexicon.token_bytes,
+            special_token_ids=sorted({*lexicon.special_ids, *self._eos}),
         )
         return LLTokenizer(TokenizerWrapper(pieces), self._size, self._eos)

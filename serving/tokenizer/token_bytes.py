@@ -33,23 +33,23 @@ class ByteVocabulary:
         self._tokenizer = Tokenizer.from_str(tokenizer)
         self._tokenizer.encode_special_tokens = literal
         added = self._tokenizer.get_added_tokens_decoder()
-        self.special = {token for token, about in added.items() if about.special and token < size}
-        self.spellings = list(map(TokenBytes(self._tokenizer), range(size)))
+        self.special_ids = {id_ for id_, about in added.items() if about.special and id_ < size}
+        self.token_bytes = list(map(TokenBytes(self._tokenizer), range(size)))
         self.ids = {
             text: token
-            for token, text in enumerate(self.spellings)
-            if text and not (literal and token in self.special)
+            for token, text in enumerate(self.token_bytes)
+            if text and not (literal and token in self.special_ids)
         }
 
-    def spell(self, tokens: tuple[int, ...]) -> bytes:
-        return b"".join(self.spellings[token] for token in tokens)
+    def decode(self, tokens: tuple[int, ...]) -> bytes:
+        return b"".join(self.token_bytes[token] for token in tokens)
 
-    def split(self, text: bytes) -> tuple[int, ...]:
+    def encode(self, text: bytes) -> tuple[int, ...]:
         """As the tokenizer would, unless that changes the bytes: it may add a space, normalise, or
         meet half a character. Then by the longest token at each place."""
         encoded = self._tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
-        tokens = tuple(token for token in encoded.ids if token < len(self.spellings))
-        if self.spell(tokens) == text:
+        tokens = tuple(token for token in encoded.ids if token < len(self.token_bytes))
+        if self.decode(tokens) == text:
             return tokens
         tokens = ()
         while text:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from pipeline.traffic.demo_workload import demo_workload
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.requests import Traffic
+from pipeline.traffic.request_log import RequestLog
 from serving.models.loader.loading import open_checkpoint
 from tests.support.models import GPT2, save_tiny
 from tests.support.servers import (
@@ -59,7 +59,7 @@ def test_a_followed_log_teaches_a_small_model_on_two_workers_through_a_kill(parr
     with safe_open(next((tmp_path / "home").glob("trainer/*.safetensors")), "pt") as file:
         assert int(file.metadata()["steps"]) == progress()["steps"] > before["steps"] > 0
     assert AutoModelForCausalLM.from_pretrained(latest).config.model_type == "gpt2"
-    assert LogCursor(tmp_path / "home" / "logs.json", Traffic("", str(log), None)).played == 90
+    assert LogCursor(tmp_path / "home" / "logs.json", RequestLog("", str(log), None)).played == 90
 
     with Server(parrot, tmp_path / "home", *drafter, UNTUNED) as server:
         for _ in range(2):  # before and after its trainer is killed

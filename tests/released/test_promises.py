@@ -18,11 +18,11 @@ from datastore.traces.store import StoreAddress, TraceStore
 from pipeline.cli import entrypoint, flags
 from pipeline.cli.config import DEFAULTS, GROUPS
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.requests import Traffic
-from serving.api import openapi
+from pipeline.traffic.request_log import RequestLog
 from serving.api.admin import metrics
 from serving.api.admin.routes import Admin
 from serving.api.app import create_app
+from serving.api.openai.protocol import BODIES
 from serving.models.draft.drafter import INTEGER_TENSORS, DrafterSpec, DrafterWeights
 from tests.support.engines import CheckedLLM, ask
 from training.budget import TrainingBudget
@@ -59,7 +59,9 @@ def surface():
         },
         "flags": {*flags.SHORT, *flags.RENAMED, *flags.WITHOUT_EFFECT},
         "routes": {f"{v} {path}" for path, verbs in app.openapi()["paths"].items() for v in verbs},
-        "fields": {f"{b.__name__}.{name}" for b in openapi.BODIES for name in b.model_fields},
+        "fields": {
+            f"{body.model_config['title']}.{name}" for body in BODIES for name in body.model_fields
+        },
         "metrics": {*metrics.COUNTERS, *metrics.GAUGES, *metrics.BREAKDOWNS},
     }
 
@@ -91,7 +93,7 @@ def test_its_home_opens_whole(release, tiny, tmp_path):
         weights, steps, tenants = Checkpoints(state_store, TrainConfig()).load(3)
         assert (weights["trained"]["w"].tolist(), steps, tenants) == ([1, 1], 7, ["default"])
         assert home.read_erasures() == ["legal"]
-        assert LogCursor(home.bookmarks, Traffic("", str(tmp_path / "log"), None)).played == 1
+        assert LogCursor(home.bookmarks, RequestLog("", str(tmp_path / "log"), None)).played == 1
 
 
 def test_its_drafters_still_fit(release, tiny):

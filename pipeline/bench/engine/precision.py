@@ -17,7 +17,7 @@ WINDOW, WINDOWS = 512, 16
 def scores(subject):
     """The loss at each token, and the token that the model liked best."""
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    tokens = subject.model.served.vocabulary.encode(text, False)
+    tokens = subject.model.served.tokenizer.encode(text, False)
     cache, losses, best = subject.target.new_cache(WINDOW // PAGE_SIZE, WINDOW), [], []
     for start in range(0, len(tokens) // WINDOWS * WINDOWS, len(tokens) // WINDOWS):
         window = tokens[start : start + WINDOW + 1]

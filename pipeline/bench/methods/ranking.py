@@ -19,9 +19,9 @@ from pipeline.bench.methods.leaderboard import publish_leaderboard
 from pipeline.bench.methods.replay import Recording
 from pipeline.bench.servers.figures import speed_up
 from pipeline.launch.model import drafter_spec_for, open_model
-from pipeline.progress import Bar
+from pipeline.progress import ProgressBar
 from pipeline.traffic.corpus import as_corpus
-from pipeline.traffic.requests import Logged, Skip, Traffic
+from pipeline.traffic.request_log import LoggedRequest, OnSkip, RequestLog
 from serving.core.request import Request
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
@@ -40,7 +40,7 @@ Row = dict[str, Any]
 
 
 class Ranking:
-    def __init__(self, config: Config, lessons: Traffic, exam: Traffic) -> None:
+    def __init__(self, config: Config, lessons: RequestLog, exam: RequestLog) -> None:
         self._config, self._model = config, open_model(config)
         self._seeds = count()
         self._exam = self._requests(unseen(list(exam), lessons, exam.skip), exam.skip)
@@ -61,7 +61,7 @@ class Ranking:
             self._model = replace(self._model, corpora=[as_corpus(replies)])
 
     def try_out(self, preset: Config) -> tuple[Trial, Row]:
-        vocabulary, config = self._model.served.vocabulary, self._config
+        vocabulary, config = self._model.served.tokenizer, self._config
         drafter_spec = drafter_spec_for(preset, self._model.checkpoint, vocabulary)
         drafter = self._trained(drafter_spec, preset.train) if preset.train.enabled else None
         model = replace(self._model, drafter_spec=drafter_spec)
@@ -85,7 +85,7 @@ class Ranking:
     def final(self, trials: dict[str, Trial]) -> dict[str, Row]:
         """For real, beside plain decoding."""
         heats = []
-        with Bar("Timing the best", len(self._final)) as bar:
+        with ProgressBar("Timing the best", len(self._final)) as bar:
             for request in self._final:
                 heats.append(race([self._plain, *trials.values()], request))
                 bar.advance()
@@ -98,7 +98,7 @@ class Ranking:
             for name in trials
         }
 
-    def _requests(self, logged: Sequence[Logged], skip: Skip) -> list[Request]:
+    def _requests(self, logged: Sequence[LoggedRequest], skip: OnSkip) -> list[Request]:
         heat = {"temperature": next(iter(self._config.temperature), 0)}
         seeded = [replace(e, body=e.body | heat | {"seed": next(self._seeds)}) for e in logged]
         return [request for _, request in servable(seeded, self._model.served, skip)]
@@ -108,7 +108,7 @@ class Ranking:
         target_head = TargetHead(self._model.checkpoint).to(self.backend.device.type)
         if too_long := [r for r in requests if not self._plain.engine.fits(r)]:
             raise UserError(f"{len(too_long)} requests do not fit the cache; raise engine.context")
-        with Bar("Making the target's replies", len(requests)) as bar:
+        with ProgressBar("Making the target's replies", len(requests)) as bar:
             for ended in self._plain.serve(requests):
                 bar.advance(ended)
         for request in requests:
@@ -149,7 +149,7 @@ class Ranking:
 
 
 def rank_methods(
-    config: Config, presets: dict[str, Config], lessons: Traffic, exam: Traffic, out: Path
+    config: Config, presets: dict[str, Config], lessons: RequestLog, exam: RequestLog, out: Path
 ) -> None:
     ranking, rows, best = Ranking(config, lessons, exam), dict[str, Row](), dict[str, Trial]()
     for number, (name, preset) in enumerate(presets.items(), 1):

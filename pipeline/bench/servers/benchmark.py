@@ -29,23 +29,23 @@ from pipeline.launch.model import OpenedModel, open_model
 from pipeline.launch.server import start_server
 from pipeline.launch.signals import run_until_signalled
 from pipeline.launch.storage import Storage, home_path, open_storage
-from pipeline.learning.playback import describe_learning, teach, with_temperatures
+from pipeline.learning.playback import describe_learning, replay_and_train, with_temperatures
 from pipeline.traffic.http_client import connect
-from pipeline.traffic.requests import Logged, Skip, Traffic
+from pipeline.traffic.request_log import LoggedRequest, OnSkip, RequestLog
 
 log = logging.getLogger(__name__)
 
-Lessons = Traffic | list[Logged]
-WARM_UP = Logged("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
+Lessons = RequestLog | list[LoggedRequest]
+WARM_UP = LoggedRequest("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
 UNFINISHED_FORMAT = 1
 
 
 def benchmark(
     config: Config,
     lessons: Lessons,
-    exam: list[Logged],
-    skip_lesson: Skip,
-    skip_exam: Skip,
+    exam: list[LoggedRequest],
+    skip_lesson: OnSkip,
+    skip_exam: OnSkip,
     run_name: str = "bench",
 ) -> None:
     exam = unseen(exam, lessons, skip_exam)
@@ -71,7 +71,7 @@ def benchmark(
                 log.info("Resuming: the learning and %d tables are done", len(done["cells"]))
             else:
                 if lessons:
-                    await teach(learned, lessons, len(lessons), config, skip_lesson)
+                    await replay_and_train(learned, lessons, len(lessons), config, skip_lesson)
                 done = {"command": command, "status": await learned.runtime.status(), "cells": []}
                 write_document(unfinished, UNFINISHED_FORMAT, done)
             await learned.runtime.stop_trainer()  # nothing learns while the clock runs

@@ -12,20 +12,25 @@ import httpx
 
 from conf.errors import UserError, redact
 from pipeline.launch.server import RunningServer
-from pipeline.learning.playback import BATCH, play
-from pipeline.progress import Bar
-from pipeline.traffic.http_client import Timed, stream
-from pipeline.traffic.requests import Logged, Skip
-from serving.api.openai.protocol import Chat, Completion, parse
+from pipeline.learning.playback import DEFAULT_CLIENTS, send_requests
+from pipeline.progress import ProgressBar
+from pipeline.traffic.http_client import TimedReply, stream
+from pipeline.traffic.request_log import LoggedRequest, OnSkip
+from serving.api.body import parse
+from serving.api.openai.protocol import ChatCompletionRequest, CompletionRequest
 from serving.api.openai.translate import translate
 from serving.api.served_model import ServedModel
 from serving.core.request import Request
 
 
-def as_engine_request(request: Logged, model: ServedModel) -> Request:
+def as_engine_request(request: LoggedRequest, model: ServedModel) -> Request:
     """As the endpoint would make it, or ApiError."""
     body = json.dumps(request.body).encode()
-    parsed = parse(Chat, body) if "messages" in request.body else parse(Completion, body)
+    parsed = (
+        parse(ChatCompletionRequest, body)
+        if "messages" in request.body
+        else parse(CompletionRequest, body)
+    )
     return translate(parsed, model)[0]
 
 
@@ -34,7 +39,7 @@ class Contestant(ABC):
     batches = True  # can serve several requests at once
 
     @abstractmethod
-    async def run(self, request: Logged) -> Timed: ...
+    async def run(self, request: LoggedRequest) -> TimedReply: ...
 
     async def counts(self) -> Counter[str]:
         """The engine's running totals, if it is ours."""
@@ -52,7 +57,7 @@ class Ours(Contestant):
         self.name, self._team, self._client = name, server.runtime, client
         self._own = {"speculation": speculation, "learn": False}
 
-    async def run(self, request: Logged) -> Timed:
+    async def run(self, request: LoggedRequest) -> TimedReply:
         # A new salt, so that no contestant finds another's prompt in the prefix cache.
         body = request.body | self._own | {"cache_salt": uuid.uuid4().hex}
         return await stream(self._client, request.route, body)
@@ -77,12 +82,12 @@ class Peer(Contestant):
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise UserError(redact(f"the peer {self.name} lists no model: {error!r}")) from None
 
-    async def warm(self, lessons: Iterator[Logged], count: int, skip: Skip) -> None:
+    async def warm(self, lessons: Iterator[LoggedRequest], count: int, skip: OnSkip) -> None:
         named = (replace(each, body=each.body | {"model": self._model}) for each in lessons)
-        with self._blamed(), Bar("Warming a peer", count) as bar:
-            await play(self._client, named, BATCH, skip, bar)
+        with self._blamed(), ProgressBar("Warming a peer", count) as bar:
+            await send_requests(self._client, named, DEFAULT_CLIENTS, skip, bar)
 
-    async def run(self, request: Logged) -> Timed:
+    async def run(self, request: LoggedRequest) -> TimedReply:
         with self._blamed():
             return await stream(self._client, request.route, request.body | {"model": self._model})
 

@@ -13,29 +13,29 @@ from pathlib import Path
 from conf.errors import UserError
 from pipeline.bench.servers.contestants import Contestant
 from pipeline.bench.servers.schedule import Cell
-from pipeline.progress import Bar
-from pipeline.traffic.http_client import RefusedError, Timed
-from pipeline.traffic.requests import Logged, Skip
+from pipeline.progress import ProgressBar
+from pipeline.traffic.http_client import RefusedError, TimedReply
+from pipeline.traffic.request_log import LoggedRequest, OnSkip
 
 
 @dataclass(frozen=True)
 class Heat:
     """One contestant's turn at some requests, all sent at once."""
 
-    timings: list[Timed]
+    timings: list[TimedReply]
     seconds: float
     counts: Counter[str]
     peak_bytes: int | None
 
 
 async def interleave(
-    contestants: Sequence[Contestant], cell: Cell, skip: Skip
+    contestants: Sequence[Contestant], cell: Cell, skip: OnSkip
 ) -> dict[str, list[Heat]]:
     """Each heat goes to everyone, in a new order each time."""
     able = [each for each in contestants if each.batches or cell.clients == 1]
     heats: dict[str, list[Heat]] = {contestant.name: [] for contestant in able}
     rng, title = random.Random(0), f"Timing {cell.clients} at a time at {cell.temperature:g}"
-    with Bar(title, sum(map(len, cell.heats))) as bar:
+    with ProgressBar(title, sum(map(len, cell.heats))) as bar:
         for requests in cell.heats:
             try:
                 order = rng.sample(able, len(able))
@@ -54,7 +54,7 @@ async def interleave(
     return heats
 
 
-async def _heat(contestant: Contestant, requests: list[Logged]) -> Heat:
+async def _heat(contestant: Contestant, requests: list[LoggedRequest]) -> Heat:
     pid, before = await contestant.pid(), await contestant.counts()
     if pid:
         with contextlib.suppress(OSError):  # then the peak is that of the process's whole life

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from conf.schema import Config
-from pipeline.traffic.requests import Logged
+from pipeline.traffic.request_log import LoggedRequest
 
 LEAST_HEATS = 4  # for an interval that means something
 
@@ -14,7 +14,7 @@ LEAST_HEATS = 4  # for an interval that means something
 class Cell:
     clients: int
     temperature: float
-    heats: list[list[Logged]]  # the requests of a heat are sent at once
+    heats: list[list[LoggedRequest]]  # the requests of a heat are sent at once
     repeats: int  # requests that contestants have been sent before
 
 
@@ -27,7 +27,7 @@ def requests_needed(config: Config) -> int:
     return len(config.temperature) * sum(n * _heats(config, n) for n in config.clients)
 
 
-def cells(config: Config, exam: Sequence[Logged]) -> Iterator[Cell]:
+def cells(config: Config, exam: Sequence[LoggedRequest]) -> Iterator[Cell]:
     requests, sent = enumerate(cycle(exam)), 0
     for clients in dict.fromkeys(config.clients):
         for temperature in dict.fromkeys(config.temperature):

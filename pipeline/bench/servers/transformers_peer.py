@@ -14,8 +14,8 @@ from transformers.utils.logging import disable_progress_bar
 from conf.errors import UserError, redact
 from pipeline.bench.servers.contestants import Contestant, as_engine_request
 from pipeline.launch.model import OpenedModel
-from pipeline.traffic.http_client import Timed
-from pipeline.traffic.requests import Logged
+from pipeline.traffic.http_client import TimedReply
+from pipeline.traffic.request_log import LoggedRequest
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import usable_cores
 
@@ -63,7 +63,7 @@ class Transformers(Contestant):
     async def pid(self) -> int:
         return os.getpid()
 
-    async def run(self, request: Logged) -> Timed:
+    async def run(self, request: LoggedRequest) -> TimedReply:
         ours = as_engine_request(request, self._served)
         sampling = ours.sampling
         options: dict[str, Any] = {"eos_token_id": list(sampling.stop_tokens) or None}
@@ -71,16 +71,16 @@ class Transformers(Contestant):
             options |= {"do_sample": True, "temperature": sampling.temperature, "top_k": 0}
         return self.generate(ours.prompt, max_new_tokens=sampling.max_tokens, **options)
 
-    def generate(self, prompt: list[int], **options: Any) -> Timed:
+    def generate(self, prompt: list[int], **options: Any) -> TimedReply:
         ids = torch.tensor([prompt], device=self.network.device)
         watch, start = Stopwatch(), time.perf_counter()
         out = self.network.generate(
             ids, attention_mask=torch.ones_like(ids), streamer=watch, **options, **self._options
         )
         reply = out[0, len(prompt) :].tolist()
-        text = self._served.vocabulary.decode([t for t in reply if t not in self._served.eos])
+        text = self._served.tokenizer.decode([t for t in reply if t not in self._served.eos])
         first, last = watch.times[1], watch.times[-1]
-        return Timed(text, len(reply), first - start, last - first, sum(watch.counts[2:]))
+        return TimedReply(text, len(reply), first - start, last - first, sum(watch.counts[2:]))
 
 
 def load(names: Sequence[str], model: OpenedModel, threads: int | None) -> list[Transformers]:

@@ -10,9 +10,9 @@ from conf.keys import TENANT_NAME
 from serving.api import openapi
 from serving.api.admin.timeline import Timeline
 from serving.api.auth import AccessControl
+from serving.api.body import Json
 from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import Json
 
 ERASURE_SECONDS = 60
 PAGE = {"": "text/html", "status.js": "text/javascript", "status.css": "text/css"}

@@ -5,8 +5,8 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from serving.api.body import Json
 from serving.api.engine_client import EngineClient, UnavailableError
-from serving.api.openai.protocol import Json
 
 SAMPLE_SECONDS = 5
 MOST_SPANS = 240

@@ -1,33 +1,18 @@
 """Request bodies. A field that is not here, or that we cannot honour, is refused by name."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     model_validator,
 )
 
-from serving.api.errors import ApiError
+from serving.api.body import MAX_ENTRIES, Body, Echoed, Json, Many, limit_entries
 
 MAX_CHOICES = 128
-MAX_ENTRIES = 4096  # of an object; each bad one would get an error of its own
-MAX_NESTING = 200  # pydantic's own
 
-T = TypeVar("T")
-
-
-def _few(data: Any) -> Any:
-    if isinstance(data, dict) and len(data) > MAX_ENTRIES:
-        raise ValueError(f"it has over {MAX_ENTRIES} entries")
-    return data
-
-
-Json = dict[str, Any]
-Many = Annotated[list[T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -36,29 +21,6 @@ Alternatives = Annotated[int, Field(ge=0, le=20, strict=True)]
 Biases = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 Choices = Annotated[Many[str], Field(min_length=1)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_default(cls, data: Any) -> Any:
-        if not isinstance(_few(data), dict):
-            return data
-        return {key: value for key, value in data.items() if value is not None}
-
-
-class Echoed(Body):
-    """Clients send replies back whole, so other keys are allowed while they are empty."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @model_validator(mode="after")
-    def _nothing_else(self) -> "Echoed":
-        if used := [key for key, value in (self.model_extra or {}).items() if value]:
-            raise ValueError(f"{used[0]} is not supported")
-        return self
 
 
 class StreamOptions(Body):
@@ -86,7 +48,7 @@ class StructuredOutputs(Body):
     choice: Choices | None = None
 
 
-class Generation(Body):
+class GenerationRequest(Body):
     model: str | None = None
     max_tokens: Count | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -100,7 +62,7 @@ class Generation(Body):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: Annotated[Biases, BeforeValidator(_few)] = {}
+    logit_bias: Annotated[Biases, BeforeValidator(limit_entries)] = {}
     stop: Annotated[Many[Stop], Field(max_length=16)] | Stop = []
     stop_token_ids: Annotated[Many[TokenId], Field(max_length=MAX_ENTRIES)] = []
     include_stop_str_in_output: bool = False
@@ -192,7 +154,9 @@ class Conversation(Body):
     add_special_tokens: bool = False
 
 
-class Chat(Generation, Conversation):
+class ChatCompletionRequest(GenerationRequest, Conversation):
+    model_config = ConfigDict(title="Chat")
+
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -210,7 +174,9 @@ class Chat(Generation, Conversation):
     modalities: Many[Literal["text"]] = ["text"]
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationRequest):
+    model_config = ConfigDict(title="Completion")
+
     prompt: str | Many[TokenId] | Many[str] | Many[Many[TokenId]]
     logprobs: Alternatives | None = None
     echo: bool = False
@@ -218,33 +184,31 @@ class Completion(Generation):
     best_of: Literal[1] = 1
 
 
-class TokenizeText(Body):
+class TokenizeCompletionRequest(Body):
+    model_config = ConfigDict(title="TokenizeText")
+
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
-class TokenizeChat(Conversation):
+class TokenizeChatRequest(Conversation):
+    model_config = ConfigDict(title="TokenizeChat")
+
     model: str | None = None
 
 
-class Detokenize(Body):
+class DetokenizeRequest(Body):
+    model_config = ConfigDict(title="Detokenize")
+
     model: str | None = None
     tokens: Many[TokenId] = Field(max_length=1 << 20)
 
 
-B = TypeVar("B", bound=Body)
-
-
-def parse(kind: type[B], body: bytes) -> B:
-    try:
-        return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as invalid:
-        # Of a union's branches, the one that got furthest says the most.
-        error = max(invalid.errors(include_input=False), key=lambda error: len(error["loc"]))
-    branches = ("str", "constrained-str")
-    path = [str(key)[:64] for key in error["loc"] if key not in branches and "[" not in str(key)]
-    reason = "this field is not supported" if error["type"] == "extra_forbidden" else error["msg"]
-    if "recursion limit" in reason:
-        reason = f"it is nested over {MAX_NESTING} deep"
-    raise ApiError(f"{'.'.join(path) or 'body'}: {reason[:300]}", path[0] if path else None)
+BODIES: tuple[type[Body], ...] = (
+    ChatCompletionRequest,
+    CompletionRequest,
+    TokenizeCompletionRequest,
+    TokenizeChatRequest,
+    DetokenizeRequest,
+)

@@ -3,9 +3,10 @@
 import time
 import uuid
 
-from serving.api.openai.protocol import Chat, Completion, Json
+from serving.api.body import Json
+from serving.api.chat.tool_parser import CallReader
+from serving.api.openai.protocol import ChatCompletionRequest, CompletionRequest
 from serving.api.openai.structured_output import callable_tools, may_talk_first
-from serving.api.openai.tool_parser import CallReader
 from serving.api.served_model import ServedModel
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
@@ -13,26 +14,33 @@ from serving.core.request import Request
 LOGPROB_FLOOR = -9999.0
 
 
-def _echoes(body: Completion, model: ServedModel, requests: list[Request]) -> dict[str, str]:
+def _echoes(body: CompletionRequest, model: ServedModel, requests: list[Request]) -> dict[str, str]:
     """Each choice's prompt, as it was typed if it came as text."""
     if not body.echo:
         return {}
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     texts = [text for text in given if isinstance(text, str)]
-    texts = texts or [model.vocabulary.decode(each.prompt) for each in requests[:: body.n]]
+    texts = texts or [model.tokenizer.decode(each.prompt) for each in requests[:: body.n]]
     return {request.id: texts[i // body.n] for i, request in enumerate(requests)}
 
 
 class Reply:
     def __init__(
-        self, body: Chat | Completion, model: ServedModel, requests: list[Request]
+        self,
+        body: ChatCompletionRequest | CompletionRequest,
+        model: ServedModel,
+        requests: list[Request],
     ) -> None:
-        self._chat, self._stream, self._model = isinstance(body, Chat), body.stream, model
+        self._chat, self._stream, self._model = (
+            isinstance(body, ChatCompletionRequest),
+            body.stream,
+            model,
+        )
         self._index = {request.id: i for i, request in enumerate(requests)}
         self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
         self._completion_tokens = 0
         self._offsets: dict[str, int] = {}  # characters so far, for each choice that has begun
-        self._echoes = _echoes(body, model, requests) if isinstance(body, Completion) else {}
+        self._echoes = _echoes(body, model, requests) if isinstance(body, CompletionRequest) else {}
         self._readers: dict[str, CallReader] = {}
         if callable_tools(body):
             form = model.template.tool_format
@@ -80,7 +88,7 @@ class Reply:
         return {"content": text or None, "tool_calls": whole} if calls else {"content": text}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        raw = self._model.vocabulary.token_bytes(token)
+        raw = self._model.tokenizer.token_bytes(token)
         text = raw.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(logprob, LOGPROB_FLOOR), "bytes": list(raw)}
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from serving.api.body import Json
+from serving.api.chat.tool_parser import CALL_START, ToolFormat
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import Chat, Generation, Json, Tool
-from serving.api.openai.tool_parser import CALL_START, ToolFormat
+from serving.api.openai.protocol import ChatCompletionRequest, GenerationRequest, Tool
 
 MAX_GRAMMAR_BYTES = 256 << 10
 # One layout: given a choice of white space, a model may write it for ever.
@@ -38,7 +39,7 @@ def _regex(pattern: str, param: str) -> str:
     return f"/{''.join(text)}/"
 
 
-def _answers(body: Generation) -> list[tuple[str, str]]:
+def _answers(body: GenerationRequest) -> list[tuple[str, str]]:
     """For each format that the request gives, its field and its rule."""
     found = []
     if (wanted := body.response_format) and wanted.type != "text":
@@ -64,8 +65,8 @@ def _answers(body: Generation) -> list[tuple[str, str]]:
     return found
 
 
-def callable_tools(body: Generation) -> list[Tool]:
-    if not isinstance(body, Chat) or body.tool_choice == "none":
+def callable_tools(body: GenerationRequest) -> list[Tool]:
+    if not isinstance(body, ChatCompletionRequest) or body.tool_choice == "none":
         return []
     choice, tools = body.tool_choice, body.tools
     if len({tool.function.name for tool in tools}) < len(tools):
@@ -77,12 +78,14 @@ def callable_tools(body: Generation) -> list[Tool]:
     return tools
 
 
-def may_talk_first(body: Generation, form: ToolFormat) -> bool:
+def may_talk_first(body: GenerationRequest, form: ToolFormat) -> bool:
     """Whether text may come before a call."""
     return form.after_text and not _answers(body)
 
 
-def _calls(body: Chat, tools: list[Tool], form: ToolFormat, answer: str | None) -> list[str]:
+def _calls(
+    body: ChatCompletionRequest, tools: list[Tool], form: ToolFormat, answer: str | None
+) -> list[str]:
     again = body.parallel_tool_calls and form.separator and not isinstance(body.tool_choice, Tool)
     more = f" ({_quoted(form.separator + form.opening)} call)*" if again else ""
     start = f"{_quoted(form.opening)} calls"
@@ -108,7 +111,7 @@ def _calls(body: Chat, tools: list[Tool], form: ToolFormat, answer: str | None) 
     return [*rules, f"call: {before} ({' | '.join(options)}) {after}"]
 
 
-def grammar_of(body: Generation, form: ToolFormat) -> tuple[str, str] | None:
+def grammar_of(body: GenerationRequest, form: ToolFormat) -> tuple[str, str] | None:
     """The grammar, and the fields that it comes from."""
     answers, tools = _answers(body), callable_tools(body)
     if len(answers) > 1:
@@ -121,7 +124,11 @@ def grammar_of(body: Generation, form: ToolFormat) -> tuple[str, str] | None:
         if getattr(body, param):
             raise ApiError(f"{param} cannot go with {fields[0]}, which decides the end", param)
     answer = answers[0][1] if answers else None
-    rules = _calls(body, tools, form, answer) if isinstance(body, Chat) and tools else []
+    rules = (
+        _calls(body, tools, form, answer)
+        if isinstance(body, ChatCompletionRequest) and tools
+        else []
+    )
     grammar = "\n".join([*(rules or ["start: answer"]), *([f"answer: {answer}"] if answer else [])])
     if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
         raise ApiError(f"{fields[0]}: it is over {MAX_GRAMMAR_BYTES >> 10} KiB", fields[0])

@@ -7,7 +7,13 @@ from dataclasses import replace
 
 from conf.keys import Tenant
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import MAX_CHOICES, Chat, Completion, Generation, text_of
+from serving.api.openai.protocol import (
+    MAX_CHOICES,
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+    text_of,
+)
 from serving.api.openai.structured_output import grammar_of
 from serving.api.served_model import ServedModel
 from serving.core.noise import noise_key
@@ -21,14 +27,14 @@ ANYONE = Tenant()
 
 
 def translate(
-    body: Chat | Completion, model: ServedModel, tenant: Tenant = ANYONE
+    body: ChatCompletionRequest | CompletionRequest, model: ServedModel, tenant: Tenant = ANYONE
 ) -> list[Request]:
     """One request for each choice, in the order of the choices' indices."""
     model.check_name(body.model)
     model.check_tokens(body.logit_bias, "logit_bias")
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
     prediction: tuple[int, ...] = ()
-    if isinstance(body, Chat):
+    if isinstance(body, ChatCompletionRequest):
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.prediction:
@@ -56,7 +62,7 @@ def translate(
             shared=tenant.learning == "shared",
             conversation=conversation,
             cache_salt=body.cache_salt,
-            continues_prompt=isinstance(body, Completion) or body.continue_final_message,
+            continues_prompt=isinstance(body, CompletionRequest) or body.continue_final_message,
             prediction=prediction,
         )
         for (prompt, conversation), limit in zip(prompts, limits, strict=True)
@@ -64,7 +70,7 @@ def translate(
     ]
 
 
-def _prompts(body: Completion, model: ServedModel) -> list[list[int]]:
+def _prompts(body: CompletionRequest, model: ServedModel) -> list[list[int]]:
     given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     prompts = [item for item in given if not isinstance(item, int)]
     prompts = prompts or [[item for item in given if isinstance(item, int)]]
@@ -78,13 +84,15 @@ def _digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
 
 
-def _max_tokens(body: Chat | Completion, model: ServedModel, prompt: list[int]) -> int:
-    param = "messages" if isinstance(body, Chat) else "prompt"
+def _max_tokens(
+    body: ChatCompletionRequest | CompletionRequest, model: ServedModel, prompt: list[int]
+) -> int:
+    param = "messages" if isinstance(body, ChatCompletionRequest) else "prompt"
     if not prompt:
         raise ApiError(f"{param}: there is no token to continue from", param)
     model.check_tokens(prompt, param)
     room = model.context - len(prompt)
-    if isinstance(body, Chat):
+    if isinstance(body, ChatCompletionRequest):
         wanted = body.max_completion_tokens or body.max_tokens or max(room, 1)
     else:
         wanted = body.max_tokens or max(min(COMPLETION_TOKENS, room), 1)
@@ -95,7 +103,7 @@ def _max_tokens(body: Chat | Completion, model: ServedModel, prompt: list[int]) 
     return wanted
 
 
-def _grammar(body: Generation, model: ServedModel) -> str | None:
+def _grammar(body: GenerationRequest, model: ServedModel) -> str | None:
     if not (found := grammar_of(body, model.template.tool_format)):
         return None
     grammar, fields = found
@@ -106,7 +114,7 @@ def _grammar(body: Generation, model: ServedModel) -> str | None:
     return grammar
 
 
-def _sampling(body: Generation, model: ServedModel, logprobs: int | None) -> SamplingParams:
+def _sampling(body: GenerationRequest, model: ServedModel, logprobs: int | None) -> SamplingParams:
     return SamplingParams(
         temperature=body.temperature if body.temperature >= COLDEST else 0.0,
         top_k=max(body.top_k, 0),
@@ -126,6 +134,6 @@ def _sampling(body: Generation, model: ServedModel, logprobs: int | None) -> Sam
     )
 
 
-def _seeds(body: Generation) -> list[int]:
+def _seeds(body: GenerationRequest) -> list[int]:
     seed = secrets.randbits(63) if body.seed is None else body.seed
     return [seed, *(noise_key(seed, -choice) for choice in range(2, body.n + 1))]

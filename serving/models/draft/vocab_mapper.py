@@ -15,15 +15,19 @@ class VocabMapper:
     def __init__(self, target: Checkpoint, small: Checkpoint, tokenizers: tuple[str, str]) -> None:
         self.target = ours = ByteVocabulary(tokenizers[0], target.spec.vocab_size)
         self.small = theirs = ByteVocabulary(tokenizers[1], small.spec.vocab_size)
-        if target.eos and small.eos and (end := ours.spellings[max(target.eos)]) not in theirs.ids:
-            theirs.spellings[max(small.eos)] = end
+        if (
+            target.eos
+            and small.eos
+            and (end := ours.token_bytes[max(target.eos)]) not in theirs.ids
+        ):
+            theirs.token_bytes[max(small.eos)] = end
         # Each piece's token, or -1. Two tokens can be spelled alike, and then the same id wins.
         self.direct = np.array(
             [
                 piece
-                if text and ours.spellings[piece : piece + 1] == [text]
+                if text and ours.token_bytes[piece : piece + 1] == [text]
                 else ours.ids.get(text, -1)
-                for piece, text in enumerate(theirs.spellings)
+                for piece, text in enumerate(theirs.token_bytes)
             ]
         )
         shared = np.flatnonzero(self.direct >= 0)
@@ -36,7 +40,7 @@ class VocabMapper:
     def pieces(self, token: int) -> tuple[int, ...]:
         """At least one."""
         if token not in self._pieces:
-            self._pieces[token] = self.small.split(self.target.spellings[token]) or (0,)
+            self._pieces[token] = self.small.encode(self.target.token_bytes[token]) or (0,)
         return self._pieces[token]
 
     def translate(self, tokens: Iterable[int]) -> list[int]:
@@ -46,4 +50,4 @@ class VocabMapper:
         """At least one."""
         if (token := int(self.direct[piece])) >= 0:
             return (token,)
-        return self.target.split(self.small.spellings[piece]) or (0,)
+        return self.target.encode(self.small.token_bytes[piece]) or (0,)

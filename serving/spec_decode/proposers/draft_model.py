@@ -90,7 +90,7 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         self._draft_positions = config.model_depth  # and positions
         self._loaded = self.prepare(None)
         text = list(
-            self._vocab_mapper.small.split(SAMPLE)[
+            self._vocab_mapper.small.encode(SAMPLE)[
                 : min(self._context, self._pages * PAGE_SIZE // 3)
             ]
         )

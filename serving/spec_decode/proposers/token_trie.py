@@ -70,12 +70,12 @@ def trie_from_text(steps: Sequence[PieceProbs], vocab_mapper: VocabMapper) -> To
     """The chain's text, as the target's tokenizer splits it (SLEM). A token is as likely as the
     pieces that start in it."""
     chain = tuple(next(iter(step)) for step in steps)
-    tokens = vocab_mapper.target.split(vocab_mapper.small.spell(chain))
-    starts = [0, *accumulate(len(vocab_mapper.small.spellings[piece]) for piece in chain)]
+    tokens = vocab_mapper.target.encode(vocab_mapper.small.decode(chain))
+    starts = [0, *accumulate(len(vocab_mapper.small.token_bytes[piece]) for piece in chain)]
     outline: TokenTrie = {(): {}}
     start = 0
     for i, token in enumerate(tokens):
-        end = start + len(vocab_mapper.target.spellings[token])
+        end = start + len(vocab_mapper.target.token_bytes[token])
         own = [steps[at][piece] for at, piece in enumerate(chain) if start <= starts[at] < end]
         outline[tokens[:i]], start = {token: math.prod(own or [CONTINUATION_PROB])}, end
     return outline

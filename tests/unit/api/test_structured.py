@@ -10,11 +10,12 @@ import pytest
 
 from conf.schema import Config, DraftConfig
 from pipeline.launch.model import open_model
+from serving.api.body import parse
+from serving.api.chat.template import ChatTemplate
+from serving.api.chat.tool_parser import FORMATS, CallReader
 from serving.api.errors import ApiError
-from serving.api.openai.chat_template import ChatTemplate
-from serving.api.openai.protocol import Chat, parse
+from serving.api.openai.protocol import ChatCompletionRequest
 from serving.api.openai.replies import Reply
-from serving.api.openai.tool_parser import FORMATS, CallReader
 from serving.api.openai.translate import translate
 from serving.core.outputs import RequestOutput
 from tests.support.engines import CheckedLLM, Oracle
@@ -64,15 +65,15 @@ def model(opened):
 @pytest.fixture
 def llm(opened, model):
     draft = DraftConfig(("request",), tune=False)
-    return CheckedLLM(opened.checkpoint, model.vocabulary.decode, draft, grammars=model.grammars)
+    return CheckedLLM(opened.checkpoint, model.tokenizer.decode, draft, grammars=model.grammars)
 
 
 def in_format(model, name):
-    return replace(model, template=ChatTemplate(model.vocabulary, TEMPLATES[name]))
+    return replace(model, template=ChatTemplate(model.tokenizer, TEMPLATES[name]))
 
 
 def translated(model, **fields):
-    body = parse(Chat, json.dumps(HI | fields).encode())
+    body = parse(ChatCompletionRequest, json.dumps(HI | fields).encode())
     return body, translate(body, model)[0]
 
 
@@ -88,7 +89,7 @@ def answer(llm, model, **fields):
 def allows(model, text, **fields):
     request = translated(model, **fields)[1]
     grammar, tokens = model.grammars(request.sampling.grammar, 0), []
-    for token in [*model.vocabulary.encode(text, False), min(model.eos)]:
+    for token in [*model.tokenizer.encode(text, False), min(model.eos)]:
         if not grammar.mask(tokens)[token]:
             return False
         tokens.append(token)
@@ -109,7 +110,7 @@ def test_a_schema_is_kept_and_its_forced_tokens_are_drafted(llm, model, sampling
 
 def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(llm, model):
     request = translated(model, guided_regex="[0-9]{12}")[1]
-    plain, prose = llm.plain(request), model.vocabulary.encode(" Once upon a time" * 9, False)
+    plain, prose = llm.plain(request), model.tokenizer.encode(" Once upon a time" * 9, False)
     for script, rows in ((prose, 0), (plain.tokens, 9)):
         llm.use(Oracle({request.id: script}, 3))
         replies, counts = llm.counted(request)
@@ -228,7 +229,7 @@ def test_tools_calls_and_results_reach_the_prompt(model):
 
     def prompt(model, **fields):
         request = translated(model, messages=messages, tools=TOOLS, **fields)[1]
-        return model.vocabulary.decode(request.prompt)
+        return model.tokenizer.decode(request.prompt)
 
     taught = prompt(model)
     native = prompt(in_format(model, "hermes"), chat_template_kwargs={"mood": "calm"})

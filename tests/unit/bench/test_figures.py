@@ -4,7 +4,7 @@ import pytest
 from conf.schema import Config
 from pipeline.bench.servers.figures import loops, speed_up
 from pipeline.bench.servers.schedule import cells, requests_needed
-from pipeline.traffic.requests import Logged
+from pipeline.traffic.request_log import LoggedRequest
 
 
 def test_looping_replies_are_recognised():
@@ -29,7 +29,9 @@ def test_the_interval_holds_the_true_ratio_19_times_in_20(heats):
 @pytest.mark.parametrize(("missing", "repeats"), [(0, [0, 0, 0, 0]), (20, [0, 0, 4, 16])])
 def test_no_request_is_timed_twice_unless_the_report_says_so(missing, repeats):
     config = Config(eval_limit=6, clients=(1, 4), temperature=(0, 0.7))
-    exam = [Logged(str(i), {"prompt": str(i)}) for i in range(requests_needed(config) - missing)]
+    exam = [
+        LoggedRequest(str(i), {"prompt": str(i)}) for i in range(requests_needed(config) - missing)
+    ]
     found = list(cells(config, exam))
     sent = [request.where for cell in found for heat in cell.heats for request in heat]
     assert [cell.repeats for cell in found] == repeats

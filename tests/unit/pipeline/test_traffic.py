@@ -8,7 +8,7 @@ import pytest
 
 from conf.errors import UserError
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.requests import Traffic
+from pipeline.traffic.request_log import RequestLog
 
 zipped = partial(gzip.compress, mtime=0)  # a test's id must be the same on each worker
 BODIES = [
@@ -51,7 +51,7 @@ FILES = {
 
 def read(tmp_path, content, limit=None):
     (tmp_path / "log").write_bytes(content)
-    return Traffic("traffic", str(tmp_path / "log"), limit)
+    return RequestLog("traffic", str(tmp_path / "log"), limit)
 
 
 @pytest.mark.parametrize("kind", FILES)
@@ -110,7 +110,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, content):
 def test_a_followed_log_may_grow_by_any_piece_and_be_rotated(tmp_path, encoding):
     content, log = LINES.encode(encoding), tmp_path / "log"
     log.write_bytes(content[: (middle := len(content) // 2 | 1)])
-    traffic = Traffic("traffic", str(log), None, follow=True)
+    traffic = RequestLog("traffic", str(log), None, follow=True)
     arrivals = traffic.arrivals()
 
     def new():
@@ -128,7 +128,7 @@ def test_a_followed_log_may_grow_by_any_piece_and_be_rotated(tmp_path, encoding)
     assert (new(), traffic.skipped) == ([{"prompt": "emptied", "max_tokens": 1}], 0)
     log.write_bytes(FILES["gzip"])
     with pytest.raises(UserError, match="follow=true needs"):
-        Traffic("traffic", str(log), None, follow=True)
+        RequestLog("traffic", str(log), None, follow=True)
 
 
 def test_a_bookmark_knows_a_log_by_its_requests_and_waits_for_unfinished_ones(tmp_path):

@@ -111,15 +111,15 @@ def test_a_version_for_another_small_model_or_with_a_tensor_missing_is_refused(t
 
 def test_any_text_keeps_its_bytes_across_real_vocabularies(smol, vocab_mapper):
     tokens = Tokenizer(smol.folder).encode("<|im_start|>naïve 語 🦜\n\n    def f():\t2019", False)
-    assert vocab_mapper.small.spell(
+    assert vocab_mapper.small.decode(
         tuple(vocab_mapper.translate(tokens))
-    ) == vocab_mapper.target.spell(tuple(tokens))
+    ) == vocab_mapper.target.decode(tuple(tokens))
     assert vocab_mapper.pieces(max(smol.eos)) == (50256,), "one end of text stands for the other"
 
 
 def test_pieces_are_merged_or_split_into_the_targets_tokens(vocab_mapper):
-    (word,), year = vocab_mapper.target.split(b" isinstance"), vocab_mapper.target.split(b" 2019")
-    run, (number,) = vocab_mapper.pieces(word), vocab_mapper.small.split(b" 2019")
+    (word,), year = vocab_mapper.target.encode(b" isinstance"), vocab_mapper.target.encode(b" 2019")
+    run, (number,) = vocab_mapper.pieces(word), vocab_mapper.small.encode(b" 2019")
     steps = [{run[0]: 0.8}, {run[1]: 0.75}, {number: 0.5}]
     assert (len(run), len(year)) == (2, 5)
     short = vocab_mapper.tokens(run[0])[0]

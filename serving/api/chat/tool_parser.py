@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass
 
-from serving.api.openai.protocol import Json
+from serving.api.body import Json
 from serving.tokenizer.detokenizer import settled
 
 CALL_START = '{"name": "'

@@ -20,11 +20,11 @@ SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "b
 DEFAULT_MAX_TOKENS = 256
 SKIPS_NAMED = 10
 
-Skip = Callable[[str, object], None]  # takes where a request was, and why it is left out
+OnSkip = Callable[[str, object], None]  # takes where a request was, and why it is left out
 
 
 @dataclass(frozen=True)
-class Logged:
+class LoggedRequest:
     where: str  # such as "line 7"
     body: dict[str, Any]
     place: str = ""  # a digest of the log's requests up to and including this one
@@ -34,7 +34,7 @@ class Logged:
         return "/v1/chat/completions" if "messages" in self.body else "/v1/completions"
 
 
-class Traffic:
+class RequestLog:
     """Reads the file afresh each time, so memory does not grow with it."""
 
     def __init__(self, key: str, name: str | None, limit: int | None, follow: bool = False) -> None:
@@ -54,10 +54,10 @@ class Traffic:
     def __len__(self) -> int:
         return self.count
 
-    def __iter__(self) -> Iterator[Logged]:
+    def __iter__(self) -> Iterator[LoggedRequest]:
         return islice(filter(None, takewhile(bool, self._read(lambda *_: None))), self.count)
 
-    def arrivals(self) -> Iterator[Logged | None]:
+    def arrivals(self) -> Iterator[LoggedRequest | None]:
         """The requests after those counted, for ever. None means that there is no more yet."""
         while True:
             yield from self._unread
@@ -68,13 +68,15 @@ class Traffic:
         if self.skipped <= SKIPS_NAMED:
             log.warning("Skipped %s of %s: %s", where, self.path.name, reason)
 
-    def _read(self, skip: Skip) -> Iterator[Logged | None]:
+    def _read(self, skip: OnSkip) -> Iterator[LoggedRequest | None]:
         return _requests(
             (log_reader.growing if self._follow else log_reader.records)(self.path), skip
         )
 
 
-def _requests(records: Iterable[log_reader.Record | None], skip: Skip) -> Iterator[Logged | None]:
+def _requests(
+    records: Iterable[log_reader.Record | None], skip: OnSkip
+) -> Iterator[LoggedRequest | None]:
     place = ""
     for record in records:
         if record is None:
@@ -86,7 +88,7 @@ def _requests(records: Iterable[log_reader.Record | None], skip: Skip) -> Iterat
             skip(record[0], reason)
             continue
         place = hashlib.sha256(f"{place}{body!a}".encode()).hexdigest()[:24]
-        yield Logged(record[0], body, place)
+        yield LoggedRequest(record[0], body, place)
 
 
 def _request(record: Any) -> dict[str, Any]:

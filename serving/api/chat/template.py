@@ -6,9 +6,10 @@ from itertools import groupby
 
 from pydantic_core import from_json
 
+from serving.api.body import Json
+from serving.api.chat.tool_parser import CALL_START, FORMATS, ToolFormat
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import Conversation, Json, Message, text_of
-from serving.api.openai.tool_parser import CALL_START, FORMATS, ToolFormat
+from serving.api.openai.protocol import Conversation, Message, text_of
 from serving.tokenizer.tokenizer import ChatTemplateError, Tokenizer
 
 PROBE = "draftloop_probe"

@@ -10,8 +10,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from serving.api.admin.metrics import Metrics
+from serving.api.body import Json
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import Generation, Json
+from serving.api.openai.protocol import GenerationRequest
 from serving.api.openai.replies import Reply
 from serving.core.outputs import RequestOutput
 
@@ -24,7 +25,7 @@ class GenerationResponse(Response):
 
     def __init__(
         self,
-        body: Generation,
+        body: GenerationRequest,
         events: AsyncGenerator[RequestOutput],
         reply: Reply,
         metrics: Metrics,
