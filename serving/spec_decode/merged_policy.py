@@ -7,7 +7,7 @@ from typing import Any
 from serving.core.tree import Node, Tree
 from serving.spec_decode.calibration import Candidate, ProposalCalibrator
 from serving.spec_decode.context import ProposerContext
-from serving.spec_decode.policy import Grown, Policy, heaviest, within_grammar
+from serving.spec_decode.policy import Grown, Policy, top_nodes, within_grammar
 from serving.spec_decode.proposer import Proposal, Proposer
 
 # A node is expanded only if it outweighs the least that a child would need by this factor.
@@ -38,7 +38,7 @@ class MergedPolicy(Policy):
             depth += 1
             frontier = {}
             for tree in trees:
-                kept = best[tree] = heaviest(best[tree], rows - 1)
+                kept = best[tree] = top_nodes(best[tree], rows - 1)
                 least = kept[-1].weight if len(kept) == rows - 1 else floor
                 for node in kept:
                     promising = node.depth == depth and node.weight > least * EXPANSION_MARGIN

@@ -49,7 +49,7 @@ def rank(node: Node) -> tuple[float, int]:
     return -node.weight, node.depth
 
 
-def heaviest(nodes: Iterable[Node], count: int) -> list[Node]:
+def top_nodes(nodes: Iterable[Node], count: int) -> list[Node]:
     """Return the `count` nodes that are likeliest to be accepted."""
     return sorted(nodes, key=rank)[:count]
 

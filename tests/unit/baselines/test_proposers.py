@@ -19,7 +19,7 @@ from serving.models.draft.draft_model import FineTunedWeights
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
-from serving.spec_decode.baselines.retrieval.suffix_automaton import Automaton
+from serving.spec_decode.baselines.retrieval.suffix_automaton import SuffixAutomaton
 from serving.spec_decode.factory import build_proposer
 from tests.support import engines
 from tests.support.engines import ask, sequence_of, spell
@@ -55,7 +55,7 @@ def test_the_automaton_and_the_suffix_array_find_what_a_scan_would():
         }
         return max(((n, found) for n, found in places.items() if found), default=(0, []))
 
-    automaton, array = Automaton(), SuffixArray(as_corpus([TEXT[:150]]))
+    automaton, array = SuffixAutomaton(), SuffixArray(as_corpus([TEXT[:150]]))
     for end, token in enumerate(TEXT, 1):
         automaton.append(token)
         length, places = longest(TEXT[:end], TEXT[:end], 20)

@@ -57,7 +57,7 @@ class LightHead(ABC):
     def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]: ...
 
 
-class Medusa(LightHead):
+class MedusaHead(LightHead):
     """A residual block for each depth. None of them sees a token."""
 
     @staticmethod
@@ -68,20 +68,20 @@ class Medusa(LightHead):
         return carry, carry + functional.silu(self._layer[f"block.{depth}"](carry))
 
 
-class Hydra(LightHead):
+class HydraHead(LightHead):
     """Each depth also sees every token on its path."""
 
     @staticmethod
     def layers(width: int) -> Shapes:
         inputs = {f"in.{depth}": (width, (depth + 2) * width) for depth in range(DEPTH)}
-        return inputs | Medusa.layers(width)
+        return inputs | MedusaHead.layers(width)
 
     def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         x = self._layer[f"in.{depth}"](carry := torch.cat([carry, token], 1))
         return carry, x + functional.silu(self._layer[f"block.{depth}"](x))
 
 
-class MlpSpeculator(LightHead):
+class MlpSpeculatorHead(LightHead):
     """Each depth mixes the last state with the last token, by weights of its own."""
 
     KEPT = 0.5 ** (0.5 / DEPTH)  # so that half of the last state's variance is the target's
@@ -96,7 +96,7 @@ class MlpSpeculator(LightHead):
         return (state := functional.gelu(functional.layer_norm(mixed, mixed.shape[1:]))), state
 
 
-class ReDrafter(LightHead):
+class ReDrafterHead(LightHead):
     """One recurrent cell follows the tokens. An MLP reads it beside the target's state."""
 
     @staticmethod
@@ -112,7 +112,7 @@ class ReDrafter(LightHead):
         return carry, x + functional.silu(self._layer["block"](x))
 
 
-class Block(LightHead):
+class DFlashHead(LightHead):
     """DFlash: one pass drafts every depth. The newest token and the masks after it attend to each
     other, and to the target's states as further keys and values."""
 
@@ -150,11 +150,11 @@ class Block(LightHead):
 
 
 LIGHT_HEADS: dict[str, type[LightHead]] = {
-    "medusa": Medusa,
-    "hydra": Hydra,
-    "mlp": MlpSpeculator,
-    "redrafter": ReDrafter,
-    "block": Block,
+    "medusa": MedusaHead,
+    "hydra": HydraHead,
+    "mlp": MlpSpeculatorHead,
+    "redrafter": ReDrafterHead,
+    "block": DFlashHead,
 }
 
 

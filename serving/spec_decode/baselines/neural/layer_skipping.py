@@ -19,7 +19,7 @@ def _both_sublayers(layers: Any) -> frozenset[int]:
     return frozenset(2 * int(layer) + part for layer in layers for part in (0, 1))
 
 
-class SearchedSkips(SelfDraftProposer):
+class SwiftProposer(SelfDraftProposer):
     """SWIFT: each step scores one more set of sublayers, by how many recent tokens it would have
     got right. Most are random, and now and then a Gaussian process proposes one."""
 
@@ -66,7 +66,7 @@ class SearchedSkips(SelfDraftProposer):
         return others[np.argmax((scores - scores.mean()) @ weights + scores.std() * doubt)]
 
 
-class PlannedSkips(SelfDraftProposer):
+class ClaspProposer(SelfDraftProposer):
     """CLaSp: every few steps, the layers that the newest token would miss the least."""
 
     name = "planned_skips"
@@ -86,7 +86,7 @@ class PlannedSkips(SelfDraftProposer):
         self._steps += 1
 
 
-class EarlyExit(SelfDraftProposer):
+class DelProposer(SelfDraftProposer):
     """DEL: the exit and the length that give the most tokens for each layer run, by how often each
     layer has lately agreed with the last."""
 

@@ -62,7 +62,7 @@ class SelfDraftProposer(Proposer):
         return seq.tokens[start : seq.computed], segment
 
 
-class Quantised(SelfDraftProposer):
+class QuantSpecProposer(SelfDraftProposer):
     """QuantSpec: a copy of the target with int8 weights."""
 
     name = "quantised"

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from serving.core.tree import Node, Tree
-from serving.spec_decode.baselines.policies.dynamic_trees import Levels
+from serving.spec_decode.baselines.policies.dynamic_trees import Eagle2Policy
 from serving.spec_decode.baselines.policies.regressor import Regressor, Vector, unit
 from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposer
 
 
-class Confident(TreePolicy):
+class SwiftPolicy(TreePolicy):
     """SWIFT: a chain that ends once a token is less likely than `threshold`. The less sure a step
     is, the more alternatives it gets."""
 
@@ -30,7 +30,7 @@ class Confident(TreePolicy):
                 tips += added[:1] * (sure >= self.config.threshold)
 
 
-class BeamMass(Levels):
+class DynamicDepthPolicy(Eagle2Policy):
     """DDD: at a few depths, stops if the whole beam is less likely than `threshold`."""
 
     CHECKS = (5, 7, 9)
@@ -40,7 +40,7 @@ class BeamMass(Levels):
         return [] if doubtful and beam[0].depth in self.CHECKS else beam
 
 
-class Predicting(TreePolicy):
+class LearnedLengthPolicy(TreePolicy):
     """A chain, with a network that learns from shared traffic where to end it."""
 
     def __init__(self, ctx: ProposerContext) -> None:
@@ -65,7 +65,7 @@ class Predicting(TreePolicy):
         return self._networks[len(inputs)]
 
 
-class PredictedRisk(Predicting):
+class SpecDecPlusPlusPolicy(LearnedLengthPolicy):
     """SpecDec++: stops once the chance of a rejection so far passes `threshold`. Each token's is
     predicted from the drafter's state."""
 
@@ -95,7 +95,7 @@ class PredictedRisk(Predicting):
             self.teach(node, prob - 1 if node.token == token else self.REJECTION_WEIGHT * prob)
 
 
-class PredictedLength(Predicting):
+class AdaEaglePolicy(LearnedLengthPolicy):
     """AdaEAGLE: the length is predicted before drafting, from the newest token and the target's
     last state. Too short a draft counts as the worse mistake."""
 

@@ -7,17 +7,21 @@ from collections.abc import Sequence
 from itertools import count
 
 from serving.core.tree import Node
-from serving.spec_decode.baselines.policies.tree_builder import Offers, TreeBuilder, TreePolicy
-from serving.spec_decode.policy import heaviest
+from serving.spec_decode.baselines.policies.tree_builder import (
+    RankedTokens,
+    TreeBuilder,
+    TreePolicy,
+)
+from serving.spec_decode.policy import top_nodes
 from serving.spec_decode.proposer import Proposer
 
 
-class Levels(TreePolicy):
+class Eagle2Policy(TreePolicy):
     """EAGLE-2: the `width` heaviest nodes of each level get `width` children. One gives a chain."""
 
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         def choose(level: list[Node]) -> list[Node]:
-            return self.go_on(heaviest(level, self.config.width), builder, budget)
+            return self.go_on(top_nodes(level, self.config.width), builder, budget)
 
         builder.by_level(sources[0], builder.roots, self.config.width, self.config.depth, choose)
 
@@ -25,7 +29,7 @@ class Levels(TreePolicy):
         return beam
 
 
-class Beam(Levels):
+class BeamSearchPolicy(Eagle2Policy):
     """ReDrafter: a beam search, of which only the last beam's sequences are verified."""
 
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
@@ -33,7 +37,7 @@ class Beam(Levels):
         for root in builder.roots:
             nodes = builder.nodes(root)
             kept = set(
-                heaviest((n for n in nodes if n.depth == nodes[-1].depth), self.config.width)
+                top_nodes((n for n in nodes if n.depth == nodes[-1].depth), self.config.width)
             )
             for node in reversed(nodes):
                 if node in kept and node.parent:
@@ -41,17 +45,17 @@ class Beam(Levels):
             builder.keep_only(root, (node for node in nodes if node in kept))
 
 
-class Gainful(Levels):
+class OptTreePolicy(Eagle2Policy):
     """OPT-Tree: deepens while a level adds more than `threshold` to the expected tokens."""
 
     def go_on(self, beam: list[Node], builder: TreeBuilder, budget: int) -> list[Node]:
         nodes = builder.nodes(beam[0])
         before = [node for node in nodes if node.depth < beam[0].depth]
-        new, old = (sum(n.weight for n in heaviest(each, budget)) for each in (nodes, before))
+        new, old = (sum(n.weight for n in top_nodes(each, budget)) for each in (nodes, before))
         return beam if new - old > self.config.threshold else []
 
 
-class BestFirst(TreePolicy):
+class SpecExecPolicy(TreePolicy):
     """SpecExec: a shortest-path search for the likeliest nodes, `width` of them to a pass."""
 
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
@@ -61,17 +65,17 @@ class BestFirst(TreePolicy):
             done.update(batch)
             batch = []
             for root in builder.roots:
-                best = heaviest(builder.nodes(root), budget)
+                best = top_nodes(builder.nodes(root), budget)
                 open_ = [n for n in best if n not in done and n.depth < self.config.depth]
                 batch += open_[: self.config.width]
 
 
-class Slots(TreePolicy):
+class DySpecPolicy(TreePolicy):
     """DySpec: fills the likeliest empty place, which is chosen before its token is known. That
     opens two more: its first child, and its next sibling."""
 
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        order, offers = count(), dict[Node, Offers]()
+        order, offers = count(), dict[Node, RankedTokens]()
         heaps = [[(-1.0, next(order), root)] for root in builder.roots]
         sizes = [0] * len(heaps)
         while popped := {
@@ -89,7 +93,7 @@ class Slots(TreePolicy):
                         heapq.heappush(heaps[i], (-child.weight, next(order), child))
 
 
-class Rollouts(TreePolicy):
+class AdedPolicy(TreePolicy):
     """ADED: Monte Carlo tree search by PUCT. A rollout earns its expected tokens,
     and the most visited nodes are verified."""
 

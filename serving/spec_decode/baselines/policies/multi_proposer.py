@@ -5,7 +5,7 @@ from functools import partial
 
 from serving.core.tree import Node
 from serving.spec_decode.baselines.policies.tree_builder import TreeBuilder, TreePolicy
-from serving.spec_decode.policy import heaviest
+from serving.spec_decode.policy import top_nodes
 from serving.spec_decode.proposer import Proposer
 
 
@@ -15,13 +15,13 @@ def _deepen(
     """Goes on from the nodes that are still among their tree's heaviest."""
 
     def choose(level: list[Node]) -> list[Node]:
-        best = set(heaviest(builder.nodes(level[0]), budget - 1))
+        best = set(top_nodes(builder.nodes(level[0]), budget - 1))
         return [node for node in level if node in best]
 
     builder.by_level(source, nodes, width, depth, choose)
 
 
-class First(TreePolicy):
+class FallbackPolicy(TreePolicy):
     """SAM-Decoding and CodeSwift: the first source with a token as likely as `threshold` drafts the
     whole tree, and the last one needs none."""
 
@@ -38,7 +38,7 @@ class First(TreePolicy):
             _deepen(builder, source, tips, config.width, config.depth - 1, budget)
 
 
-class Hierarchy(TreePolicy):
+class HierarchyDraftingPolicy(TreePolicy):
     """Hierarchy Drafting: each source in turn adds sequences, until there are `width` of them."""
 
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
@@ -53,7 +53,7 @@ class Hierarchy(TreePolicy):
             builder.by_level(source, tips, 1, self.config.depth - 1)
 
 
-class Fused(TreePolicy):
+class RasdPolicy(TreePolicy):
     """RASD: the first source drafts as EAGLE-2 does. The last one's tree loses the branches
     that do not start with one of the drafter's tokens, and is merged in by longest prefix."""
 
@@ -62,12 +62,12 @@ class Fused(TreePolicy):
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
         drafter, store, width = sources[0], sources[-1], self.config.width
         builder.by_level(
-            drafter, builder.roots, width, self.config.depth, partial(heaviest, count=width)
+            drafter, builder.roots, width, self.config.depth, partial(top_nodes, count=width)
         )
         own, likely = {}, {}
         for root in builder.roots:
             likely[root] = {node.token for node in builder.nodes(root) if node.depth == 1}
-            own[root] = heaviest(builder.nodes(root), round(budget * (1 - self.RETRIEVED_SHARE)))
+            own[root] = top_nodes(builder.nodes(root), round(budget * (1 - self.RETRIEVED_SHARE)))
             builder.keep_only(root, own[root])
         tips = [
             builder.add(root, token, offers[token], store)
@@ -76,8 +76,8 @@ class Fused(TreePolicy):
             if token in likely[root]
         ]
         builder.by_level(
-            store, tips, width, self.RETRIEVED_DEPTH - 1, partial(heaviest, count=width)
+            store, tips, width, self.RETRIEVED_DEPTH - 1, partial(top_nodes, count=width)
         )
         for root, drafted in own.items():
             retrieved = builder.nodes(root)[len(drafted) :]
-            builder.keep_only(root, drafted + heaviest(retrieved, budget - len(drafted)))
+            builder.keep_only(root, drafted + top_nodes(retrieved, budget - len(drafted)))

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from serving.core.tree import Draws
-from serving.spec_decode.baselines.policies.tree_builder import Offers, TreeBuilder, TreePolicy
+from serving.spec_decode.baselines.policies.tree_builder import (
+    RankedTokens,
+    TreeBuilder,
+    TreePolicy,
+)
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposer
 
 
-class Sampled(TreePolicy):
+class SampledTreePolicy(TreePolicy):
     """The root gets `width` draws, and each level half as many as the last. No node is cut for its
     own token, which would bias the draws: a level is added only if all of it fits."""
 
@@ -32,7 +36,7 @@ class Sampled(TreePolicy):
                     tokens = list(dict.fromkeys(node.draws.tokens))
                 nodes += [builder.add(node, token, offers[token], sources[0]) for token in tokens]
 
-    def draw(self, offers: Offers, temperature: float, count: int) -> Draws:
+    def draw(self, offers: RankedTokens, temperature: float, count: int) -> Draws:
         scores = np.log(list(offers.values())) / temperature
         probs = np.exp(np.maximum(scores - scores.max(), -50))
         probs /= probs.sum()

@@ -9,7 +9,7 @@ from serving.spec_decode.proposer import Proposer
 PHRASE = 4
 
 
-class Staged(TreePolicy):
+class StagedSpeculationPolicy(TreePolicy):
     """Staged drafting: the last source guesses what the first will say, so one of its passes can
     add several tokens to its chain. Each of those gets `width - 1` alternatives."""
 
@@ -49,7 +49,7 @@ class Staged(TreePolicy):
         return runs
 
 
-class Extended(Staged):
+class OuroborosPolicy(StagedSpeculationPolicy):
     """Ouroboros: the same for one chain, which is then lengthened by `width` phrases."""
 
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:

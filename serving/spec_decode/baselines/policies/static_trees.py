@@ -28,7 +28,7 @@ def best_shape(by_rank: Sequence[float], size: int, depth: int) -> Shape:
     return shape
 
 
-class Fixed(TreePolicy):
+class StaticTreePolicy(TreePolicy):
     """Medusa, Hydra and Token Recycling: a shape made for typical acceptance by rank."""
 
     def __init__(self, ctx: ProposerContext) -> None:
@@ -48,7 +48,7 @@ class Fixed(TreePolicy):
             places = {node: place for node, place in places.items() if (*place, 0) in self.shape}
 
 
-class Fitted(Fixed):
+class SequoiaPolicy(StaticTreePolicy):
     """Sequoia: the shape follows the measured acceptance by rank, and its size and depth follow
     this machine's costs."""
 

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
 from serving.core.tree import Node, Tree
-from serving.spec_decode.policy import Grown, Policy, heaviest, within_grammar
+from serving.spec_decode.policy import Grown, Policy, top_nodes, within_grammar
 from serving.spec_decode.proposer import Proposal, Proposer
 
-Offers = dict[int, float]  # tokens and their probabilities, the one to try first at the front
+RankedTokens = dict[int, float]  # tokens and their probabilities, the one to try first at the front
 
 
 class TreeBuilder:
@@ -25,9 +25,9 @@ class TreeBuilder:
     def keep_only(self, root: Node, nodes: Iterable[Node]) -> None:
         self._trees[root.seq].prune_to(list(nodes))
 
-    def offers(self, source: Proposer, nodes: Sequence[Node]) -> dict[Node, Offers]:
+    def offers(self, source: Proposer, nodes: Sequence[Node]) -> dict[Node, RankedTokens]:
         """Under sampling they come in the order that the target's own noise gives them."""
-        found: dict[Node, Offers] = {node: {} for node in nodes}
+        found: dict[Node, RankedTokens] = {node: {} for node in nodes}
         open_ = [node for node in nodes if node.can_expand]
         for node, proposal in zip(open_, source.propose(open_) if open_ else [], strict=True):
             if not proposal:
@@ -66,7 +66,7 @@ class TreeBuilder:
                 levels.setdefault(child.seq, []).append(child)
             nodes = [node for level in levels.values() for node in choose(level)]
 
-    def _ordered(self, node: Node, probs: dict[int, float]) -> Offers:
+    def _ordered(self, node: Node, probs: dict[int, float]) -> RankedTokens:
         noise = node.next_noise if self._coupled else node.next_noise._replace(temperature=0)
         ranked = noise.rank({token: prob for token, prob in probs.items() if prob})
         return {token: probs[token] for token in ranked}
@@ -79,7 +79,7 @@ class TreePolicy(Policy):
         self, trees: Sequence[Tree], sources: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
         self.explore(TreeBuilder(trees, self.config.verifier == "match"), sources, rows - 1)
-        return {tree: heaviest(tree.nodes, rows - 1) for tree in trees}
+        return {tree: top_nodes(tree.nodes, rows - 1) for tree in trees}
 
     @abstractmethod
     def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:

@@ -3,14 +3,14 @@
 import random
 
 from serving.core.sequence import SequenceState
-from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
+from serving.spec_decode.baselines.retrieval.base import Continuations, RetrievalProposer
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
 from serving.spec_decode.context import ProposerContext
 
 MOST, LENGTH = 64, 10  # continuations from one corpus, and tokens in each
 
 
-class CorpusProposer(Retriever):
+class RestProposer(RetrievalProposer):
     """REST: what followed the longest match, by how often."""
 
     name = "corpus"
@@ -25,7 +25,7 @@ class CorpusProposer(Retriever):
         return [(tokens, 1) for length, each in found if length == longest for tokens in each]
 
 
-class CodeProposer(CorpusProposer):
+class CodeSwiftProposer(RestProposer):
     """CodeSwift: every corpus has an equal say, so a project is not drowned by a general one. It
     skips half of the searches at the start of a line, and those that have failed before."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.sampling.base import SamplerOutput
-from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
+from serving.spec_decode.baselines.retrieval.base import Continuations, RetrievalProposer
 from serving.spec_decode.context import ProposerContext
 
 WINDOW, LEVELS, CANDIDATES = 5, 3, 5
@@ -31,7 +31,7 @@ class Guesses:
         return [oldest[: at + 1] + [level[at] for level in newer] for at in range(WINDOW)]
 
 
-class Lookahead(Retriever):
+class LookaheadProposer(RetrievalProposer):
     """The window's attention mask is a tree, so it travels as part of the draft. Each column's
     trail is an n-gram for the pool, and those that start with the newest token are verified."""
 

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from serving.core.sequence import SequenceState
-from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
+from serving.spec_decode.baselines.retrieval.base import Continuations, RetrievalProposer
 from serving.spec_decode.baselines.retrieval.suffix_array import SuffixArray
-from serving.spec_decode.baselines.retrieval.suffix_automaton import Automaton
+from serving.spec_decode.baselines.retrieval.suffix_automaton import SuffixAutomaton
 from serving.spec_decode.context import ProposerContext
 
 
-class PromptLookup(Retriever):
+class PromptLookupProposer(RetrievalProposer):
     """What followed the earliest occurrence of the last three tokens, or else two, or one."""
 
     name = "lookup"
@@ -25,7 +25,7 @@ class PromptLookup(Retriever):
         return []
 
 
-class Ngrams(Retriever):
+class AnpdProposer(RetrievalProposer):
     """ANPD: each token is the commonest after the longest context that the request has had."""
 
     name = "ngram"
@@ -56,7 +56,7 @@ class Ngrams(Retriever):
         self._counts.pop(seq, None)
 
 
-class LongestMatch(Retriever):
+class SamDecodingProposer(RetrievalProposer):
     """SAM-Decoding: what followed the longest match, in the request or in any corpus."""
 
     name = "automaton"
@@ -65,7 +65,7 @@ class LongestMatch(Retriever):
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
         self._corpora = list(map(SuffixArray, ctx.corpora))
-        self._automata: defaultdict[SequenceState, Automaton] = defaultdict(Automaton)
+        self._automata: defaultdict[SequenceState, SuffixAutomaton] = defaultdict(SuffixAutomaton)
 
     def continuations(self, seq: SequenceState) -> Continuations:
         automaton, depth = self._automata[seq], self.ctx.config.depth

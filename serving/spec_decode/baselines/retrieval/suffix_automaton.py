@@ -1,7 +1,7 @@
 """A suffix automaton, which knows the longest suffix of a growing text that has occurred before."""
 
 
-class Automaton:
+class SuffixAutomaton:
     def __init__(self) -> None:
         self._edges: list[dict[int, int]] = [{}]
         self._links, self._lengths = [-1], [0]

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from serving.core.sequence import SequenceState
-from serving.spec_decode.baselines.retrieval.retriever import Continuations, Retriever
+from serving.spec_decode.baselines.retrieval.base import Continuations, RetrievalProposer
 from serving.spec_decode.context import ProposerContext
 
 KEY, NEIGHBOURS, LENGTH = 64, 8, 10
@@ -35,7 +35,7 @@ class Store:
         return keys, np.concatenate([[*r.tokens, -1] for r in self.replies]), keys.mean(0)
 
 
-class NearestState(Retriever):
+class DresdProposer(RetrievalProposer):
     """The newest token has no state yet. So the state that gave it is compared, among the places
     where the same token was given."""
 

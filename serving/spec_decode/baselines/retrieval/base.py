@@ -12,7 +12,7 @@ from serving.spec_decode.proposer import Proposal, Proposer
 Continuations = Iterable[tuple[Sequence[int], float]]  # each with its weight
 
 
-class Retriever(Proposer):
+class RetrievalProposer(Proposer):
     """They form a trie, in which a token's chance is its share of the weight."""
 
     def __init__(self, ctx: ProposerContext) -> None:
