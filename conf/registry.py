@@ -53,6 +53,15 @@ POLICIES = {
     "sampled": f"{_BASELINES}.policies.sampled:SampledTreePolicy",
 }
 
+# The choices of draft.head, besides eagle3. Each is a LightHead.
+LIGHT_HEADS = {
+    "medusa": f"{_BASELINES}.light_heads.networks:MedusaHead",
+    "hydra": f"{_BASELINES}.light_heads.networks:HydraHead",
+    "mlp": f"{_BASELINES}.light_heads.networks:MlpSpeculatorHead",
+    "redrafter": f"{_BASELINES}.light_heads.networks:ReDrafterHead",
+    "block": f"{_BASELINES}.light_heads.networks:DFlashHead",
+}
+
 
 @dataclass(frozen=True)
 class DrafterKind:

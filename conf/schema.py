@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from conf.errors import UserError
-from conf.registry import POLICIES, PROPOSERS
+from conf.registry import LIGHT_HEADS, POLICIES, PROPOSERS
 
 if TYPE_CHECKING:
     SourceName = str
     PolicyName = str
+    HeadName = str
 else:
     SourceName = Literal[*PROPOSERS]
     PolicyName = Literal[*POLICIES]
+    HeadName = Literal["eagle3", *LIGHT_HEADS]
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 
 DEFAULT_TENANT = "default"
@@ -76,7 +78,7 @@ class DraftConfig:
     depth: int = bounded(4, 1, 64)
     threshold: float = bounded(0.0, 0)
     corpus: tuple[str, ...] = ()
-    head: Literal["eagle3", "medusa", "hydra", "mlp", "redrafter", "block"] = "eagle3"
+    head: HeadName = "eagle3"
     device: Literal["target", "cpu"] = "target"
     history_tokens: int = bounded(262144, 2)
     table_entries: int = bounded(131072, 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from conf.errors import UserError
-from serving.spec_decode.baselines.light_heads.networks import DEPTH, LIGHT_HEADS
+from serving.spec_decode.baselines.light_heads.networks import DEPTH, light_head_class
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.recipes.autograd_backend import PlainLinear
 from training.recipes.base import Tensors, as_stored, in_float32
@@ -20,7 +20,7 @@ class LightHeadRecipe(Eagle3Recipe):
         spec, generator = self.target_head.spec, torch.Generator().manual_seed(0)
         gain, shapes = (
             self.target_head.norm.weight,
-            LIGHT_HEADS[self.drafter_spec.head].shapes(spec, 1),
+            light_head_class(self.drafter_spec.head).shapes(spec, 1),
         )
         fresh = {
             name: torch.randn(shape, generator=generator) * 0.5 * shape[-1] ** -0.5
@@ -46,7 +46,7 @@ class LightHeadRecipe(Eagle3Recipe):
         self, tensors: Tensors, examples: Sequence[Example], depths: int
     ) -> Iterator[Tensor]:
         target_head = self.target_head_on_device
-        head = LIGHT_HEADS[self.drafter_spec.head](tensors, target_head.spec, PlainLinear)
+        head = light_head_class(self.drafter_spec.head)(tensors, target_head.spec, PlainLinear)
         windows = []
         for example in examples:
             ends = torch.arange(example.first, example.first + example.size)

@@ -3,7 +3,7 @@
 import torch
 
 from serving.ops.reference import TorchLinear
-from serving.spec_decode.baselines.light_heads.networks import DEPTH, LIGHT_HEADS
+from serving.spec_decode.baselines.light_heads.networks import DEPTH, light_head_class
 
 
 def states(kind, spec, *, changed=None, target=0, first_token=0):
@@ -12,11 +12,11 @@ def states(kind, spec, *, changed=None, target=0, first_token=0):
     def noise(seed, *shape):
         return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
-    shapes = LIGHT_HEADS[kind].shapes(spec, 5)
+    shapes = light_head_class(kind).shapes(spec, 5)
     tensors = {name: noise(i, *shape) / 6 for i, (name, shape) in enumerate(shapes.items())}
     if changed:
         tensors[f"{changed}.weight"] *= 0
-    head = LIGHT_HEADS[kind](tensors | {"d2t": torch.zeros(5).long()}, spec, TorchLinear)
+    head = light_head_class(kind)(tensors | {"d2t": torch.zeros(5).long()}, spec, TorchLinear)
     carry, found = head.start(noise(100 + target, 1, 1, spec.hidden_size)), []
     for depth in range(DEPTH):
         token = noise(200 + depth if depth else 300 + first_token, 1, spec.hidden_size)

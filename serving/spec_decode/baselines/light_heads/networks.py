@@ -7,11 +7,13 @@ token and predicts the next, and each later step takes the token before its own.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from conf.registry import LIGHT_HEADS
 from serving.models.draft.eagle3 import token_ids
 from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.spec import ModelSpec
@@ -149,15 +151,13 @@ class DFlashHead(LightHead):
         return (x + layer("down", functional.silu(layer("up", _unit(x))))).flatten(1)
 
 
-LIGHT_HEADS: dict[str, type[LightHead]] = {
-    "medusa": MedusaHead,
-    "hydra": HydraHead,
-    "mlp": MlpSpeculatorHead,
-    "redrafter": ReDrafterHead,
-    "block": DFlashHead,
-}
+def light_head_class(name: str) -> type[LightHead]:
+    """Look up a value of `draft.head`, in conf/registry.py or else where release 0.1 listed it."""
+    if name in LIGHT_HEADS:
+        return resolve_name(LIGHT_HEADS[name])
+    return resolve_name("serving.models.light_heads:LIGHT_HEADS")[name]
 
 
 def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -> Shapes:
     """Return the shapes that these tensors must have, given the sizes that they chose."""
-    return LIGHT_HEADS[head].shapes(spec, max(count_rows(tensors, "d2t"), 1))
+    return light_head_class(head).shapes(spec, max(count_rows(tensors, "d2t"), 1))

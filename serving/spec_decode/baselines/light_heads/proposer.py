@@ -7,7 +7,7 @@ from torch import Tensor
 
 from serving.core.tree import Node
 from serving.models.draft.drafter import DrafterWeights
-from serving.spec_decode.baselines.light_heads.networks import DEPTH, LIGHT_HEADS, LightHead
+from serving.spec_decode.baselines.light_heads.networks import DEPTH, LightHead, light_head_class
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, TrainedProposer
 from serving.spec_decode.proposers.top_tokens import TopTokens
@@ -32,7 +32,7 @@ class LightHeadProposer(TrainedProposer[LightHead | None]):
         tensors = {
             name: t.to(target.backend.device) for name, t in drafter_spec.open(drafter).items()
         }
-        return LIGHT_HEADS[drafter_spec.head](
+        return light_head_class(drafter_spec.head)(
             tensors, target.spec, target.backend.linears(int8=True)
         )
 
