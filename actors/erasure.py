@@ -27,7 +27,7 @@ class TenantEraser:
             trainer.start()
 
     @property
-    def trouble(self) -> str | None:
+    def progress(self) -> str | None:
         return f"erasing {', '.join(self._tenants)}: {self._stage}" if self._tenants else None
 
     async def erase(self, tenant: str, seconds: float) -> bool:

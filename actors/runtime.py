@@ -27,14 +27,14 @@ class ServingRuntime:
         self, engine: RayEngineClient, trainer: TrainerSupervisor, eraser: TenantEraser
     ) -> None:
         self._engine, self._trainer, self._eraser = engine, trainer, eraser
-        self.generate, self.abandon, self.erase = engine.generate, engine.abandon, eraser.erase
+        self.generate, self.fail_all, self.erase = engine.generate, engine.fail_all, eraser.erase
         self._known: dict[str, Any] = {}
         self._asking = asyncio.Lock()  # so that no number of scrapes can take the engine's threads
         self.running = asyncio.create_task(self._run())  # ends if there is no engine to be had
 
     @property
-    def trouble(self) -> str | None:
-        return self._engine.trouble
+    def unavailable_reason(self) -> str | None:
+        return self._engine.unavailable_reason
 
     async def engine_status(self) -> dict[str, Any]:
         """A new hub knows nothing of the replicas at first, and then the last figures stand."""
@@ -53,20 +53,22 @@ class ServingRuntime:
         status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
         status["engine"] = {"restarts": self._engine.restarts} | status["engine"]
         status["parts"] = {
-            "engine": self.trouble,
+            "engine": self.unavailable_reason,
             **({"replicas": status.pop("shortage")} if "shortage" in status else {}),
             "traces": status["traces"]["error"],
             "home": status.pop("save_error", None),
             "trainer": trainer["error"],
             "registry": trainer.get("registry_error"),
-            "erasure": self._eraser.trouble,
+            "erasure": self._eraser.progress,
         }
         return status
 
     async def _refresh(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError, UnavailableError):
             async with asyncio.timeout(seconds), self._asking:
-                if not self.trouble or "replicas" in self._known:  # a hub answers without them
+                if (
+                    not self.unavailable_reason or "replicas" in self._known
+                ):  # a hub answers without them
                     await self.engine_status()
                     self._known |= await self._engine.ask("storage", seconds / 2)
 
@@ -83,7 +85,7 @@ class ServingRuntime:
 
     async def stop(self) -> None:
         await self.stop_trainer()
-        if not self.trouble:
+        if not self.unavailable_reason:
             await briefly("engine", self._engine.actor.save)
         self.running.cancel()
 
@@ -110,7 +112,7 @@ async def start_runtime(
             fleet = start_replicas(serving, learning, placement)
             engine, learning = await ending.enter_async_context(fleet)
         else:
-            group = ending.enter_context(reserve(serving.layout))
+            group = ending.enter_context(reserve(serving.resources))
             engine = LocalEngineClient(
                 serving, group, ending.enter_context(output_channel.listen())
             )

@@ -15,7 +15,7 @@ from torch import Tensor
 from actors.cluster.resources import ResourcePlan
 from actors.engine.output_channel import Sender
 from actors.engine.state_saver import SAVE_SECONDS, StateSaver
-from actors.engine.tensor_parallel import lead
+from actors.engine.tensor_parallel import start_ranks
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
 from datastore.records import Acceptance, Trace
@@ -42,8 +42,8 @@ class EngineSetup:
     config: EngineConfig
     draft: DraftConfig
     corpora: Sequence[Corpus]
-    layout: ResourcePlan
-    address: StoreAddress
+    resources: ResourcePlan
+    store_address: StoreAddress
     home: Home | None  # a replica has none: the hub looks after it and the stores
 
 
@@ -55,10 +55,10 @@ class EngineActor:
         self._untold: deque[Trace] = deque(maxlen=0)
 
     def start(self, setup: EngineSetup, group: Any, channel: str, life: int) -> None:
-        self._retention = setup.address.config.seconds
-        self._writer = TraceWriter(TraceStore(setup.address), expires=bool(setup.home))
+        self._retention = setup.store_address.config.seconds
+        self._writer = TraceWriter(TraceStore(setup.store_address), expires=bool(setup.home))
         spec = (checkpoint := setup.drafter_spec.target).spec
-        ranks = lead(setup.config, spec.head_dim, setup.layout, group)
+        ranks = start_ranks(setup.config, spec.head_dim, setup.resources, group)
         self._core = build_engine(
             ranks.build(CausalLM, checkpoint, ranks.backend, setup.int8, ranks),
             setup.config,

@@ -40,7 +40,7 @@ class RayEngineClient(ABC):
         self.restarts = 0
 
     @property
-    def trouble(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         return self._down
 
     @abstractmethod
@@ -55,14 +55,14 @@ class RayEngineClient(ABC):
     async def restart(self) -> None:
         """Afterwards it needs the drafter again."""
 
-    def abandon(self, why: str) -> None:
+    def fail_all(self, why: str) -> None:
         for flight in set(self._flights.values()):
             flight.fail("lost", why)
 
     def end(self) -> None:
         self._down, self.ended = "the engine has stopped", True
         self._settled.set()
-        self.abandon(self._down)
+        self.fail_all(self._down)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """Of this process or the next."""

@@ -32,12 +32,12 @@ class LocalEngineClient(RayEngineClient):
         self, setup: EngineSetup, group: Any, listener: socket.socket, restarted: bool = True
     ) -> None:
         super().__init__()
-        self.actor = spawn(EngineActor, for_rank(setup.layout, group, 0), restarted=restarted)
+        self.actor = spawn(EngineActor, for_rank(setup.resources, group, 0), restarted=restarted)
         self._setup, self._group, self._listener = setup, group, listener
         self._heard = time.monotonic()
 
     @property
-    def trouble(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         silence = time.monotonic() - self._heard
         slow = silence > self._setup.config.stuck_seconds / 2
         return self._down or (f"the engine has been stuck for {silence:.0f} s" if slow else None)

@@ -38,7 +38,7 @@ class RankActor:
         os._exit(1)  # so that the others fail now, and do not wait for it
 
 
-def lead(
+def start_ranks(
     config: EngineConfig, head_dim: int, layout: ResourcePlan, group: Any
 ) -> TensorParallelExecutor:
     """Makes this process the first rank of a placement group. It ends as soon as another does."""

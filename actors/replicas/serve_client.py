@@ -150,7 +150,7 @@ async def start_replicas(
 ) -> AsyncIterator[tuple[ServeEngineClient, TrainerSetup]]:
     """Also gives the trainer's set-up, with the hub's files in place of home's."""
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    files = serving.home, serving.address, learning.state_store
+    files = serving.home, serving.store_address, learning.state_store
     hub = spawn(ReplicaCoordinator, here(), *files, config, threads=1024, restarted=True)
     name, undertaker = f"draftloop-{uuid.uuid4().hex[:8]}", here() | {"lifetime": "detached"}
     life = hub.live.options(max_task_retries=-1).remote()
@@ -159,7 +159,7 @@ async def start_replicas(
     state_store: Any = Remote(hub, "state_store")
     lent: dict[str, Any] = {
         "drafter_spec": lend(serving.drafter_spec, hub),
-        "address": replace(serving.address, features=features),
+        "store_address": replace(serving.store_address, features=features),
     }
     fleet, setup = ServeEngineClient(hub, name), replace(serving, home=None, **lent)
     async with output_relay.listen(ray.util.get_node_ip_address(), fleet.deliver) as address:
@@ -175,10 +175,10 @@ async def start_replicas(
 
 
 def _deployment(setup: EngineSetup, config: PlacementConfig) -> Any:
-    resources, labels = bundles(setup.layout)
+    resources, labels = bundles(setup.resources)
     options: dict[str, Any] = {"placement_group_bundle_label_selector": labels} if labels else {}
     if config.max_replicas:
-        batch = setup.config.max_requests or default_max_requests(setup.layout.on_gpu)
+        batch = setup.config.max_requests or default_max_requests(setup.resources.on_gpu)
         options["autoscaling_config"] = {
             "min_replicas": config.replicas,
             "max_replicas": config.max_replicas,

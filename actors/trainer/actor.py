@@ -12,7 +12,7 @@ import ray
 
 from actors.cluster.placement import for_trainer
 from actors.cluster.resources import ResourcePlan
-from actors.trainer.worker import hire
+from actors.trainer.worker import spawn_workers
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
@@ -28,11 +28,11 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TrainerSetup:
     drafter_spec: DrafterSpec
-    address: StoreAddress
+    store_address: StoreAddress
     mlflow_uri: str | None
     train: TrainConfig
     gate: GateConfig
-    layout: ResourcePlan
+    resources: ResourcePlan
     state_store: TrainerStateStore
 
 
@@ -69,9 +69,9 @@ class TrainerActor:
 
     def run(self, engine: RemoteEngine, setup: TrainerSetup, retiring: list[str]) -> None:
         """Until `stop`. If it raises, only a new process can go on."""
-        drafter_spec, address, uri = setup.drafter_spec, setup.address, setup.mlflow_uri
-        layout, gpu = setup.layout, "GPU" in setup.layout.trainer
-        peers = hire((setup.train.workers - 1) * setup.train.enabled, for_trainer(layout))
+        drafter_spec, address, uri = setup.drafter_spec, setup.store_address, setup.mlflow_uri
+        layout, gpu = setup.resources, "GPU" in setup.resources.trainer
+        peers = spawn_workers((setup.train.workers - 1) * setup.train.enabled, for_trainer(layout))
         cores = layout.cores if layout.own_trainer and not gpu else None
         post = TrainerContext(
             setup.state_store, peers, "cuda" if gpu else "cpu", layout.own_trainer, cores

@@ -87,7 +87,9 @@ class TrainerSupervisor:
         self._actor, self._why_none = None, why
 
     def _spawn(self) -> "asyncio.Future[None]":
-        self._actor = spawn(TrainerActor, for_trainer(self._setup.layout), Path.home(), Path.cwd())
+        self._actor = spawn(
+            TrainerActor, for_trainer(self._setup.resources), Path.home(), Path.cwd()
+        )
         self._replaced.set()
         self._replaced = asyncio.Event()
         running = asyncio.ensure_future(

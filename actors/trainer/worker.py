@@ -29,7 +29,7 @@ class WorkerActor:
             os._exit(1)  # so that the others fail now, and do not wait for it
 
 
-def hire(count: int, place: Place) -> Peers:
+def spawn_workers(count: int, place: Place) -> Peers:
     """They end with the process that hired them."""
     peers = [_peer(spawn(WorkerActor, place, threads=1)) for _ in range(count)]
     return Peers(peers, RayStore.of(count + 1) if count else None)

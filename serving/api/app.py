@@ -52,7 +52,7 @@ def create_app(
     metrics, started = Metrics(model.name), int(time.time())
 
     async def refuse(_: Request, failure: Exception) -> Response:
-        metrics.failed((error := _as_api_error(failure)).status)
+        metrics.observe_error((error := _as_api_error(failure)).status)
         response = error.response()
         response.headers.update(getattr(failure, "headers", None) or {})
         return response
@@ -123,7 +123,9 @@ def create_app(
     @app.get("/health")
     async def health() -> Response:
         return (
-            ApiError(trouble, status=503).response() if (trouble := service.trouble) else Response()
+            ApiError(trouble, status=503).response()
+            if (trouble := service.unavailable_reason)
+            else Response()
         )
 
     @app.get("/metrics")

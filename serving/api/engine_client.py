@@ -13,13 +13,13 @@ class UnavailableError(Exception):
 
 class EngineClient(Protocol):
     @property
-    def trouble(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Why requests cannot be served just now."""
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
         """Events until every request has finished. Closing it early aborts the rest."""
 
-    def abandon(self, reason: str) -> None:
+    def fail_all(self, reason: str) -> None:
         """Ends every open request as lost."""
 
     async def engine_status(self) -> dict[str, Any]:

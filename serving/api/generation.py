@@ -62,7 +62,7 @@ class GenerationResponse(Response):
                         chunk = self._reply.wrap([choices.pop()], options.continuous_usage_stats)
                         await self._send_event(send, chunk)
         except ApiError as error:
-            self._metrics.failed(error.status)
+            self._metrics.observe_error(error.status)
             if not self._streaming:
                 return await error.response()(scope, receive, send)
             await self._send_event(send, error.body())

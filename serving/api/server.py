@@ -73,12 +73,12 @@ async def serve_http(
         )
     )
     serving = asyncio.create_task(server.serve([reserved]))
-    following = asyncio.create_task(admin.timeline.follow())
+    following = asyncio.create_task(admin.timeline.run())
     try:
         yield
     finally:
         following.cancel()
         server.should_exit = True
         await asyncio.wait([serving], timeout=config.drain_seconds)
-        service.abandon("the server is shutting down")
+        service.fail_all("the server is shutting down")
         await serving

@@ -13,9 +13,12 @@ def main(file):
     drafter_spec, config, state, steps, pairs = pickle.loads(Path(file).read_bytes())
     with ray_cluster(None):
         from actors.cluster.placement import here
-        from actors.trainer.worker import hire
+        from actors.trainer.worker import spawn_workers
 
-        workers, results = WorkerGroup(Eagle3Recipe(drafter_spec, config), hire(1, here())), []
+        workers, results = (
+            WorkerGroup(Eagle3Recipe(drafter_spec, config), spawn_workers(1, here())),
+            [],
+        )
         for stage in range(3):
             workers.begin(state, steps, stage)
             results.append(([workers.step(pair) for pair in pairs], workers.state()))

@@ -94,9 +94,9 @@ def main(cache, eval_files, *overrides):
             layout = plan_placement(config)
             open_.enter_context(open_cluster(config))
             from actors.cluster.placement import reserve
-            from actors.engine.tensor_parallel import lead
+            from actors.engine.tensor_parallel import start_ranks
 
-            ranks = lead(config.engine, 64, layout, open_.enter_context(reserve(layout)))
+            ranks = start_ranks(config.engine, 64, layout, open_.enter_context(reserve(layout)))
         source = Uncalibrated(subject.model.drafter_spec, ranks, BlockManager(512, False), draft)
         for size in SIZES[1:]:
             print(size, [group[0] for group in source.groups[size] if len(group) > 1], flush=True)

@@ -46,12 +46,14 @@ def main(*overrides):
     checkpoint, own = open_model(config).checkpoint, psutil.Process()
     with open_cluster(config):
         from actors.cluster.placement import reserve
-        from actors.engine.tensor_parallel import lead
+        from actors.engine.tensor_parallel import start_ranks
 
         for size in (1, 2, 4, 1):
             layout = plan_placement(replace(config, tensor_parallel=size))
             kept.append(reservation := reserve(layout))
-            ranks = lead(config.engine, checkpoint.spec.head_dim, layout, reservation.__enter__())
+            ranks = start_ranks(
+                config.engine, checkpoint.spec.head_dim, layout, reservation.__enter__()
+            )
             actors = {p for p in own.children(True) if "RankActor" in " ".join(p.cmdline())}
             kept.append(measure(checkpoint, ranks, [own, *(actors - seen)]))
             seen |= actors

@@ -90,7 +90,7 @@ class Metrics:
             if event.timing.per_token is not None:
                 self._per_token.observe(event.timing.per_token)
 
-    def failed(self, status: int) -> None:
+    def observe_error(self, status: int) -> None:
         self._failed.labels(*self._labels, status).inc()
 
     def render(self, status: dict[str, Any]) -> bytes:

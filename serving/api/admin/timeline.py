@@ -32,7 +32,7 @@ class Timeline:
         self._spans: list[Span] = []
         self._totals = [0.0] * len(TOTALS)
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         with contextlib.suppress(UnavailableError):
             while True:
                 await asyncio.sleep(SAMPLE_SECONDS)
