@@ -13,10 +13,10 @@ from actors.engine.actor import EngineSetup
 from actors.engine.client import RayEngineClient
 from actors.engine.local_client import LocalEngineClient
 from actors.erasure import TenantEraser
+from actors.status_monitor import SharedPoll
 from actors.trainer.actor import RemoteEngine, TrainerSetup
 from actors.trainer.supervisor import TrainerSupervisor, briefly
 from conf.schema import PlacementConfig
-from serving.api.engine_client import UnavailableError
 
 CHAMPION_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
 RESEAT_SECONDS = 5  # and for a running one to give it to a new engine
@@ -29,7 +29,8 @@ class ServingRuntime:
         self._engine, self._trainer, self._eraser = engine, trainer, eraser
         self.generate, self.fail_all, self.erase = engine.generate, engine.fail_all, eraser.erase
         self._known: dict[str, Any] = {}
-        self._asking = asyncio.Lock()  # so that no number of scrapes can take the engine's threads
+        self._engine_poll = SharedPoll()
+        self._storage_poll = SharedPoll()
         self.running = asyncio.create_task(self._run())  # ends if there is no engine to be had
 
     @property
@@ -48,8 +49,12 @@ class ServingRuntime:
     async def trainer_status(self, seconds: float = 5) -> dict[str, Any]:
         return await self._trainer.status(seconds)
 
-    async def status(self, seconds: float = 5) -> dict[str, Any]:
-        trainer, _ = await asyncio.gather(self.trainer_status(seconds), self._refresh(seconds))
+    async def status(self, seconds: float | None = None) -> dict[str, Any]:
+        engine_seconds = min(seconds, self._engine.report_seconds) if seconds else 5
+        seconds = seconds or 5
+        trainer, _ = await asyncio.gather(
+            self.trainer_status(seconds), self._refresh(seconds, engine_seconds)
+        )
         status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
         status["engine"] = {"restarts": self._engine.restarts} | status["engine"]
         status["parts"] = {
@@ -63,14 +68,16 @@ class ServingRuntime:
         }
         return status
 
-    async def _refresh(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError, UnavailableError):
-            async with asyncio.timeout(seconds), self._asking:
-                if (
-                    not self.unavailable_reason or "replicas" in self._known
-                ):  # a hub answers without them
-                    await self.engine_status()
-                    self._known |= await self._engine.ask("storage", seconds / 2)
+    async def _refresh(self, seconds: float, engine_seconds: float) -> None:
+        async def read_storage() -> None:
+            storage = await self._engine.ask("storage", seconds / 2)
+            self._known |= storage
+
+        if self._engine.can_report:
+            self._engine_poll.start(self.engine_status)
+            self._storage_poll.start(read_storage)
+            if await self._engine_poll.wait(engine_seconds):
+                await self._storage_poll.wait(seconds)
 
     async def catch_up(self) -> None:
         """Returns once the trainer has learned what it can from the requests so far."""

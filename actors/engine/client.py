@@ -31,6 +31,7 @@ class RayEngineClient(ABC):
     """One engine or several. `actor` has the methods of an EngineActor that concern them all."""
 
     actor: Any
+    report_seconds: float  # how long a monitor waits for fresh figures
 
     def __init__(self) -> None:
         self._flights: dict[str, RequestStream] = {}
@@ -42,6 +43,11 @@ class RayEngineClient(ABC):
     @property
     def unavailable_reason(self) -> str | None:
         return self._down
+
+    @property
+    def can_report(self) -> bool:
+        """Whether the actor is worth asking for its status."""
+        return self._settled.is_set() and not self.ended
 
     @abstractmethod
     async def start(self) -> None:

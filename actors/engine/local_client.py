@@ -28,6 +28,8 @@ class LocalEngineClient(RayEngineClient):
     """Requests that an engine had not taken wait for the next. Those that it had are lost with it,
     as one of them may have been the cause."""
 
+    report_seconds = 0.5
+
     def __init__(
         self, setup: EngineSetup, group: Any, listener: socket.socket, restarted: bool = True
     ) -> None:
@@ -41,6 +43,10 @@ class LocalEngineClient(RayEngineClient):
         silence = time.monotonic() - self._heard
         slow = silence > self._setup.config.stuck_seconds / 2
         return self._down or (f"the engine has been stuck for {silence:.0f} s" if slow else None)
+
+    @property
+    def can_report(self) -> bool:
+        return not self.unavailable_reason
 
     async def start(self) -> None:
         path = self._listener.getsockname()

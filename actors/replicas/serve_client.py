@@ -45,6 +45,7 @@ class ServeEngineClient(RayEngineClient):
     """A request that has had no token yet goes to another replica if its own is lost."""
 
     application: Any
+    report_seconds = 2  # the coordinator first waits for the replicas
 
     def __init__(self, hub: Any, name: str) -> None:
         super().__init__()
