@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from pipeline.bench.drafters.learning import job_of
 from pipeline.bench.drafters.recordings import recorded
-from pipeline.bench.subject import Subject
+from pipeline.bench.model import Subject
 from pipeline.cli.config import load_config
 from pipeline.launch.cluster import open_cluster, plan_placement
 from serving.distributed.executor import TensorParallelExecutor

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.bench.drafters.recordings import offline, recorded
-from pipeline.bench.subject import Subject
+from pipeline.bench.model import Subject
 from pipeline.cli.config import load_config
 from serving.core.tree import Tree
 from serving.distributed.executor import TensorParallelExecutor

@@ -8,7 +8,7 @@ from pathlib import Path
 from conf.schema import DraftConfig, StoreConfig
 from datastore.records import Acceptance
 from datastore.traces.store import StoreAddress, TraceStore
-from pipeline.bench.subject import bodies
+from pipeline.bench.model import bodies
 from tests.support.engines import CheckedLLM
 from training.context import TrainerContext
 from training.data.replay_buffer import Example

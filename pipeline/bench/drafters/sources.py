@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pipeline.bench.drafters.learning import job_of
 from pipeline.bench.engine.floor import duel
-from pipeline.bench.subject import Subject, bodies
+from pipeline.bench.model import Subject, bodies
 from pipeline.cli.config import load_config
 from tests.support.engines import CheckedLLM
 

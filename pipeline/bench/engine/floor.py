@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 
 from conf.schema import DraftConfig
-from pipeline.bench.subject import Subject, bodies
+from pipeline.bench.model import Subject, bodies
 from tests.support.engines import CheckedLLM, drafter_of, random_head
 
 REQUESTS = {1: 16, 4: 48, 16: 128}

@@ -14,7 +14,7 @@ import torch
 
 from conf.schema import Config, DraftConfig
 from pipeline.bench.engine.step import memory
-from pipeline.bench.subject import bodies
+from pipeline.bench.model import bodies
 from pipeline.launch.model import open_model
 from serving.core.tree import Tree
 from serving.spec_decode.calibration import ProposalCalibrator

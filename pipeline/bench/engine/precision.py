@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from pipeline.bench.subject import Subject
+from pipeline.bench.model import Subject
 from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment
 from serving.ops.cpu.backend import instruction_sets
 

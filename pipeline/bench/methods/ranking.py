@@ -13,11 +13,11 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import Config, DraftConfig, TrainConfig
-from pipeline.bench.eval_set import servable, unseen
-from pipeline.bench.harness import Outcome, Trial, race
 from pipeline.bench.methods.leaderboard import publish_leaderboard
 from pipeline.bench.methods.replay import Recording
+from pipeline.bench.methods.runner import Outcome, Trial, race
 from pipeline.bench.servers.figures import speed_up
+from pipeline.bench.workload import servable, unseen
 from pipeline.launch.model import drafter_spec_for, open_model
 from pipeline.progress import ProgressBar
 from pipeline.traffic.corpus import as_corpus

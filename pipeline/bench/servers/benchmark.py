@@ -16,13 +16,13 @@ from conf.schema import DEFAULT_TENANT, Config
 from datastore.files import read_document, write_document
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
-from pipeline.bench.eval_set import servable, unseen
 from pipeline.bench.servers import transformers_peer
 from pipeline.bench.servers.contestants import Contestant, Ours, Peer
 from pipeline.bench.servers.figures import summarise
-from pipeline.bench.servers.interleave import interleave
 from pipeline.bench.servers.report import check_texts, publish, record
 from pipeline.bench.servers.schedule import cells
+from pipeline.bench.servers.timing import interleave
+from pipeline.bench.workload import servable, unseen
 from pipeline.cli.config import describe
 from pipeline.launch.cluster import open_cluster, plan_placement
 from pipeline.launch.model import OpenedModel, open_model

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from pipeline.bench.servers.interleave import Heat
+from pipeline.bench.servers.timing import Heat
 
 Totals = NDArray[np.float64]  # [heat, tokens | seconds]
 

@@ -21,7 +21,7 @@ from datastore.traces.redis_server import private_redis
 from datastore.traces.redis_stream import connect
 from datastore.traces.store import StoreAddress, TraceStore
 from pipeline.bench.drafters.recordings import offline, recorded
-from pipeline.bench.subject import Subject
+from pipeline.bench.model import Subject
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from training.state_store import TrainerStateStore
 

@@ -17,8 +17,8 @@ import numpy as np
 import psutil
 
 from conf.schema import DraftConfig
+from pipeline.bench.model import Subject, bodies
 from pipeline.bench.servers.figures import speed_up
-from pipeline.bench.subject import Subject, bodies
 from pipeline.traffic.http_client import connect, stream
 from tests.support.engines import CheckedLLM
 from tests.support.models import DEFAULT

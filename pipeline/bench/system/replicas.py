@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from pipeline.bench.model import bodies
 from pipeline.bench.servers.figures import speed_up
-from pipeline.bench.subject import bodies
 from pipeline.bench.system.overhead import stopped
 from pipeline.traffic.http_client import connect, stream
 from tests.support.models import DEFAULT

@@ -22,7 +22,7 @@ import psutil
 
 from datastore.home import made_for
 from datastore.registry.model_registry import PINNED, Registry
-from pipeline.bench.subject import bodies
+from pipeline.bench.model import bodies
 from tests.support.models import SMALL
 from tests.support.servers import QUICK, UNTUNED, Server, alive
 

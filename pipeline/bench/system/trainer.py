@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from pipeline.bench.subject import bodies
+from pipeline.bench.model import bodies
 from tests.support.models import DEFAULT
 from tests.support.servers import Server
 
