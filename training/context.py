@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from serving.models.draft.drafter import DrafterWeights
-from training.optim.worker_group import ALONE, Peers
 from training.state_store import TrainerStateStore
+from training.worker_group import ALONE, Peers
 
 
 class Engine(Protocol):

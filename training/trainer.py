@@ -17,15 +17,15 @@ from datastore.traces.store import StoreAddress, TraceStore
 from serving.models.draft.drafter import DrafterSpec
 from serving.ops.memory import release_freed_memory
 from training.budget import TrainingBudget
+from training.checkpoint import Checkpoints
 from training.context import Engine, TrainerContext
 from training.data.replay_buffer import Example, ReplayBuffer
-from training.optim.checkpoints import Checkpoints
-from training.optim.worker_group import WorkerGroup, WorkerGroupError
 from training.recipes.base import Tensors, recipe_for
 from training.release.canary import CanaryMonitor
 from training.release.deployment import ActiveVersion, DeploymentManager
 from training.release.gate import judge
 from training.throttle import StoppedError, Throttle
+from training.worker_group import WorkerGroup, WorkerGroupError
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import ray
 
 from actors.cluster.placement import Place, spawn
 from actors.cluster.ray_store import RayStore
-from training.optim.worker_group import Peer, Peers, Worker
+from training.worker_group import Peer, Peers, Worker
 
 log = logging.getLogger(__name__)
 

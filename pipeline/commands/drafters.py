@@ -118,8 +118,8 @@ def _export(registry: Registry, config: Config) -> None:
         raise UserError(f"out={config.out} exists and is not an empty folder")
     version = _chosen(registry, config)
     from pipeline.launch.model import open_model
-    from training.export.export import export
     from training.recipes.base import recipe_for
+    from training.release.export import export
 
     recipe = recipe_for(open_model(config).drafter_spec, config.train)
     export(recipe, registry, version, out, config.adapter)

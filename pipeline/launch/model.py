@@ -17,7 +17,7 @@ from serving.models.loader.loading import open_checkpoint
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer
-from training.export.eagle3_folder import find_head, read_head
+from training.recipes.eagle3_folder import find_head, read_head
 
 
 @dataclass(frozen=True)

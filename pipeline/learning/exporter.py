@@ -12,8 +12,8 @@ from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.registry.model_registry import Registry, failures
 from serving.models.draft.drafter import DrafterSpec
-from training.export.export import export, origin
 from training.recipes.base import recipe_for
+from training.release.export import export, origin
 
 if TYPE_CHECKING:
     from actors.runtime import ServingRuntime

@@ -26,7 +26,7 @@ from serving.api.openai.protocol import BODIES
 from serving.models.draft.drafter import INTEGER_TENSORS, DrafterSpec, DrafterWeights
 from tests.support.engines import CheckedLLM, ask
 from training.budget import TrainingBudget
-from training.optim.checkpoints import Checkpoints
+from training.checkpoint import Checkpoints
 from training.state_store import TrainerStateStore
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))

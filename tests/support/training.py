@@ -7,8 +7,8 @@ from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
 from tests.support.engines import ask
 from training.data.replay_buffer import ReplayBuffer
-from training.optim.worker_group import WorkerGroup
 from training.recipes.eagle3 import Eagle3Recipe
+from training.worker_group import WorkerGroup
 
 HEAD_ONLY = DraftConfig(("head",), tune=False)
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from actors.cluster.ray_cluster import ray_cluster
-from training.optim.worker_group import WorkerGroup
 from training.recipes.eagle3 import Eagle3Recipe
+from training.worker_group import WorkerGroup
 
 
 def main(file):

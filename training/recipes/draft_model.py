@@ -28,10 +28,10 @@ from serving.models.draft.draft_model import (
 from serving.models.draft.drafter import DrafterSpec
 from serving.spec_decode.proposers.token_trie import CANDIDATE_PIECES, top_pieces
 from training.data.replay_buffer import Example, ReplayBuffer
-from training.export.model_folder import write_model
 from training.recipes.autograd_backend import TrainingBackend, mixed_precision
 from training.recipes.base import AcceptanceEvaluator, Recipe, Tensors, as_stored, in_float32, moved
 from training.recipes.losses import divergence, sharpen
+from training.recipes.model_folder import write_model
 
 MERGED_WEIGHT = 0.2  # OmniDraft's, of the loss on a token that takes several pieces
 

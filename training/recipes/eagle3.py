@@ -14,9 +14,9 @@ from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3 import head_shapes, token_ids
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from training.data.replay_buffer import Example, ReplayBuffer
-from training.export.eagle3_folder import write_head
 from training.recipes.autograd_backend import mixed_precision
 from training.recipes.base import AcceptanceEvaluator, Recipe, Tensors, as_stored, in_float32, moved
+from training.recipes.eagle3_folder import write_head
 from training.recipes.eagle3_unroll import ahead, unroll
 from training.recipes.losses import divergence, sharpen
 from training.recipes.topic_adapters import TopicAdapters

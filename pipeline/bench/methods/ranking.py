@@ -28,7 +28,7 @@ from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.target_head import TargetHead
 from serving.ops.select import select_backend, usable_cores
 from serving.sampling.base import TOP_TOKENS
-from training.fixed_time import train_for
+from training.offline import train_for
 
 log = logging.getLogger(__name__)
 

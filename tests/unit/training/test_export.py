@@ -12,7 +12,7 @@ from serving.models.target_head import TargetHead
 from tests.support.engines import random_head
 from tests.support.models import save_tiny
 from tests.support.training import distil, eagle3_recipe
-from training.export.eagle3_folder import read_head, write_head
+from training.recipes.eagle3_folder import read_head, write_head
 from training.recipes.eagle3_unroll import unroll
 
 ROPE = {"rope_type": "linear", "factor": 4.0}

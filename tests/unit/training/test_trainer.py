@@ -13,11 +13,11 @@ from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import CheckedLLM, ask
 from tests.support.training import crew_for, eagle3_recipe
 from training.budget import TrainingBudget
+from training.checkpoint import Checkpoints
 from training.data.replay_buffer import Example
-from training.export.eagle3_folder import write_head
-from training.optim.checkpoints import Checkpoints
-from training.optim.worker_group import WorkerGroup
+from training.recipes.eagle3_folder import write_head
 from training.state_store import TrainerStateStore
+from training.worker_group import WorkerGroup
 
 CHANCE = random.Random(0)
 

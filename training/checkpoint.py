@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from conf.schema import DEFAULT_TENANT, TrainConfig
-from training.optim.distiller import State
 from training.state_store import TrainerStateStore
+from training.worker import State
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from conf.schema import GateConfig, TrainConfig
 from datastore.records import Trace
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.data.replay_buffer import ReplayBuffer
-from training.optim.worker_group import WorkerGroup
 from training.recipes.base import recipe_for
 from training.release.gate import judge
+from training.worker_group import WorkerGroup
 
 
 def train_for(

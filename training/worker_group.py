@@ -10,8 +10,8 @@ import torch
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from training.data.replay_buffer import Example
-from training.optim.distiller import Distiller, State, join
 from training.recipes.base import Recipe, Tensors, recipe_for
+from training.worker import Distiller, State, join
 
 # Starts a call to one of a Worker's methods in another process, and returns what waits for it.
 Peer = Callable[..., Callable[[], object]]

@@ -1,1 +1,0 @@
-"""Drafters as folders that other servers load."""

@@ -1,1 +1,0 @@
-"""Gradient steps with DeepSpeed, on one worker or several."""
