@@ -56,7 +56,7 @@ class TenantEraser:
                 self._stage = "waiting for the trainer and the registry"
                 await self._trainer.start_by_retiring(self._tenants)
                 if DEFAULT_TENANT in self._tenants:
-                    self._home.bookmarks.unlink(missing_ok=True)
+                    self._home.log_cursors.unlink(missing_ok=True)
                 self._home.write_erasures([])
                 self._tenants = []
             except (RayError, OSError) as error:

@@ -26,7 +26,7 @@ class Home:
     store: StoreKind  # where traces go when there is no redis.url
 
     @property
-    def bookmarks(self) -> Path:
+    def log_cursors(self) -> Path:
         """How far `learn` has got in each log. Logs are the default tenant's."""
         return self.path / "logs.json"
 
@@ -81,7 +81,7 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
         lock.release()
 
 
-def made_for(path: Path) -> tuple[str, str]:
+def model_of_home(path: Path) -> tuple[str, str]:
     """The model's name and fingerprint. Takes no lock, so the home may be in use."""
     manifest = read_document(path / MANIFEST, FORMAT) if path.is_dir() else None
     if manifest is None:

@@ -19,7 +19,7 @@ LEAST_SECONDS = 60  # between two of them in a round
 MOST_SHARE = 0.03  # of the time, for writing them
 
 
-class Checkpoints:
+class CheckpointManager:
     """One counts only for the champion that it descends from, and for the same shapes. Without
     it nothing is lost but the steps since that champion."""
 

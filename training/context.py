@@ -11,7 +11,7 @@ from training.worker_group import ALONE, Peers
 class Engine(Protocol):
     def serve(self, drafter: DrafterWeights | None) -> None: ...
 
-    def live(self) -> dict[str, Any]:
+    def drafter_status(self) -> dict[str, Any]:
         """The `drafter` part of its status."""
 
     def idle_seconds(self) -> float: ...

@@ -9,12 +9,12 @@ from conf.schema import GateConfig, TrainConfig
 from datastore.records import Trace
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.data.replay_buffer import ReplayBuffer
-from training.recipes.base import recipe_for
+from training.recipes.base import build_recipe
 from training.release.gate import judge
 from training.worker_group import WorkerGroup
 
 
-def train_for(
+def train_offline(
     seconds: float,
     drafter_spec: DrafterSpec,
     config: TrainConfig,
@@ -23,13 +23,13 @@ def train_for(
     device: str,
 ) -> DrafterWeights | None:
     """None if the gate declines it, or there is too little to learn from."""
-    recipe = recipe_for(drafter_spec, config, device)
+    recipe = build_recipe(drafter_spec, config, device)
     features = {trace.id: rows for trace, rows in traces}
     replay = ReplayBuffer(recipe.target_head_on_device, features.get, gate.hold_out)
     if not sum(replay.add(trace) for trace, _ in traces):
         return None
-    trained, fixed = recipe.begin(None, replay)
-    fixed, workers = recipe.revise(fixed, replay), WorkerGroup(recipe)
+    trained, fixed = recipe.init_tensors(None, replay)
+    fixed, workers = recipe.refresh_frozen(fixed, replay), WorkerGroup(recipe)
     workers.begin({"trained": trained, "fixed": fixed})
     while seconds > 0:  # of steps alone: the labels cost every drafter the same
         batch, started = recipe.batch(fixed, replay, config.batch_tokens), time.monotonic()

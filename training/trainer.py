@@ -17,10 +17,10 @@ from datastore.traces.store import StoreAddress, TraceStore
 from serving.models.draft.drafter import DrafterSpec
 from serving.ops.memory import release_freed_memory
 from training.budget import TrainingBudget
-from training.checkpoint import Checkpoints
+from training.checkpoint import CheckpointManager
 from training.context import Engine, TrainerContext
 from training.data.replay_buffer import Example, ReplayBuffer
-from training.recipes.base import Tensors, recipe_for
+from training.recipes.base import Tensors, build_recipe
 from training.release.canary import CanaryMonitor
 from training.release.deployment import ActiveVersion, DeploymentManager
 from training.release.gate import judge
@@ -46,7 +46,7 @@ class OnlineTrainer:
     ) -> None:
         self._config, self._gate, self._post = config, gate, post
         self._recipe, self._store = (
-            recipe_for(drafter_spec, config, post.device),
+            build_recipe(drafter_spec, config, post.device),
             TraceStore(address),
         )
         self._registry = Registry(
@@ -61,7 +61,7 @@ class OnlineTrainer:
         self._throttle = Throttle(idle, config.share, self._stop, post.cores)
         self._budget, self._checkpoints = (
             TrainingBudget(post.state_store, config),
-            Checkpoints(post.state_store, config),
+            CheckpointManager(post.state_store, config),
         )
         self._cursor: str | None = None
         self._workers: WorkerGroup | None = None
@@ -71,7 +71,9 @@ class OnlineTrainer:
         self._state, self._error = "waiting", ""
         self._kept_versions = address.config.versions
         self._registry.aliases()  # fails now if MLflow is out of reach
-        self._canary = CanaryMonitor(self._champion, self._recipe, self._store, engine.live)
+        self._canary = CanaryMonitor(
+            self._champion, self._recipe, self._store, engine.drafter_status
+        )
         self._known = self._champion.active
         if not self._known.version and not self._canary.error:
             engine.serve(None)  # an earlier trainer may have left one there
@@ -101,8 +103,8 @@ class OnlineTrainer:
         self._hurry.set()
         self._caught_up.wait()
 
-    def reseat(self) -> None:
-        self._champion.reseat()
+    def redeploy(self) -> None:
+        self._champion.redeploy()
 
     def stop(self) -> None:
         self._stop.set()
@@ -185,13 +187,13 @@ class OnlineTrainer:
         active = self._champion.active
         if self._student_of is not active:  # after a rollback, what came of that version goes too
             if (saved := self._checkpoints.load(active.version)) is None:
-                trained, fixed = self._recipe.begin(active.weights, self._replay)
+                trained, fixed = self._recipe.init_tensors(active.weights, self._replay)
                 saved = {"trained": trained, "fixed": fixed}, 0, []
             state, steps, tenants = saved
             self._replay.tenants.update(tenants)
             workers.begin(state, steps, self._config.zero)
             self._student_of = active
-        workers.revise(self._recipe.revise(workers.distiller.fixed, self._replay))
+        workers.revise(self._recipe.refresh_frozen(workers.distiller.fixed, self._replay))
         try:
             if not self._train(workers, run):
                 return

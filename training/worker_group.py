@@ -10,7 +10,7 @@ import torch
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from training.data.replay_buffer import Example
-from training.recipes.base import Recipe, Tensors, recipe_for
+from training.recipes.base import Recipe, Tensors, build_recipe
 from training.worker import Distiller, State, join
 
 # Starts a call to one of a Worker's methods in another process, and returns what waits for it.
@@ -39,7 +39,7 @@ class Worker:
         self._recipe = recipe
 
     def enrol(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> None:
-        self._recipe = self._recipe or recipe_for(drafter_spec, config, device)
+        self._recipe = self._recipe or build_recipe(drafter_spec, config, device)
 
     def join(self, rank: int, size: int, rendezvous: Any) -> None:
         assert self._recipe is not None

@@ -146,7 +146,7 @@ class EngineActor:
             replies = [self._untold.popleft() for _ in range(len(self._untold))]
             return ReplicaDelta(replies, self._core.engine.speculator.tuner.take_delta())
 
-        self._writer.rate_limit.sharers = replicas
+        self._writer.rate_limit.replicas = replicas
         return self._loop.between_steps(trade)
 
     def erase(self, tenants: list[str]) -> None:

@@ -51,8 +51,8 @@ class ReplicaCoordinator(FileServer):
     def enlist(self, name: str, engine: Any, node: str, new: bool) -> None:
         """A new one first gets the drafter, the index and the tuner."""
         with self._changing:
-            if self._rollout.known:
-                ray.get(engine.swap.remote(self._rollout.wanted(not self._members)))
+            if self._rollout.started:
+                ray.get(engine.swap.remote(self._rollout.drafter_for(not self._members)))
             if new:
                 self._saver.save()
                 ray.get(engine.restore.remote(self._home.read_engine_state() or {}))
@@ -164,8 +164,8 @@ class ReplicaCoordinator(FileServer):
     def _hand_out(self) -> list[Any]:
         calls = []
         with self._roster:
-            for place, member in enumerate(self._members.values() if self._rollout.known else ()):
-                wanted = self._rollout.wanted(place == 0)
+            for place, member in enumerate(self._members.values() if self._rollout.started else ()):
+                wanted = self._rollout.drafter_for(place == 0)
                 version = wanted and wanted.version
                 if not member.is_busy("swap") and member.answers.get("swap", -1) != version:
                     calls.append(member.ask("swap", wanted))

@@ -18,7 +18,7 @@ from conf.schema import GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
-from training.release.erasure import retire
+from training.release.erasure import erase_tenants
 from training.state_store import TrainerStateStore
 from training.trainer import RETRY_SECONDS, OnlineTrainer
 
@@ -43,7 +43,7 @@ class RemoteEngine:
     def serve(self, drafter: DrafterWeights | None) -> None:
         self._ask(self._actor.swap, drafter)
 
-    def live(self) -> dict[str, Any]:
+    def drafter_status(self) -> dict[str, Any]:
         """Waits out a restart, which would otherwise be reported as the registry's fault."""
         return self._ask(self._actor.status, retries=-1)["drafter"]
 
@@ -81,7 +81,7 @@ class TrainerActor:
             try:
                 if retiring:
                     setup.state_store.clear()
-                    retire(retiring, uri, address.home, address.fingerprint)
+                    erase_tenants(retiring, uri, address.home, address.fingerprint)
                 self._trainer = OnlineTrainer(
                     drafter_spec, address, uri, setup.train, setup.gate, engine, post
                 )
@@ -108,7 +108,7 @@ class TrainerActor:
     def reseat(self) -> None:
         self._tried.wait()
         if self._trainer:
-            self._trainer.reseat()
+            self._trainer.redeploy()
 
     def status(self) -> dict[str, Any]:
         if self._trainer:

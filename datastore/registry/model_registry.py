@@ -16,7 +16,7 @@ from datastore.registry.weight_files import MISSING, WeightFiles
 
 CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
 REJECTED = "rejected"  # a version's tag, holding the reason
-QUIET = {
+MLFLOW_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -30,7 +30,7 @@ QUIET = {
 class Version:
     number: int
     run_id: str
-    made: float
+    created: float
     tags: dict[str, str]
 
     @property
@@ -45,7 +45,7 @@ class Registry:
     def __init__(
         self, uri: str | None, home: Path, fingerprint: str, experiment: str | None = None
     ) -> None:
-        os.environ.update(QUIET)  # read on import
+        os.environ.update(MLFLOW_ENVIRONMENT)  # read on import
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # of silence; its own is 120
         from mlflow import MlflowClient
 
@@ -107,7 +107,7 @@ class Registry:
         alias = PINNED if PINNED in aliases else CHAMPION
         return alias, aliases.get(alias)
 
-    def before(self, number: int) -> int | None:
+    def previous_version(self, number: int) -> int | None:
         """The newest earlier version that has not been rejected."""
         sound = [version.number for version in self.versions() if REJECTED not in version.tags]
         return max((each for each in sound if each < number), default=None)
@@ -117,11 +117,11 @@ class Registry:
         self._client.set_model_version_tag(self.name, str(number), REJECTED, reason[:1000])
         aliases, held = self.aliases(), [version.number for version in self.versions()]
         if aliases.get(CHAMPION) == number:
-            self.crown(successor if successor in held else None)
+            self.set_champion(successor if successor in held else None)
         if aliases.get(PINNED) == number:
             self.set_alias(PINNED, None)
 
-    def crown(self, number: int | None) -> None:
+    def set_champion(self, number: int | None) -> None:
         """Makes a version the champion, even one that was rejected."""
         if number and REJECTED in self.version(number).tags:
             self._client.delete_model_version_tag(self.name, str(number), REJECTED)
@@ -200,7 +200,7 @@ def _unless_missing(get: Callable[[str], Any], key: str) -> Any:
         raise
 
 
-def failures() -> tuple[type[Exception], ...]:
+def registry_errors() -> tuple[type[Exception], ...]:
     """What a registry raises when MLflow, its database or its files fail."""
     from mlflow.exceptions import MlflowException
     from sqlalchemy.exc import SQLAlchemyError

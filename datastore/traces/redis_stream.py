@@ -49,7 +49,7 @@ def connect(url: str) -> Any:
     return redis.Redis.from_url(url, socket_connect_timeout=3, socket_timeout=5)
 
 
-def portable(url: str) -> str:
+def inline_certificates(url: str) -> str:
     """With the certificate that it names written into it, for nodes that lack the file."""
     base, _, query = url.partition("?")
     options = dict(parse_qsl(query))

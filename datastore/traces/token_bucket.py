@@ -10,12 +10,12 @@ class TokenBucket:
 
     def __init__(self, tokens_per_second: float | None) -> None:
         self._rate, self._balance, self._time = tokens_per_second, 0.0, time.monotonic()
-        self.sharers = 1  # the replicas that divide the rate between them
+        self.replicas = 1  # the replicas that divide the rate between them
 
     def allows(self, tokens: int) -> bool:
         if self._rate is None:
             return True
-        rate, now = self._rate / self.sharers, time.monotonic()
+        rate, now = self._rate / self.replicas, time.monotonic()
         self._balance = min(self._balance + rate * (now - self._time), rate * BURST_SECONDS)
         self._time, allowed = now, self._balance >= 0
         self._balance -= tokens * allowed

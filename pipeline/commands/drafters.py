@@ -10,8 +10,8 @@ from rich.text import Text
 
 from conf.errors import UserError, redact
 from conf.schema import Config
-from datastore.home import made_for
-from datastore.registry.model_registry import PINNED, REJECTED, Registry, Version, failures
+from datastore.home import model_of_home
+from datastore.registry.model_registry import PINNED, REJECTED, Registry, Version, registry_errors
 from pipeline.paths import absolute, output_path
 
 
@@ -22,14 +22,14 @@ def run(config: Config, action: str) -> None:
         raise UserError(f"drafters {action} takes no adapter")
     home = absolute(config.home) if config.home else None
     if home:
-        model, fingerprint = made_for(home)
+        model, fingerprint = model_of_home(home)
         config = replace(config, model=model) if config.model == Config.model else config
     if not home or config.draft.model or config.draft.head != "eagle3":
         from pipeline.launch.model import open_model
         from pipeline.launch.storage import home_path
 
         opened = open_model(config)
-        made_for(home := home_path(config, opened))
+        model_of_home(home := home_path(config, opened))
         fingerprint = opened.drafter_spec.fingerprint
     if not config.mlflow.uri and not (home / "mlflow").is_dir():
         raise UserError(f"home {home} has no registry; give the mlflow.uri that it was served with")
@@ -42,7 +42,7 @@ def run(config: Config, action: str) -> None:
     }
     try:
         actions[action](Registry(config.mlflow.uri, home, fingerprint), config)
-    except failures() as error:
+    except registry_errors() as error:
         reason = redact(str(error)).partition("\n")[0]
         raise UserError(f"drafters {action} failed: {reason}") from None
 
@@ -73,7 +73,7 @@ def _list(registry: Registry, config: Config) -> None:
         scores = [tags.get(f"{side}_tokens_per_pass") for side in ("candidate", "champion")]
         cells = (
             str(version.number),
-            f"{datetime.fromtimestamp(version.made):%Y-%m-%d %H:%M}",
+            f"{datetime.fromtimestamp(version.created):%Y-%m-%d %H:%M}",
             tags.get("parent", ""),
             tags.get("traces", ""),
             ", ".join(sorted(version.tenants)),
@@ -91,11 +91,11 @@ def _rollback(registry: Registry, config: Config) -> None:
     chosen = _chosen(registry, config).number
     if config.version and chosen == current:
         raise UserError(f"version {chosen} is already the champion")
-    successor = config.version or registry.before(chosen)
+    successor = config.version or registry.previous_version(chosen)
     if current:
         registry.reject(current, "rolled back by hand", successor)
     else:
-        registry.crown(successor)
+        registry.set_champion(successor)
     print(f"Version {successor} is the champion." if successor else "There is now no champion.")
 
 
@@ -118,9 +118,9 @@ def _export(registry: Registry, config: Config) -> None:
         raise UserError(f"out={config.out} exists and is not an empty folder")
     version = _chosen(registry, config)
     from pipeline.launch.model import open_model
-    from training.recipes.base import recipe_for
+    from training.recipes.base import build_recipe
     from training.release.export import export
 
-    recipe = recipe_for(open_model(config).drafter_spec, config.train)
+    recipe = build_recipe(open_model(config).drafter_spec, config.train)
     export(recipe, registry, version, out, config.adapter)
     print(f"Wrote version {version.number} to {out}")

@@ -12,7 +12,7 @@ from conf.errors import UserError
 from conf.schema import Config
 from datastore.home import MANIFEST, Home, open_home
 from datastore.traces.redis_server import find_server, private_redis
-from datastore.traces.redis_stream import check_reachable, portable
+from datastore.traces.redis_stream import check_reachable, inline_certificates
 from datastore.traces.store import StoreAddress
 from pipeline.launch.model import OpenedModel
 from pipeline.paths import absolute
@@ -41,7 +41,10 @@ def open_storage(
     config: Config, model: OpenedModel, path: Path, resuming: bool = False
 ) -> Iterator[Storage]:
     """With `resuming`, a Redis out of reach is a mistake only if the home is new."""
-    fingerprint, url = model.checkpoint.fingerprint, config.redis.url and portable(config.redis.url)
+    fingerprint, url = (
+        model.checkpoint.fingerprint,
+        config.redis.url and inline_certificates(config.redis.url),
+    )
     try:
         if url:
             check_reachable(url)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from conf.errors import UserError, redact
 from conf.schema import Config
-from datastore.registry.model_registry import Registry, failures
+from datastore.registry.model_registry import Registry, registry_errors
 from serving.models.draft.drafter import DrafterSpec
-from training.recipes.base import recipe_for
+from training.recipes.base import build_recipe
 from training.release.export import export, origin
 
 if TYPE_CHECKING:
@@ -70,7 +70,10 @@ class Exporter:
         try:
             out.mkdir(exist_ok=True)
             registry = Registry(config.mlflow.uri, self._home, self._drafter_spec.fingerprint)
-            version, recipe = registry.version(number), recipe_for(self._drafter_spec, config.train)
+            version, recipe = (
+                registry.version(number),
+                build_recipe(self._drafter_spec, config.train),
+            )
             if not folder.exists():
                 export(recipe, registry, version, folder)
             elif origin(folder) != (version.run_id, number):
@@ -79,7 +82,7 @@ class Exporter:
             link.symlink_to(folder.name)
             link.replace(out / LATEST)
             _prune(out, registry)
-        except failures() as error:
+        except registry_errors() as error:
             raise UserError(redact(f"version {number} was not exported: {error}")) from None
         self._published = number
         log.info("Exported version %d to %s", number, folder)

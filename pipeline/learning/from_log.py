@@ -47,7 +47,7 @@ def learn_from_log(config: Config, traffic: RequestLog, out: Path | None) -> Non
         open_storage(config, model, path) as site,
         open_cluster(config),
     ):
-        bookmark = LogCursor(site.home.bookmarks, traffic)
+        bookmark = LogCursor(site.home.log_cursors, traffic)
         if bookmark.played:
             log.info("Resuming after the %d requests that this home has had", bookmark.played)
         try:

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.engines import CheckedLLM
 from tests.support.servers import environment
-from tests.support.training import crew_for, eagle3_recipe, replay_of, traffic
+from tests.support.training import eagle3_recipe, replay_of, traffic, workers_for
 
 
 @pytest.mark.long
@@ -17,7 +17,7 @@ def test_two_workers_reach_the_loss_of_one_under_every_zero_stage(tiny, tmp_path
     (llm := CheckedLLM(tiny)).run(*traffic(40, 0, learn=True))
     recipe, replay = eagle3_recipe(tiny, learning_rate=3e-3), replay_of(llm, 0)[0]
     workers, pairs = (
-        crew_for(recipe, replay),
+        workers_for(recipe, replay),
         [(replay.batch(60), replay.batch(20)) for _ in range(30)],
     )
     workers.step([replay.batch(50)])

@@ -29,7 +29,7 @@ def use(path, rounds, opened=lambda: None):
         opened()
         for step in range(rounds):
             run = registry.start_run("drafter", {})
-            registry.crown(registry.register(run, step, b"weights" * 9999, {}).number)
+            registry.set_champion(registry.register(run, step, b"weights" * 9999, {}).number)
             registry.prune(1)
             home.write_engine_state({"filler": [step] * 99999})
             for store in stores:

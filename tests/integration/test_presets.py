@@ -17,7 +17,7 @@ from serving.spec_decode.cost_model import CostModel
 from tests.support.engines import CheckedLLM, ask
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.training import distil, replay_of
-from training.recipes.base import recipe_for
+from training.recipes.base import build_recipe
 
 PRESETS = [name for name in GROUPS["method"] if name != "plain"]
 ASKED = [([5, 9, 2], 0), ([7, 7, 1, 3], 0), ([4, 8], 0.02)]
@@ -50,7 +50,7 @@ def build(model, lessons):
     @cache
     def head(kind):
         train = replace(load_config([]).train, learning_rate=1e-2, vocabulary=101, unroll=2)
-        recipe = recipe_for(drafter_spec := DrafterSpec(model, head=kind), train)
+        recipe = build_recipe(drafter_spec := DrafterSpec(model, head=kind), train)
         return DrafterWeights.of(distil(recipe, replay, 25), drafter_spec.fingerprint)
 
     def llm(name, *settings, tune=False):
@@ -135,7 +135,7 @@ def test_a_light_head_trains_as_it_serves_and_sees_only_what_its_paper_lets_it(b
     llm.run(request)
     (example,) = replay_of(llm, 1)[0].held_out_examples()
     unrolled = list(
-        recipe_for(llm.drafter_spec, load_config([]).train).unroll(weights, [example], 4)
+        build_recipe(llm.drafter_spec, load_config([]).train).unroll(weights, [example], 4)
     )
     assert {depth for _, depth in served} >= {0, 1}
     for (row, depth), logits in served.items():

@@ -26,7 +26,7 @@ from serving.api.openai.protocol import BODIES
 from serving.models.draft.drafter import INTEGER_TENSORS, DrafterSpec, DrafterWeights
 from tests.support.engines import CheckedLLM, ask
 from training.budget import TrainingBudget
-from training.checkpoint import Checkpoints
+from training.checkpoint import CheckpointManager
 from training.state_store import TrainerStateStore
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
@@ -90,10 +90,10 @@ def test_its_home_opens_whole(release, tiny, tmp_path):
 
         state_store = TrainerStateStore(path, "f1")
         assert TrainingBudget(state_store, TrainConfig()).progress.steps == 1
-        weights, steps, tenants = Checkpoints(state_store, TrainConfig()).load(3)
+        weights, steps, tenants = CheckpointManager(state_store, TrainConfig()).load(3)
         assert (weights["trained"]["w"].tolist(), steps, tenants) == ([1, 1], 7, ["default"])
         assert home.read_erasures() == ["legal"]
-        assert LogCursor(home.bookmarks, RequestLog("", str(tmp_path / "log"), None)).played == 1
+        assert LogCursor(home.log_cursors, RequestLog("", str(tmp_path / "log"), None)).played == 1
 
 
 def test_its_drafters_still_fit(release, tiny):

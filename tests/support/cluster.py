@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from datastore.registry.model_registry import QUIET
+from datastore.registry.model_registry import MLFLOW_ENVIRONMENT
 from tests.support.servers import alive, environment, wait_for
 
 HEAD, WORKER = "10.99.0.1", "10.99.0.2"
@@ -60,7 +60,7 @@ class Mlflow:
         }
         self.process = psutil.Popen(
             [sys.executable, "-m", "uvicorn", "mlflow.server.fastapi_app:app", *self._listen],
-            env=environment(**QUIET, **stores),
+            env=environment(**MLFLOW_ENVIRONMENT, **stores),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )

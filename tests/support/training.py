@@ -26,16 +26,16 @@ def replay_of(llm, hold_out):
     return replay, features
 
 
-def crew_for(recipe, replay, start=None):
-    trained, fixed = recipe.begin(start, replay)
+def workers_for(recipe, replay, start=None):
+    trained, fixed = recipe.init_tensors(start, replay)
     (workers := WorkerGroup(recipe)).begin(
-        {"trained": trained, "fixed": recipe.revise(fixed, replay)}
+        {"trained": trained, "fixed": recipe.refresh_frozen(fixed, replay)}
     )
     return workers
 
 
 def distil(recipe, replay, steps, start=None):
-    workers = crew_for(recipe, replay, start)
+    workers = workers_for(recipe, replay, start)
     for _ in range(steps):
         workers.step([recipe.batch(workers.distiller.fixed, replay, 128)])
     return recipe.weights(workers.distiller.average(), workers.distiller.fixed)

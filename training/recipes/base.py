@@ -35,10 +35,10 @@ class Recipe(ABC):
         return nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     @abstractmethod
-    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         """The trained and the fixed tensors, from a version's weights or from nothing."""
 
-    def revise(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
+    def refresh_frozen(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
         """Before each round."""
         return fixed
 
@@ -68,7 +68,7 @@ class Recipe(ABC):
         """Fills an empty folder with what other servers load."""
 
 
-def recipe_for(drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> Recipe:
+def build_recipe(drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> Recipe:
     """Build the recipe that conf/registry.py names for this kind of drafter."""
     return resolve_name(drafter_spec.kind.recipe)(drafter_spec, config, device)
 

@@ -53,7 +53,7 @@ class DraftModelRecipe(Recipe):
         self._piece_of = torch.tensor(self._vocab_mapper.piece_of, device=device)
         self._frozen = cache(lambda name: self._small.tensor(name).to(device).float())
 
-    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         """A version of another rank is merged into the weights, if they are trained in full."""
         shapes, start = change_shapes(self._small.spec, self.config.lora_rank), start or {}
         if {name: tensor.shape for name, tensor in start.items()} == shapes:

@@ -38,7 +38,7 @@ class Eagle3Recipe(Recipe):
         super().__init__(drafter_spec, config, device)
         self._adapters = TopicAdapters(config.adapters, config.route)
 
-    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         sample = replay.sample(4 * self.config.batch_tokens)
         if not sample:
             raise RuntimeError("no trace still has its features; raise store.feature_mb")
@@ -59,7 +59,7 @@ class Eagle3Recipe(Recipe):
                 fixed |= {name: start[name] for name in OUTPUT} | {OWN_OUTPUT: torch.ones(1)}
         return trained, fixed
 
-    def revise(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
+    def refresh_frozen(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
         fixed = {**fixed, **self._adapters.topics(fixed, replay)}
         if OWN_OUTPUT in fixed:
             return fixed

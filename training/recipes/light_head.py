@@ -16,7 +16,7 @@ from training.recipes.eagle3_unroll import ahead
 
 
 class LightHeadRecipe(Eagle3Recipe):
-    def begin(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
         spec, generator = self.target_head.spec, torch.Generator().manual_seed(0)
         gain, shapes = (
             self.target_head.norm.weight,

@@ -17,7 +17,7 @@ from training.release.deployment import ActiveVersion, DeploymentManager
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2
-PROBATION = 2000  # guesses, after which a drafter is left alone
+CANARY_TOKENS = 2000  # guesses, after which a drafter is left alone
 COLLAPSE = 0.5  # of the acceptance that the drafter before it would have had
 FLOOR = 0.05  # stands in for that where there was none
 DOUBT = 0.001
@@ -74,7 +74,7 @@ class CanaryMonitor:
             reason = f"it guessed {right} of {asked} live tokens, where {expected:.0%} were due"
             if self._champion.depose(active, reason, self._rival.version):
                 self._watched, self._rival = self._champion.active, None
-        if asked >= PROBATION:
+        if asked >= CANARY_TOKENS:
             self._rival = None
 
     def _rivals_acceptance(self, rival: ActiveVersion, asked: int) -> float | None:

@@ -44,7 +44,7 @@ class DeploymentManager:
         self.active = ActiveVersion()
         self.pinned, self.rollbacks = False, 0
 
-    def reseat(self) -> None:
+    def redeploy(self) -> None:
         """For a new engine. It waits for no lock, as a hung MLflow may be holding that."""
         served = None
         while served is not self.active:
@@ -70,7 +70,7 @@ class DeploymentManager:
                     return self._adopt(load_drafter(self._registry, self._registry.version(number)))
                 except BadDrafterError as reason:
                     log.warning("Drafter version %d is refused: %s", number, reason)
-                    back = self.active.version or self._registry.before(number)
+                    back = self.active.version or self._registry.previous_version(number)
                     self._registry.reject(number, f"refused: {reason}", back)
 
     def promote(

@@ -6,7 +6,7 @@ from pathlib import Path
 from datastore.registry.model_registry import REJECTED, Registry
 
 
-def retire(tenants: Collection[str], uri: str | None, home: Path, target: str) -> None:
+def erase_tenants(tenants: Collection[str], uri: str | None, home: Path, target: str) -> None:
     """For every kind of drafter that the target has had. The next trainer starts from the newest
     version that is left."""
     family = Registry(uri, home, target).family()

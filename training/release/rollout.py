@@ -3,7 +3,7 @@
 import time
 
 from serving.models.draft.drafter import DrafterWeights
-from training.release.canary import PROBATION
+from training.release.canary import CANARY_TOKENS
 
 
 class Rollout:
@@ -17,10 +17,10 @@ class Rollout:
         self.on_trial: DrafterWeights | None = None
 
     @property
-    def known(self) -> bool:
+    def started(self) -> bool:
         return self._newest is not None
 
-    def wanted(self, first: bool) -> DrafterWeights | None:
+    def drafter_for(self, first: bool) -> DrafterWeights | None:
         return self.on_trial if first and self.on_trial else self.settled
 
     def serve(self, drafter: DrafterWeights | None) -> None:
@@ -38,7 +38,7 @@ class Rollout:
     def review(self, version: int | None, asked: int) -> None:
         """Takes the first replica's figures."""
         trial = self.on_trial
-        if trial and version == trial.version and (asked >= PROBATION or self._is_overdue()):
+        if trial and version == trial.version and (asked >= CANARY_TOKENS or self._is_overdue()):
             self.settled, self.on_trial = trial, None
 
     def _is_overdue(self) -> bool:

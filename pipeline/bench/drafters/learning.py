@@ -21,7 +21,7 @@ from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
 from tests.support.engines import ask, sequence_of
-from training.recipes.base import recipe_for
+from training.recipes.base import build_recipe
 from training.release.gate import DEPTH
 
 
@@ -56,7 +56,7 @@ def main(cache, eval_files, *arguments):
     subject, lessons, seconds = Subject(config=config), [], 0
     drafter_spec, files = subject.model.drafter_spec, eval_files.split(",")
     exams = {Path(file).stem: recorded(subject, cache, file, config.eval_limit) for file in files}
-    recipe = recipe_for(drafter_spec, config.train)
+    recipe = build_recipe(drafter_spec, config.train)
     one_vocabulary = drafter_spec.small and (drafter_spec.vocab_mapper.direct >= 0).all()
 
     def figures(exam, drafter, mapping):

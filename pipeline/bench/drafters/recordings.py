@@ -45,7 +45,7 @@ class Offline:
     def serve(self, drafter):
         self.drafter = drafter
 
-    def live(self):
+    def drafter_status(self):
         return {"version": None, "asked": 0, "right": 0}
 
     def idle_seconds(self):

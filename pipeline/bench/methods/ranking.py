@@ -28,7 +28,7 @@ from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.target_head import TargetHead
 from serving.ops.select import select_backend, usable_cores
 from serving.sampling.base import TOP_TOKENS
-from training.offline import train_for
+from training.offline import train_offline
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Ranking:
             threads, seconds = torch.get_num_threads(), self._config.train_seconds
             torch.set_num_threads(self._config.engine.threads or usable_cores())
             gate, device = self._config.gate, self.backend.device.type
-            self._drafters[key] = train_for(seconds, drafter_spec, config, gate, traces, device)
+            self._drafters[key] = train_offline(seconds, drafter_spec, config, gate, traces, device)
             torch.set_num_threads(threads)
         return self._drafters[key]
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from datastore.home import made_for
+from datastore.home import model_of_home
 from datastore.registry.model_registry import PINNED, Registry
 from pipeline.bench.model import bodies
 from tests.support.models import SMALL
@@ -93,7 +93,9 @@ async def soak(server, minutes, prompts):
 
         expected, end = await plainly(repeated), time.monotonic() + 60 * minutes
         clients = asyncio.gather(*(client() for _ in range(CLIENTS)))
-        registry = await asyncio.to_thread(Registry, None, server.home, made_for(server.home)[1])
+        registry = await asyncio.to_thread(
+            Registry, None, server.home, model_of_home(server.home)[1]
+        )
         for minute in range(1, minutes + 1):
             await asyncio.sleep(end - 60 * (minutes - minute) - time.monotonic())
             status, versions = (await http.get("/admin/status")).json(), registry.versions()

@@ -59,7 +59,7 @@ def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
 def test_a_registry_from_an_earlier_mlflow_is_migrated(tmp_path):
     (old := tmp_path / "old").mkdir()
     registry = Registry(None, old, "f1")
-    registry.crown(registry.register(registry.start_run("head", {}), 1, b"one", {}).number)
+    registry.set_champion(registry.register(registry.start_run("head", {}), 1, b"one", {}).number)
     from alembic.command import downgrade
     from mlflow.store.db.utils import _get_alembic_config
 
@@ -100,4 +100,8 @@ def test_pruning_spares_the_newest_the_aliased_and_the_way_back(tmp_path):
     assert [version.number for version in registry.versions()] == [1, 4, 5, 7, 8]
     assert len(list(tmp_path.rglob("model.safetensors"))) == 5
     registry.reject(7, "bad", 1)
-    assert (registry.before(8), registry.before(1), registry.serving()[1]) == (5, None, 5)
+    assert (registry.previous_version(8), registry.previous_version(1), registry.serving()[1]) == (
+        5,
+        None,
+        5,
+    )

@@ -156,7 +156,7 @@ def test_sampling_keeps_to_the_rate_and_does_not_favour_short_traces(monkeypatch
     monkeypatch.setattr(
         "datastore.traces.token_bucket.time", SimpleNamespace(monotonic=lambda: clock[0])
     )
-    (rate_limit := TokenBucket(400)).sharers = replicas
+    (rate_limit := TokenBucket(400)).replicas = replicas
     while clock[0] < 2000:
         clock[0] += rng.expovariate(10)
         kept += filter(rate_limit.allows, [rng.choice([20, 500])])

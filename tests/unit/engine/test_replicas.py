@@ -8,7 +8,7 @@ from serving.engine.prefix_routing import PrefixAwareRouter
 from serving.engine.replica_delta import ReplicaDelta, combine, counters
 from serving.models.draft.drafter import DrafterWeights
 from tests.support.engines import CheckedLLM, ask
-from training.release.canary import PROBATION
+from training.release.canary import CANARY_TOKENS
 from training.release.rollout import Rollout
 
 
@@ -60,13 +60,13 @@ def test_only_a_new_drafter_goes_on_trial():
     def serving(version=...):
         if version is not ...:
             rollout.serve(version and DrafterWeights(b"", "", version))
-        return [each and each.version for each in map(rollout.wanted, (True, False))]
+        return [each and each.version for each in map(rollout.drafter_for, (True, False))]
 
     assert serving(3) == [3, 3], "the champion at start-up"
     assert serving(4) == serving(4) == [4, 3]
-    rollout.review(3, PROBATION), rollout.review(4, PROBATION - 1)
+    rollout.review(3, CANARY_TOKENS), rollout.review(4, CANARY_TOKENS - 1)
     assert serving() == [4, 3]
     assert serving(3) == [3, 3], "a rollback"
     assert (serving(5), serving(6)) == ([5, 3], [6, 5])
-    rollout.review(6, PROBATION)
+    rollout.review(6, CANARY_TOKENS)
     assert (serving(), serving(None), serving(5)) == ([6, 6], [None, None], [5, 5])

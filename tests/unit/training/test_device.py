@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.models import TWO_VOCABULARIES
-from training.recipes.base import moved, recipe_for
+from training.recipes.base import build_recipe, moved
 
 DEVICE = (str, torch.device)
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
@@ -53,9 +53,9 @@ def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served, mo
         DrafterSpec(tiny) if kind == "head" else DrafterSpec(tiny, tiny_gpt2, TWO_VOCABULARIES)
     )
     config = TrainConfig(vocabulary=96, lora_rank=2, adapters=2 * (kind == "head"))
-    host, replay = recipe_for(drafter_spec, config), served[1]
-    trained, fixed = host.begin(None, replay)
-    fixed, examples = host.revise(fixed, replay), replay.batch(40)
+    host, replay = build_recipe(drafter_spec, config), served[1]
+    trained, fixed = host.init_tensors(None, replay)
+    fixed, examples = host.refresh_frozen(fixed, replay), replay.batch(40)
 
     def figures(recipe):
         state = moved(trained, recipe.device), moved(fixed, recipe.device)
@@ -68,7 +68,7 @@ def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served, mo
 
     expected = figures(host)
     with PretendGpu():
-        assert figures(recipe_for(drafter_spec, config, "cuda")) == pytest.approx(
+        assert figures(build_recipe(drafter_spec, config, "cuda")) == pytest.approx(
             expected, rel=0.05
         )
         with pytest.raises(AssertionError, match="mixes devices"):

@@ -17,7 +17,7 @@ from tests.support.engines import CheckedLLM, drafter_of, random_head
 from tests.support.training import eagle3_recipe, traffic
 from training.release.canary import CanaryMonitor
 from training.release.deployment import DeploymentManager
-from training.release.erasure import retire
+from training.release.erasure import erase_tenants
 
 
 class Loop:
@@ -133,7 +133,7 @@ def test_a_rejected_version_that_is_crowned_again_is_no_longer_skipped(trained, 
     loop.registry.reject(2, "rolled back by hand", 1)
     loop.registry.reject(1, "rolled back by hand", 2)
     assert loop.promote(trained[3], loop.champion.active) is not None
-    assert loop.registry.before(3) == 2
+    assert loop.registry.previous_version(3) == 2
 
 
 def test_exports_follow_the_champion_and_only_our_own_are_pruned(trained, loop, tmp_path):
@@ -163,7 +163,7 @@ def test_erasure_retires_a_tenants_versions_their_descendants_and_stray_weights(
     for step, tenants in enumerate(["b", "a,b", "b"]):
         small.register(loop.run, 10 + step, b"weights", {"tenants": tenants})
     small._client.delete_model_version(small.name, "3")  # as though a kill had come before it
-    retire(["a"], None, home, tiny.fingerprint)
+    erase_tenants(["a"], None, home, tiny.fingerprint)
     assert [[v.number for v in each.versions()] for each in (loop.registry, small)] == [[1], [1]]
     assert len(list(home.rglob("*.safetensors"))) == 2
     loop.start()

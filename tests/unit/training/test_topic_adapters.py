@@ -98,9 +98,9 @@ def test_a_private_tenant_trains_its_own_adapter_and_nothing_else(tiny):
     replay = replay_of(llm, 0)[0]
     assert torch.equal(replay.vocabulary(30), shared_only.vocabulary(30))
     assert all(example.trace.shared for example in replay.sample(999))
-    trained, fixed = recipe.begin(None, replay)
+    trained, fixed = recipe.init_tensors(None, replay)
     fixed, weights = (
-        recipe.revise(fixed, replay),
+        recipe.refresh_frozen(fixed, replay),
         {k: t.requires_grad_() for k, t in trained.items()},
     )
     private = [e for e in recipe.batch(fixed, replay, 400) if not e.trace.shared]
@@ -110,5 +110,5 @@ def test_a_private_tenant_trains_its_own_adapter_and_nothing_else(tiny):
     assert touched == [TopicRouter(fixed).adapter("own", [1]) == slot for slot in (1, 2)]
 
     llm.run(*prompts(0, 30, 0, learn=True, tenant="new"))
-    later = TopicRouter(recipe.revise(fixed, replay_of(llm, 0)[0]))
+    later = TopicRouter(recipe.refresh_frozen(fixed, replay_of(llm, 0)[0]))
     assert not later.adapter("new", [1]), "it was given an adapter that another tenant had trained"

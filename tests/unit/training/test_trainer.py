@@ -11,9 +11,9 @@ from datastore.records import Trace
 from pipeline.bench.drafters.recordings import offline
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import CheckedLLM, ask
-from tests.support.training import crew_for, eagle3_recipe
+from tests.support.training import eagle3_recipe, workers_for
 from training.budget import TrainingBudget
-from training.checkpoint import Checkpoints
+from training.checkpoint import CheckpointManager
 from training.data.replay_buffer import Example
 from training.recipes.eagle3_folder import write_head
 from training.state_store import TrainerStateStore
@@ -82,10 +82,10 @@ def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(tiny, 
 
 def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served, tmp_path):
     recipe, replay = eagle3_recipe(tiny), served[1]
-    batches, workers = [replay.batch(64) for _ in range(8)], crew_for(recipe, replay)
+    batches, workers = [replay.batch(64) for _ in range(8)], workers_for(recipe, replay)
     for batch in batches[:4]:
         workers.step([batch])
-    (checkpoints := Checkpoints(TrainerStateStore(tmp_path, "f"), recipe.config)).save(
+    (checkpoints := CheckpointManager(TrainerStateStore(tmp_path, "f"), recipe.config)).save(
         workers.state, 4, champion=3, tenants="ab"
     )
     state, steps, tenants = checkpoints.load(3)
@@ -97,7 +97,9 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
     )
     assert checkpoints.load(2) is None
     assert (
-        Checkpoints(TrainerStateStore(tmp_path, "f"), replace(recipe.config, adapters=2)).load(3)
+        CheckpointManager(
+            TrainerStateStore(tmp_path, "f"), replace(recipe.config, adapters=2)
+        ).load(3)
         is None
     )
     (file := tmp_path / "trainer" / "f.safetensors").write_bytes(file.read_bytes()[:-9])
@@ -105,7 +107,7 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
 
 
 def test_starting_afresh_frees_the_old_student_at_once(tiny, served):
-    workers = crew_for(eagle3_recipe(tiny), served[1])
+    workers = workers_for(eagle3_recipe(tiny), served[1])
     workers.step([served[1].batch(32)])
     old, state = weakref.ref(workers.distiller._student), workers.state()
     workers.begin(state, 1)
