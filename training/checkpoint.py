@@ -10,7 +10,7 @@ from torch import Tensor
 
 from conf.schema import DEFAULT_TENANT, TrainConfig
 from training.state_store import TrainerStateStore
-from training.worker import State
+from training.worker import StateDict
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,11 @@ class CheckpointManager:
         return time.monotonic() >= self._due
 
     def save(
-        self, gather: Callable[[], State], steps: int, champion: int | None, tenants: Iterable[str]
+        self,
+        gather: Callable[[], StateDict],
+        steps: int,
+        champion: int | None,
+        tenants: Iterable[str],
     ) -> None:
         about = {"steps": str(steps), "of": self._origin(champion), "tenants": ",".join(tenants)}
         started = time.monotonic()
@@ -51,7 +55,7 @@ class CheckpointManager:
         now = time.monotonic()
         self._due = now + max((now - started) / MOST_SHARE, LEAST_SECONDS)
 
-    def load(self, champion: int | None) -> tuple[State, int, list[str]] | None:
+    def load(self, champion: int | None) -> tuple[StateDict, int, list[str]] | None:
         """The state, the optimiser's steps, and the tenants that it has learned from."""
         try:
             if (found := self._state_store.read_checkpoint(self._origin(champion))) is None:

@@ -1,28 +1,33 @@
-"""What the trainer is given by whoever runs it."""
+"""What the trainer needs from whoever runs it."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
+from serving.core.status import DrafterStatus
 from serving.models.draft.drafter import DrafterWeights
 from training.state_store import TrainerStateStore
-from training.worker_group import ALONE, Peers
+from training.worker_group import NO_REMOTE_WORKERS, RemoteWorkers
 
 
 class Engine(Protocol):
-    def serve(self, drafter: DrafterWeights | None) -> None: ...
+    """The serving engine, as the trainer sees it."""
 
-    def drafter_status(self) -> dict[str, Any]:
-        """The `drafter` part of its status."""
+    def serve(self, drafter: DrafterWeights | None) -> None:
+        """Draft with these weights from now on, or with no trained drafter."""
 
-    def idle_seconds(self) -> float: ...
+    def drafter_status(self) -> DrafterStatus:
+        """Report which version is being served, and how well it has drafted."""
+
+    def idle_seconds(self) -> float:
+        """Return the time since the engine last had a request to work on."""
 
 
 @dataclass(frozen=True)
 class TrainerContext:
-    """Where the trainer works."""
+    """The files, processes and hardware that the trainer works with."""
 
     state_store: TrainerStateStore
-    peers: Peers = ALONE
+    remote_workers: RemoteWorkers = NO_REMOTE_WORKERS
     device: str = "cpu"
-    own_device: bool = False  # then it never gives way to requests
+    own_device: bool = False  # if so, training never gives way to requests
     cores: int | None = None

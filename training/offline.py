@@ -17,6 +17,7 @@ from training.worker_group import WorkerGroup
 def train_offline(
     seconds: float,
     drafter_spec: DrafterSpec,
+    *,
     config: TrainConfig,
     gate: GateConfig,
     traces: Sequence[tuple[Trace, Tensor]],
@@ -30,12 +31,12 @@ def train_offline(
         return None
     trained, fixed = recipe.init_tensors(None, replay)
     fixed, workers = recipe.refresh_frozen(fixed, replay), WorkerGroup(recipe)
-    workers.begin({"trained": trained, "fixed": fixed})
+    workers.load_state_dict({"trained": trained, "fixed": fixed})
     while seconds > 0:  # of steps alone: the labels cost every drafter the same
         batch, started = recipe.batch(fixed, replay, config.batch_tokens), time.monotonic()
-        workers.step([batch])
+        workers.train_step([batch])
         seconds -= time.monotonic() - started
-    weights = recipe.weights(workers.distiller.average(), fixed)
+    weights = workers.rank0.candidate()
     candidate, untrained = map(recipe.evaluator, (weights, None))
     verdict = judge(candidate, untrained, replay.held_out_examples(), gate)
     return DrafterWeights.of(weights, drafter_spec.fingerprint) if verdict.promote else None

@@ -37,16 +37,17 @@ class OnlineTrainer:
     def __init__(
         self,
         drafter_spec: DrafterSpec,
+        *,
         address: StoreAddress,
         mlflow_uri: str | None,
         config: TrainConfig,
         gate: GateConfig,
         engine: Engine,
-        post: TrainerContext,
+        context: TrainerContext,
     ) -> None:
-        self._config, self._gate, self._post = config, gate, post
+        self._config, self._gate, self._post = config, gate, context
         self._recipe, self._store = (
-            build_recipe(drafter_spec, config, post.device),
+            build_recipe(drafter_spec, config, context.device),
             TraceStore(address),
         )
         self._registry = Registry(
@@ -57,11 +58,11 @@ class OnlineTrainer:
             self._recipe.target_head_on_device, self._store.features.get, gate.hold_out
         )
         self._stop, self._hurry, self._caught_up = (threading.Event() for _ in range(3))
-        idle = (lambda: math.inf) if post.own_device else engine.idle_seconds
-        self._throttle = Throttle(idle, config.share, self._stop, post.cores)
+        idle = (lambda: math.inf) if context.own_device else engine.idle_seconds
+        self._throttle = Throttle(idle, config.share, self._stop, context.cores)
         self._budget, self._checkpoints = (
-            TrainingBudget(post.state_store, config),
-            CheckpointManager(post.state_store, config),
+            TrainingBudget(context.state_store, config),
+            CheckpointManager(context.state_store, config),
         )
         self._cursor: str | None = None
         self._workers: WorkerGroup | None = None
@@ -183,7 +184,9 @@ class OnlineTrainer:
         self._budget.save()
 
     def _round(self, run: str) -> None:
-        workers = self._workers = self._workers or WorkerGroup(self._recipe, self._post.peers)
+        workers = self._workers = self._workers or WorkerGroup(
+            self._recipe, self._post.remote_workers
+        )
         active = self._champion.active
         if self._student_of is not active:  # after a rollback, what came of that version goes too
             if (saved := self._checkpoints.load(active.version)) is None:
@@ -191,13 +194,13 @@ class OnlineTrainer:
                 saved = {"trained": trained, "fixed": fixed}, 0, []
             state, steps, tenants = saved
             self._replay.tenants.update(tenants)
-            workers.begin(state, steps, self._config.zero)
+            workers.load_state_dict(state, steps, self._config.zero)
             self._student_of = active
-        workers.revise(self._recipe.refresh_frozen(workers.distiller.fixed, self._replay))
+        workers.set_frozen(self._recipe.refresh_frozen(workers.rank0.frozen, self._replay))
         try:
             if not self._train(workers, run):
                 return
-            candidate = self._recipe.weights(workers.distiller.average(), workers.distiller.fixed)
+            candidate = workers.rank0.candidate()
             exam = self._recipe.tune(candidate, self._replay, self._throttle.wait)
             self._student_of = self._put_to_gate(candidate, exam, active, run) or active
         except StoppedError:
@@ -207,17 +210,19 @@ class OnlineTrainer:
     def _train(self, workers: WorkerGroup, run: str) -> bool:
         """False if the champion has changed meanwhile."""
         config, progress, losses = self._config, self._budget.progress, []
-        share = -(-config.batch_tokens // workers.size)
+        share = -(-config.batch_tokens // workers.world_size)
         for _ in range(self._budget.round_steps()):
             self._throttle.wait()
             self._read_traces()
             if self._champion.pinned or self._student_of is not self._champion.active:
                 return False
-            fixed = workers.distiller.fixed
-            batches = [self._recipe.batch(fixed, self._replay, share) for _ in range(workers.size)]
+            fixed = workers.rank0.frozen
+            batches = [
+                self._recipe.batch(fixed, self._replay, share) for _ in range(workers.world_size)
+            ]
             if progress.owed < 1 or not all(batches):
                 break
-            losses.append(workers.step(batches))
+            losses.append(workers.train_step(batches))
             self._budget.stepped()
             if len(losses) == LOG_EVERY:
                 self._registry.log(run, progress.steps, {"loss": sum(losses) / LOG_EVERY})
@@ -228,9 +233,9 @@ class OnlineTrainer:
         return True
 
     def _save(self, workers: WorkerGroup) -> None:
-        if self._student_of and workers.distiller.steps:
-            steps, version = workers.distiller.steps, self._student_of.version
-            self._checkpoints.save(workers.state, steps, version, self._replay.tenants)
+        if self._student_of and workers.rank0.steps:
+            steps, version = workers.rank0.steps, self._student_of.version
+            self._checkpoints.save(workers.state_dict, steps, version, self._replay.tenants)
         self._budget.save()
 
     def _put_to_gate(

@@ -1,5 +1,6 @@
-"""One worker's part in optimising a drafter with DeepSpeed. All workers make the same calls."""
+"""The train step: one data-parallel rank's forward pass, backward pass and update, in DeepSpeed."""
 
+import gc
 import logging
 import os
 import warnings
@@ -10,35 +11,194 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch._C._distributed_c10d import HashStore, Store
 
 from training.data.replay_buffer import Example
-from training.recipes.base import Recipe, Tensors, moved
+from training.recipes.base import Recipe, Tensors, to_device, zero_loss
 
-WARM_UP_STEPS = 20
-AVERAGING = 0.98
+WARMUP_STEPS = 20
+EMA_DECAY = 0.98
+BUCKET_SIZE = 1 << 22  # elements in one collective; DeepSpeed's own default takes 2 GB
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)  # for a worker that hangs
+
+# A drafter in training, under the keys below. Checkpoints store these keys. The tensors are whole,
+# never shards, so any number of workers can resume from them.
+StateDict = dict[str, Tensors]
+TRAINABLE = "trained"
+FROZEN = "fixed"
+EMA = "average"  # this and Adam's moments are absent before the first step
 MOMENTS = ("exp_avg", "exp_avg_sq")
-BUCKET = 1 << 22  # numbers in one exchange; DeepSpeed's own default takes 2 GB
-PATIENCE = timedelta(minutes=10)  # for a worker that hangs
-
-# A drafter in training. "trained" and "fixed" are its course's. A checkpoint also has "average"
-# and the MOMENTS. They are whole tensors, so any number of workers can take them up.
-State = dict[str, Tensors]
 
 
-def join(rank: int, size: int, rendezvous: Any, device: str) -> None:
-    """Once in a process's life. Ray shows each worker only its own GPU."""
-    os.environ.update(DS_ACCELERATOR=device, LOCAL_RANK="0", RANK=str(rank), WORLD_SIZE=str(size))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if not distributed.is_initialized():
-        stores: Any = distributed
-        store, backend = rendezvous or stores.HashStore(), "nccl" if device == "cuda" else "gloo"
-        distributed.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=PATIENCE
+class DrafterModule(nn.Module):
+    """A recipe's trainable tensors and its loss, as the module that DeepSpeed wraps."""
+
+    def __init__(self, recipe: Recipe, trainable: Tensors) -> None:
+        super().__init__()
+        self._recipe = recipe
+        self._names = sorted(trainable)
+        self._weights = nn.ParameterList(
+            trainable[name].to(recipe.device, copy=True) for name in self._names
         )
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(zip(self._names, self._weights, strict=True))
+
+    def forward(self, frozen: Tensors, batch: Sequence[Example]) -> Tensor:
+        if not batch:
+            return zero_loss(self.weights())
+        batch = [example.to(self._recipe.device) for example in batch]
+        with self._recipe.on_device():
+            return self._recipe.loss(self.weights(), frozen, batch)
+
+
+class TrainWorker:
+    """Holds one rank's copy of the drafter and its optimiser. All ranks make the same calls.
+
+    The learning rate is constant after its warm-up, as traffic never ends. Candidates are an
+    exponential moving average (EMA) of the weights, which stands in for the decay that a finite
+    run would end with.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.steps = 0
+        self.frozen: Tensors = {}
+        self._recipe = recipe
+        self._device = recipe.device
+        self._engine: Any = None  # DeepSpeed's, from `load_state_dict` on
+        self._ema: dict[str, Tensor] = {}  # on rank 0 only
+
+    def init_distributed(self, rank: int, world_size: int, store: Store | None) -> None:
+        """Join the process group. A process can join only one in its life."""
+        self._rank = rank
+        self._world_size = world_size
+        self._store = store  # torch would let go of a store that is written in Python
+        os.environ.update(
+            DS_ACCELERATOR=self._device,
+            LOCAL_RANK="0",  # Ray shows each worker only its own GPU
+            RANK=str(rank),
+            WORLD_SIZE=str(world_size),
+        )
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if not distributed.is_initialized():
+            distributed.init_process_group(
+                "nccl" if self._device == "cuda" else "gloo",
+                store=store or HashStore(),
+                rank=rank,
+                world_size=world_size,
+                timeout=COLLECTIVE_TIMEOUT,
+            )
+
+    def train_step(self, batch: Sequence[Example], total_positions: int, threads: int) -> float:
+        """Take one optimiser step, and return the mean loss over every rank's batch.
+
+        `total_positions` counts the positions in all of those batches.
+        """
+        torch.set_num_threads(threads)
+        loss = self._engine(self._frozen_on_device, batch) / total_positions
+        mean_loss = loss.detach().clone()
+        distributed.all_reduce(mean_loss)
+        if not mean_loss.isfinite():
+            raise FloatingPointError("the training loss is not finite")
+        self.steps += 1
+        learning_rate = self._recipe.config.learning_rate * min(self.steps / WARMUP_STEPS, 1)
+        self._update(loss * self._world_size, learning_rate)  # DeepSpeed averages over the ranks
+        self._update_ema()
+        return mean_loss.item()
+
+    def candidate(self) -> dict[str, Tensor]:
+        """Return the EMA weights, as a version would hold them. Only rank 0 has them."""
+        return self._recipe.weights(to_device(self._ema, "cpu"), self.frozen)
+
+    def set_frozen(self, frozen: Tensors) -> None:
+        self.frozen = frozen
+        self._frozen_on_device = to_device(frozen, self._device)
+
+    def state_dict(self) -> StateDict:
+        """Gather a checkpoint, after at least one step. Only rank 0 gets it, but all must call."""
+        weights = self._weights()
+        state: StateDict = {
+            key: {name: self._get_moment(weight, key) for name, weight in weights.items()}
+            for key in MOMENTS
+        }
+        if self._rank != 0:
+            return {}
+        state[TRAINABLE] = {name: weight.detach() for name, weight in weights.items()}
+        state[EMA] = self._ema
+        on_host = {key: to_device(tensors, "cpu") for key, tensors in state.items()}
+        return {FROZEN: self.frozen, **on_host}
+
+    def load_state_dict(self, state: StateDict, steps: int, zero_stage: int) -> None:
+        """Train from this state from now on, with a new optimiser."""
+        if self._engine is not None:
+            self._engine = None
+            self._ema = {}
+            del self._optimizer
+            gc.collect()  # DeepSpeed's engine is a cycle, and holds four copies of the weights
+        self.steps = steps
+        self._zero_stage = zero_stage
+        self.set_frozen(state[FROZEN])
+        self._build_engine(DrafterModule(self._recipe, state[TRAINABLE]))
+        if self._rank == 0:
+            ema = state.get(EMA, state[TRAINABLE])
+            self._ema = {name: ema[name].to(self._device, copy=True) for name in self._weights()}
+        if MOMENTS[0] in state:
+            self._load_moments(state)
+
+    def _build_engine(self, module: DrafterModule) -> None:
+        self._optimizer = torch.optim.AdamW(
+            module.parameters(), lr=0, betas=(0.9, 0.95), weight_decay=0, fused=True
+        )
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 1.0,
+            "zero_optimization": {
+                "stage": self._zero_stage,
+                "reduce_bucket_size": BUCKET_SIZE,
+                "allgather_bucket_size": BUCKET_SIZE,
+            },
+        }
+        self._engine, *_ = _deepspeed().initialize(
+            model=module, optimizer=self._optimizer, config=config
+        )
+        if self._world_size == 1:
+            self._engine.enable_backward_allreduce = False  # it would copy every gradient twice
+
+    def _weights(self) -> dict[str, Tensor]:
+        return self._engine.module.weights()
+
+    def _update(self, loss: Tensor, learning_rate: float) -> None:
+        self._optimizer.param_groups[0]["lr"] = learning_rate
+        self._engine.backward(loss)
+        self._engine.step()
+
+    def _update_ema(self) -> None:
+        weights = self._weights()
+        rate = max(1 - EMA_DECAY, 4 / (self.steps + 3))  # it soon forgets the initial weights
+        for name, average in self._ema.items():
+            average.lerp_(weights[name].detach(), rate)
+
+    def _get_moment(self, weight: Tensor, key: str) -> Tensor:
+        if self._zero_stage:
+            return _deepspeed().utils.safe_get_full_optimizer_state(weight, key)
+        return self._optimizer.state[weight][key]
+
+    def _load_moments(self, state: StateDict) -> None:
+        self._update(self._engine({}, []), learning_rate=0)  # the moments exist only after a step
+        for name, weight in self._weights().items():
+            for key in MOMENTS:
+                moment = state[key][name].to(self._device)
+                if self._zero_stage:
+                    _deepspeed().utils.safe_set_full_optimizer_state(weight, moment, key)
+                else:
+                    self._optimizer.state[weight][key].copy_(moment)
+        for parameter_state in self._optimizer.state.values():
+            parameter_state["step"].fill_(self.steps)
 
 
 @cache
 def _deepspeed() -> Any:
+    """Import DeepSpeed, quietly. That takes seconds, so it waits until there is work for it."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # ZeRO's own call
     import deepspeed
@@ -46,109 +206,3 @@ def _deepspeed() -> Any:
     # Otherwise it compiles a shared-memory all-reduce at start, which needs ninja and a compiler.
     deepspeed.ops.__compatible_ops__.clear()
     return deepspeed
-
-
-class Student(nn.Module):
-    def __init__(self, recipe: Recipe, trained: Tensors) -> None:
-        super().__init__()
-        self._recipe, self.names = recipe, sorted(trained)
-        self.weights = nn.ParameterList(
-            trained[name].to(recipe.device, copy=True) for name in self.names
-        )
-
-    def named(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-        return dict(zip(self.names, tensors, strict=True))
-
-    def forward(self, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
-        if not examples:
-            return torch.stack([weight.sum() for weight in self.weights]).sum() * 0
-        examples = [example.to(self._recipe.device) for example in examples]
-        with self._recipe.on_device():
-            return self._recipe.loss(self.named(list(self.weights)), fixed, examples)
-
-
-class Distiller:
-    """The rate is constant, as traffic never ends. Candidates are a running average of the
-    weights, which stands in for the decay that a finite run would end with."""
-
-    def __init__(self, recipe: Recipe, state: State, steps: int, zero: int) -> None:
-        self.steps, self._rate, self._device = steps, recipe.config.learning_rate, recipe.device
-        self.revise(state["fixed"])
-        self._student = student = Student(recipe, state["trained"])
-        self._size, self._first = distributed.get_world_size(), distributed.get_rank() == 0
-        self._zero = zero
-        start = state.get("average", state["trained"])
-        self._average = [start[n].to(self._device, copy=True) for n in student.names if self._first]
-        self._optimiser = torch.optim.AdamW(
-            student.parameters(), 0, (0.9, 0.95), weight_decay=0, fused=True
-        )
-        sharding = {
-            "stage": self._zero,
-            "reduce_bucket_size": BUCKET,
-            "allgather_bucket_size": BUCKET,
-        }
-        self._engine, *_ = _deepspeed().initialize(
-            model=student,
-            optimizer=self._optimiser,
-            config={
-                "train_micro_batch_size_per_gpu": 1,
-                "gradient_clipping": 1.0,
-                "zero_optimization": sharding,
-            },
-        )
-        if self._size == 1:
-            self._engine.enable_backward_allreduce = False  # two copies of every gradient
-        if MOMENTS[0] in state:
-            self._restore(state)
-
-    def step(self, examples: Sequence[Example], positions: int) -> float:
-        """Returns the mean loss. `positions` counts those of every worker's examples."""
-        loss = self._engine(self._fixed_on_device, examples) / positions
-        distributed.all_reduce(total := loss.detach().clone())
-        if not total.isfinite():
-            raise FloatingPointError("the training loss is not finite")
-        self.steps += 1
-        self._descend(loss * self._size, self._rate * min(self.steps / WARM_UP_STEPS, 1))
-        for average, weight in zip(self._average, self._student.weights, strict=False):
-            average.lerp_(weight.detach(), max(1 - AVERAGING, 4 / (self.steps + 3)))
-        return total.item()
-
-    def revise(self, fixed: Tensors) -> None:
-        self.fixed, self._fixed_on_device = fixed, moved(fixed, self._device)
-
-    def average(self) -> Tensors:
-        """Only the first worker has it."""
-        return moved(self._student.named(self._average), "cpu")
-
-    def state(self) -> State | None:
-        """After a step. Every worker helps to gather it, and the first returns it."""
-        weights, named = list(self._student.weights), self._student.named
-        gather = _deepspeed().utils.safe_get_full_optimizer_state
-        moments: State = {
-            key: named(
-                [gather(w, key) if self._zero else self._optimiser.state[w][key] for w in weights]
-            )
-            for key in MOMENTS
-        }
-        if not self._first:
-            return None
-        moments["trained"] = named([weight.detach() for weight in weights])
-        on_host = {key: moved(tensors, "cpu") for key, tensors in moments.items()}
-        return {"fixed": self.fixed, "average": self.average(), **on_host}
-
-    def _descend(self, loss: Tensor, rate: float) -> None:
-        self._optimiser.param_groups[0]["lr"] = rate
-        self._engine.backward(loss)
-        self._engine.step()
-
-    def _restore(self, state: State) -> None:
-        self._descend(self._engine({}, []), 0)  # the moments exist only after a step
-        for name, weight in self._student.named(list(self._student.weights)).items():
-            for key in MOMENTS:
-                moment = state[key][name].to(self._device)
-                if self._zero:
-                    _deepspeed().utils.safe_set_full_optimizer_state(weight, moment, key)
-                else:
-                    self._optimiser.state[weight][key].copy_(moment)
-        for own in self._optimiser.state.values():
-            own["step"].fill_(self.steps)

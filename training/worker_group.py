@@ -1,108 +1,122 @@
-"""Runs a distiller on every worker in step. The first worker is this process."""
+"""Data parallelism: makes each call on every training worker. Rank 0 is in this process."""
 
-import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import torch
+from torch._C._distributed_c10d import Store
 
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from training.data.replay_buffer import Example
-from training.recipes.base import Recipe, Tensors, build_recipe
-from training.worker import Distiller, State, join
+from training.recipes.base import Recipe, Tensors
+from training.worker import StateDict, TrainWorker
 
-# Starts a call to one of a Worker's methods in another process, and returns what waits for it.
-Peer = Callable[..., Callable[[], object]]
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+
+Wait = Callable[[], object]  # blocks until a remote call has ended, and raises if it failed
+
+
+class WorkerHandle(Protocol):
+    """A process that holds a `TrainWorker`. Calls return at once, and run there in order."""
+
+    def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> Wait:
+        """Build the worker."""
+
+    def submit(
+        self,
+        method: Callable[Concatenate[TrainWorker, P], object],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Wait:
+        """Call one of `TrainWorker`'s methods on it."""
 
 
 @dataclass(frozen=True)
-class Peers:
-    """The workers after the first, and the store of torch.distributed through which all meet."""
+class RemoteWorkers:
+    """The ranks from 1 on, and the torch.distributed store through which all ranks meet."""
 
-    calls: Sequence[Peer]
-    rendezvous: Any
+    handles: Sequence[WorkerHandle] = ()
+    store: Store | None = None
 
 
-ALONE = Peers((), None)
+NO_REMOTE_WORKERS = RemoteWorkers()
 
 
 class WorkerGroupError(Exception):
-    """The workers are out of step. A process joins only one group, so all must start anew."""
-
-
-class Worker:
-    distiller: Distiller
-
-    def __init__(self, recipe: Recipe | None = None) -> None:
-        self._recipe = recipe
-
-    def enrol(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> None:
-        self._recipe = self._recipe or build_recipe(drafter_spec, config, device)
-
-    def join(self, rank: int, size: int, rendezvous: Any) -> None:
-        assert self._recipe is not None
-        self._meeting = rendezvous  # torch would let go of a store that is written in Python
-        join(rank, size, rendezvous, self._recipe.device)
-
-    def begin(self, state: State, steps: int, zero: int) -> None:
-        assert self._recipe is not None
-        if "distiller" in vars(self):
-            del self.distiller
-            gc.collect()  # DeepSpeed's engine is a cycle, and holds four copies of the weights
-        self.distiller = Distiller(self._recipe, state, steps, zero)
-
-    def revise(self, fixed: Tensors) -> None:
-        self.distiller.revise(fixed)
-
-    def step(self, examples: Sequence[Example], positions: int, threads: int) -> float:
-        torch.set_num_threads(threads)
-        return self.distiller.step(examples, positions)
-
-    def state(self) -> State | None:
-        return self.distiller.state()
+    """The workers are out of step. A process joins only one group, so all must be restarted."""
 
 
 class WorkerGroup:
-    """Examples and state travel in the calls, so the other workers need no store and no home."""
+    """Examples and state travel in the calls, so remote workers need no trace store and no home."""
 
-    def __init__(self, recipe: Recipe, peers: Peers = ALONE) -> None:
-        self._own, self._peers, self.size = Worker(recipe), peers.calls, 1 + len(peers.calls)
-        # Apart from joining, which would wait a long time for a worker that is already dead.
-        self._call("enrol", [(recipe.drafter_spec, recipe.config, recipe.device)] * self.size)
-        self._call("join", [(rank, self.size, peers.rendezvous) for rank in range(self.size)])
+    def __init__(self, recipe: Recipe, remote: RemoteWorkers = NO_REMOTE_WORKERS) -> None:
+        self.rank0 = TrainWorker(recipe)
+        self.world_size = 1 + len(remote.handles)
+        self._handles = remote.handles
+        # This finds a worker that is already dead, for which joining would wait a long time.
+        with self._remote_calls() as pending:
+            for handle in self._handles:
+                pending.append(handle.create(recipe.drafter_spec, recipe.config, recipe.device))
+        ranks = range(self.world_size)
+        self._scatter(TrainWorker.init_distributed, ranks, self.world_size, remote.store)
 
-    @property
-    def distiller(self) -> Distiller:
-        return self._own.distiller
-
-    def begin(self, state: State, steps: int = 0, zero: int = 0) -> None:
-        """`zero` is the ZeRO stage, which one worker has no use for."""
-        self._call("begin", [(state, steps, zero if self._peers else 0)] * self.size)
-
-    def revise(self, fixed: Tensors) -> None:
-        self._call("revise", [(fixed,)] * self.size)
-
-    def step(self, batches: Sequence[Sequence[Example]]) -> float:
-        """One batch for each worker, none of them empty."""
+    def train_step(self, batches: Sequence[Sequence[Example]]) -> float:
+        """Take one step on a batch for each rank, none of them empty. Return the mean loss."""
         positions = sum(example.size for batch in batches for example in batch)
-        threads = max(torch.get_num_threads() // self.size, 1)
-        return self._call("step", [(batch, positions, threads) for batch in batches])
+        threads = max(torch.get_num_threads() // self.world_size, 1)
+        return self._scatter(TrainWorker.train_step, batches, positions, threads)
 
-    def state(self) -> State:
-        return self._call("state", [()] * self.size)
+    def set_frozen(self, frozen: Tensors) -> None:
+        self._broadcast(TrainWorker.set_frozen, frozen)
 
-    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
-        own, *others = arguments
+    def state_dict(self) -> StateDict:
+        return self._broadcast(TrainWorker.state_dict)
+
+    def load_state_dict(self, state: StateDict, steps: int = 0, zero_stage: int = 0) -> None:
+        if self.world_size == 1:
+            zero_stage = 0  # there is nothing to shard over
+        self._broadcast(TrainWorker.load_state_dict, state, steps, zero_stage)
+
+    def _broadcast(
+        self, method: Callable[Concatenate[TrainWorker, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Call a method on every rank with the same arguments. Return rank 0's result."""
+        with self._remote_calls() as pending:
+            for handle in self._handles:
+                pending.append(handle.submit(method, *args, **kwargs))
+            return method(self.rank0, *args, **kwargs)
+
+    def _scatter(
+        self,
+        method: Callable[Concatenate[TrainWorker, T, P], R],
+        per_rank: Sequence[T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Like `_broadcast`, but each rank's first argument is its own item of `per_rank`."""
+        with self._remote_calls() as pending:
+            for handle, item in zip(self._handles, per_rank[1:], strict=True):
+                pending.append(handle.submit(method, item, *args, **kwargs))
+            return method(self.rank0, per_rank[0], *args, **kwargs)
+
+    @contextmanager
+    def _remote_calls(self) -> Iterator[list[Wait]]:
+        """Collect remote calls, and wait for them at the end. Any rank's failure fails them all."""
+        pending: list[Wait] = []
         try:
-            waits = [peer(method, *each) for peer, each in zip(self._peers, others, strict=True)]
-            result = getattr(self._own, method)(*own)
-            for wait in waits:
+            yield pending
+            for wait in pending:
                 wait()
+        except FloatingPointError:
+            raise  # all ranks raise this together, so they are still in step
         except Exception as error:
-            if not self._peers or isinstance(error, FloatingPointError):  # all raise that together
+            if self.world_size == 1:
                 raise
             reason = str(error).partition("\n")[0]
             raise WorkerGroupError(f"a training worker failed: {reason}") from error
-        return result

@@ -16,6 +16,7 @@ from actors.trainer.worker import spawn_workers
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
+from serving.core.status import DrafterStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
 from training.release.erasure import erase_tenants
@@ -43,7 +44,7 @@ class RemoteEngine:
     def serve(self, drafter: DrafterWeights | None) -> None:
         self._ask(self._actor.swap, drafter)
 
-    def drafter_status(self) -> dict[str, Any]:
+    def drafter_status(self) -> DrafterStatus:
         """Waits out a restart, which would otherwise be reported as the registry's fault."""
         return self._ask(self._actor.status, retries=-1)["drafter"]
 
@@ -83,7 +84,13 @@ class TrainerActor:
                     setup.state_store.clear()
                     erase_tenants(retiring, uri, address.home, address.fingerprint)
                 self._trainer = OnlineTrainer(
-                    drafter_spec, address, uri, setup.train, setup.gate, engine, post
+                    drafter_spec,
+                    address=address,
+                    mlflow_uri=uri,
+                    config=setup.train,
+                    gate=setup.gate,
+                    engine=engine,
+                    context=post,
                 )
                 self._retired.set()
             except Exception as error:  # serving does not wait for MLflow or Redis

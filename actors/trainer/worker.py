@@ -1,42 +1,62 @@
-"""The training workers after the first, which is the trainer's own process."""
+"""The training workers from rank 1 on, as Ray actors. Rank 0 is the trainer's own process."""
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Concatenate, ParamSpec
 
 import ray
 
 from actors.cluster.placement import Place, spawn
 from actors.cluster.ray_store import RayStore
-from training.worker_group import Peer, Peers, Worker
+from conf.schema import TrainConfig
+from serving.models.draft.drafter import DrafterSpec
+from training.recipes.base import build_recipe
+from training.worker import TrainWorker
+from training.worker_group import RemoteWorkers, Wait, WorkerHandle
 
 log = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+WorkerMethod = Callable[Concatenate[TrainWorker, P], object]
+
 
 class WorkerActor:
-    def __init__(self) -> None:
-        self._worker = Worker()
+    def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> None:
+        with _exit_on_failure():
+            self._worker = TrainWorker(build_recipe(drafter_spec, config, device))
 
-    def call(self, method: str, *arguments: Any) -> None:
-        try:
-            getattr(self._worker, method)(*arguments)
-        except FloatingPointError:
-            raise
-        except Exception:
-            log.exception("A training worker failed")
-            os._exit(1)  # so that the others fail now, and do not wait for it
+    def execute(self, method: WorkerMethod[P], *args: P.args, **kwargs: P.kwargs) -> None:
+        with _exit_on_failure():
+            method(self._worker, *args, **kwargs)
 
 
-def spawn_workers(count: int, place: Place) -> Peers:
-    """They end with the process that hired them."""
-    peers = [_peer(spawn(WorkerActor, place, threads=1)) for _ in range(count)]
-    return Peers(peers, RayStore.of(count + 1) if count else None)
+class RayWorkerHandle(WorkerHandle):
+    def __init__(self, place: Place) -> None:
+        self._actor = spawn(WorkerActor, place, threads=1)
+
+    def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> Wait:
+        return partial(ray.get, self._actor.create.remote(drafter_spec, config, device))
+
+    def submit(self, method: WorkerMethod[P], /, *args: P.args, **kwargs: P.kwargs) -> Wait:
+        return partial(ray.get, self._actor.execute.remote(method, *args, **kwargs))
 
 
-def _peer(actor: Any) -> Peer:
-    def peer(method: str, *arguments: Any) -> Callable[[], object]:
-        return partial(ray.get, actor.call.remote(method, *arguments))
+def spawn_workers(count: int, place: Place) -> RemoteWorkers:
+    """Start this many workers. They end with the process that started them."""
+    handles = [RayWorkerHandle(place) for _ in range(count)]
+    return RemoteWorkers(handles, RayStore.of(count + 1) if count else None)
 
-    return peer
+
+@contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    """End this process on an error, so that the other ranks fail now instead of waiting for it."""
+    try:
+        yield
+    except FloatingPointError:
+        raise  # all ranks raise this together
+    except Exception:
+        log.exception("A training worker failed")
+        os._exit(1)

@@ -28,7 +28,7 @@ def replay_of(llm, hold_out):
 
 def workers_for(recipe, replay, start=None):
     trained, fixed = recipe.init_tensors(start, replay)
-    (workers := WorkerGroup(recipe)).begin(
+    (workers := WorkerGroup(recipe)).load_state_dict(
         {"trained": trained, "fixed": recipe.refresh_frozen(fixed, replay)}
     )
     return workers
@@ -37,8 +37,8 @@ def workers_for(recipe, replay, start=None):
 def distil(recipe, replay, steps, start=None):
     workers = workers_for(recipe, replay, start)
     for _ in range(steps):
-        workers.step([recipe.batch(workers.distiller.fixed, replay, 128)])
-    return recipe.weights(workers.distiller.average(), workers.distiller.fixed)
+        workers.train_step([recipe.batch(workers.rank0.frozen, replay, 128)])
+    return workers.rank0.candidate()
 
 
 def eagle3_recipe(checkpoint, **settings):

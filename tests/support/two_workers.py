@@ -20,8 +20,8 @@ def main(file):
             [],
         )
         for stage in range(3):
-            workers.begin(state, steps, stage)
-            results.append(([workers.step(pair) for pair in pairs], workers.state()))
+            workers.load_state_dict(state, steps, stage)
+            results.append(([workers.train_step(pair) for pair in pairs], workers.state_dict()))
     Path(file).write_bytes(pickle.dumps(results))
 
 

@@ -73,7 +73,7 @@ def build_recipe(drafter_spec: DrafterSpec, config: TrainConfig, device: str = "
     return resolve_name(drafter_spec.kind.recipe)(drafter_spec, config, device)
 
 
-def moved(tensors: Tensors, device: str) -> dict[str, Tensor]:
+def to_device(tensors: Tensors, device: str) -> dict[str, Tensor]:
     return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
@@ -83,3 +83,8 @@ def as_stored(tensors: Tensors) -> dict[str, Tensor]:
 
 def in_float32(tensors: Tensors) -> dict[str, Tensor]:
     return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+
+
+def zero_loss(tensors: Tensors) -> Tensor:
+    """Return a loss of 0 that still gives each of these tensors a gradient."""
+    return torch.stack([tensor.sum() for tensor in tensors.values()]).sum() * 0

@@ -29,7 +29,14 @@ from serving.models.draft.drafter import DrafterSpec
 from serving.spec_decode.proposers.token_trie import CANDIDATE_PIECES, top_pieces
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.recipes.autograd_backend import TrainingBackend, mixed_precision
-from training.recipes.base import AcceptanceEvaluator, Recipe, Tensors, as_stored, in_float32, moved
+from training.recipes.base import (
+    AcceptanceEvaluator,
+    Recipe,
+    Tensors,
+    as_stored,
+    in_float32,
+    to_device,
+)
 from training.recipes.losses import divergence, sharpen
 from training.recipes.model_folder import write_model
 
@@ -106,7 +113,7 @@ class DraftModelRecipe(Recipe):
     def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
         """A token counts if each of its pieces is the first choice. That is exact for one
         vocabulary. Across two, serving also gains where another split spells the same text."""
-        changes = in_float32(moved(weights or {}, self.device))
+        changes = in_float32(to_device(weights or {}, self.device))
 
         @torch.no_grad()
         def accepted(example: Example, depth: int) -> int:

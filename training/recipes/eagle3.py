@@ -15,7 +15,14 @@ from serving.models.draft.eagle3 import head_shapes, token_ids
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from training.data.replay_buffer import Example, ReplayBuffer
 from training.recipes.autograd_backend import mixed_precision
-from training.recipes.base import AcceptanceEvaluator, Recipe, Tensors, as_stored, in_float32, moved
+from training.recipes.base import (
+    AcceptanceEvaluator,
+    Recipe,
+    Tensors,
+    as_stored,
+    in_float32,
+    to_device,
+)
 from training.recipes.eagle3_folder import write_head
 from training.recipes.eagle3_unroll import ahead, unroll
 from training.recipes.losses import divergence, sharpen
@@ -114,7 +121,7 @@ class Eagle3Recipe(Recipe):
     def tune(
         self, candidate: dict[str, Tensor], replay: ReplayBuffer, pace: Callable[[], None]
     ) -> Iterable[Example]:
-        weights = in_float32(moved(candidate, self.device)) if self.config.adapters else {}
+        weights = in_float32(to_device(candidate, self.device)) if self.config.adapters else {}
 
         def accepted(example: Example, depth: int) -> int:
             pace()
@@ -125,7 +132,7 @@ class Eagle3Recipe(Recipe):
     def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
         if weights is None:
             return lambda example, depth: 0
-        exact = in_float32(moved(weights, self.device))
+        exact = in_float32(to_device(weights, self.device))
         router = TopicRouter(weights) if ADAPTERS in weights else None
 
         def accepted(example: Example, depth: int) -> int:

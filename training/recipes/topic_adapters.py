@@ -21,8 +21,8 @@ from serving.models.draft.topic_router import (
     hashed_features,
 )
 from training.data.replay_buffer import Example, ReplayBuffer
+from training.evaluation import CHAIN_DEPTH
 from training.recipes.base import AcceptanceEvaluator, Tensors
-from training.release.gate import DEPTH
 
 SAMPLE = 512  # prompts that topics are found in
 FEWEST = 16  # of those, for a topic
@@ -94,9 +94,9 @@ class TopicAdapters:
         self._losses *= HEDGE_MEMORY
         for example in replay.held_out_examples(_chooses):
             if (topic := router.topic(example.trace.tenant, example.trace.prompt)) is not None:
-                gains = [accepted(replace(example, adapter=int(e)), DEPTH) for e in experts]
+                gains = [accepted(replace(example, adapter=int(e)), CHAIN_DEPTH) for e in experts]
                 self._losses[topic, experts] += 1 - (1 + np.array(gains) / example.size) / (
-                    DEPTH + 1
+                    CHAIN_DEPTH + 1
                 )
         log_weights = (
             OWN_PRIOR * np.eye(self._count, self._count + 1, 1) - HEDGE_RATE * self._losses

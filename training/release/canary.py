@@ -4,12 +4,12 @@ import logging
 import threading
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
 
 from scipy import special
 
 from conf.errors import summary
 from datastore.traces.store import TraceStore
+from serving.core.status import DrafterStatus
 from training.data.replay_buffer import Example
 from training.recipes.base import Recipe
 from training.release.deployment import ActiveVersion, DeploymentManager
@@ -33,7 +33,7 @@ class CanaryMonitor:
         champion: DeploymentManager,
         recipe: Recipe,
         store: TraceStore,
-        live: Callable[[], dict[str, Any]],
+        live: Callable[[], DrafterStatus],
     ) -> None:
         self._champion, self._recipe, self._store, self._live = champion, recipe, store, live
         self._rival: ActiveVersion | None = None  # None once the probation is over

@@ -21,8 +21,8 @@ from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
 from tests.support.engines import ask, sequence_of
+from training.evaluation import CHAIN_DEPTH
 from training.recipes.base import build_recipe
-from training.release.gate import DEPTH
 
 
 def job_of(trace, length):
@@ -66,7 +66,7 @@ def main(cache, eval_files, *arguments):
             draft = replace(config.draft, mapping=mapping, model_depth=depth)
             return f"{first_token_acceptance(subject, draft, drafter, lessons, exam):.3f}"
         replay, size = recipe.evaluator(drafter_spec.open(drafter)), sum(e.size for e in exam)
-        first, chain = (sum(replay(e, depth) for e in exam) / size for depth in (1, DEPTH))
+        first, chain = (sum(replay(e, depth) for e in exam) / size for depth in (1, CHAIN_DEPTH))
         return f"{first:.3f}, tokens a pass of a chain {1 + chain:.2f}"
 
     def report(stage, drafter, mapping=config.draft.mapping):

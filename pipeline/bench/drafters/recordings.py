@@ -39,7 +39,13 @@ class Offline:
         self.store, self.drafter = TraceStore(address), None
         post = TrainerContext(TrainerStateStore(home, drafter_spec.fingerprint))
         self.trainer = OnlineTrainer(
-            drafter_spec, address, None, config.train, config.gate, self, post
+            drafter_spec,
+            address=address,
+            mlflow_uri=None,
+            config=config.train,
+            gate=config.gate,
+            engine=self,
+            context=post,
         )
 
     def serve(self, drafter):

@@ -130,7 +130,9 @@ class Ranking:
             threads, seconds = torch.get_num_threads(), self._config.train_seconds
             torch.set_num_threads(self._config.engine.threads or usable_cores())
             gate, device = self._config.gate, self.backend.device.type
-            self._drafters[key] = train_offline(seconds, drafter_spec, config, gate, traces, device)
+            self._drafters[key] = train_offline(
+                seconds, drafter_spec, config=config, gate=gate, traces=traces, device=device
+            )
             torch.set_num_threads(threads)
         return self._drafters[key]
 

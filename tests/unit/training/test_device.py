@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.models import TWO_VOCABULARIES
-from training.recipes.base import build_recipe, moved
+from training.recipes.base import build_recipe, to_device
 
 DEVICE = (str, torch.device)
 CUDA, CPU = torch.device("cuda"), torch.device("cpu")
@@ -58,7 +58,7 @@ def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served, mo
     fixed, examples = host.refresh_frozen(fixed, replay), replay.batch(40)
 
     def figures(recipe):
-        state = moved(trained, recipe.device), moved(fixed, recipe.device)
+        state = to_device(trained, recipe.device), to_device(fixed, recipe.device)
         with recipe.on_device():
             loss = recipe.loss(*state, [example.to(recipe.device) for example in examples])
         assert loss.device.type == recipe.device
@@ -72,4 +72,4 @@ def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, served, mo
             expected, rel=0.05
         )
         with pytest.raises(AssertionError, match="mixes devices"):
-            host.loss(moved(trained, "cuda"), moved(fixed, "cuda"), examples)
+            host.loss(to_device(trained, "cuda"), to_device(fixed, "cuda"), examples)

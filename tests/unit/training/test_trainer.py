@@ -84,17 +84,17 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
     recipe, replay = eagle3_recipe(tiny), served[1]
     batches, workers = [replay.batch(64) for _ in range(8)], workers_for(recipe, replay)
     for batch in batches[:4]:
-        workers.step([batch])
+        workers.train_step([batch])
     (checkpoints := CheckpointManager(TrainerStateStore(tmp_path, "f"), recipe.config)).save(
-        workers.state, 4, champion=3, tenants="ab"
+        workers.state_dict, 4, champion=3, tenants="ab"
     )
     state, steps, tenants = checkpoints.load(3)
-    (resumed := WorkerGroup(recipe)).begin(state, steps)
+    (resumed := WorkerGroup(recipe)).load_state_dict(state, steps)
     assert tenants == ["a", "b"]
-    assert [resumed.step([b]) for b in batches[4:]] == [workers.step([b]) for b in batches[4:]]
-    torch.testing.assert_close(
-        resumed.distiller.average(), workers.distiller.average(), atol=0, rtol=0
-    )
+    assert [resumed.train_step([b]) for b in batches[4:]] == [
+        workers.train_step([b]) for b in batches[4:]
+    ]
+    torch.testing.assert_close(resumed.rank0._ema, workers.rank0._ema, atol=0, rtol=0)
     assert checkpoints.load(2) is None
     assert (
         CheckpointManager(
@@ -108,7 +108,7 @@ def test_a_checkpoint_goes_on_exactly_but_only_for_its_own_champion(tiny, served
 
 def test_starting_afresh_frees_the_old_student_at_once(tiny, served):
     workers = workers_for(eagle3_recipe(tiny), served[1])
-    workers.step([served[1].batch(32)])
-    old, state = weakref.ref(workers.distiller._student), workers.state()
-    workers.begin(state, 1)
+    workers.train_step([served[1].batch(32)])
+    old, state = weakref.ref(workers.rank0._engine.module), workers.state_dict()
+    workers.load_state_dict(state, 1)
     assert old() is None
