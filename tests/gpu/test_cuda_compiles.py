@@ -20,7 +20,7 @@ def test_the_kernels_compile_and_fit_for_llama_3_8b(tmp_path, capability):
     command = [sys.executable, "-m", "tests.gpu.test_cuda_compiles", str(capability)]
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env, text=True)
     shared = [(name, int(size)) for name, size in map(str.split, lines.splitlines())]
-    kernels = {"narrow", "multiply", "store", "attend", "join", "perturb"}
+    kernels = {"norm_cast", "matmul", "store", "attention", "merge_splits", "perturb"}
     assert {name.removesuffix("_kernel") for name, _ in shared} == kernels
     assert [kernel for kernel in shared if kernel[1] > SHARED_MEMORY] == []
 

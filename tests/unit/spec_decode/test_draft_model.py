@@ -85,7 +85,7 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
 def test_the_acceptance_head_ends_a_draft(tiny, monkeypatch):
     llm, passes = bench_for(tiny, tiny, ONE_VOCABULARY, confidence=0.4), []
     source, run = llm.core.trained, llm.core.trained._forward
-    monkeypatch.setattr(source, "_run", lambda *given: passes.append(1) or run(*given))
+    monkeypatch.setattr(source, "_forward", lambda *given: passes.append(1) or run(*given))
     changes = {name: torch.zeros(shape) for name, shape in change_shapes(tiny.spec, 1).items()}
     for bias, fewest, most in ((-20, 1, 1), (20, 6, 8)):
         changes[ACCEPTANCE][-1] = bias
