@@ -25,11 +25,12 @@ def _mix(x: int) -> int:
 
 
 def seed_key(seed: int) -> int:
-    """Signed, so that it fits a tensor."""
+    """Hash a seed to a signed 64-bit integer, which fits a tensor."""
     return (_mix(seed & _MASK) ^ 1 << 63) - (1 << 63)
 
 
 def noise_key(seed: int, position: int) -> int:
+    """Return the key from which every token's noise at this position is derived."""
     return _mix((seed_key(seed) + (position + 1) * _STEP) & _MASK)
 
 
@@ -39,7 +40,7 @@ def gumbel(key: int, token: int) -> float:
 
 
 def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """All of the hash but its last step, which leaves the top 31 bits alone."""
+    """Apply all of `_mix` but its last step, which does not change the top 31 bits."""
     for shift, factor in _ROUNDS:
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)
@@ -62,9 +63,9 @@ def _steps(vocabulary: int) -> NDArray[np.uint64]:
 
 
 def noise_exceeds(key: int, vocabulary: int, least: float) -> NDArray[np.bool]:
-    """True for every token whose noise reaches `least`. Far quicker than computing the noise."""
-    bar = int(math.exp(-math.exp(-least)) * 2**31) << 33
-    return _scramble(_steps(vocabulary) + np.uint64(key)) >= np.uint64(bar)
+    """Mark every token whose noise reaches `least`, far faster than computing the noise."""
+    threshold = int(math.exp(-math.exp(-least)) * 2**31) << 33
+    return _scramble(_steps(vocabulary) + np.uint64(key)) >= np.uint64(threshold)
 
 
 class SamplingNoise(NamedTuple):

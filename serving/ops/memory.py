@@ -1,4 +1,4 @@
-"""Getting memory from the system, and giving it back."""
+"""Allocates weights and caches on huge pages, and returns freed memory to the system."""
 
 import contextlib
 import ctypes
@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 CHUNK_BYTES = 64 << 20
+CACHE_LINE = 64
 
 
 def release_freed_memory() -> None:
-    """glibc keeps the holes left by short-lived tensors of many sizes: gigabytes, in time."""
+    """Return free heap memory to the system.
+
+    glibc otherwise keeps the holes left by short-lived tensors of many sizes: gigabytes, in time.
+    """
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def huge_pages(size: int) -> Tensor:
-    """Zeroed bytes that take memory only once touched, on huge pages where the system has them."""
+    """Allocate zeroed bytes, on huge pages if possible. They take memory only once touched."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -31,8 +35,10 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def place(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.nbytes // 64) * 64
+        """Copy a tensor into the arena, starting on a cache line."""
+        size = -(-tensor.nbytes // CACHE_LINE) * CACHE_LINE
         if size > len(self._free):
             self._free = huge_pages(max(size, CHUNK_BYTES))
-        room, self._free = self._free[: tensor.nbytes], self._free[size:]
-        return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        storage = self._free[: tensor.nbytes]
+        self._free = self._free[size:]
+        return storage.view(tensor.dtype).view(tensor.shape).copy_(tensor)

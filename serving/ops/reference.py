@@ -27,14 +27,14 @@ TILE_ROWS = 8
 
 
 def rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """x: [tokens, heads, head_dim]; rotary: [tokens, cos | sin]."""
+    """Apply rotary embeddings. `x` is [tokens, heads, head_dim], `rotary` [tokens, cos | sin]."""
     cos, sin = rotary[:, None].chunk(2, -1)
     a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 def split_heads(layer: AttentionLayer, qkv: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-    """Rotated queries and keys, and values, each [tokens, heads, head_dim]."""
+    """Return the rotated queries and keys, and the values, each as [tokens, heads, head_dim]."""
     sizes = [layer.heads, layer.kv_heads, layer.kv_heads]
     q, k, v = qkv.unflatten(1, (-1, layer.head_dim)).split(sizes, 1)
     if layer.q_norm and layer.k_norm:
@@ -55,7 +55,8 @@ class TorchLinear:
         weight = torch.cat(weights).float()
         self._weight = round_trip(weight) if int8 else weight
         self._bias = None if bias is None else bias.float()
-        self._norm, self._gated = norm, gated
+        self._norm = norm
+        self._gated = gated
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         tiles = functional.pad(x, (0, 0, 0, -len(x) % TILE_ROWS)).split(TILE_ROWS)
@@ -95,19 +96,20 @@ class TorchCache(KeyValueCache[TorchAttentionMetadata]):
                     index = segment.parents[index - segment.trunk]
                 visible.append(torch.cat([slots[segment.first : index + 1], slots[branch]]))
         positions = [position for segment in segments for position in segment.positions()]
-        return TorchAttentionMetadata(
-            torch.tensor(positions), torch.stack([seen[-1] for seen in visible]), visible
-        )
+        own_slots = torch.stack([slots[-1] for slots in visible])
+        return TorchAttentionMetadata(torch.tensor(positions), own_slots, visible)
 
     def store(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> None:
         self._store(layer, qkv, metadata)
 
     def attend(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> Tensor:
         spec = self._layers[layer]
+        queries = self._store(layer, qkv, metadata)
         out = []
-        for query, seen in zip(self._store(layer, qkv, metadata), metadata.visible, strict=True):
-            seen = seen[-spec.window :]
-            keys, values = self._keys[layer, seen], self._values[layer, seen]
+        for query, slots in zip(queries, metadata.visible, strict=True):
+            if spec.window:
+                slots = slots[-spec.window :]
+            keys, values = self._keys[layer, slots], self._values[layer, slots]
             scores = query.unflatten(0, (spec.kv_heads, -1)) @ keys.permute(1, 2, 0)
             weights = torch.softmax(scores * spec.head_dim**-0.5, -1)
             out.append((weights @ values.transpose(0, 1)).flatten())
@@ -119,8 +121,10 @@ class TorchCache(KeyValueCache[TorchAttentionMetadata]):
             tensor[:, target] = tensor[:, source]
 
     def _store(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> Tensor:
+        """Store the rotated keys and the values, and return the rotated queries."""
         queries, keys, values = split_heads(self._layers[layer], qkv, metadata.positions)
-        self._keys[layer, metadata.slots], self._values[layer, metadata.slots] = keys, values
+        self._keys[layer, metadata.slots] = keys
+        self._values[layer, metadata.slots] = values
         return queries
 
 

@@ -18,7 +18,7 @@ ANY_CPU = ("auto", "cpu")
 
 
 def usable_cores(system: Path = Path("/sys")) -> int:
-    """Physical cores within this process's affinity mask and its container's CPU quota."""
+    """Count the physical cores that this process's affinity mask and CPU quota allow."""
     cpus = os.sched_getaffinity(0)
     cores = len(cpus)
     with contextlib.suppress(OSError):
@@ -34,18 +34,22 @@ def usable_cores(system: Path = Path("/sys")) -> int:
 
 
 def select_backend(config: EngineConfig, head_dim: int) -> Backend:
-    """Also sets torch's thread count, which belongs to the whole process."""
-    name, threads = config.backend, config.threads or usable_cores()
+    """Make the configured back end, or under "auto" the fastest that can run here.
+
+    This also sets torch's thread count, which belongs to the whole process.
+    """
+    name = config.backend
+    threads = config.threads or usable_cores()
     if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
         try:
-            return _cuda(config.exact)
+            return _cuda_backend(config.exact)
         except UserError as reason:
             if name == "cuda":
                 raise
             log.warning("Not using the GPU: %s", reason)
     if name != "torch":
         try:
-            return _kernels(name, threads, head_dim)
+            return _cpu_backend(name, threads, head_dim)
         except UserError as reason:
             if name not in ANY_CPU:
                 raise
@@ -54,7 +58,7 @@ def select_backend(config: EngineConfig, head_dim: int) -> Backend:
     return TorchBackend()
 
 
-def _cuda(exact: bool) -> Backend:
+def _cuda_backend(exact: bool) -> Backend:
     if not torch.cuda.is_available():
         raise UserError("engine.backend=cuda needs an NVIDIA GPU and a CUDA build of torch")
     if torch.version.cuda is None or torch.cuda.get_device_capability() < (8, 0):
@@ -66,7 +70,7 @@ def _cuda(exact: bool) -> Backend:
     return CudaBackend(torch.device("cuda"), torch.bfloat16, exact)
 
 
-def _kernels(name: str, threads: int, head_dim: int) -> Backend:
+def _cpu_backend(name: str, threads: int, head_dim: int) -> Backend:
     try:
         from serving.ops.cpu import backend as cpu
     except ImportError:

@@ -1,4 +1,4 @@
-"""Which tokens a structured reply may go on with, by llguidance."""
+"""Constrains a structured reply to its grammar, with llguidance."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -13,7 +13,7 @@ from serving.tokenizer.token_bytes import ByteVocabulary
 
 
 class GrammarError(ValueError):
-    pass
+    """A grammar does not compile, or cannot be followed any further."""
 
 
 def _check(matcher: LLMatcher) -> None:
@@ -21,51 +21,65 @@ def _check(matcher: LLMatcher) -> None:
         raise GrammarError(matcher.get_error().partition("\n")[0][:300])
 
 
-class Cursor:
-    """A matcher that follows a reply, and steps along its drafted branches and back."""
+class MatcherCursor:
+    """Moves a matcher forward along a reply, and out along its draft branches and back."""
 
     def __init__(self, matcher: LLMatcher, start: int) -> None:
-        self._matcher, self._read = matcher, start
+        self._matcher = matcher
+        self._consumed = start  # of the sequence's tokens
         self._branch: tuple[int, ...] = ()
 
     def at(self, tokens: list[int], branch: tuple[int, ...] = ()) -> LLMatcher:
-        if self._read < len(tokens) or branch != self._branch:
+        """Return the matcher, having moved it to the end of `tokens` and then of `branch`."""
+        if self._consumed < len(tokens) or branch != self._branch:
             if self._branch:
                 self._matcher.rollback(len(self._branch))
-            self._matcher.consume_tokens([*tokens[self._read :], *branch])
-            self._read, self._branch = len(tokens), branch
+            self._matcher.consume_tokens([*tokens[self._consumed :], *branch])
+            self._consumed = len(tokens)
+            self._branch = branch
         return self._matcher
 
 
 class Grammar:
-    """One job's. Drafting has a matcher of its own: one that reaches a limit fails for good, and
-    a branch that was never taken must not fail the reply."""
+    """Tracks one sequence's place in its grammar.
+
+    Drafting has a matcher of its own: a matcher that reaches one of llguidance's limits fails for
+    good, and a branch that was never taken must not fail the reply.
+    """
 
     def __init__(self, matcher: LLMatcher, prompt_length: int, tokenizer: LLTokenizer) -> None:
-        self._judge, self._scout = (Cursor(matcher.deep_copy(), prompt_length) for _ in range(2))
-        self._size, self._ends = tokenizer.vocab_size, set(tokenizer.eos_tokens)
+        self._reply = MatcherCursor(matcher.deep_copy(), prompt_length)
+        self._draft = MatcherCursor(matcher.deep_copy(), prompt_length)
+        self._vocab_size = tokenizer.vocab_size
+        self._eos = set(tokenizer.eos_tokens)
 
     def mask(self, tokens: list[int], branch: tuple[int, ...] = ()) -> NDArray[np.bool]:
-        """True for each token that may come next."""
-        matcher = (self._scout if branch else self._judge).at(tokens, branch)
+        """Mark each token that may come next."""
+        cursor = self._draft if branch else self._reply
+        matcher = cursor.at(tokens, branch)
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         _check(matcher)
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool)
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool)
 
     def forced(self, tokens: list[int], branch: tuple[int, ...]) -> int | None:
-        return next(iter(self._scout.at(tokens, branch).compute_ff_tokens()), None)
+        """Return the next token, if the grammar leaves no choice of text."""
+        forced = self._draft.at(tokens, branch).compute_ff_tokens()
+        return forced[0] if forced else None
 
     def possible(self, tokens: list[int], branch: tuple[int, ...], among: set[int]) -> set[int]:
-        """Without the end tokens, as nothing is drafted after one."""
-        matcher = self._scout.at(tokens, branch)
-        return {token for token in among - self._ends if matcher.validate_tokens([token])}
+        """Keep the tokens that may come next, less end tokens, after which nothing is drafted."""
+        matcher = self._draft.at(tokens, branch)
+        return {token for token in among - self._eos if matcher.validate_tokens([token])}
 
 
 class GrammarCompiler:
     """Compiles grammars for one vocabulary, on any thread."""
 
     def __init__(self, tokenizer: str, size: int, eos: Sequence[int]) -> None:
-        self._source, self._size, self._eos = tokenizer, size, list(eos)
+        """`tokenizer` is serialised, and `size` is the number of the model's logits."""
+        self._serialised = tokenizer
+        self._size = size
+        self._eos = list(eos)
         self._matcher = lru_cache(maxsize=16)(self._compile)
 
     def __call__(self, grammar: str, prompt_length: int) -> Grammar:
@@ -80,20 +94,23 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        """Not from tokenizer.json, where llguidance takes any added token in angle brackets, such
-        as <tool_call>, for one that is no text."""
+        """Give llguidance each token's bytes.
+
+        Reading tokenizer.json itself, it would take any added token in angle brackets, such as
+        <tool_call>, for a special token that is no text.
+        """
         if not self._eos:
             raise GrammarError("this model has no end token")
-        lexicon = ByteVocabulary(self._source, self._size, literal=True)
+        vocabulary = ByteVocabulary(self._serialised, self._size, literal=True)
 
-        class Pieces(SimpleNamespace):
+        class ByteTokenizer(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
-                return list(lexicon.encode(text))
+                return list(vocabulary.encode(text))
 
-        pieces: Any = Pieces(
+        wrapped: Any = ByteTokenizer(
             eos_token_id=self._eos[0],
             bos_token_id=None,
-            tokens=lexicon.token_bytes,
-            special_token_ids=sorted({*lexicon.special_ids, *self._eos}),
+            tokens=vocabulary.token_bytes,
+            special_token_ids=sorted({*vocabulary.special_ids, *self._eos}),
         )
-        return LLTokenizer(TokenizerWrapper(pieces), self._size, self._eos)
+        return LLTokenizer(TokenizerWrapper(wrapped), self._size, self._eos)

@@ -1,4 +1,4 @@
-"""Chooses tokens from logits in main memory. Plain and speculative decoding both come here."""
+"""Samples tokens from logits in main memory, alike for plain and for speculative decoding."""
 
 import math
 from collections.abc import Sequence
@@ -14,75 +14,87 @@ from serving.core.sampling_params import SamplingParams
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.sampling.base import TOP_TOKENS, PendingSample
-from serving.sampling.penalties import edits, has_edits
+from serving.sampling.penalties import has_penalties, penalties_after
 
 Scores = NDArray[np.floating]
 
-LUCK = 6.0  # noise exceeds this for one token in 400
-NEGLIGIBLE = 5.5  # logits this far below the best are left out of `likeliest`
-
-
-def _edited(
-    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
-) -> Scores:
-    if not has_edits(sampling, len(tokens) - prompt_length):
-        return logits
-    edit, scores = edits(sampling, tokens, prompt_length), logits.astype(np.float64)
-    biased = scores[edit.ids] + edit.bias
-    scores[edit.ids] = np.where(biased > 0, biased / edit.factor, biased * edit.factor) - edit.fine
-    return scores
-
-
-def _peak(scores: Scores) -> tuple[int, float]:
-    if not np.isfinite(peak := float(scores[best := int(scores.argmax())])):
-        raise FloatingPointError("the model's logits are not finite")
-    return best, peak
-
-
-def distribution(
-    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
-) -> NDArray[np.float64]:
-    """What `sample` draws from, at a temperature above 0."""
-    _, peak = _peak(scores := _edited(logits, sampling, tokens, prompt_length))
-    probs = np.exp((scores.astype(np.float64) - peak) / sampling.temperature)
-    probs *= scores >= _cut(scores, peak, sampling)
-    return probs / probs.sum()
+MIN_NOISE = -4.0  # no Gumbel noise made from 52 bits is lower
+RARE_NOISE = 6.0  # exceeded for one token in 400
+NEGLIGIBLE = 5.5  # logits this far below the highest are left out of `likeliest`
 
 
 def sample(
     logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
 ) -> int:
-    """The token after `tokens`. Ties go to the lowest id."""
-    best, peak = _peak(scores := _edited(logits, sampling, tokens, prompt_length))
-    if (temperature := sampling.temperature) == 0:
-        return best
-    key, cut = noise_key(sampling.seed, len(tokens)), _cut(scores, peak, sampling)
-    # Noise is never below -4, so a token this far down can win only with luck.
-    hopeless = peak - (LUCK + 4) * temperature
-    contends = scores >= max(cut, hopeless)
-    if cut < hopeless:
-        contends |= noise_exceeds(key, len(scores), LUCK)
-    ids = np.flatnonzero(contends)
-    ids = ids[scores[ids] >= cut]
-    tempered = (scores[ids].astype(np.float64) - peak) / temperature
+    """Sample the token after `tokens`, by the Gumbel-max trick. Ties go to the lowest id."""
+    scores = _apply_penalties(logits, sampling, tokens, prompt_length)
+    greedy_token, max_score = _argmax(scores)
+    temperature = sampling.temperature
+    if temperature == 0:
+        return greedy_token
+    key = noise_key(sampling.seed, len(tokens))
+    threshold = _truncation_threshold(scores, max_score, sampling)
+    # Noise is costly, so it is computed only for tokens that could win. One whose score is below
+    # this could do so only with rare noise, and a far cheaper test finds those.
+    unlikely = max_score - (RARE_NOISE - MIN_NOISE) * temperature
+    could_win = scores >= max(threshold, unlikely)
+    if threshold < unlikely:
+        could_win |= noise_exceeds(key, len(scores), RARE_NOISE)
+    ids = np.flatnonzero(could_win)
+    ids = ids[scores[ids] >= threshold]
+    tempered = (scores[ids].astype(np.float64) - max_score) / temperature
     return int(ids[(tempered + gumbels(key, ids)).argmax()])
 
 
-def _cut(scores: Scores, peak: float, sampling: SamplingParams) -> float:
-    """The least score left by top-k, top-p and min-p, in that order."""
-    cut = -math.inf
+def distribution(
+    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
+) -> NDArray[np.float64]:
+    """Return the probabilities that `sample` draws from, at a temperature above 0."""
+    scores = _apply_penalties(logits, sampling, tokens, prompt_length)
+    _, max_score = _argmax(scores)
+    probs = np.exp((scores.astype(np.float64) - max_score) / sampling.temperature)
+    probs[scores < _truncation_threshold(scores, max_score, sampling)] = 0
+    return probs / probs.sum()
+
+
+def _apply_penalties(
+    logits: Scores, sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
+) -> Scores:
+    if not has_penalties(sampling, len(tokens) - prompt_length):
+        return logits
+    penalties = penalties_after(sampling, tokens, prompt_length)
+    scores = logits.astype(np.float64)
+    biased = scores[penalties.ids] + penalties.bias
+    scaled = np.where(biased > 0, biased / penalties.repetition, biased * penalties.repetition)
+    scores[penalties.ids] = scaled - penalties.frequency_and_presence
+    return scores
+
+
+def _argmax(scores: Scores) -> tuple[int, float]:
+    """Return the highest score's token, and that score."""
+    token = int(scores.argmax())
+    score = float(scores[token])
+    if not math.isfinite(score):
+        raise FloatingPointError("the model's logits are not finite")
+    return token, score
+
+
+def _truncation_threshold(scores: Scores, max_score: float, sampling: SamplingParams) -> float:
+    """Return the least score that survives top-k, top-p and min-p, applied in that order."""
+    threshold = -math.inf
     if 0 < sampling.top_k < len(scores):
-        cut = float(np.partition(scores, -sampling.top_k)[-sampling.top_k])
+        threshold = float(np.partition(scores, -sampling.top_k)[-sampling.top_k])
     if sampling.top_p < 1:
-        ranked = np.sort(scores[scores >= cut])[::-1]
-        mass = np.exp((ranked.astype(np.float64) - peak) / sampling.temperature).cumsum()
-        cut = float(ranked[np.searchsorted(mass, sampling.top_p * mass[-1])])
+        ranked = np.sort(scores[scores >= threshold])[::-1]
+        cumulative = np.exp((ranked.astype(np.float64) - max_score) / sampling.temperature).cumsum()
+        threshold = float(ranked[np.searchsorted(cumulative, sampling.top_p * cumulative[-1])])
     if sampling.min_p > 0:
-        cut = max(cut, peak + math.log(sampling.min_p) * sampling.temperature)
-    return cut
+        threshold = max(threshold, max_score + math.log(sampling.min_p) * sampling.temperature)
+    return threshold
 
 
 def logprobs(logits: Scores, token: int, alternatives: int) -> Logprobs:
+    """Return a token's log-probability, and those of the likeliest `alternatives`."""
     scores = logits.astype(np.float64) - logits.max()
     scores -= np.log(np.exp(scores).sum())
     count = min(alternatives, len(scores))
@@ -93,7 +105,7 @@ def logprobs(logits: Scores, token: int, alternatives: int) -> Logprobs:
 
 @dataclass(frozen=True)
 class HostSamplerOutput:
-    """Lazy, so only the rows that verification reaches are sampled."""
+    """Samples lazily, so only the rows that verification reaches cost anything."""
 
     seq: SequenceState
     logits: Scores
@@ -103,18 +115,21 @@ class HostSamplerOutput:
         return sample(self.allowed(row), seq.sampling, seq.tokens, seq.prompt_length)
 
     def allowed(self, row: int) -> Scores:
-        seq, logits = self.seq, self.logits[row]
-        return np.where(seq.grammar.mask(seq.tokens), logits, -np.inf) if seq.grammar else logits
+        """Return a row's logits, with the tokens that the grammar bans masked out."""
+        if self.seq.grammar is None:
+            return self.logits[row]
+        return np.where(self.seq.grammar.mask(self.seq.tokens), self.logits[row], -np.inf)
 
     def logprobs(self, row: int, token: int) -> Logprobs:
         return logprobs(self.logits[row], token, self.seq.sampling.logprobs or 0)
 
     def likeliest(self, row: int) -> dict[int, float]:
         logits = self.logits[row]
-        if not np.isfinite(peak := logits.max()):
+        max_score = logits.max()
+        if not np.isfinite(max_score):
             return {}
-        ids = (logits > peak - NEGLIGIBLE).nonzero()[0]
-        probs = np.exp(logits[ids] - peak)
+        ids = (logits > max_score - NEGLIGIBLE).nonzero()[0]
+        probs = np.exp(logits[ids] - max_score)
         probs /= probs.sum()
         best = probs.argsort()[-TOP_TOKENS:]
         return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))

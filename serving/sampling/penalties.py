@@ -1,4 +1,4 @@
-"""A request's biases and penalties, as edits to a few logits."""
+"""Works out a request's logit biases and penalties, for the few tokens that they touch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +10,17 @@ from serving.core.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
-class Edits:
-    """At `ids`: add `bias`, divide by `factor` if positive or else multiply, and take `fine`."""
+class Penalties:
+    """Changes to the logits at `ids`, which samplers apply in the order of these fields."""
 
     ids: NDArray[np.int64]
-    bias: NDArray[np.float64]
-    factor: NDArray[np.float64]
-    fine: NDArray[np.float64]
+    bias: NDArray[np.float64]  # added
+    repetition: NDArray[np.float64]  # divides a positive logit, and multiplies a negative one
+    frequency_and_presence: NDArray[np.float64]  # subtracted
 
 
-def has_edits(sampling: SamplingParams, generated: int) -> bool:
+def has_penalties(sampling: SamplingParams, generated: int) -> bool:
+    """Tell whether any logit is changed, once this many tokens have been generated."""
     return bool(
         generated < sampling.min_tokens
         or sampling.frequency_penalty
@@ -29,16 +30,20 @@ def has_edits(sampling: SamplingParams, generated: int) -> bool:
     )
 
 
-def edits(sampling: SamplingParams, tokens: Sequence[int], prompt_length: int) -> Edits:
-    """For the token after `tokens`."""
+def penalties_after(
+    sampling: SamplingParams, tokens: Sequence[int], prompt_length: int
+) -> Penalties:
+    """Work out the penalties for the token that follows `tokens`."""
     reply = tokens[prompt_length:]
     banned = list(sampling.stop_tokens) if len(reply) < sampling.min_tokens else []
-    seen = tokens if sampling.repetition_penalty != 1 else []
-    ids = np.unique(np.array([*sampling.logit_bias, *banned, *seen, *reply], np.int64))
-    bias, factor = np.zeros(len(ids)), np.ones(len(ids))
+    repeated = tokens if sampling.repetition_penalty != 1 else []
+    ids = np.unique(np.array([*sampling.logit_bias, *banned, *repeated, *reply], np.int64))
+
+    bias = np.zeros(len(ids))
     bias[ids.searchsorted(list(sampling.logit_bias))] = list(sampling.logit_bias.values())
     bias[ids.searchsorted(banned)] = -np.inf
-    factor[ids.searchsorted(seen)] = sampling.repetition_penalty
+    repetition = np.ones(len(ids))
+    repetition[ids.searchsorted(repeated)] = sampling.repetition_penalty
     counts = np.bincount(ids.searchsorted(reply), minlength=len(ids))
-    fine = sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-    return Edits(ids, bias, factor, fine.astype(np.float64))
+    presence = np.where(counts > 0, sampling.presence_penalty, 0.0)
+    return Penalties(ids, bias, repetition, sampling.frequency_penalty * counts + presence)

@@ -5,7 +5,6 @@ On unittest alone, so that deploy/gpu-check.sh needs few packages.
 
 # ruff: noqa: E402
 
-import contextlib
 import os
 import random
 import tempfile
@@ -27,8 +26,7 @@ with mock.patch.dict(os.environ, INTERPRET := {"TRITON_INTERPRET": str(int(not G
         import triton  # noqa: F401
     except ImportError:
         raise unittest.SkipTest("needs triton") from None
-    from serving.ops.cuda import cache
-    from serving.ops.cuda import metadata as plan
+    from serving.ops.cuda import cache, metadata
     from serving.ops.cuda.backend import CudaBackend
     from serving.ops.cuda.noise import perturb
     from serving.sampling.device import DeviceSampler
@@ -44,7 +42,6 @@ from serving.ops.quant.int8 import round_trip
 from serving.ops.reference import TorchBackend
 from serving.sampling.grammar import Grammar
 from serving.sampling.host import logprobs, sample
-from serving.spec_decode.cost_model import CostModel
 from tests.support.engines import (
     GRAMMARS,
     CheckedLLM,
@@ -99,7 +96,7 @@ class Kernels(Case):
 
     def test_a_tree_gives_the_bits_of_plain_decoding(self):
         """Trees lie across the edges of a block and of a split, which is made small."""
-        self.enterContext(mock.patch.object(plan, "SPLIT", 128))
+        self.enterContext(mock.patch.object(metadata, "SPLIT", 128))
         self.enterContext(mock.patch.object(cache, "SPLIT", 128))
         for shape, trunk, first in [((6, 2, 48, 0, 0), 61, 1), ((2, 1, 16, 40, 1), 126, 0)]:
             heads, kv_heads, dim, _, normed = shape
@@ -188,13 +185,9 @@ class WholeEngine(Case):
         )
 
     def llm(self, backend=None, **draft):
-        flat = mock.patch.object(CostModel, "measure", lambda *_: CostModel([1, 99], [1, 1]))
-        with contextlib.nullcontext() if GPU else flat:  # measuring the interpreter takes minutes
-            draft = DraftConfig(tune=False, **{"max_rows": 5} | draft)
-            target = CausalLM(self.tiny, backend or self.backend)
-            return CheckedLLM(
-                self.tiny, draft=draft, on=target, cache_tokens=256, grammars=GRAMMARS
-            )
+        draft = DraftConfig(tune=False, **{"max_rows": 5} | draft)
+        target = CausalLM(self.tiny, backend or self.backend)
+        return CheckedLLM(self.tiny, draft=draft, on=target, cache_tokens=256, grammars=GRAMMARS)
 
     def test_logits_are_near_the_references(self):
         def logits(backend):
@@ -229,7 +222,7 @@ class WholeEngine(Case):
 
         def fragile(grammar, tokens, branch=()):
             if branch:
-                failed.append(grammar._scout.at(tokens, branch).consume_token(1))  # it is banned
+                failed.append(grammar._draft.at(tokens, branch).consume_token(1))  # it is banned
             return mask(grammar, tokens, branch)
 
         with mock.patch.object(Grammar, "mask", fragile):
@@ -243,7 +236,7 @@ class WholeEngine(Case):
         for request, token, depth in zip(requests, (4, 7), (2, 1), strict=True):
             scripts[request.id], depths[request.id] = [token] * 9, depth
 
-        def root_opinions(backend):
+        def root_proposals(backend):
             llm, seen = self.llm(backend, head_depth=2, max_rows=8), {}
             head, propose = llm.core.trained, llm.core.trained.propose
 
@@ -259,13 +252,13 @@ class WholeEngine(Case):
             llm.run(*requests)
             return seen
 
-        found, expected = root_opinions(self.backend), root_opinions(TorchBackend())
+        found, expected = root_proposals(self.backend), root_proposals(TorchBackend())
         self.assertGreaterEqual(len(found), 4)
-        for text, rng in found.items():
-            self.assertAlmostEqual(rng, expected[text], delta=rng * 40 * ROUNDING)
+        for text, prob in found.items():
+            self.assertAlmostEqual(prob, expected[text], delta=prob * 40 * ROUNDING)
 
     def steady_steps(self):
-        """An engine with every source at work, whose next steps have shapes that it has seen."""
+        """An engine with every proposer at work, whose next steps have shapes that it has seen."""
         llm = self.llm(head_depth=2, max_rows=2)
         llm.swap(drafter_of(self.tiny, random_head(self.tiny)))
         options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logit_bias": {4: 99.0}}

@@ -1,4 +1,9 @@
-"""Lays weights out as the C kernels read them (see csrc/ops.h)."""
+"""Packs weight matrices into the layouts that the C kernels read (see csrc/ops.h).
+
+A panel is the weights of `2 * lanes` outputs, which a kernel computes in two vector registers.
+"""
+
+from enum import IntEnum
 
 import torch
 from torch import Tensor
@@ -6,39 +11,54 @@ from torch.nn import functional
 
 from serving.ops.quant.int8 import pad_inputs, quantise
 
-FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
-BF16_PAIRS = 4
+
+class Format(IntEnum):
+    """As `enum Format` in csrc/ops.h."""
+
+    BF16 = 0
+    F16 = 1
+    F32 = 2
+    INT8 = 3
+    BF16_PAIRS = 4  # for AVX-512's bfloat16 dot product, which takes two inputs at a time
+
+
+FLOAT_FORMATS = {torch.bfloat16: Format.BF16, torch.float16: Format.F16, torch.float32: Format.F32}
+
+
+def pack(weight: Tensor, format_: Format, lanes: int, gated: bool) -> Tensor:
+    """Lay out an [outputs, inputs] matrix in the order in which the kernel reads it."""
+    if format_ is Format.INT8:
+        return _pack_int8(weight, lanes, gated)
+    split = panels(pad_inputs(weight), lanes, gated)
+    if format_ is Format.BF16_PAIRS:  # [panel, input pair, half, lane, 2]
+        return split.unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
+    if format_ is Format.BF16:  # [panel, input, lane, half]: one 32-bit word holds both halves
+        return split.permute(0, 3, 2, 1)
+    return split.permute(0, 3, 1, 2)  # [panel, input, half, lane]
 
 
 def panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:
-    """[outputs, inputs] as [panel, half, lane, inputs]. A gated panel's halves are gate and up."""
+    """Reshape [outputs, inputs] to [panel, half, lane, inputs], padding the outputs with zeros.
 
-    def groups(rows: Tensor, size: int) -> Tensor:
-        missing = -len(rows) % size
-        return (functional.pad(rows, (0, 0, 0, missing)) if missing else rows).unflatten(
-            0, (-1, size)
-        )
-
+    In a gated layer, a panel's first half is gate outputs and its second half their up outputs.
+    """
     if gated:
-        return torch.stack([groups(half, lanes) for half in matrix.chunk(2)], 1)
-    return groups(matrix, 2 * lanes).unflatten(1, (2, lanes))
+        return torch.stack([_group_rows(half, lanes) for half in matrix.chunk(2)], 1)
+    return _group_rows(matrix, 2 * lanes).unflatten(1, (2, lanes))
 
 
-def pack(weight: Tensor, lanes: int, gated: bool) -> Tensor:
-    split = panels(pad_inputs(weight), lanes, gated)
-    return (
-        split.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else split.permute(0, 3, 1, 2)
-    )
+def _group_rows(matrix: Tensor, size: int) -> Tensor:
+    missing = -len(matrix) % size
+    if missing:
+        matrix = functional.pad(matrix, (0, 0, 0, missing))
+    return matrix.unflatten(0, (-1, size))
 
 
-def pack_pairs(weight: Tensor, lanes: int, gated: bool) -> Tensor:
-    return panels(pad_inputs(weight), lanes, gated).unflatten(3, (-1, 2)).permute(0, 3, 1, 2, 4)
-
-
-def pack_int8(weight: Tensor, lanes: int, gated: bool) -> Tensor:
-    """[panel, block, bytes]: a block's scales, then its values."""
-    parts = [quantise(rows) for rows in weight.split(1024)]  # keeps the float32 copies small
-    values = panels(torch.cat([values for values, _ in parts]).flatten(1), lanes, gated)
-    scales = panels(torch.cat([scales for _, scales in parts]).flatten(1), lanes, gated)
-    scales = scales.permute(0, 3, 2, 1).contiguous().flatten(2).view(torch.int8)
-    return torch.cat([scales, values.permute(0, 3, 1, 2).reshape(*scales.shape[:2], -1)], 2)
+def _pack_int8(weight: Tensor, lanes: int, gated: bool) -> Tensor:
+    """Quantise to [panel, block, bytes], where a block's bytes are its scales, then its values."""
+    values, scales = quantise(weight)
+    values = panels(values.flatten(1), lanes, gated)
+    scales = panels(scales.flatten(1), lanes, gated)
+    scale_bytes = scales.permute(0, 3, 2, 1).contiguous().flatten(2).view(torch.int8)
+    value_bytes = values.permute(0, 3, 1, 2).reshape(*scale_bytes.shape[:2], -1)
+    return torch.cat([scale_bytes, value_bytes], 2)

@@ -1,42 +1,29 @@
-"""The back end itself, and transfers that never wait for the device."""
+"""The back end for NVIDIA GPUs."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from serving.ops.base import AttentionLayer, Backend, LinearMaker
 from serving.ops.cuda.cache import CudaCache
 from serving.ops.cuda.linear import CudaLinear
-from serving.ops.cuda.transfer import send
-
-
-class Download:
-    """A tensor on its way to the host."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True, copy=True)
-        self.arrived = False
-
-    @property
-    def array(self) -> NDArray[Any]:
-        assert self.arrived, "read before the back end was synchronised"
-        return self._host.numpy()
+from serving.ops.cuda.transfer import Download, send
 
 
 class CudaBackend(Backend):
-    """Weights, the cache and the inputs of products have `dtype`. Sums are float32.
+    """Keeps weights, the KV cache and the inputs of matrix products in `dtype`. Sums are float32.
 
-    Without `exact`, cuBLAS does the products, and picks its order of summation by the batch.
+    Without `exact`, cuBLAS does the products. It is not batch-invariant.
     """
 
     name = "cuda"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool = True) -> None:
-        self.device, self.dtype, self._exact = device, dtype, exact
+        self.device = device
+        self.dtype = dtype
+        self._exact = exact
         self._downloads: list[Download] = []
 
     def linears(self, *, int8: bool = False) -> LinearMaker:
@@ -49,11 +36,14 @@ class CudaBackend(Backend):
         return self.send(super().upload(numbers))
 
     def send(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor to the device, without waiting for it."""
         return send(tensor, self.device)
 
     def download(self, tensor: Tensor) -> Download:
-        self._downloads.append(Download(tensor))
-        return self._downloads[-1]
+        """Start copying a tensor to the host. It arrives with the next `synchronise`."""
+        download = Download(tensor)
+        self._downloads.append(download)
+        return download
 
     def synchronise(self) -> None:
         if self.device.type == "cuda":

@@ -1,50 +1,51 @@
-"""Records a pass once for each shape, as launching its kernels takes longer than running them."""
+"""Captures a pass as a CUDA graph for each shape, as launching its kernels outlasts their work."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from serving.ops.cuda.metadata import CudaAttentionMetadata, Shape
+from serving.ops.cuda.metadata import CudaAttentionMetadata, PaddedShape
 
-MAX_ROWS = 512  # a larger pass is slow enough to hide its launches
-MOST_NUMBERS = 1 << 20
+MAX_ROWS = 512  # a larger pass runs eagerly: it is slow enough to hide its launches
+MAX_METADATA = 1 << 20  # integers
 
 
-class Graphs:
-    """All graphs share their inputs, their output and their scratch memory."""
+class CudaGraphRunner:
+    """Runs a stack of layers. All its graphs share their input, output and scratch memory."""
 
     def __init__(
-        self, layers: Callable[[Tensor, CudaAttentionMetadata], Tensor], like: Tensor
+        self, layers: Callable[[Tensor, CudaAttentionMetadata], Tensor], example: Tensor
     ) -> None:
+        """`example` is an input, which gives the device, the type and the hidden size."""
         self._layers = layers
-        self._x = like.new_zeros((MAX_ROWS, like.shape[1]))
-        self._numbers = like.new_zeros(MOST_NUMBERS, dtype=torch.int32)
-        self._out = like.new_empty(0)
-        self._pool = torch.cuda.graph_pool_handle() if like.is_cuda else None
-        self.recorded: dict[Shape, Callable[[], object]] = {}
+        self._input = example.new_zeros((MAX_ROWS, example.shape[1]))
+        self._metadata = example.new_zeros(MAX_METADATA, dtype=torch.int32)
+        self._output = example.new_empty(0)  # allocated by the first pass
+        self._pool = torch.cuda.graph_pool_handle() if example.is_cuda else None
+        self._replays: dict[PaddedShape, Callable[[], object]] = {}
 
     def run(self, x: Tensor, metadata: CudaAttentionMetadata) -> Tensor:
         shape = metadata.shape
-        if shape.rows > MAX_ROWS or len(metadata.numbers) > MOST_NUMBERS:
+        if shape.rows > MAX_ROWS or len(metadata.buffer) > MAX_METADATA:
             return self._layers(x, metadata)
-        self._x[: len(x)].copy_(x)
-        self._numbers[: len(metadata.numbers)].copy_(metadata.numbers)
-        if shape in self.recorded:
-            self.recorded[shape]()
+        self._input[: len(x)].copy_(x)
+        self._metadata[: len(metadata.buffer)].copy_(metadata.buffer)
+        if shape in self._replays:
+            self._replays[shape]()
         else:
-            self._run(shape)  # for real, which also compiles what the recording will launch
-            self.recorded[shape] = self._record(lambda: self._run(shape))
-        return self._out[: len(x)]
+            self._run_eagerly(shape)  # which also compiles the kernels that the graph will launch
+            self._replays[shape] = self._capture(lambda: self._run_eagerly(shape))
+        return self._output[: len(x)]
 
-    def _run(self, shape: Shape) -> None:
-        out = self._layers(self._x[: shape.rows], CudaAttentionMetadata(shape, self._numbers))
-        if not len(self._out):
-            self._out = out.new_empty((MAX_ROWS, out.shape[1]))
-        self._out[: shape.rows].copy_(out)
+    def _run_eagerly(self, shape: PaddedShape) -> None:
+        out = self._layers(self._input[: shape.rows], CudaAttentionMetadata(shape, self._metadata))
+        if not len(self._output):
+            self._output = out.new_empty((MAX_ROWS, out.shape[1]))
+        self._output[: shape.rows].copy_(out)
 
-    def _record(self, work: Callable[[], None]) -> Callable[[], object]:
-        if self._pool is None:  # CPU tensors: the same buffers and padding, with nothing to record
+    def _capture(self, work: Callable[[], None]) -> Callable[[], object]:
+        if self._pool is None:  # CPU tensors: the same buffers and padding, with nothing to capture
             return work
         graph = torch.cuda.CUDAGraph()
         # Other threads use the device meanwhile, to fetch features or to prepare a head.

@@ -1,4 +1,7 @@
-"""What each row of a pass sees, as one array of int32 that is padded to one of a few shapes."""
+"""Attention metadata for the Triton kernels: one int32 array, padded to one of a few shapes.
+
+One array needs one copy to the device, and few shapes need few CUDA graphs.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -7,15 +10,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from serving.core.batch import PAGE_SIZE, Segment
+from serving.core.batch import Segment, pages_for
 from serving.ops.base import AttentionMetadata
 
-SPLIT = 1024  # positions that one program attends to. Fixed, since it orders the sums
-NO_TREE = 1 << 30
+# Context positions that one program attends to (split-KV). Fixed, since it orders the sums.
+SPLIT = 1024
+FIELDS = 4  # integers that describe a row, or a tile
+NO_TREE = 1 << 30  # the trunk's length, for a tile that has no draft tokens
+PADDING_ROW = (-1, 0, 0, 0)
+PADDING_TILE = (0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
-class Shape:
+class PaddedShape:
+    """The sizes of a pass's launch grids. Passes of one shape share a CUDA graph."""
+
     rows: int
     tiles: int
     splits: int
@@ -23,59 +32,67 @@ class Shape:
 
 @dataclass(frozen=True)
 class CudaAttentionMetadata(AttentionMetadata):
-    shape: Shape
-    numbers: Tensor
+    shape: PaddedShape
+    buffer: Tensor  # `rows`, `tiles` and `lists`, end to end
 
     @property
     def rows(self) -> Tensor:
-        """[row, 4]: position (-1 for padding), index less position, and where in `lists` its page
-        table starts and its branch does: the index of each of its ancestors past the trunk."""
-        return self.numbers[: 4 * self.shape.rows].view(-1, 4)
+        """For each row: its position (-1 for padding), its index less its position, and where in
+        `lists` its page table and its branch start."""
+        return self.buffer[: FIELDS * self.shape.rows].view(-1, FIELDS)
 
     @property
     def tiles(self) -> Tensor:
-        """[tile, 4]: first row, count of rows (0 for padding), its segment's first and trunk."""
-        return self.numbers[4 * self.shape.rows :][: 4 * self.shape.tiles]
+        """For each tile of one sequence's rows: its first row, its count of rows (0 for padding),
+        and its segment's `first` and `trunk`."""
+        start = FIELDS * self.shape.rows
+        return self.buffer[start : start + FIELDS * self.shape.tiles]
 
     @property
     def lists(self) -> Tensor:
-        return self.numbers[4 * (self.shape.rows + self.shape.tiles) :]
+        """Page tables and branches. A branch is the indices of a draft token's path in its tree."""
+        return self.buffer[FIELDS * (self.shape.rows + self.shape.tiles) :]
 
     def rewind(self, by: Tensor) -> None:
-        """Moves each row of a plan without trees back, by amounts that only the device knows."""
+        """Move each row of a pass without trees back, by amounts that only the device knows."""
         self.rows[: len(by), 0].sub_(by)
 
 
-def _power(base: int, least: int) -> int:
-    size = 1
-    while size < least:
-        size *= base
-    return size
-
-
 def build_host_metadata(segments: Sequence[Segment], tile_rows: int) -> CudaAttentionMetadata:
-    """On the host."""
-    rows, tiles, lists, longest = array("i"), array("i"), array("i"), 0
+    """Build a pass's metadata in main memory, for tiles of up to `tile_rows` rows."""
+    rows, tiles, lists = array("i"), array("i"), array("i")
+    row_count = longest_context = 0
     for segment in segments:
-        table, end, trunk = len(lists), segment.start + segment.count, segment.trunk
-        lists.extend(segment.pages[: -(-end // PAGE_SIZE)])
+        end = segment.start + segment.count
+        page_table_at = len(lists)
+        lists.extend(segment.pages[: pages_for(end)])
         for offset in range(0, segment.count, tile_rows):
             size = min(tile_rows, segment.count - offset)
-            tiles.extend((len(rows) // 4 + offset, size, segment.first))
-            tiles.append(trunk if segment.start + offset + size > trunk else NO_TREE)
+            has_tree = segment.start + offset + size > segment.trunk
+            trunk = segment.trunk if has_tree else NO_TREE
+            tiles.extend((row_count + offset, size, segment.first, trunk))
         branches: dict[int, list[int]] = {}
-        for index, parent in enumerate(segment.parents, trunk):
+        for index, parent in enumerate(segment.parents, segment.trunk):
             branches[index] = [*branches.get(parent, ()), index]
         for index, position in enumerate(segment.positions(), segment.start):
-            rows.extend((position, index - position, table, len(lists)))
+            rows.extend((position, index - position, page_table_at, len(lists)))
             lists.extend(branches.get(index, ()))
-        longest = max(longest, end)
-    count = len(rows) // 4
-    shape = Shape(
-        _power(2, count) if count <= 64 else -(-count // 64) * 64,
-        _power(4, len(tiles) // 4),
-        _power(4, -(-longest // SPLIT)),
+        row_count += segment.count
+        longest_context = max(longest_context, end)
+
+    tile_count = len(tiles) // FIELDS
+    shape = PaddedShape(
+        rows=_next_power(2, row_count) if row_count <= 64 else -(-row_count // 64) * 64,
+        tiles=_next_power(4, tile_count),
+        splits=_next_power(4, -(-longest_context // SPLIT)),
     )
-    rows.extend((-1, 0, 0, 0) * (shape.rows - count))
-    tiles.extend([0] * (4 * shape.tiles - len(tiles)))
+    rows.extend(PADDING_ROW * (shape.rows - row_count))
+    tiles.extend(PADDING_TILE * (shape.tiles - tile_count))
     return CudaAttentionMetadata(shape, torch.frombuffer(rows + tiles + lists, dtype=torch.int32))
+
+
+def _next_power(base: int, least: int) -> int:
+    power = 1
+    while power < least:
+        power *= base
+    return power

@@ -1,6 +1,7 @@
-"""What any drafting with the EAGLE-3 head needs: its weights, and a cache that is up to date."""
+"""The base of the EAGLE-3 proposers: holds the head's weights, and keeps its KV cache filled."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,22 +13,41 @@ from serving.ops.base import AttentionLayer
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import TrainedProposer
 
-CATCH_UP_ROWS = 512
+PREFILL_CHUNK = 512
+
+
+class Span(NamedTuple):
+    """The head's rows for tokens `start` to `end` of a sequence."""
+
+    seq: SequenceState
+    start: int
+    end: int
+
+
+class HeadInput(NamedTuple):
+    """Rows that are ready for the head's attention."""
+
+    states: Tensor
+    qkv: Tensor
+    segments: list[Segment]
 
 
 class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
-    """Its cache uses the target's page numbers. The row for token i, which reads the features of
+    """Fills the head's KV cache from the target's stored features.
+
+    That cache uses the target's page numbers. The row for token i, which reads the features of
     token i - 1, is stored at index i. A page then depends only on its prefix and can be shared,
     and index 0 is never used.
 
-    Rows are built when they are first needed, so a step without the head costs it nothing, and a
-    swap only has to forget which rows are built.
+    Rows are computed when they are first needed, so a step without the head costs it nothing, and
+    a swap only has to forget which rows are there.
     """
 
     name = "head"
 
     def __init__(self, ctx: ProposerContext, scratch_slots: int) -> None:
-        target, cache = ctx.target, ctx.cache
+        target = ctx.target
+        cache = ctx.cache
         self._target = target
         self._cache = cache
         self._drafter_spec = ctx.drafter_spec
@@ -39,8 +59,8 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         self._kv = target.backend.cache([layer], cache.block_manager.size)
         self._head: Eagle3Head | None = None
         self._adapter_of: dict[SequenceState, int] = {}
-        self._built: dict[SequenceState, int] = {}  # indices below this hold true features
-        self._built_pages: dict[int, int] = {}  # full page -> its serial when it was built
+        self._computed: dict[SequenceState, int] = {}  # rows made from true features
+        self._computed_pages: dict[int, int] = {}  # full page -> its serial when it was filled
 
     @property
     def ready(self) -> bool:
@@ -57,14 +77,15 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
     def swap(self, prepared: Eagle3Head | None, version: int | None) -> None:
         self._head, self.version = prepared, version
         self._adapter_of.clear()
-        self._built.clear()
-        self._built_pages.clear()
+        self._computed.clear()
+        self._computed_pages.clear()
 
     def release(self, seq: SequenceState) -> None:
-        self._built.pop(seq, None)
+        self._computed.pop(seq, None)
         self._adapter_of.pop(seq, None)
 
     def _adapters(self, head: Eagle3Head, seqs: Sequence[SequenceState]) -> Tensor | None:
+        """Return each sequence's topic adapter, if the head has any."""
         if head.router is None:
             return None
         for seq in seqs:
@@ -72,42 +93,47 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
                 self._adapter_of[seq] = head.router.adapter(seq.request.tenant, seq.request.prompt)
         return self._target.backend.upload([self._adapter_of[seq] for seq in seqs])
 
-    def _missing_rows(
-        self, head: Eagle3Head, seqs: Sequence[SequenceState]
-    ) -> tuple[Tensor, Tensor, list[Segment]]:
-        """The states, projections and segments that bring each job up to its newest token. The
-        caller must store them."""
-        spans = [(seq, self._catch_up(head, seq), len(seq.tokens)) for seq in seqs]
-        return self._true_rows(head, spans)
+    def _missing_rows(self, head: Eagle3Head, seqs: Sequence[SequenceState]) -> HeadInput:
+        """Prepare the last few rows that each sequence lacks. The caller must store them."""
+        spans = [Span(seq, self._prefill(head, seq), len(seq.tokens)) for seq in seqs]
+        return self._rows_from_features(head, spans)
 
-    def _catch_up(self, head: Eagle3Head, seq: SequenceState) -> int:
-        """Stores all but a few of the job's missing rows, and returns where those start."""
-        start, end = self._built.get(seq, 0), len(seq.tokens) - 1
-        serials = self._cache.block_manager.serials
-        while (boundary := (start // PAGE_SIZE + 1) * PAGE_SIZE) <= end:
-            page = seq.pages[start // PAGE_SIZE]
-            if self._built_pages.get(page) != serials[page]:
-                break
-            start = boundary
-        start = max(start, 1)
+    def _prefill(self, head: Eagle3Head, seq: SequenceState) -> int:
+        """Store all but a few of a sequence's missing rows, and return where those start."""
+        start = max(self._cached_rows(seq), 1)
+        end = len(seq.tokens) - 1
         while end - start > PAGE_SIZE:
-            stop = min(start + CATCH_UP_ROWS, end)
-            _, qkv, segments = self._true_rows(head, [(seq, start, stop)])
-            self._kv.store(0, qkv, self._kv.build_metadata(segments))
+            stop = min(start + PREFILL_CHUNK, end)
+            rows = self._rows_from_features(head, [Span(seq, start, stop)])
+            self._kv.store(0, rows.qkv, self._kv.build_metadata(rows.segments))
             start = stop
         return start
 
-    def _true_rows(
-        self, head: Eagle3Head, spans: Sequence[tuple[SequenceState, int, int]]
-    ) -> tuple[Tensor, Tensor, list[Segment]]:
-        states = self._fuse(head, self._cache.features(*((j, a - 1, b - 1) for j, a, b in spans)))
-        tokens = [token for seq, a, b in spans for token in seq.tokens[a:b]]
-        segments = [Segment(seq.pages, a, b - a, b, first=1) for seq, a, b in spans]
+    def _cached_rows(self, seq: SequenceState) -> int:
+        """Count a sequence's cached rows, with the pages that others filled for its prefix."""
+        serials = self._cache.block_manager.serials
+        cached = self._computed.get(seq, 0)
+        for index in range(cached // PAGE_SIZE, (len(seq.tokens) - 1) // PAGE_SIZE):
+            page = seq.pages[index]
+            if self._computed_pages.get(page) != serials[page]:
+                break
+            cached = (index + 1) * PAGE_SIZE
+        return cached
+
+    def _rows_from_features(self, head: Eagle3Head, spans: Sequence[Span]) -> HeadInput:
+        """Prepare rows from the target's true features, and count them as cached."""
+        features = self._cache.features(*((seq, start - 1, end - 1) for seq, start, end in spans))
+        states = self._fuse(head, features)
+        tokens = []
+        segments = []
         for seq, start, end in spans:
-            self._built[seq] = end
+            tokens += seq.tokens[start:end]
+            segments.append(Segment(seq.pages, start, end - start, trunk=end, first=1))
+            self._computed[seq] = end
             for page in seq.pages[start // PAGE_SIZE : end // PAGE_SIZE]:
-                self._built_pages[page] = self._cache.block_manager.serials[page]
-        return states, head.qkv(self._target.embed(tokens), states), segments
+                self._computed_pages[page] = self._cache.block_manager.serials[page]
+        return HeadInput(states, head.qkv(self._target.embed(tokens), states), segments)
 
     def _fuse(self, head: Eagle3Head, features: Tensor) -> Tensor:
+        """Project the auxiliary hidden states, rounded as stored features are."""
         return head.fuse(self._target.spec.aux_hidden_states(features).bfloat16().float())

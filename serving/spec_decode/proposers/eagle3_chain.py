@@ -1,4 +1,4 @@
-"""On a GPU: runs the head before the host knows what was accepted, so a step waits only once."""
+"""Runs the EAGLE-3 head on a GPU before the host knows what was accepted, so a step waits once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,27 +10,31 @@ from serving.core.batch import Segment
 from serving.core.noise import seed_key
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
-from serving.ops.cuda.backend import CudaBackend, Download
+from serving.models.draft.eagle3 import Eagle3Head
+from serving.ops.cuda.backend import CudaBackend
 from serving.ops.cuda.noise import perturb
+from serving.ops.cuda.transfer import Download
 from serving.spec_decode.context import ProposerContext
-from serving.spec_decode.proposer import MAX_CHILDREN, Proposal
+from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB, Proposal
 from serving.spec_decode.proposers.eagle3 import Eagle3Proposer
 
 
 @dataclass(frozen=True)
 class Chain:
-    """One job's place in a batch of drafts."""
+    """One sequence's view of a batch of drafted chains."""
 
     index: int
-    length: int  # the job's tokens before the pass
-    gained: Download  # [job]
-    tokens: Download  # [job, depth, child], the one that the chain follows first
+    length: int  # the sequence's tokens before the pass
+    new_tokens: Download  # [sequence]: how many the pass gave it
+    tokens: Download  # [sequence, depth, child]; the child that the chain follows comes first
     probs: Download
 
 
 class Eagle3ChainProposer(Eagle3Proposer):
-    """The device finds each job's accepted branch itself, and drafts one chain from its end, with
-    a few alternatives at each depth. The next step's `propose` only reads the result."""
+    """Has the device find each accepted path itself, and draft one chain from the end of it.
+
+    The chain has a few alternatives at each depth. The next step's `propose` only reads it.
+    """
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx, scratch_slots=ctx.config.max_rows + ctx.config.head_depth)
@@ -46,80 +50,100 @@ class Eagle3ChainProposer(Eagle3Proposer):
         return [self._proposal(node) for node in nodes]
 
     def anticipate(self, first_rows: Mapping[Tree, int], drawn: Tensor, features: Tensor) -> None:
-        head, backend = self._head, self._backend
+        head = self._head
         assert head is not None
         seqs = [tree.seq for tree in first_rows]
-        _, qkv, segments = self._missing_rows(head, seqs)
-        self._kv.store(0, qkv, self._kv.build_metadata(segments))
+        missing = self._missing_rows(head, seqs)
+        self._kv.store(0, missing.qkv, self._kv.build_metadata(missing.segments))
 
-        path = self._accepted(first_rows, drawn)
-        longest = path.shape[1]
-        gained = 1 + (path[:, 1:] != path[:, :-1]).sum(1)
-        # Rows past the end of a shorter branch are junk, and are overwritten before they are read.
-        states = self._fuse(head, features.index_select(0, path.flatten()))
-        qkv = head.qkv(self._target.embed(drawn.gather(0, path.flatten())), states)
-        attended = self._kv.attend(0, qkv, self._kv.build_metadata(_runs(seqs, 0, longest)))
-        last = torch.arange(len(seqs), device=backend.device) * longest + gained - 1
+        paths = self._accepted_paths(first_rows, drawn)
+        longest = paths.shape[1]
+        new_tokens = 1 + (paths[:, 1:] != paths[:, :-1]).sum(1)
+        # Every path is run at the longest length. The rows past the end of a shorter one are junk,
+        # and are overwritten before they are read.
+        rows = paths.flatten()
+        states = self._fuse(head, features.index_select(0, rows))
+        qkv = head.qkv(self._target.embed(drawn.gather(0, rows)), states)
+        attended = self._kv.attend(0, qkv, self._kv.build_metadata(_segments(seqs, 0, longest)))
+        last = torch.arange(len(seqs), device=self._backend.device) * longest + new_tokens - 1
+        states, attended = states.index_select(0, last), attended.index_select(0, last)
+
+        tokens, probs = self._draft_chains(head, seqs, states, attended, new_tokens, longest)
+        results = [self._backend.download(each) for each in (new_tokens, tokens, probs)]
+        self._chains = {seq: Chain(i, len(seq.tokens), *results) for i, seq in enumerate(seqs)}
+
+    def _accepted_paths(self, first_rows: Mapping[Tree, int], drawn: Tensor) -> Tensor:
+        """Find the rows that verification will visit, as [sequence, depth].
+
+        A path that ends early repeats its last row.
+        """
+        upload = self._backend.upload
+        edges = []
+        for tree, first in first_rows.items():
+            for row in range(1, len(tree.rows)):
+                edges += [first + tree.parents[row], first + row, tree.rows[row].token]
+        parent, child, token = upload(edges).view(-1, 3).unbind(1)
+        # Each row leads to its accepted child, or else to itself. Rejected edges go to a spare row.
+        spare_row = len(drawn)
+        is_accepted = drawn.gather(0, parent) == token
+        next_row = torch.arange(spare_row + 1, device=drawn.device)
+        next_row.scatter_(0, torch.where(is_accepted, parent, spare_row), child)
+        paths = [upload(list(first_rows.values()))]
+        for _ in range(max(node.depth for tree in first_rows for node in tree.rows)):
+            paths.append(next_row.gather(0, paths[-1]))
+        return torch.stack(paths, 1)
+
+    def _draft_chains(
+        self,
+        head: Eagle3Head,
+        seqs: Sequence[SequenceState],
+        states: Tensor,
+        attended: Tensor,
+        new_tokens: Tensor,
+        longest: int,
+    ) -> tuple[Tensor, Tensor]:
+        """Draft from each path's last row. Return tokens and probabilities, as `Chain` has them."""
+        backend = self._backend
         adapters = self._adapters(head, seqs)
-        states = head.after_attention(
-            states.index_select(0, last), attended.index_select(0, last), adapters
-        )
-
         seeds = backend.upload([seed_key(seq.sampling.seed) for seq in seqs])
         temperature = backend.send(torch.tensor([seq.sampling.temperature for seq in seqs]))
-        position = backend.upload([len(seq.tokens) for seq in seqs]) + gained
+        positions = backend.upload([len(seq.tokens) for seq in seqs]) + new_tokens
         tokens: list[Tensor] = []
         probs: list[Tensor] = []
         for depth in range(self._depth):
-            if depth:
-                metadata = self._kv.build_metadata(_runs(seqs, longest + depth - 1, 1))
-                metadata.rewind(longest - gained)
+            if depth > 0:
+                metadata = self._kv.build_metadata(_segments(seqs, longest + depth - 1, 1))
+                metadata.rewind(longest - new_tokens)
                 qkv = head.qkv(self._target.embed(tokens[-1][:, 0]), states)
-                states = head.after_attention(states, self._kv.attend(0, qkv, metadata), adapters)
+                attended = self._kv.attend(0, qkv, metadata)
+            states = head.after_attention(states, attended, adapters)
             logits = head.logits(states)
-            ranks = perturb(logits, seeds, position + depth, temperature, head.token_ids)
-            best = ranks.topk(min(MAX_CHILDREN, len(head.token_ids))).indices
+            scores = perturb(logits, seeds, positions + depth, temperature, head.token_ids)
+            best = scores.topk(min(MAX_CHILDREN, len(head.token_ids))).indices
             tokens.append(head.token_ids.take(best))
             probs.append(logits.softmax(1).gather(1, best))
-        results = map(backend.download, (gained, torch.stack(tokens, 1), torch.stack(probs, 1)))
-        shared = tuple(results)
-        self._chains = {seq: Chain(i, len(seq.tokens), *shared) for i, seq in enumerate(seqs)}
-
-    def _accepted(self, first_rows: Mapping[Tree, int], drawn: Tensor) -> Tensor:
-        """[job, depth]: the rows that verification will visit, with the last one repeated."""
-        upload, rows = self._backend.upload, len(drawn)
-        edges = [
-            number
-            for tree, first in first_rows.items()
-            for row in range(1, len(tree.rows))
-            for number in (first + tree.parents[row], first + row, tree.rows[row].token)
-        ]
-        parent, child, token = upload(edges).view(-1, 3).unbind(1)
-        following = torch.arange(rows + 1, device=drawn.device)  # the spare one takes the misses
-        following.scatter_(0, torch.where(drawn.gather(0, parent) == token, parent, rows), child)
-        path = [upload(list(first_rows.values()))]
-        for _ in range(max(node.depth for tree in first_rows for node in tree.rows)):
-            path.append(following.gather(0, path[-1]))
-        return torch.stack(path, 1)
+        return torch.stack(tokens, 1), torch.stack(probs, 1)
 
     def _proposal(self, node: Node) -> Proposal | None:
         chain = self._chains.get(node.seq)
-        if not chain or node.depth >= self._depth:
+        if chain is None or node.depth >= self._depth:
             return None
-        if chain.length + chain.gained.array[chain.index] != len(node.seq.tokens):
-            return None  # the head has sat out a step since
+        if chain.length + chain.new_tokens.array[chain.index] != len(node.seq.tokens):
+            return None  # stale: there has been a step without the head since
         tokens = chain.tokens.array[chain.index].tolist()
-        if any(token != best for token, (best, *_) in zip(node.branch, tokens, strict=False)):
+        if node.branch != tuple(children[0] for children in tokens[: node.depth]):
             return None
         probs = chain.probs.array[chain.index, node.depth].tolist()
-        found = {t: c for t, c in zip(tokens[node.depth], probs, strict=True) if c > 0.002}
-        return Proposal(found, node.depth) if found or not node.depth else None
+        pairs = zip(tokens[node.depth], probs, strict=True)
+        likely = {token: prob for token, prob in pairs if prob > MIN_PROB}
+        # At the root, an empty proposal counts as a miss.
+        return Proposal(likely, node.depth) if likely or node.depth == 0 else None
 
 
-def _runs(seqs: Sequence[SequenceState], offset: int, count: int) -> list[Segment]:
-    """`count` rows for each job, from `offset` past its newest token."""
-    starts = [len(seq.tokens) + offset for seq in seqs]
-    return [
-        Segment(seq.pages, start, count, start + count, first=1)
-        for seq, start in zip(seqs, starts, strict=True)
-    ]
+def _segments(seqs: Sequence[SequenceState], offset: int, count: int) -> list[Segment]:
+    """Lay out `count` rows for each sequence, from `offset` past its newest token."""
+    segments = []
+    for seq in seqs:
+        start = len(seq.tokens) + offset
+        segments.append(Segment(seq.pages, start, count, trunk=start + count, first=1))
+    return segments

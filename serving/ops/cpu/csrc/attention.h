@@ -1,4 +1,4 @@
-/* Tree attention on the paged cache. Every sum runs in order of position, and a hidden slot adds
+/* Tree attention on the paged cache. Every sum runs in order of position, and a masked slot adds
  * an exact zero, so a token gets the same bits in a tree, in a prompt chunk or alone. */
 #include "vector.h"
 
@@ -59,7 +59,7 @@ INLINE const float *keys_at(const Tile *tile, int index) {
     return tile->op->keys + page_offset(tile->op, tile->pages[index / PAGE], tile->kv_head) + index % PAGE;
 }
 
-INLINE void score(const Tile *tile, int queries) {
+INLINE void score_keys(const Tile *tile, int queries) {
     const Attention *op = tile->op;
     float scale = 1 / sqrtf(op->head_dim);
     int last = (tile->end - 1) / LANES * LANES, cold = tile->cold;
@@ -88,8 +88,8 @@ INLINE void score(const Tile *tile, int queries) {
     }
 }
 
-/* Turns scores into unnormalised weights, zero where hidden, and returns their sum. */
-static float soften(const Tile *tile, const Row *row, float *scores) {
+/* Turns scores into unnormalised weights, zero where masked, and returns their sum. */
+static float softmax_weights(const Tile *tile, const Row *row, float *scores) {
     int length = row->position + 1, depth = max(length - row->trunk, 0), branch[depth + 1];
     for (int j = depth - 1, index = row->index; j >= 0; j--) {
         branch[j] = index;
@@ -101,13 +101,13 @@ static float soften(const Tile *tile, const Row *row, float *scores) {
     for (int i = tile->begin, first = first_visible(tile->op, row); i < first; i++) scores[i] = -INFINITY;
     for (int i = length; i < padded; i++) scores[i] = -INFINITY;
 
-    vec peaks = splat(-INFINITY), sums = {0};
+    vec maxima = splat(-INFINITY), sums = {0};
     for (int i = tile->begin; i < padded; i += LANES)
-        peaks = choose(load(scores + i) > peaks, load(scores + i), peaks);
-    float peak = -INFINITY;
-    for (int i = 0; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+        maxima = choose(load(scores + i) > maxima, load(scores + i), maxima);
+    float maximum = -INFINITY;
+    for (int i = 0; i < LANES; i++) maximum = maxima[i] > maximum ? maxima[i] : maximum;
     for (int i = tile->begin; i < padded; i += LANES) {
-        vec weights = exponential(load(scores + i) - peak);
+        vec weights = exponential(load(scores + i) - maximum);
         store(scores + i, weights);
         sums += weights;
     }
@@ -121,7 +121,7 @@ static float soften(const Tile *tile, const Row *row, float *scores) {
     return total(sums);
 }
 
-INLINE void blend(const Tile *tile, int queries) {
+INLINE void sum_values(const Tile *tile, int queries) {
     const Attention *op = tile->op;
     for (int d = 0; d < op->head_dim; d += SPAN * LANES) {
         int column[SPAN];
@@ -158,19 +158,19 @@ INLINE void blend(const Tile *tile, int queries) {
 static void attend_task(const void *job, int task) {
     const Attention *op = job;
     int group = task % op->group_count, kv_head = task / op->group_count;
-    int sharing = op->heads / op->kv_heads;
+    int q_per_kv = op->heads / op->kv_heads;
     /* A query is a (row, head) pair; those that read the same keys are tiled together. */
-    int end = op->groups[group + 1] * sharing;
-    for (int start = op->groups[group] * sharing; start < end; start += QUERIES) {
+    int end = op->groups[group + 1] * q_per_kv;
+    for (int start = op->groups[group] * q_per_kv; start < end; start += QUERIES) {
         int count = min(QUERIES, end - start);
-        const Row *last = &op->rows[(start + count - 1) / sharing];
+        const Row *last = &op->rows[(start + count - 1) / q_per_kv];
         Tile tile = {.op = op, .pages = op->lists + last->pages, .kv_head = kv_head,
-                     .cold = start == op->groups[group] * sharing,
+                     .cold = start == op->groups[group] * q_per_kv,
                      .begin = last->index, .end = last->index + 1};
         int stride = ceil_div(tile.end, LANES) * LANES + SPAN * LANES;
         float *scores = scratch((size_t)QUERIES * stride);
         for (int q = 0; q < count; q++) {
-            int r = (start + q) / sharing, head = kv_head * sharing + (start + q) % sharing;
+            int r = (start + q) / q_per_kv, head = kv_head * q_per_kv + (start + q) % q_per_kv;
             const Row *row = &op->rows[r];
             rotate(op, head_of(op, r, head), op->q_norm, row->position);
             tile.query[q] = head_of(op, r, head);
@@ -178,10 +178,10 @@ static void attend_task(const void *job, int task) {
             tile.out[q] = op->out + ((size_t)r * op->heads + head) * op->head_dim;
             tile.begin = min(tile.begin, min(first_visible(op, row), row->trunk) / PAGE * PAGE);
         }
-        FOR_QUERIES(score, &tile, count)
+        FOR_QUERIES(score_keys, &tile, count)
         for (int q = 0; q < count; q++)
-            tile.normaliser[q] = soften(&tile, &op->rows[(start + q) / sharing], tile.scores[q]);
-        FOR_QUERIES(blend, &tile, count)
+            tile.normaliser[q] = softmax_weights(&tile, &op->rows[(start + q) / q_per_kv], tile.scores[q]);
+        FOR_QUERIES(sum_values, &tile, count)
     }
 }
 

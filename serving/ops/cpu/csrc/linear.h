@@ -90,19 +90,19 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
     UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
     for (int b = 0; b < blocks; b++, x += rows * BLOCK) {
         if (format == INT8) unpack(w, BF16, &low_scale, &high_scale), w += PANEL * 2;
-        uintptr_t wanted = ahead + (size_t)b * stride;
+        uintptr_t prefetch_at = ahead + (size_t)b * stride;
         int step = ceil_div(stride, BLOCK);
 #if PAIRS
         if (in_pairs(format)) {
             _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK / 2; k++, w += 2 * input_bytes(format)) {
                 vec w_low, w_high, next_low, next_high;
-                __builtin_prefetch((const void *)(wanted + 2 * k * step));
+                __builtin_prefetch((const void *)(prefetch_at + 2 * k * step));
                 if (format == INT8) {
                     unpack(w, INT8, &w_low, &w_high), unpack(w + PANEL, INT8, &next_low, &next_high);
                     w_low = pair_up(w_low * low_scale, next_low * low_scale);
                     w_high = pair_up(w_high * high_scale, next_high * high_scale);
                 } else {
-                    __builtin_prefetch((const void *)(wanted + (2 * k + 1) * step));
+                    __builtin_prefetch((const void *)(prefetch_at + (2 * k + 1) * step));
                     w_low = load(w), w_high = load(w + sizeof(vec));
                 }
                 UNROLL for (int r = 0; r < rows; r++) {
@@ -116,7 +116,7 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
 #endif
         _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
             vec w_low, w_high;
-            __builtin_prefetch((const void *)(wanted + k * step));
+            __builtin_prefetch((const void *)(prefetch_at + k * step));
             unpack(w, format, &w_low, &w_high);
             if (format == INT8) w_low *= low_scale, w_high *= high_scale;
             UNROLL for (int r = 0; r < rows; r++) {

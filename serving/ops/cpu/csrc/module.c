@@ -1,4 +1,4 @@
-/* The Python face of the kernels. Tensors arrive as addresses that cpu.py has checked. */
+/* Python bindings for the kernels. Tensors arrive as addresses that backend.py has checked. */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 #include <string.h>

@@ -9,5 +9,5 @@ void pool_resize(int threads);
 /* Runs task(job, 0..count-1) and returns when all are done. */
 void parallel_for(Task task, const void *job, int count);
 
-/* This thread's reusable buffer, aligned to a cache line. A call ends the last one's loan. */
+/* Returns this thread's reusable buffer, aligned to a cache line. It is valid until the next call. */
 float *scratch(size_t floats);
