@@ -1,12 +1,14 @@
-"""Keeps the ranks in step. The first one schedules, drafts and samples, and the others only repeat
-its calls, each on its own twin of the object. So no two ranks can disagree on a token."""
+"""Runs the model's calls on every tensor-parallel rank.
+
+The first rank (the driver) schedules, drafts and samples. The others only repeat its calls, each on
+its own shard. So no two ranks can disagree on a token.
+"""
 
 import io
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NoReturn, TypeVar
 
@@ -17,81 +19,88 @@ from serving.ops.base import Backend
 
 T = TypeVar("T")
 
-# Starts `Ranks.copy` on another rank, and returns what waits for it.
+# Starts `build_local` on another rank, and returns a function that waits for it.
 RemoteBuilder = Callable[[int, bytes], Callable[[], object]]
+
+EXECUTOR_KEY = 0
+BACKEND_KEY = 1
 
 
 class RanksOutOfSyncError(Exception):
-    """A call failed part-way, so no later exchange can be trusted. All ranks must start anew."""
+    """A call failed part-way, so no later collective can be trusted. All ranks must restart."""
 
 
 class TensorParallelExecutor:
-    """In the arguments of a call, this object, the back end and all that `build` made stand for
-    their twins."""
+    """One rank's executor. With a single rank, it just calls.
+
+    Calls are pickled. In them, this executor, its back end and whatever `build` returned are sent
+    as keys, which each rank resolves to its own counterpart of the object.
+    """
 
     def __init__(self, backend: Backend, group: RankGroup | None = None) -> None:
-        self.backend, self.group = backend, group or RankGroup(None, 0, 1, torch.device("cpu"))
-        self.remote_builders: Sequence[
-            RemoteBuilder
-        ] = ()  # the first rank has one for each of the others
-        self._keys = {id(self): 0, id(backend): 1}
-        self._twins: dict[int, Any] = {0: self, 1: backend}
-        self._next_key, self._dropped = count(2), deque[int]()
+        self.backend = backend
+        self.group = group or RankGroup(None, 0, 1, torch.device("cpu"))
+        # On the driver:
+        self.remote_builders: Sequence[RemoteBuilder] = ()  # one for each other rank
+        self._key_by_id = {id(self): EXECUTOR_KEY, id(backend): BACKEND_KEY}
+        self._next_key = count(BACKEND_KEY + 1)
+        self._freed_keys: deque[int] = deque()  # which the other ranks have yet to free
+        # On the others:
+        self._objects: dict[int, Any] = {EXECUTOR_KEY: self, BACKEND_KEY: backend}
 
-    def build(self, recipe: Callable[..., T], *arguments: Any) -> T:
-        """On every rank. Safe on any thread while steps go on, so it may not use the group."""
+    def build(self, constructor: Callable[..., T], *arguments: Any) -> T:
+        """Construct an object on every rank, and return the driver's.
+
+        This is safe on any thread while steps go on, so the constructor may use no collective.
+        """
         if not self.remote_builders:
-            return recipe(*arguments)
-        key, order = next(self._next_key), self._dump((recipe, arguments))
-        waits = [send(key, order) for send in self.remote_builders]
-        made = recipe(*arguments)
-        self._keys[id(made)] = key
-        weakref.finalize(made, self._forget, id(made))
+            return constructor(*arguments)
+        key = next(self._next_key)
+        message = self._pickle((constructor, arguments))
+        waits = [start(key, message) for start in self.remote_builders]
+        built = constructor(*arguments)
+        self._key_by_id[id(built)] = key
+        weakref.finalize(built, self._free, id(built))
         for wait in waits:
             wait()
-        return made
+        return built
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """On every rank, from the engine's thread."""
+        """Call a function on every rank, and return the driver's result. Engine's thread only."""
         if not self.remote_builders:
             return function(*arguments)
-        dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        order = self._dump((function, arguments, dropped))
-        with _all_or_none():
-            self.group.send_message(order)
+        freed_keys = [self._freed_keys.pop() for _ in range(len(self._freed_keys))]
+        message = self._pickle((function, arguments, freed_keys))
+        try:
+            self.group.send_message(message)
             return function(*arguments)
+        except Exception as error:
+            raise RanksOutOfSyncError(str(error).partition("\n")[0]) from error
 
-    def build_local(self, key: int, order: bytes) -> None:
-        """Another rank's part in `build`."""
-        recipe, arguments = self._load(order)
-        self._twins[key] = recipe(*arguments)
+    def build_local(self, key: int, message: bytes) -> None:
+        """Do this rank's part in the driver's `build`."""
+        constructor, arguments = self._unpickle(message)
+        self._objects[key] = constructor(*arguments)
 
     def worker_loop(self) -> NoReturn:
-        """Another rank's part in every `call`."""
+        """Do this rank's part in each of the driver's calls, for ever."""
         while True:
-            function, arguments, dropped = self._load(self.group.receive_message())
-            for key in dropped:
-                del self._twins[key]
+            function, arguments, freed_keys = self._unpickle(self.group.receive_message())
+            for key in freed_keys:
+                del self._objects[key]
             function(*arguments)
 
-    def _forget(self, address: int) -> None:
-        self._dropped.append(self._keys.pop(address))
+    def _free(self, object_id: int) -> None:
+        self._freed_keys.append(self._key_by_id.pop(object_id))
 
-    def _dump(self, content: object) -> bytes:
-        pickler: Any = pickle.Pickler(file := io.BytesIO())
-        pickler.persistent_id = lambda each: self._keys.get(id(each))
+    def _pickle(self, content: object) -> bytes:
+        file = io.BytesIO()
+        pickler: Any = pickle.Pickler(file)
+        pickler.persistent_id = lambda each: self._key_by_id.get(id(each))
         pickler.dump(content)
         return file.getvalue()
 
-    def _load(self, order: bytes) -> Any:
-        unpickler: Any = pickle.Unpickler(io.BytesIO(order))
-        unpickler.persistent_load = self._twins.__getitem__
+    def _unpickle(self, message: bytes) -> Any:
+        unpickler: Any = pickle.Unpickler(io.BytesIO(message))
+        unpickler.persistent_load = self._objects.__getitem__
         return unpickler.load()
-
-
-@contextmanager
-def _all_or_none() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise RanksOutOfSyncError(str(error).partition("\n")[0]) from error

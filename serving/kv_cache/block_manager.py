@@ -1,15 +1,15 @@
-"""Who holds which cache page, and which pages can be reused for an equal prefix."""
+"""Allocates the KV cache's pages to sequences, and keeps the prefix cache."""
 
 from collections.abc import Hashable
 from itertools import count
 from typing import Protocol
 
-from serving.core.batch import PAGE_SIZE
+from serving.core.batch import PAGE_SIZE, pages_for
 from serving.core.request import Request
 
 
 class PageOwner(Protocol):
-    """A job, or its shadow in a small model's cache."""
+    """A sequence, in the target's KV cache or in a draft model's."""
 
     request: Request
     tokens: list[int]
@@ -19,76 +19,91 @@ class PageOwner(Protocol):
 
 
 class BlockManager:
-    """A full page is known by the tokens in it and the serial of the page before it.
+    """Counts references to pages, and evicts the least recently used of those that are cached.
 
-    Serials are never reused and keys hold the tokens themselves, so a hit is never a collision.
+    A page gets a new serial number whenever it is given new content. A full page is cached under
+    its tokens and the serial of the page before it. Serials are never reused, and keys hold the
+    tokens themselves, so a hit is never a hash collision.
     """
 
     def __init__(self, pages: int, share_prefixes: bool) -> None:
         self.size = pages
-        self.serials = [0] * pages  # changes whenever a page is given new content
+        self.serials = [0] * pages
         self.shares_prefixes = share_prefixes
         self._next_serial = count(1)
-        self._holders = [0] * pages
-        self._blank = list(reversed(range(pages)))
-        self._idle: dict[int, None] = {}  # reusable pages that nobody holds, the oldest first
+        self._ref_counts = [0] * pages
+        self._free = list(reversed(range(pages)))
+        self._evictable: dict[int, None] = {}  # cached pages that nobody holds, the oldest first
         self._page_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
 
     @property
     def available(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
     def reuse_prefix(self, seq: PageOwner) -> None:
-        """Gives a job without pages every known page before its last token."""
+        """Give a sequence that has no pages every cached page before its last token."""
         while seq.computed + PAGE_SIZE < len(seq.tokens):
             page = self._page_of.get(self._next_key(seq))
             if page is None:
                 return
-            self._idle.pop(page, None)
-            self._holders[page] += 1
+            self._evictable.pop(page, None)
+            self._ref_counts[page] += 1
             seq.pages.append(page)
             seq.prefix.append(self.serials[page])
             seq.computed += PAGE_SIZE
 
     def reserve(self, seq: PageOwner, slots: int) -> bool:
-        """Grows a job to this many slots, or changes nothing."""
-        missing = -(-slots // PAGE_SIZE) - len(seq.pages)
+        """Grow a sequence to this many slots. Return False, with nothing changed, if it cannot."""
+        missing = pages_for(slots) - len(seq.pages)
         if missing > self.available:
             return False
         for _ in range(missing):
-            page = self._blank.pop() if self._blank else self._evict()
-            self._holders[page], self.serials[page] = 1, next(self._next_serial)
+            page = self._free.pop() if self._free else self._evict()
+            self._ref_counts[page] = 1
+            self.serials[page] = next(self._next_serial)
             seq.pages.append(page)
         return True
 
     def publish(self, seq: PageOwner) -> None:
-        """Offers the pages that a job has filled with verified tokens to later jobs."""
+        """Add to the prefix cache the pages that a sequence has filled with verified tokens."""
         while self.shares_prefixes and len(seq.prefix) < seq.computed // PAGE_SIZE:
-            key, own = self._next_key(seq), seq.pages[len(seq.prefix)]
-            if self._page_of.setdefault(key, own) == own:
-                self._key_of[own] = key
+            key = self._next_key(seq)
+            if key not in self._page_of:  # another sequence may have computed the same page
+                page = seq.pages[len(seq.prefix)]
+                self._page_of[key] = page
+                self._key_of[page] = key
             seq.prefix.append(self.serials[self._page_of[key]])
 
     def release(self, seq: PageOwner) -> None:
+        """Take back all of a sequence's pages. Cached ones stay until their room is needed."""
         for page in reversed(seq.pages):  # so that a prefix is evicted from its end
-            self._holders[page] -= 1
-            if self._holders[page] == 0 and page in self._key_of:
-                self._idle[page] = None
-            elif self._holders[page] == 0:
-                self._blank.append(page)
-        seq.pages, seq.prefix, seq.computed = [], [], 0
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page] > 0:
+                continue
+            if page in self._key_of:
+                self._evictable[page] = None
+            else:
+                self._free.append(page)
+        seq.pages = []
+        seq.prefix = []
+        seq.computed = 0
 
     def forget_prefixes(self) -> None:
-        self._blank += self._idle
-        self._idle, self._page_of, self._key_of = {}, {}, {}
+        """Empty the prefix cache."""
+        self._free += self._evictable
+        self._evictable.clear()
+        self._page_of.clear()
+        self._key_of.clear()
 
     def _evict(self) -> int:
-        page = next(iter(self._idle))
-        del self._idle[page], self._page_of[self._key_of.pop(page)]
+        page = next(iter(self._evictable))
+        del self._evictable[page]
+        del self._page_of[self._key_of.pop(page)]
         return page
 
     def _next_key(self, seq: PageOwner) -> Hashable:
-        before = seq.prefix[-1] if seq.prefix else (seq.request.tenant, seq.request.cache_salt)
+        """Make the cache key of the page that follows `seq.prefix`."""
+        parent = seq.prefix[-1] if seq.prefix else (seq.request.tenant, seq.request.cache_salt)
         start = len(seq.prefix) * PAGE_SIZE
-        return before, tuple(seq.tokens[start : start + PAGE_SIZE])
+        return parent, tuple(seq.tokens[start : start + PAGE_SIZE])

@@ -1,4 +1,4 @@
-"""What the target leaves in each cache slot: keys, values and features."""
+"""Holds what the target computes for each token: its keys, values and features."""
 
 from collections.abc import Mapping, Sequence
 

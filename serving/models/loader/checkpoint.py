@@ -1,4 +1,4 @@
-"""A checked model folder, small enough to hand to another process."""
+"""Reads tensors from a checked model folder. It holds no weights, so it is cheap to pickle."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -27,7 +27,8 @@ class Checkpoint:
         return name in self.files
 
     def tensor(self, name: str, part: Part = ()) -> Tensor:
-        if self.remote_reader and not _is_here(self):
+        """Read a tensor, or a slice of it. Matrices come as [outputs, inputs]."""
+        if self.remote_reader and not _is_on_this_node(self):
             return self.remote_reader(replace(self, remote_reader=None), name, part)
         tensor = self._stored(name, part)
         return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
@@ -38,7 +39,7 @@ class Checkpoint:
         return frozenset(end for end in ends if end is not None and end < self.spec.vocab_size)
 
     def digest(self) -> str:
-        """Of enough of each tensor to tell one fine-tune from another."""
+        """Hash the first rows of every tensor, which is enough to tell fine-tunes apart."""
         samples = (self._stored(name, (slice(4),)) for name in sorted(self.spec.tensor_shapes()))
         content = b"".join(sample.float().numpy().tobytes() for sample in samples)
         return hashlib.sha256(content).hexdigest()[:16]
@@ -50,14 +51,15 @@ class Checkpoint:
             return file.get_slice(stored)[part].contiguous() if part else file.get_tensor(stored)
 
 
-_here: dict[tuple[Path, str], bool] = {}
+_on_this_node: dict[tuple[Path, str], bool] = {}
 
 
-def _is_here(checkpoint: Checkpoint) -> bool:
-    """Whether this node has the same weights at the same path."""
-    if (key := (checkpoint.folder, checkpoint.fingerprint)) not in _here:
+def _is_on_this_node(checkpoint: Checkpoint) -> bool:
+    """Tell whether this node has the same weights at the same path."""
+    key = (checkpoint.folder, checkpoint.fingerprint)
+    if key not in _on_this_node:
         try:
-            _here[key] = checkpoint.digest() == checkpoint.fingerprint
+            _on_this_node[key] = checkpoint.digest() == checkpoint.fingerprint
         except (OSError, SafetensorError):
-            _here[key] = False
-    return _here[key]
+            _on_this_node[key] = False
+    return _on_this_node[key]

@@ -1,4 +1,4 @@
-"""A model's files, from the hub or its cache. Apart from loading.py, which imports transformers."""
+"""Fetches a model's files from the hub or its cache, without importing transformers."""
 
 import json
 from pathlib import Path
@@ -15,6 +15,7 @@ WEIGHT_FILES = ["model*.safetensors"]
 def snapshot(
     model: str, files: list[str], revision: str | None = None, local_files_only: bool = False
 ) -> Path:
+    """Fetch the files that match these patterns, and return their folder."""
     try:
         if not local_files_only:
             # Take the commit whose files are served. A mirror's listing can name a newer one.

@@ -102,6 +102,7 @@ def _check(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
 def _eos(folder: Path) -> frozenset[int]:
     ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists() and (found := read_json(path).get("eos_token_id")) is not None:
-            ids.update(found if isinstance(found, list) else [found])
+        eos = read_json(path).get("eos_token_id") if path.exists() else None
+        if eos is not None:
+            ids.update(eos if isinstance(eos, list) else [eos])
     return frozenset(ids)

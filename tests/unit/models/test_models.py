@@ -13,7 +13,7 @@ from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.cpu.backend import instruction_sets
-from serving.ops.select import select_backend
+from serving.ops.select import select_backend, usable_cores
 from tests.support.models import DEFAULT, save_tiny
 
 FLOAT32 = next(name for name in instruction_sets() if name != "avx512bf16")
@@ -44,9 +44,8 @@ VARIANTS = {
 
 
 def forward(checkpoint, backend, tokens):
-    target = CausalLM(
-        checkpoint, select_backend(EngineConfig(backend, 2), checkpoint.spec.head_dim)
-    )
+    config = EngineConfig(backend, threads=min(usable_cores(), 2))
+    target = CausalLM(checkpoint, select_backend(config, checkpoint.spec.head_dim))
     count = len(tokens)
     segment = Segment(range(16), 0, count, count)
     return target.forward(ForwardBatch(tokens, [segment], range(count)), target.new_cache(16, 256))
@@ -70,6 +69,7 @@ def test_each_architecture_agrees_with_transformers(tmp_path, variant):
         assert (forward(checkpoint, backend, tokens)[0] - expected).abs().max() < 2e-3
 
 
+@pytest.mark.long
 def test_the_default_model_agrees_with_transformers():
     checkpoint = open_checkpoint(DEFAULT)
     text = "The tide came in over the flats, and the boats that had lain on their sides rose. " * 3
@@ -77,8 +77,8 @@ def test_the_default_model_agrees_with_transformers():
     expected = reference(checkpoint, tokens)
     logits, features = forward(checkpoint, FLOAT32, tokens)
     assert (logits - expected.logits[0]).abs().max() < 2e-3
-    taps = torch.cat([expected.hidden_states[i][0] for i in (2, 16, 29)], 1)
-    torch.testing.assert_close(features[:, : 3 * 960], taps, atol=2e-2, rtol=1e-3)
+    aux_states = torch.cat([expected.hidden_states[i][0] for i in (2, 16, 29)], 1)
+    torch.testing.assert_close(features[:, : 3 * 960], aux_states, atol=2e-2, rtol=1e-3)
     fastest, _ = forward(checkpoint, "cpu", tokens)
     theirs = reference(checkpoint, tokens, torch.bfloat16).logits[0]
     errors = [(found - expected.logits[0]).abs().max() for found in (fastest, theirs)]

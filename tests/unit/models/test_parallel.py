@@ -1,4 +1,4 @@
-"""Tensor parallelism and EasySpec, with each rank on a thread. tests/actors/ has them as actors."""
+"""Tensor parallelism and EasySpec, with each rank on a thread. tests/e2e runs them as actors."""
 
 import gc
 from dataclasses import replace
@@ -60,6 +60,7 @@ def test_logits_match_one_ranks(odd, size, int8):
         assert several.embed(torch.tensor(TEXT)).equal(one.embed(TEXT))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_real_model_is_split_evenly_and_gives_the_same_logits(smol, size):
     def numbers(weights):
@@ -154,7 +155,7 @@ def test_each_rank_runs_its_own_attention_of_a_group_to_the_same_result(deep, si
     with threaded_ranks(4) as (first, *others):
         alone = LayerParallelModel(deep, TensorParallelExecutor(first.backend), 2, 32)
         together, ran = first.build(LayerParallelModel, deep, first, 2, 32), []
-        cache = list(others[0]._twins.values())[-1]._cache
+        cache = list(others[0]._objects.values())[-1]._cache
         cache.attend = lambda i, *rest, attend=cache.attend: ran.append(i) or attend(i, *rest)
         found = tree_logits(together, size)
     assert found.equal(tree_logits(alone, size)) and found[1].equal(found[3])
@@ -181,6 +182,7 @@ def easyspec(deep, ranks, **settings):
     return CheckedLLM(deep, draft=draft, on=sharded(deep, ranks), drafter_spec=drafter_spec)
 
 
+@pytest.mark.long
 def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep):
     requests = [ask(TEXT[:n], 24, temperature=n % 2 / 10, seed=n, learn=True) for n in (3, 8, 11)]
     with threaded_ranks(2) as (first, second):
@@ -212,12 +214,12 @@ def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep)
         assert len(shared := fuzzy.keys() & ordinary.keys()) > 1
         assert all(fuzzy[at] == ordinary[at] for at in shared)
 
-        held = len(second._twins)
+        held = len(second._objects)
         changes = {n: torch.randn(s) / 50 for n, s in change_shapes(deep.spec, 2).items()}
         llm.swap(DrafterWeights.of(changes, llm.drafter_spec.fingerprint))
         gc.collect()
         assert llm.run(*requests) == plain
-        assert len(second._twins) == held, "the old version is let go on every rank"
+        assert len(second._objects) == held, "the old version is let go on every rank"
 
 
 def test_each_size_of_group_is_an_arm_of_the_tuner(deep):
