@@ -47,7 +47,8 @@ class ProposalCalibrator:
         key = noise_key(sampling.seed, node.next_position) if sampling.temperature else None
         candidates = []
         other_prob = 1.0
-        for token in {token for proposal in proposals.values() for token in proposal.probs}:
+        tokens = {token for proposal in proposals.values() for token in proposal.probs}
+        for token in sorted(tokens):  # so that ties do not depend on the order of the proposers
             candidate = _mean_candidate(token, proposals, answered)
             other_prob -= candidate.prob
             logit = math.log(candidate.prob + 1e-9)

@@ -1,5 +1,6 @@
-"""How long a pass takes on this machine."""
+"""Predicts how long the target's forward pass takes on this machine."""
 
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -7,12 +8,22 @@ from dataclasses import dataclass
 
 from serving.core.sequence import SequenceState
 
-ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 48)
+MEASURED_ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 48)
 LONG_CONTEXT = 1024
+MIN_SWEEPS = 2
+MAX_SWEEPS = 5
+SWEEP_SECONDS = 2.5  # after which no more than the least number of sweeps is made
+# Rates at which a real pass corrects the speed of the whole machine, and each term of the model.
+MACHINE_RATE = 0.05
+TERM_RATE = 0.02
+
+RunPass = Callable[[int, int], object]  # takes the rows and the cached tokens, and waits for it
 
 
 @dataclass(frozen=True, slots=True)
 class Work:
+    """The size of a forward pass."""
+
     rows: int
     cached: int = 0  # cache slots read
     pairs: int = 0  # of a row and a cached slot that it attends to
@@ -28,8 +39,10 @@ class Work:
 
 
 class CostModel:
-    """Piecewise linear in the rows, plus attention. Measured at start-up, then nudged by real
-    passes as the machine drifts."""
+    """Time is piecewise linear in the rows, plus two linear terms for attention.
+
+    It is measured at start-up, and real passes then correct it as the machine's speed drifts.
+    """
 
     def __init__(
         self,
@@ -38,65 +51,81 @@ class CostModel:
         per_cached: float = 0.0,
         per_pair: float = 0.0,
     ) -> None:
-        self._rows, self._seconds = list(rows), list(seconds)
-        self._per_cached, self._per_pair = per_cached, per_pair
+        self._rows = list(rows)
+        self._seconds = list(seconds)
+        self._per_cached = per_cached
+        self._per_pair = per_pair
 
     @classmethod
-    def measure(cls, run: Callable[[int, int], object], context: int) -> "CostModel":
-        """`run(rows, cached)` makes one pass, and returns when it is done."""
+    def measure(
+        cls, run: RunPass, context: int, clock: Callable[[], float] = time.perf_counter
+    ) -> "CostModel":
+        """Fit the model to timed passes: with no context, and then a narrow and a wide one with
+        a long context."""
+        rows = [count for count in MEASURED_ROWS if count <= context]
+        wide = rows[len(rows) * 2 // 3]
+        cached = min(LONG_CONTEXT, context - wide)
+        shapes = [(count, 0) for count in rows] + [(1, cached), (wide, cached)]
+        *seconds, narrow_long, wide_long = _time_passes(run, shapes, clock)
 
-        def timed(shapes: list[tuple[int, int]]) -> list[float]:
-            # The fastest of several sweeps sees past compilation, and other processes starting.
-            best, deadline = [float("inf")] * len(shapes), time.monotonic() + 2.5
-            for sweep in range(5):
-                if sweep < 2 or time.monotonic() < deadline:
-                    for i, shape in enumerate(shapes):
-                        start = time.perf_counter()
-                        run(*shape)
-                        best[i] = min(best[i], time.perf_counter() - start)
-            return best
+        narrow_attention = narrow_long - seconds[0]
+        wide_attention = wide_long - seconds[rows.index(wide)]
+        least = seconds[0] * 1e-6  # not zero, which no factor could correct
+        per_pair = max((wide_attention - narrow_attention) / max(cached * (wide - 1), 1), least)
+        per_cached = max(narrow_attention / max(cached, 1) - per_pair, least)
 
-        rows = [n for n in ROWS if n <= context]
-        cached = min(LONG_CONTEXT, context - (wide := rows[len(rows) * 2 // 3]))
-        *seconds, narrow_long, wide_long = timed(
-            [(n, 0) for n in rows] + [(1, cached), (wide, cached)]
-        )
-        narrow_extra, wide_extra = narrow_long - seconds[0], wide_long - seconds[rows.index(wide)]
-        least = seconds[0] * 1e-6  # not zero, or nudging could never correct it
-        per_pair = max((wide_extra - narrow_extra) / max(cached * (wide - 1), 1), least)
-        per_cached = max(narrow_extra / max(cached, 1) - per_pair, least)
         # Past the last point, time is taken to grow with the rows. On a GPU that starts later.
         while seconds[-1] < 3 * seconds[0] and 2 * rows[-1] <= min(context, LONG_CONTEXT):
             rows.append(2 * rows[-1])
-            seconds += timed([(rows[-1], 0)])
-        return cls(rows, [min(seconds[i:]) for i in range(len(rows))], per_cached, per_pair)
+            seconds += _time_passes(run, [(rows[-1], 0)], clock)
+        non_decreasing = [min(seconds[index:]) for index in range(len(rows))]
+        return cls(rows, non_decreasing, per_cached, per_pair)
 
     def seconds(self, work: Work) -> float:
         attention = work.cached * self._per_cached + work.pairs * self._per_pair
-        return attention + sum(self._seconds[i] * share for i, share in self._points(work.rows))
+        points = self._interpolate(work.rows)
+        return attention + sum(self._seconds[index] * weight for index, weight in points)
 
     def observe(self, work: Work, seconds: float) -> None:
+        """Correct the model from a real pass: all of it a little, and each term by its share."""
         expected = self.seconds(work)
         # Clipped, since a pass that lost its core says nothing about the curve's shape.
-        error = min(max(seconds / expected, 0.8), 1.25)
-        drift = error**0.05  # of the whole machine; then each term answers for its own part
+        ratio = min(max(seconds / expected, 0.8), 1.25)
+        machine_factor = ratio**MACHINE_RATE
 
-        def nudge(part: float) -> float:
-            return error ** (0.02 * part / expected)
+        def term_factor(term_seconds: float) -> float:
+            return ratio ** (TERM_RATE * term_seconds / expected)
 
-        for i, share in self._points(work.rows):
-            self._seconds[i] *= nudge(self._seconds[i] * share)
-        self._seconds = [value * drift for value in self._seconds]
-        self._per_cached *= drift * nudge(work.cached * self._per_cached)
-        self._per_pair *= drift * nudge(work.pairs * self._per_pair)
+        for index, weight in self._interpolate(work.rows):
+            self._seconds[index] *= term_factor(self._seconds[index] * weight)
+        self._seconds = [value * machine_factor for value in self._seconds]
+        self._per_cached *= machine_factor * term_factor(work.cached * self._per_cached)
+        self._per_pair *= machine_factor * term_factor(work.pairs * self._per_pair)
 
     def curve(self) -> dict[int, float]:
+        """Return the seconds of a pass with no context, by its number of rows."""
         return dict(zip(self._rows, self._seconds, strict=True))
 
-    def _points(self, rows: int) -> tuple[tuple[int, float], ...]:
-        """The measured points that this many rows are a weighted sum of."""
-        i = bisect_right(self._rows, rows) - 1
-        if i == len(self._rows) - 1:
-            return ((i, rows / self._rows[i]),)
-        share = (rows - self._rows[i]) / (self._rows[i + 1] - self._rows[i])
-        return (i, 1 - share), (i + 1, share)
+    def _interpolate(self, rows: int) -> tuple[tuple[int, float], ...]:
+        """Return the indices and weights of the measured points that give this many rows' time."""
+        below = bisect_right(self._rows, rows) - 1
+        if below == len(self._rows) - 1:
+            return ((below, rows / self._rows[below]),)
+        fraction = (rows - self._rows[below]) / (self._rows[below + 1] - self._rows[below])
+        return (below, 1 - fraction), (below + 1, fraction)
+
+
+def _time_passes(
+    run: RunPass, shapes: list[tuple[int, int]], clock: Callable[[], float]
+) -> list[float]:
+    """Time a pass of each shape. The best of several sweeps excludes compilation and stalls."""
+    best = [math.inf] * len(shapes)
+    deadline = clock() + SWEEP_SECONDS
+    for sweep in range(MAX_SWEEPS):
+        if sweep >= MIN_SWEEPS and clock() >= deadline:
+            break
+        for index, (rows, cached) in enumerate(shapes):
+            start = clock()
+            run(rows, cached)
+            best[index] = min(best[index], clock() - start)
+    return best

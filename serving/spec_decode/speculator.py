@@ -18,8 +18,8 @@ from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 
 MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
-# Drafts that a new drafter gets, whatever they cost. In one short turn of the tuner, catching up on
-# the text so far makes a good one look slow, and a bad one would be dropped before the canary
+# Drafts that a new drafter gets, whatever they cost. In one short trial of the tuner, catching up
+# on the text so far makes a good one look slow, and a bad one would be dropped before the canary
 # monitor had measured it.
 WARM_UP_DRAFTS = 256
 # A proposer that the tuner leaves out still observes one pass in this many, so it can come back.

@@ -1,1 +1,1 @@
-"""The networks that draft, and the form in which their weights travel."""
+"""The drafters' networks, and their serialised weights."""

@@ -1,4 +1,4 @@
-"""A small language model as the drafter, and what training may change in it.
+"""Applies a trained version's changes to the weights of a draft model.
 
 A version holds only changes to the model's own checkpoint: whole tensors, or LoRA's two factors.
 """
@@ -12,25 +12,28 @@ from torch import Tensor
 from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.spec import ModelSpec, Weights
 
-UP, DOWN = ".up", ".down"  # after a matrix's name: it gains up @ down
+# The suffixes of a matrix's LoRA factors: it gains up @ down.
+UP = ".up"
+DOWN = ".down"
 ACCEPTANCE = "acceptance.weight"
 
 
-def layer_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """What may be trained. The embeddings stay, or tokens missing from the traffic would fade."""
+def layer_shapes(spec: ModelSpec) -> Shapes:
+    """List the trainable tensors.
+
+    The embeddings are frozen, or tokens that are missing from the traffic would be forgotten.
+    """
     return {name: tensor.shape for name, tensor in spec.all_layer_tensors().items()}
 
 
-def change_shapes(spec: ModelSpec, rank: int) -> dict[str, tuple[int, ...]]:
-    """Rank 0 changes the layers in full."""
-    shapes = layer_shapes(spec)
+def change_shapes(spec: ModelSpec, rank: int) -> Shapes:
+    """List a version's tensors: LoRA factors of this rank, or whole layers if the rank is 0."""
+    shapes = {} if rank else layer_shapes(spec)
     if rank:
-        shapes = {
-            name + factor: size
-            for name, shape in shapes.items()
-            if len(shape) == 2
-            for factor, size in ((UP, (shape[0], rank)), (DOWN, (rank, shape[1])))
-        }
+        for name, shape in layer_shapes(spec).items():
+            if len(shape) == 2:
+                shapes[name + UP] = (shape[0], rank)
+                shapes[name + DOWN] = (rank, shape[1])
     return shapes | {ACCEPTANCE: (spec.hidden_size + 2,)}
 
 
@@ -41,6 +44,8 @@ def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -
 
 @dataclass(frozen=True)
 class FineTunedWeights:
+    """A checkpoint with a version's changes merged in as each tensor is read."""
+
     base: Weights
     changes: Mapping[str, Tensor]
 
@@ -57,12 +62,16 @@ class FineTunedWeights:
         tensor = self.base.tensor(name)
         if name + UP not in self.changes:
             return tensor
-        return tensor.float().addmm(*(self.changes[name + part].float() for part in (UP, DOWN)))
+        up, down = self.changes[name + UP], self.changes[name + DOWN]
+        return tensor.float().addmm(up.float(), down.float())
 
 
 def acceptance_logits(weight: Tensor, states: Tensor, probs: Tensor) -> Tensor:
-    """The acceptance head: the log-odds that each drafted piece is right, from the last state and
-    the model's own chance for the piece. With zero weights it is that chance."""
-    odds = probs.logit(1e-4)[:, None]
-    inputs = [torch.rms_norm(states, states.shape[1:]), odds, torch.ones_like(odds)]
-    return odds[:, 0] + torch.cat(inputs, 1) @ weight.float()
+    """Run the acceptance head, which gives the log-odds that each drafted piece will be accepted.
+
+    It reads the last hidden state and the draft model's own probability for the piece. With zero
+    weights, it gives that probability.
+    """
+    log_odds = probs.logit(1e-4)[:, None]
+    inputs = [torch.rms_norm(states, states.shape[1:]), log_odds, torch.ones_like(log_odds)]
+    return log_odds[:, 0] + torch.cat(inputs, 1) @ weight.float()

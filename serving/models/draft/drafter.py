@@ -1,4 +1,4 @@
-"""The drafter that learns: what it is made for, and the checked form in which versions travel."""
+"""Describes the trained drafter, and checks each version of its weights before it is used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,13 +20,15 @@ INTEGER_TENSORS = ("d2t", topic_router.ADAPTERS)
 
 
 class BadDrafterError(ValueError):
-    pass
+    """A version is damaged, or was not made for this model."""
 
 
 @dataclass(frozen=True)
 class DrafterWeights:
+    """One version, serialised, as it passes between the trainer, the registry and the engine."""
+
     weights: bytes  # safetensors
-    target: str  # the fingerprint of its blueprint
+    target: str  # the fingerprint of its DrafterSpec
     version: int | None = None
     format: int = FORMAT
 
@@ -37,12 +39,12 @@ class DrafterWeights:
 
 @dataclass(frozen=True)
 class DrafterSpec:
-    """A head for the target, unless there is a small model."""
+    """What is trained for a target: a draft model if `small` is given, and otherwise a head."""
 
     target: Checkpoint
     small: Checkpoint | None = None
     tokenizers: tuple[str, str] = "", ""  # the target's and the small model's, serialised
-    start: Path | None = None  # of a head made elsewhere, to put to the gate
+    start: Path | None = None  # the folder of a head trained elsewhere, to offer to the gate
     head: str = "eagle3"  # or one of LIGHT_HEADS
 
     @property
@@ -55,8 +57,12 @@ class DrafterSpec:
 
     @property
     def fingerprint(self) -> str:
-        kind = self.small.fingerprint if self.small else self.head
-        return self.target.fingerprint + f"-{kind}" * (kind != "eagle3")
+        """Identifies the target and the kind of drafter. Versions fit only their own."""
+        if self.small:
+            return f"{self.target.fingerprint}-{self.small.fingerprint}"
+        if self.head == "eagle3":
+            return self.target.fingerprint
+        return f"{self.target.fingerprint}-{self.head}"
 
     @cached_property
     def vocab_mapper(self) -> VocabMapper:
@@ -64,7 +70,7 @@ class DrafterSpec:
         return VocabMapper(self.target, self.small, self.tokenizers)
 
     def open(self, drafter: DrafterWeights) -> dict[str, Tensor]:
-        """All the weights, checked, or BadDrafterError."""
+        """Deserialise and check a version, or raise BadDrafterError."""
         if drafter.format != FORMAT:
             raise BadDrafterError(
                 f"it has format {drafter.format}, and this draftloop reads {FORMAT}"
@@ -81,11 +87,12 @@ class DrafterSpec:
         return tensors
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
-        shapes = resolve_name(self.kind.shapes)(
-            (self.small or self.target).spec, self.head, tensors
-        )
-        if odd := sorted(shapes.keys() ^ tensors.keys()):
-            raise BadDrafterError(f"{odd[0]} is {'missing' if odd[0] in shapes else 'unknown'}")
+        """Raise BadDrafterError unless these are the tensors of a version that can be served."""
+        spec = (self.small or self.target).spec
+        shapes = resolve_name(self.kind.shapes)(spec, self.head, tensors)
+        if mismatched := sorted(shapes.keys() ^ tensors.keys()):
+            name = mismatched[0]
+            raise BadDrafterError(f"{name} is {'missing' if name in shapes else 'unknown'}")
         for name, tensor in tensors.items():
             if tensor.shape != shapes[name]:
                 raise BadDrafterError(f"{name} has shape {tuple(tensor.shape)}, not {shapes[name]}")
@@ -95,9 +102,8 @@ class DrafterSpec:
                 raise BadDrafterError(f"{name} is not finite")
         if not self.small and not _within(eagle3.token_ids(tensors), self.target.spec.vocab_size):
             raise BadDrafterError("its vocabulary reaches outside the target's")
-        if (chosen := tensors.get(topic_router.ADAPTERS)) is not None and not _within(
-            chosen, len(chosen) + 1
-        ):
+        adapters = tensors.get(topic_router.ADAPTERS)
+        if adapters is not None and not _within(adapters, len(adapters) + 1):
             raise BadDrafterError("a topic names an adapter that it lacks")
 
 

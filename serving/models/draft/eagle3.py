@@ -3,8 +3,8 @@
 A row pairs a state (the target's fused features at one token, or the head's own output) with the
 embedding of the next token, and predicts the token after that.
 
-An adapter is a few more neurons in the MLP, which are switched on for one kind of traffic. So rows
-with different adapters share a pass and a cache, and one adapter exports as a wider MLP.
+A topic adapter is a few more neurons in the MLP, which are switched on for one kind of traffic. So
+rows with different topic adapters share a pass and a KV cache, and each exports as a wider MLP.
 """
 
 from collections.abc import Mapping
@@ -23,32 +23,32 @@ MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # along which each ha
 
 def head_shapes(
     spec: ModelSpec, vocabulary: int, intermediate_size: int, adapters: int = 0
-) -> dict[str, tuple[int, ...]]:
-    width, queries, keys = (
-        spec.hidden_size,
-        spec.heads * spec.head_dim,
-        spec.kv_heads * spec.head_dim,
-    )
-    neurons = adapters * TOPIC_ADAPTER_SIZE
-    adapted = {
-        f"adapters.{name}.weight": (width, neurons) if axis else (neurons, width)
-        for name, axis in MLP_AXES.items()
-    }
-    return {
-        **(adapted | topic_shapes(adapters) if adapters else {}),
-        "fc.weight": (width, spec.aux_size),
-        "midlayer.input_layernorm.weight": (width,),
-        "midlayer.hidden_norm.weight": (width,),
-        "midlayer.self_attn.q_proj.weight": (queries, 2 * width),
-        "midlayer.self_attn.k_proj.weight": (keys, 2 * width),
-        "midlayer.self_attn.v_proj.weight": (keys, 2 * width),
-        "midlayer.self_attn.o_proj.weight": (width, queries),
-        "midlayer.post_attention_layernorm.weight": (width,),
-        "midlayer.mlp.gate_proj.weight": (intermediate_size, width),
-        "midlayer.mlp.up_proj.weight": (intermediate_size, width),
-        "midlayer.mlp.down_proj.weight": (width, intermediate_size),
-        "norm.weight": (width,),
-        "lm_head.weight": (vocabulary, width),
+) -> Shapes:
+    """List the tensors of a head with this draft vocabulary size and this many topic adapters."""
+    hidden = spec.hidden_size
+    q_size = spec.heads * spec.head_dim
+    kv_size = spec.kv_heads * spec.head_dim
+    shapes: Shapes = {}
+    if adapters:
+        neurons = adapters * TOPIC_ADAPTER_SIZE
+        shapes["adapters.gate_proj.weight"] = (neurons, hidden)
+        shapes["adapters.up_proj.weight"] = (neurons, hidden)
+        shapes["adapters.down_proj.weight"] = (hidden, neurons)
+        shapes |= topic_shapes(adapters)
+    return shapes | {
+        "fc.weight": (hidden, spec.aux_size),
+        "midlayer.input_layernorm.weight": (hidden,),
+        "midlayer.hidden_norm.weight": (hidden,),
+        "midlayer.self_attn.q_proj.weight": (q_size, 2 * hidden),
+        "midlayer.self_attn.k_proj.weight": (kv_size, 2 * hidden),
+        "midlayer.self_attn.v_proj.weight": (kv_size, 2 * hidden),
+        "midlayer.self_attn.o_proj.weight": (hidden, q_size),
+        "midlayer.post_attention_layernorm.weight": (hidden,),
+        "midlayer.mlp.gate_proj.weight": (intermediate_size, hidden),
+        "midlayer.mlp.up_proj.weight": (intermediate_size, hidden),
+        "midlayer.mlp.down_proj.weight": (hidden, intermediate_size),
+        "norm.weight": (hidden,),
+        "lm_head.weight": (vocabulary, hidden),
         "d2t": (vocabulary,),  # target id minus draft id
     }
 
@@ -64,16 +64,18 @@ def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -
 
 
 def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:
-    """The target's id for each of the head's outputs."""
+    """Return the target's token id for each of the head's outputs."""
     return tensors["d2t"] + torch.arange(len(tensors["d2t"]), device=tensors["d2t"].device)
 
 
 def mlp_weights(tensors: Mapping[str, Tensor], adapters: range) -> dict[str, Tensor]:
-    """The MLP's weights, widened by these adapters, which count from 1."""
-    start, size = (adapters.start - 1) * TOPIC_ADAPTER_SIZE, len(adapters) * TOPIC_ADAPTER_SIZE
+    """Return the MLP's weights, widened by these topic adapters, which are numbered from 1."""
+    start = (adapters.start - 1) * TOPIC_ADAPTER_SIZE
+    size = len(adapters) * TOPIC_ADAPTER_SIZE
     weights = {}
     for part, axis in MLP_AXES.items():
-        weight = tensors[name := f"midlayer.mlp.{part}.weight"]
+        name = f"midlayer.mlp.{part}.weight"
+        weight = tensors[name]
         if adapters:
             extra = tensors[f"adapters.{part}.weight"].narrow(axis, start, size)
             weight = torch.cat([weight, extra], axis)
@@ -82,7 +84,10 @@ def mlp_weights(tensors: Mapping[str, Tensor], adapters: range) -> dict[str, Ten
 
 
 class Eagle3Head:
-    """Attention is the caller's: paged when serving, unrolled when training."""
+    """One decoder layer and an output layer, in parts: `fuse`, `qkv`, `after_attention`, `logits`.
+
+    The caller runs the attention itself: paged when serving, and unrolled when training.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], spec: ModelSpec, make: LinearMaker) -> None:
         def layer(name: str) -> Tensor:
@@ -102,22 +107,27 @@ class Eagle3Head:
         self._gate_up = make(gate, up, norm=norm(layer("post_attention_layernorm")), gated=True)
         self._down = make(down)
         self.router = TopicRouter(tensors) if count else None
-        owners = torch.zeros(len(up), dtype=torch.int64, device=up.device)
-        owners[len(up) - count * TOPIC_ADAPTER_SIZE :] = (
-            torch.arange(count * TOPIC_ADAPTER_SIZE) // TOPIC_ADAPTER_SIZE + 1
-        )
-        self._switches = torch.stack(
-            [(owners == 0) | (owners == i) for i in range(count + 1)]
-        ).float()
+        self._neuron_masks = _neuron_masks(len(up), count).to(up.device)
         self.logits = make(tensors["lm_head.weight"], norm=norm(tensors["norm.weight"]))
 
     def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self._qkv(torch.cat([self._embedding_norm(embeddings), self._state_norm(states)], 1))
 
     def after_attention(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
-        """`adapters` has one for each row, if there is a router."""
+        """Finish the layer. `adapters` gives each row's topic adapter, if there is a router."""
         states = self._attention_out(attended, states)
         neurons = self._gate_up(states)
         if adapters is not None:
-            neurons = neurons * self._switches.index_select(0, adapters)
+            neurons = neurons * self._neuron_masks.index_select(0, adapters)
         return self._down(neurons, states)
+
+
+def _neuron_masks(neurons: int, adapters: int) -> Tensor:
+    """Mark the MLP's neurons that are on under each topic adapter. Row 0 is for none."""
+    base = neurons - adapters * TOPIC_ADAPTER_SIZE
+    masks = torch.zeros(adapters + 1, neurons)
+    masks[:, :base] = 1
+    for index in range(adapters):
+        start = base + index * TOPIC_ADAPTER_SIZE
+        masks[index + 1, start : start + TOPIC_ADAPTER_SIZE] = 1
+    return masks

@@ -1,16 +1,18 @@
-"""Chooses which of a small model's layers EasySpec groups: those where it changes the least."""
+"""Chooses which of a draft model's layers EasySpec groups: those where it changes the least."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from torch import Tensor
 
-from serving.core.batch import PAGE_SIZE, Segment
+from serving.core.batch import PAGE_SIZE, Segment, pages_for
 
-Groups = tuple[range, ...]  # every layer, in order
+Groups = tuple[range, ...]  # covers every layer, in order
 Pass = Callable[[Sequence[int], Sequence[Segment], Groups], Tensor]  # gives each row's logits
 
-DRAFTED = 5  # rows in each probe, which are about a draft's
+PROBE_TOKENS = 5  # about as many as in a draft
 # Prose, sums, code and names that come back, since different layers matter to each.
 SAMPLE = b"""\
 The harbour at Port Ellen handles grain, timber and salt. In 1998 the harbour master counted 412 \
@@ -31,47 +33,63 @@ The function count_ships returns the number of ships in the harbour that carry a
 as grain, timber or salt. Please let me know if you have any other questions."""
 
 
+class Selection(NamedTuple):
+    """Some groups that do not overlap. Selections compare by their cost."""
+
+    cost: float
+    starts: tuple[int, ...]  # each group's first layer
+
+
 def grouped(layers: int, size: int, starts: Iterable[int] = ()) -> Groups:
-    """Groups of `size` from these layers on. The others stay alone."""
-    first_of = {start + i: start for start in starts for i in range(size)}
-    edges = [i for i in range(layers) if first_of.get(i, i) == i]
-    return tuple(map(range, edges, [*edges[1:], layers]))
+    """Make a group of `size` layers at each start, and leave every other layer alone."""
+    first_of = {start + offset: start for start in starts for offset in range(size)}
+    edges = [layer for layer in range(layers) if first_of.get(layer, layer) == layer]
+    return tuple(range(start, end) for start, end in pairwise([*edges, layers]))
 
 
 def choose_groups(run: Pass, text: list[int], layers: int, size: int, budget: float) -> Groups:
-    """As many as keep the next token's distribution within `budget` in total variation, and one at
-    least. Each is measured alone on the text, and their errors add as independent ones would.
+    """Make as many groups as keep the next token's distribution within `budget` of the exact one,
+    in total variation, and at least one.
 
-    It overwrites the cache's first pages: two for each page of the text.
+    Each possible group is measured alone on short probes of the text, and errors are added as
+    independent ones would be. This overwrites the KV cache's first pages, two for each of the text.
     """
-    pages, starts = -(-len(text) // PAGE_SIZE), range(1, layers - size + 1)
-    places = range(PAGE_SIZE, len(text) - DRAFTED, PAGE_SIZE)
-    if size == 1 or not starts or not places:
+    starts = range(1, layers - size + 1)
+    positions = range(PAGE_SIZE, len(text) - PROBE_TOKENS, PAGE_SIZE)
+    if size == 1 or not starts or not positions:
         return grouped(layers, size, starts[::size])
-    run(text, [Segment(range(pages), 0, len(text), len(text))], alone := grouped(layers, 1))
-    tokens = [token for at in places for token in text[at : at + DRAFTED]]
-    probes = [
-        Segment([*range(at // PAGE_SIZE), pages + at // PAGE_SIZE], at, DRAFTED, at + DRAFTED)
-        for at in places
-    ]
-    exact = run(tokens, probes, alone).softmax(1)
 
-    def error(start: int) -> float:
-        fuzzy = run(tokens, probes, grouped(layers, size, [start])).softmax(1)
-        return (fuzzy - exact).abs().sum(1).mean().item() / 2
+    pages = pages_for(len(text))
+    ungrouped = grouped(layers, 1)
+    run(text, [Segment(range(pages), 0, len(text), len(text))], ungrouped)
+    tokens = []
+    probes = []
+    for position in positions:  # each probe reads the text's pages, and writes to one of its own
+        page = position // PAGE_SIZE
+        tokens += text[position : position + PROBE_TOKENS]
+        page_table = [*range(page), pages + page]
+        probes.append(Segment(page_table, position, PROBE_TOKENS, position + PROBE_TOKENS))
+    exact = run(tokens, probes, ungrouped).softmax(1)
 
-    cheapest = _cheapest({start: error(start) ** 2 for start in starts}, size)
-    within = [chosen for cost, chosen in cheapest if cost <= budget**2]
-    return grouped(layers, size, within[-1] or cheapest[1][1])
+    def total_variation(start: int) -> float:
+        approximate = run(tokens, probes, grouped(layers, size, [start])).softmax(1)
+        return (approximate - exact).abs().sum(1).mean().item() / 2
+
+    selections = _cheapest({start: total_variation(start) ** 2 for start in starts}, size)
+    affordable = [selection for selection in selections if selection.cost <= budget**2]
+    return grouped(layers, size, affordable[-1].starts or selections[1].starts)
 
 
-def _cheapest(costs: dict[int, float], size: int) -> list[tuple[float, tuple[int, ...]]]:
-    """For each number of groups that do not overlap, the least cost and their starts."""
-    none: list[tuple[float, tuple[int, ...]]] = [(0.0, ())]
-    upto: dict[int, list[tuple[float, tuple[int, ...]]]] = {}  # using no start after this one
+def _cheapest(costs: dict[int, float], size: int) -> list[Selection]:
+    """Find the cheapest selection of 0, 1, 2... groups, by dynamic programming over the starts."""
+    empty = [Selection(0.0, ())]
+    best: dict[int, list[Selection]] = {}  # among those with no start after this one
     for start, cost in costs.items():
-        without = upto.get(start - 1, none)
-        using = none + [(c + cost, (*s, start)) for c, s in upto.get(start - size, none)]
-        padded = without + [(math.inf, ())] * (len(using) - len(without))
-        upto[start] = list(map(min, padded, using))
-    return upto[max(costs)]
+        without = best.get(start - 1, empty)
+        using = empty + [
+            Selection(earlier.cost + cost, (*earlier.starts, start))
+            for earlier in best.get(start - size, empty)
+        ]
+        impossible = [Selection(math.inf, ())] * (len(using) - len(without))
+        best[start] = list(map(min, without + impossible, using))
+    return best[max(costs)]

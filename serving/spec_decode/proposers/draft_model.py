@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -18,47 +17,55 @@ from serving.kv_cache.block_manager import BlockManager
 from serving.models.draft.draft_model import ACCEPTANCE, FineTunedWeights, acceptance_logits
 from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.easyspec import LayerParallelModel
-from serving.models.draft.layer_groups import SAMPLE, choose_groups
+from serving.models.draft.layer_groups import SAMPLE, Groups, choose_groups
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, TrainedProposer
 from serving.spec_decode.proposers.token_trie import (
     CANDIDATE_PIECES,
     PieceProbs,
     TokenTrie,
+    followed_piece,
     top_pieces,
     trie_from_pieces,
     trie_from_text,
 )
 
-CATCH_UP_ROWS = 256
+PREFILL_CHUNK = 256
 MAX_PAGES = 4096
+EXACT = 1  # the group size of a pass that runs the layers one after another
 
 
 @dataclass(frozen=True)
 class LoadedDraftModel:
     model: LayerParallelModel
-    acceptance: Tensor
-    pool: BlockManager
+    acceptance: Tensor  # the acceptance head's weights
+    block_manager: BlockManager
 
 
 @dataclass(eq=False)
 class DraftSequence:
-    """A job's text in the small model's pieces, and its place in that model's cache."""
+    """A sequence in the draft model's pieces, with its pages in that model's KV cache."""
 
     request: Request
-    read: int = 0  # of the job's tokens
+    translated: int = 0  # of the sequence's own tokens
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     prefix: list[Hashable] = field(default_factory=list)
     computed: int = 0
 
 
-class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
-    """Drafts one chain from the root, with a few alternatives at each depth, until the acceptance
-    head doubts the whole of it. Deeper nodes only read the result.
+# Pieces to run for a sequence, and the index of the first.
+Chunk = tuple[DraftSequence, int, list[int]]
 
-    Drafted rows are never kept: the next step's first pass covers all that was accepted. That pass
-    is always exact, which is EasySpec's calibration. The others group the layers by `mode`.
+
+class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
+    """Drafts one chain from each root, with a few alternatives at each depth.
+
+    A chain ends when the acceptance head expects it to be rejected. Deeper nodes only read it.
+
+    The keys and values of drafted pieces are never kept: the next step's first pass covers all
+    that was accepted. That pass is always exact, which is EasySpec's calibration. The others run
+    the layers in groups of `group_size`.
     """
 
     name = "model"
@@ -67,170 +74,191 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         self, ctx: ProposerContext, executor: TensorParallelExecutor | None = None
     ) -> None:
         """`executor` is where the draft model runs, if not on the target's ranks."""
-        drafter_spec, config, target_pool = ctx.drafter_spec, ctx.config, ctx.cache.block_manager
-        ranks = executor or ctx.target.executor
-        assert drafter_spec.small is not None
-        self._drafter_spec, self._small, self._vocab_mapper = (
-            drafter_spec,
-            drafter_spec.small,
-            drafter_spec.vocab_mapper,
-        )
-        self._config, self._like = config, target_pool
-        self.modes = config.layer_groups or _group_sizes(ranks.group.size)
+        executor = executor or ctx.target.executor
+        config = ctx.config
+        assert ctx.drafter_spec.small is not None
+        self._config = config
+        self._drafter_spec = ctx.drafter_spec
+        self._small = ctx.drafter_spec.small
+        self._vocab_mapper = ctx.drafter_spec.vocab_mapper
+        self._unshared = torch.from_numpy(self._vocab_mapper.direct < 0).to(executor.backend.device)
+
+        self.modes = config.layer_groups or _group_sizes(executor.group.size)
         self.group_size = self.modes[0]
-        self._ranks = ranks if max(self.modes) > 1 else TensorParallelExecutor(ranks.backend)
-        self._pages = min(target_pool.size * 5 // 4, MAX_PAGES)  # pieces may outnumber tokens
+        is_layer_parallel = max(self.modes) > 1
+        self._executor = executor if is_layer_parallel else TensorParallelExecutor(executor.backend)
+
+        self._shares_prefixes = ctx.cache.block_manager.shares_prefixes
+        # More than the target has, since a text may have more pieces than tokens.
+        self._pages = min(ctx.cache.block_manager.size * 5 // 4, MAX_PAGES)
         self._context = min(self._small.spec.context, self._pages * PAGE_SIZE)
-        self._unshared = torch.from_numpy(self._vocab_mapper.direct < 0).to(ranks.backend.device)
-        # OmniDraft's n-gram cache: for each tenant, the runs of pieces that its replies have held.
-        self._runs: defaultdict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
+        self._draft_slots = config.model_depth  # needed past a sequence's newest piece
+        self._draft_positions = config.model_depth  # fewer than the slots, in a tree
+
+        # OmniDraft's n-gram cache: for each tenant, the runs of pieces that spell one token.
+        self._ngrams: defaultdict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
         self._draft_seqs: dict[SequenceState, DraftSequence] = {}
         self._tries: dict[SequenceState, TokenTrie] = {}
-        self._draft_slots = config.model_depth  # slots past a draft_seq's newest piece
-        self._draft_positions = config.model_depth  # and positions
         self._loaded = self.prepare(None)
-        text = list(
-            self._vocab_mapper.small.encode(SAMPLE)[
-                : min(self._context, self._pages * PAGE_SIZE // 3)
-            ]
-        )
-        probe, layers = self._loaded.model.probe, self._small.spec.num_layers
-        self.groups = {
-            size: choose_groups(probe, text, layers, size, config.group_error)
-            for size in {1, *self.modes}
-        }
+        self.groups = {size: self._choose_groups(size) for size in {EXACT, *self.modes}}
 
     def prepare(self, drafter: DrafterWeights | None) -> LoadedDraftModel:
         changes = self._drafter_spec.open(drafter) if drafter else {}
-        ranks, weights = self._ranks, FineTunedWeights(self._small, changes)
-        model = ranks.build(LayerParallelModel, weights, ranks, self._pages, self._context)
+        weights = FineTunedWeights(self._small, changes)
+        executor = self._executor
+        model = executor.build(LayerParallelModel, weights, executor, self._pages, self._context)
         acceptance = changes.get(ACCEPTANCE, torch.zeros(weights.spec.hidden_size + 2))
-        pool = BlockManager(self._pages, self._like.shares_prefixes)
-        return LoadedDraftModel(model, ranks.backend.load_weight(acceptance).float(), pool)
+        return LoadedDraftModel(
+            model,
+            executor.backend.load_weight(acceptance).float(),
+            BlockManager(self._pages, self._shares_prefixes),
+        )
 
     def swap(self, prepared: LoadedDraftModel, version: int | None) -> None:
-        self._loaded, self.version = prepared, version
+        self._loaded = prepared
+        self.version = version
         self._draft_seqs.clear()
 
     def begin_step(self, mode: int) -> None:
         self.group_size = mode
 
-    def release(self, seq: SequenceState) -> None:
-        self._tries.pop(seq, None)
-        if draft_seq := self._draft_seqs.pop(seq, None):
-            self._loaded.pool.release(draft_seq)
-
-    def learn(self, seq: SequenceState) -> None:
-        self._remember(seq.request.tenant, seq.tokens)
-
-    def erase(self, tenant: str) -> None:
-        self._runs.pop(tenant, None)
-        self._loaded.pool.forget_prefixes()
-
-    def state(self) -> dict[str, list[int]]:
-        return {tenant: list(runs.values()) for tenant, runs in self._runs.items()}
-
-    def restore(self, state: dict[str, list[int]]) -> None:
-        for tenant, tokens in state.items():
-            self._remember(tenant, tokens)
-
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         if nodes[0].depth == 0:
             chains = self._draft([node.seq for node in nodes if self._catch_up(node.seq)])
-            self._tries = {seq: self._outline(seq, steps) for seq, steps in chains.items()}
-        found = (self._tries.get(node.seq, {}).get(node.branch) for node in nodes)
-        return [
-            None if probs is None else Proposal(probs, node.depth)
-            for node, probs in zip(nodes, found, strict=True)
-        ]
+            self._tries = {seq: self._to_target_tokens(seq, chain) for seq, chain in chains.items()}
+        proposals: list[Proposal | None] = []
+        for node in nodes:
+            probs = self._tries.get(node.seq, {}).get(node.branch)
+            proposals.append(None if probs is None else Proposal(probs, node.depth))
+        return proposals
 
-    def _remember(self, tenant: str, tokens: list[int]) -> None:
+    def learn(self, seq: SequenceState) -> None:
+        self._add_ngrams(seq.request.tenant, seq.tokens)
+
+    def release(self, seq: SequenceState) -> None:
+        self._tries.pop(seq, None)
+        if draft_seq := self._draft_seqs.pop(seq, None):
+            self._loaded.block_manager.release(draft_seq)
+
+    def erase(self, tenant: str) -> None:
+        self._ngrams.pop(tenant, None)
+        self._loaded.block_manager.forget_prefixes()
+
+    def state(self) -> dict[str, list[int]]:
+        return {tenant: list(ngrams.values()) for tenant, ngrams in self._ngrams.items()}
+
+    def restore(self, state: dict[str, list[int]]) -> None:
+        for tenant, tokens in state.items():
+            self._add_ngrams(tenant, tokens)
+
+    def _choose_groups(self, size: int) -> Groups:
+        length = min(self._context, self._pages * PAGE_SIZE // 3)
+        text = list(self._vocab_mapper.small.encode(SAMPLE)[:length])
+        layers = self._small.spec.num_layers
+        return choose_groups(self._loaded.model.probe, text, layers, size, self._config.group_error)
+
+    def _add_ngrams(self, tenant: str, tokens: list[int]) -> None:
         for token in set(tokens):
-            if len(pieces := self._vocab_mapper.pieces(token)) > 1:
-                self._runs[tenant][pieces] = token
+            pieces = self._vocab_mapper.pieces(token)
+            if len(pieces) > 1:
+                self._ngrams[tenant][pieces] = token
 
     def _catch_up(self, seq: SequenceState) -> bool:
-        """Leaves a few rows for the chain's first pass. False if there is no room."""
-        pool, depth = self._loaded.pool, self._draft_slots
+        """Translate a sequence's new tokens, and prefill all but the last chunk of them.
+
+        Return False if the draft model's KV cache has no room for it.
+        """
+        block_manager = self._loaded.block_manager
         draft_seq = self._draft_seqs.setdefault(seq, DraftSequence(seq.request))
-        draft_seq.tokens += self._vocab_mapper.translate(seq.tokens[draft_seq.read :])
-        draft_seq.read = len(seq.tokens)
-        if (
-            len(draft_seq.tokens) + self._draft_positions > self._context
-        ):  # it starts afresh on the text's end
-            pool.release(draft_seq)
+        draft_seq.tokens += self._vocab_mapper.translate(seq.tokens[draft_seq.translated :])
+        draft_seq.translated = len(seq.tokens)
+        if len(draft_seq.tokens) + self._draft_positions > self._context:
+            block_manager.release(draft_seq)  # start again from the end of the text
             del draft_seq.tokens[: -(self._context // 2)]
         if not draft_seq.pages:
-            pool.reuse_prefix(draft_seq)
-        if not pool.reserve(draft_seq, len(draft_seq.tokens) + depth):
-            pool.release(draft_seq)
+            block_manager.reuse_prefix(draft_seq)
+        if not block_manager.reserve(draft_seq, len(draft_seq.tokens) + self._draft_slots):
+            block_manager.release(draft_seq)
             return False
-        while len(draft_seq.tokens) - draft_seq.computed > CATCH_UP_ROWS:
-            start, draft_seq.computed = draft_seq.computed, draft_seq.computed + CATCH_UP_ROWS
-            self._forward([(draft_seq, start, draft_seq.tokens[start : draft_seq.computed])], 1)
+        while len(draft_seq.tokens) - draft_seq.computed > PREFILL_CHUNK:
+            start = draft_seq.computed
+            draft_seq.computed += PREFILL_CHUNK
+            self._forward([(draft_seq, start, draft_seq.tokens[start : draft_seq.computed])], EXACT)
         return True
 
     def _draft(self, seqs: list[SequenceState]) -> dict[SequenceState, list[PieceProbs]]:
+        """Extend all the chains by one piece in each pass, until each has ended."""
         chains: dict[SequenceState, list[PieceProbs]] = {seq: [] for seq in seqs}
-        hopes = dict.fromkeys(seqs, 1.0)  # that the whole chain is right, for those that go on
-        draft_seqs = [self._draft_seqs[seq] for seq in seqs]
-        runs = [(each, each.computed, each.tokens[each.computed :]) for each in draft_seqs]
-        size = 1
-        while runs:
-            steps, sure = self._next(list(hopes), chains, *self._forward(runs, size))
-            going_on, runs, size = zip(list(hopes), steps, sure, strict=True), [], self.group_size
-            for seq, step, prob in going_on:
+        acceptance = dict.fromkeys(seqs, 1.0)  # the probability that all of a chain is accepted
+        chunks: dict[SequenceState, Chunk] = {}
+        for seq in seqs:
+            draft_seq = self._draft_seqs[seq]
+            chunks[seq] = (draft_seq, draft_seq.computed, draft_seq.tokens[draft_seq.computed :])
+        group_size = EXACT
+        while chunks:
+            logits, states = self._forward(list(chunks.values()), group_size)
+            results = self._next_pieces({seq: len(chains[seq]) for seq in chunks}, logits, states)
+            chunks = {}
+            for seq, (step, prob) in results.items():
                 chains[seq].append(step)
-                hopes[seq] *= prob
-                draft_seq, depth = self._draft_seqs[seq], len(chains[seq])
-                if hopes[seq] >= self._config.confidence and depth < self._deepest(seq):
-                    runs.append((draft_seq, len(draft_seq.tokens) + depth - 1, [next(iter(step))]))
-                else:
-                    del hopes[seq]
-        self._commit(draft_seqs)
+                acceptance[seq] *= prob
+                depth = len(chains[seq])
+                if acceptance[seq] >= self._config.confidence and depth < self._max_depth(seq):
+                    draft_seq = self._draft_seqs[seq]
+                    index = len(draft_seq.tokens) + depth - 1
+                    chunks[seq] = (draft_seq, index, [followed_piece(step)])
+            group_size = self.group_size
+        self._commit(self._draft_seqs[seq] for seq in seqs)
         return chains
 
     def _commit(self, draft_seqs: Iterable[DraftSequence]) -> None:
+        """Record that all the verified pieces of these sequences are in the KV cache."""
         for draft_seq in draft_seqs:
             draft_seq.computed = len(draft_seq.tokens)
-            self._loaded.pool.publish(draft_seq)
+            self._loaded.block_manager.publish(draft_seq)
 
-    def _deepest(self, seq: SequenceState) -> int:
+    def _max_depth(self, seq: SequenceState) -> int:
         return min(self._config.model_depth, self._context // 2, seq.remaining)
 
-    def _forward(
-        self, runs: list[tuple[DraftSequence, int, list[int]]], size: int
-    ) -> tuple[Tensor, Tensor]:
-        """The logits and the state after each run of pieces, which starts at the given index."""
-        pieces = [piece for _, _, run in runs for piece in run]
-        segments = [Segment(s.pages, at, len(run), at + len(run)) for s, at, run in runs]
-        last = [end - 1 for end in accumulate(segment.count for segment in segments)]
-        return self._loaded.model.forward(ForwardBatch(pieces, segments, last), self.groups[size])
+    def _forward(self, chunks: Sequence[Chunk], group_size: int) -> tuple[Tensor, Tensor]:
+        """Run the draft model. Return the logits and the last hidden state after each chunk."""
+        tokens: list[int] = []
+        segments = []
+        last_rows = []
+        for draft_seq, start, pieces in chunks:
+            tokens += pieces
+            segments.append(Segment(draft_seq.pages, start, len(pieces), start + len(pieces)))
+            last_rows.append(len(tokens) - 1)
+        batch = ForwardBatch(tokens, segments, last_rows)
+        return self._loaded.model.forward(batch, self.groups[group_size])
 
-    def _next(
-        self,
-        seqs: list[SequenceState],
-        chains: dict[SequenceState, list[PieceProbs]],
-        logits: Tensor,
-        states: Tensor,
-    ) -> tuple[list[PieceProbs], list[float]]:
-        """Each job's next step, and the chance that its piece is right."""
+    def _next_pieces(
+        self, depths: dict[SequenceState, int], logits: Tensor, states: Tensor
+    ) -> dict[SequenceState, tuple[PieceProbs, float]]:
+        """Choose each chain's next pieces, with the probability that the first is accepted."""
         if self._config.mapping == "direct":
             logits.masked_fill_(self._unshared, -torch.inf)
-        top = logits.softmax(1).nan_to_num_(0).topk(min(CANDIDATE_PIECES, logits.shape[1]))
-        steps = []
-        for seq, probs, pieces in zip(seqs, *(part.cpu().numpy() for part in top), strict=True):
-            sampling, position = seq.sampling, len(seq.tokens) + len(chains[seq])
-            noise = SamplingNoise(sampling.temperature, sampling.seed, position)
-            steps.append(top_pieces(pieces, probs, self._vocab_mapper, noise))
-        sure = acceptance_logits(self._loaded.acceptance, states, top.values[:, 0]).sigmoid()
-        return steps, sure.tolist()
+        probs, pieces = (
+            logits.softmax(1).nan_to_num_(0).topk(min(CANDIDATE_PIECES, logits.shape[1]))
+        )
+        accepted = (
+            acceptance_logits(self._loaded.acceptance, states, probs[:, 0]).sigmoid().tolist()
+        )
+        host_probs, host_pieces = probs.cpu().numpy(), pieces.cpu().numpy()
+        results = {}
+        for row, (seq, depth) in enumerate(depths.items()):
+            sampling = seq.sampling
+            noise = SamplingNoise(sampling.temperature, sampling.seed, len(seq.tokens) + depth)
+            step = top_pieces(host_pieces[row], host_probs[row], self._vocab_mapper, noise)
+            results[seq] = step, accepted[row]
+        return results
 
-    def _outline(self, seq: SequenceState, steps: list[PieceProbs]) -> TokenTrie:
-        if self._config.mapping == "string":
-            return trie_from_text(steps, self._vocab_mapper)
-        runs = self._runs.get(seq.request.tenant, {}) if self._config.mapping == "ngram" else {}
-        return trie_from_pieces(steps, self._vocab_mapper, runs)
+    def _to_target_tokens(self, seq: SequenceState, chain: list[PieceProbs]) -> TokenTrie:
+        mapping = self._config.mapping
+        if mapping == "string":
+            return trie_from_text(chain, self._vocab_mapper)
+        ngrams = self._ngrams.get(seq.request.tenant, {}) if mapping == "ngram" else {}
+        return trie_from_pieces(chain, self._vocab_mapper, ngrams)
 
 
 def _group_sizes(ranks: int) -> tuple[int, ...]:

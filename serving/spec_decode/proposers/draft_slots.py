@@ -1,4 +1,4 @@
-"""Where the nodes that a neural source has run stand in its cache, for one step."""
+"""Assigns KV cache slots to the tree nodes that a drafter network runs in one step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,9 @@ from serving.core.tree import Node
 
 
 @dataclass
-class Draft:
+class DraftLayout:
+    """The nodes of one sequence that have slots, in the terms of a `Segment`."""
+
     pages: Sequence[int]
     trunk: int
     indices: dict[tuple[int, ...], int]  # by branch
@@ -17,24 +19,29 @@ class Draft:
 
 
 class DraftSlots:
-    def __init__(self, room: int, first: int = 0) -> None:
-        """Each job has `room` slots after its root's. Its rows see the cache from `first` on."""
-        self._room, self._first = room, first
-        self._drafts: dict[SequenceState, Draft] = {}
+    def __init__(self, capacity: int, first: int = 0) -> None:
+        """A sequence has `capacity` slots after its root's, and attends from index `first` on."""
+        self._capacity = capacity
+        self._first = first
+        self._drafts: dict[SequenceState, DraftLayout] = {}
 
     def open(self, seq: SequenceState, pages: Sequence[int], trunk: int) -> None:
-        """The root is the last of `trunk` rows."""
-        self._drafts[seq] = Draft(pages, trunk, {(): trunk - 1})
+        """Start a step for a sequence whose root is the last of `trunk` cached tokens."""
+        self._drafts[seq] = DraftLayout(pages, trunk, {(): trunk - 1})
 
     def release(self, seq: SequenceState) -> None:
         self._drafts.pop(seq, None)
 
     def place(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Segment]]:
-        """Those that have room and a parent, in the order of the segments' rows."""
+        """Give a slot to each node whose parent has one, while there is room.
+
+        Return those nodes, and the segments of a pass that runs them in that order.
+        """
         by_seq: dict[SequenceState, list[Node]] = {}
         for node in nodes:
-            draft, branch = self._drafts.get(node.seq), node.branch
-            if draft and branch[:-1] in draft.indices and len(draft.parents) < self._room:
+            draft = self._drafts.get(node.seq)
+            branch = node.branch
+            if draft and branch[:-1] in draft.indices and len(draft.parents) < self._capacity:
                 draft.indices[branch] = draft.trunk + len(draft.parents)
                 draft.parents.append(draft.indices[branch[:-1]])
                 by_seq.setdefault(node.seq, []).append(node)

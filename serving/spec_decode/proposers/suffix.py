@@ -1,10 +1,12 @@
-"""Drafts by copying: from the request itself, and from its tenant's past replies."""
+"""Suffix decoding: drafts by copying from the request, and from its tenant's past replies."""
 
 import heapq
 import math
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from serving.core.sequence import SequenceState
 from serving.core.tree import CONTEXT, Node
@@ -12,11 +14,17 @@ from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, Proposer
 from serving.spec_decode.proposers.suffix_index import SuffixIndex
 
-Reply = tuple[list[int], list[int], float]  # the end of a prompt, the reply to it, and when
+MAX_TOKENS = 3  # in a proposal
+MIN_UNCLAIMED = 0.04  # shorter matches are ignored once longer ones leave less probability
+
+Reply = tuple[list[int], list[int], float]  # the end of a prompt, the reply to it, and its time
 
 
 def lookup(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposal | None:
-    """Interpolates the longest matches, each trusted by its length and by how well it agrees."""
+    """Interpolate what followed each matching suffix, the longest first, as in Witten-Bell.
+
+    A match leaves more probability to shorter ones if it is short, or had many successors.
+    """
     matches = [match for index in indexes for match in index.matches(context)]
     if not matches:
         return None
@@ -24,83 +32,121 @@ def lookup(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposal
     probs: dict[int, float] = {}
     unclaimed = 1.0
     for length, counts in matches:
-        share = unclaimed / (sum(counts.values()) + len(counts) * (0.3 + 3 / length))
+        escape_count = len(counts) * (0.3 + 3 / length)
+        per_count = unclaimed / (sum(counts.values()) + escape_count)
         for token, count in counts.items():
-            probs[token] = probs.get(token, 0.0) + share * count
-            unclaimed -= share * count
-        if unclaimed < 0.04:
+            probs[token] = probs.get(token, 0.0) + per_count * count
+            unclaimed -= per_count * count
+        if unclaimed < MIN_UNCLAIMED:
             break
-    length, counts = matches[0]
-    best = heapq.nlargest(3, probs, key=probs.__getitem__)
-    grade = 2 * length.bit_length() + (sum(counts.values()) > 1)
+    longest, counts = matches[0]
+    grade = 2 * longest.bit_length()
+    if sum(counts.values()) > 1:
+        grade += 1
+    best = heapq.nlargest(MAX_TOKENS, probs, key=probs.__getitem__)
     return Proposal({token: probs[token] for token in best}, grade)
 
 
 class RequestSuffixProposer(Proposer):
+    """Copies from a request's own prompt and reply, and from the client's predicted output."""
+
     name = "request"
 
     def __init__(self, ctx: ProposerContext) -> None:
-        self._indexes: dict[
-            SequenceState, tuple[SuffixIndex, int]
-        ] = {}  # and where its tokens start
+        self._indexes: dict[SequenceState, SuffixIndex] = {}
+        self._indexed: dict[SequenceState, int] = {}  # of each sequence's tokens
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        return [lookup([self._index(node.seq)], node.context) for node in nodes]
+        return [lookup([self._updated_index(node.seq)], node.context) for node in nodes]
 
     def release(self, seq: SequenceState) -> None:
         self._indexes.pop(seq, None)
+        self._indexed.pop(seq, None)
 
-    def _index(self, seq: SequenceState) -> SuffixIndex:
+    def _updated_index(self, seq: SequenceState) -> SuffixIndex:
         if seq not in self._indexes:
-            index = SuffixIndex()
-            if prediction := seq.request.prediction:  # as though it had answered this before
+            index = self._indexes[seq] = SuffixIndex()
+            self._indexed[seq] = 0
+            if seq.request.prediction:  # as though this prompt had had that reply before
                 index.extend(seq.request.prompt[-CONTEXT:], counted=False)
-                index.extend(prediction)
-            self._indexes[seq] = index, len(index.text)
-        index, start = self._indexes[seq]
-        if (read := len(index.text) - start) < len(seq.tokens):
-            index.extend(seq.tokens[read:])
+                index.extend(seq.request.prediction)
+        index = self._indexes[seq]
+        if self._indexed[seq] < len(seq.tokens):
+            index.extend(seq.tokens[self._indexed[seq] :])
+            self._indexed[seq] = len(seq.tokens)
         return index
 
 
+class ReplySpan(NamedTuple):
+    """Where one reply, and the end of its prompt, lie in an index's text."""
+
+    time: float
+    prompt_start: int
+    reply_start: int
+    end: int
+
+
+@dataclass
+class Generation:
+    started_at: float
+    index: SuffixIndex = field(default_factory=SuffixIndex)
+    spans: list[ReplySpan] = field(default_factory=list)
+
+
 class History:
-    """One tenant's replies, in two generations: when the newer fills, or has had half its life,
-    the older is dropped."""
+    """One tenant's replies, bounded in size and in age.
+
+    A suffix index cannot drop a reply, so there are two generations of them. When the newer one
+    is full, or has had half the lifetime, the older is dropped and a new one begun.
+    """
 
     def __init__(self, max_tokens: int, lifetime: float = math.inf) -> None:
-        self._generation_tokens, self._generation_seconds = max_tokens // 2, lifetime / 2
-        self.indexes: deque[SuffixIndex] = deque(maxlen=2)
-        self._spans: deque[list[tuple[float, int, int, int]]] = deque(maxlen=2)
+        self._generation_tokens = max_tokens // 2
+        self._generation_seconds = lifetime / 2
+        self._generations: deque[Generation] = deque(maxlen=2)
 
-    def add(self, lead: list[int], reply: list[int], when: float | None = None) -> None:
-        lead, when = lead[: self._generation_tokens], when or round(time.time())
-        reply = reply[: self._generation_tokens - len(lead)]
-        if (
-            not self.indexes
-            or len(self.indexes[-1].text) + len(lead) + len(reply) > self._generation_tokens
-            or when - self._spans[-1][0][0] > self._generation_seconds
-        ):
-            self.indexes.append(SuffixIndex())
-            self._spans.append([])
-        index = self.indexes[-1]
-        start = len(index.text)
-        index.extend(lead, counted=False)
-        index.extend(reply)
-        self._spans[-1].append((when, start, start + len(lead), len(index.text)))
+    @property
+    def indexes(self) -> list[SuffixIndex]:
+        return [generation.index for generation in self._generations]
+
+    def add(self, prompt_end: list[int], reply: list[int], when: float | None = None) -> None:
+        """Index a reply. The end of its prompt is only context for its first tokens."""
+        when = when or round(time.time())
+        prompt_end = prompt_end[: self._generation_tokens]
+        reply = reply[: self._generation_tokens - len(prompt_end)]
+        if not self._has_room(len(prompt_end) + len(reply), when):
+            self._generations.append(Generation(started_at=when))
+        newest = self._generations[-1]
+        start = len(newest.index.text)
+        newest.index.extend(prompt_end, counted=False)
+        newest.index.extend(reply)
+        newest.spans.append(ReplySpan(when, start, start + len(prompt_end), len(newest.index.text)))
 
     def expire(self, before: float) -> None:
-        while self._spans and self._spans[0][0][0] < before:
-            del self.indexes[0], self._spans[0]
+        """Drop each generation that holds a reply from before this Unix time."""
+        while self._generations and self._generations[0].started_at < before:
+            self._generations.popleft()
 
     def replies(self) -> list[Reply]:
-        return [
-            (index.text[start:middle].tolist(), index.text[middle:end].tolist(), when)
-            for index, spans in zip(self.indexes, self._spans, strict=True)
-            for when, start, middle, end in spans
-        ]
+        replies = []
+        for generation in self._generations:
+            text = generation.index.text
+            for span in generation.spans:
+                prompt_end = text[span.prompt_start : span.reply_start].tolist()
+                replies.append((prompt_end, text[span.reply_start : span.end].tolist(), span.time))
+        return replies
+
+    def _has_room(self, tokens: int, when: float) -> bool:
+        if not self._generations:
+            return False
+        newest = self._generations[-1]
+        fits = len(newest.index.text) + tokens <= self._generation_tokens
+        return fits and when - newest.started_at <= self._generation_seconds
 
 
 class HistorySuffixProposer(Proposer):
+    """Copies from the past replies of the request's own tenant."""
+
     name = "history"
 
     def __init__(self, ctx: ProposerContext) -> None:

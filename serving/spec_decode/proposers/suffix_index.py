@@ -1,9 +1,9 @@
-"""Counts what followed each context in a growing text."""
+"""Counts the tokens that followed each n-gram of a growing text."""
 
 from array import array
 from collections.abc import Iterable, Iterator
 
-ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+ORDERS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # the lengths of the n-grams
 MAX_SUCCESSORS = 12
 
 
@@ -12,15 +12,16 @@ class SuffixIndex:
 
     A context seen once is only a position in the text; longer contexts around it are added when it
     recurs. So the table has two or three entries a token, and a lookup costs at most one probe
-    for each order, however long the text. A hash collision costs a bad guess and nothing more.
+    for each order, however long the text. A hash collision costs one bad proposal.
     """
 
     def __init__(self) -> None:
         self.text = array("i")
+        # The counts of a context's successors, or the position of its only one.
         self._table: dict[int, int | dict[int, int]] = {}
 
     def extend(self, tokens: Iterable[int], counted: bool = True) -> None:
-        """Tokens that are not counted only serve as context for later ones."""
+        """Append tokens. Those that are not `counted` only serve as context for later ones."""
         start = len(self.text)
         self.text.extend(tokens)
         if counted:
@@ -28,7 +29,7 @@ class SuffixIndex:
                 self._count(position)
 
     def matches(self, context: tuple[int, ...]) -> Iterator[tuple[int, dict[int, int]]]:
-        """(match length, successor counts) for each suffix of `context` seen, shortest first."""
+        """Yield (length, successor counts) for each known suffix of `context`, shortest first."""
         for level, order in enumerate(ORDERS):
             entry = self._table.get(hash(context[-order:])) if order <= len(context) else None
             if entry is None:
@@ -36,7 +37,7 @@ class SuffixIndex:
             if isinstance(entry, dict):
                 yield order, entry
                 continue
-            length = order
+            length = order  # seen once, so the text itself tells how far the match goes
             for longer in ORDERS[level + 1 :]:
                 if self._context(entry, longer) != context[-longer:]:
                     break
@@ -48,7 +49,9 @@ class SuffixIndex:
         return tuple(self.text[max(position - order, 0) : position])
 
     def _count(self, position: int) -> None:
-        context, token = self._context(position, ORDERS[-1]), self.text[position]
+        """Count the token at a position as a successor of each n-gram before it."""
+        context = self._context(position, ORDERS[-1])
+        token = self.text[position]
         for level, order in enumerate(ORDERS):
             if order > position:
                 return
@@ -57,7 +60,7 @@ class SuffixIndex:
             if entry is None:
                 self._table[key] = position
                 return
-            if isinstance(entry, int):
+            if isinstance(entry, int):  # it recurs, so its first occurrence moves one order up
                 if level + 1 < len(ORDERS) and ORDERS[level + 1] <= entry:
                     self._table[hash(self._context(entry, ORDERS[level + 1]))] = entry
                 entry = self._table[key] = {self.text[entry]: 1}

@@ -1,4 +1,7 @@
-"""Drafts from what the target thought before: Token Recycling, with STAND's stored chances."""
+"""Drafts from the target's earlier output distributions, looked up by the last few tokens.
+
+This is Token Recycling, with the stored probabilities of STAND.
+"""
 
 import base64
 import struct
@@ -11,24 +14,29 @@ from serving.sampling.base import TOP_TOKENS, SamplerOutput
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, Proposer
 
-ORDERS = (3, 2, 1)
+ORDERS = (3, 2, 1)  # the lengths of the contexts
 TOKEN_BITS = 21
-MEMORY = 16  # an entry is the mean of about this many of its latest sightings
-ENTRY = struct.Struct(f"<H{TOP_TOKENS}I{TOP_TOKENS}e")  # sightings, tokens, chances
+MAX_COUNT = 16  # an entry is a moving average over about this many occurrences
+MIN_UNCLAIMED = 0.15  # shorter contexts are ignored once longer ones leave less probability
+ENTRY = struct.Struct(f"<H{TOP_TOKENS}I{TOP_TOKENS}e")  # count, tokens, float16 probabilities
 
 
 def _keys(context: tuple[int, ...]) -> list[tuple[int, int]]:
-    """(order, the context's last tokens in one number), the longest first."""
-    key = 0
+    """Pack the context's last tokens into an integer for each order. Return (order, key) pairs."""
+    packed = 0
     for token in context[-ORDERS[0] :]:
-        key = key << TOKEN_BITS | token + 1
-    return [(n, key & (1 << n * TOKEN_BITS) - 1) for n in ORDERS if n <= len(context)]
+        packed = (packed << TOKEN_BITS) | (token + 1)
+    return [
+        (order, packed & ((1 << (order * TOKEN_BITS)) - 1))
+        for order in ORDERS
+        if order <= len(context)
+    ]
 
 
 class TokenTable:
-    """The target's mean next-token chances after each short context.
+    """The target's mean next-token probabilities after each short context.
 
-    In two generations: when the newer fills, what has not been seen since the last time is dropped.
+    It has two generations. When the newer fills, the older's entries are dropped.
     """
 
     def __init__(self, max_entries: int) -> None:
@@ -40,29 +48,34 @@ class TokenTable:
         return len(self._new) + len(self._old)
 
     def add(self, context: tuple[int, ...], probs: dict[int, float]) -> None:
+        """Average one distribution into the entry of each of the context's suffixes."""
         for _, key in _keys(context):
-            seen, mean = self._read(key)
-            seen = min(seen + 1, MEMORY)
-            mean = {token: prob * (1 - 1 / seen) for token, prob in mean.items()}
+            count, mean = self._read(key)
+            count = min(count + 1, MAX_COUNT)
+            mean = {token: prob * (1 - 1 / count) for token, prob in mean.items()}
             for token, prob in probs.items():
-                mean[token] = mean.get(token, 0.0) + prob / seen
+                mean[token] = mean.get(token, 0.0) + prob / count
             best = sorted(mean, key=mean.__getitem__)[-TOP_TOKENS:]
-            blank = [0] * (TOP_TOKENS - len(best))
-            self._write(key, ENTRY.pack(seen, *best, *blank, *map(mean.get, best), *blank))
+            padding = [0] * (TOP_TOKENS - len(best))
+            self._write(key, ENTRY.pack(count, *best, *padding, *map(mean.get, best), *padding))
 
     def lookup(self, context: tuple[int, ...]) -> Proposal | None:
-        """Backs off to shorter contexts, the less the more often a longer one was seen."""
+        """Interpolate the contexts' entries. A frequent long one leaves little to shorter ones."""
         probs: dict[int, float] = {}
-        unclaimed, grade = 1.0, 0
+        unclaimed = 1.0
+        grade = 0
         for order, key in _keys(context):
-            seen, mean = self._read(key)
-            if seen:
-                grade = grade or 2 * order + (seen > 2)
-                share = unclaimed * seen / (seen + 0.5)
-                for token, prob in mean.items():
-                    probs[token] = probs.get(token, 0.0) + share * prob
-                if (unclaimed := unclaimed - share) < 0.15:
-                    break
+            count, mean = self._read(key)
+            if not count:
+                continue
+            if not grade:  # this is the longest known context
+                grade = 2 * order + 1 if count > 2 else 2 * order
+            share = unclaimed * count / (count + 0.5)
+            for token, prob in mean.items():
+                probs[token] = probs.get(token, 0.0) + share * prob
+            unclaimed -= share
+            if unclaimed < MIN_UNCLAIMED:
+                break
         return Proposal(probs, grade) if probs else None
 
     def state(self) -> dict[str, str]:
@@ -79,19 +92,24 @@ class TokenTable:
             self._write(key, entries[i * ENTRY.size : (i + 1) * ENTRY.size])
 
     def _read(self, key: int) -> tuple[int, dict[int, float]]:
-        if not (entry := self._new.get(key) or self._old.get(key)):
+        entry = self._new.get(key) or self._old.get(key)
+        if entry is None:
             return 0, {}
-        seen, *fields = ENTRY.unpack(entry)
-        return seen, {t: c for t, c in zip(fields, fields[TOP_TOKENS:], strict=False) if c}
+        count, *fields = ENTRY.unpack(entry)
+        pairs = zip(fields[:TOP_TOKENS], fields[TOP_TOKENS:], strict=True)
+        return count, {token: prob for token, prob in pairs if prob}
 
     def _write(self, key: int, entry: bytes) -> None:
         self._old.pop(key, None)
         if key not in self._new and len(self._new) == self._generation_entries:
-            self._old, self._new = self._new, {}
+            self._old = self._new
+            self._new = {}
         self._new[key] = entry
 
 
 class TokenTableProposer(Proposer):
+    """Keeps a table for each tenant, and fills it from every row that the target verifies."""
+
     name = "table"
     cost = 1
 

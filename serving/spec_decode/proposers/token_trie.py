@@ -1,7 +1,7 @@
-"""Turns a small model's chain of pieces into the target's tokens.
+"""Turns a draft model's chain of pieces into a trie of the target's tokens.
 
 However the pieces are mapped, the result is only a proposal, which the verifier matches. So the
-chances need not be the true law of the proposed tokens, as p/q rejection would require.
+probabilities need not be those of the proposed tokens, as rejection sampling would require.
 """
 
 import math
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from serving.core.noise import SamplingNoise
 from serving.models.draft.vocab_mapper import VocabMapper
-from serving.spec_decode.proposer import MAX_CHILDREN
+from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB
 
-CANDIDATE_PIECES = 16  # pieces whose noise is looked at
+CANDIDATE_PIECES = 16  # the likeliest, among which the sampling noise chooses
 CONTINUATION_PROB = 0.95  # of a token that only goes on spelling a piece
 
-PieceProbs = dict[int, float]  # pieces and their chances, with the one that the chain follows first
+PieceProbs = dict[int, float]  # one depth of a chain; the piece that the chain follows comes first
 TokenTrie = dict[tuple[int, ...], dict[int, float]]  # a branch of tokens -> what may follow it
 
 
@@ -29,53 +29,73 @@ def top_pieces(
     vocab_mapper: VocabMapper,
     noise: SamplingNoise,
 ) -> PieceProbs:
-    """Take the likeliest pieces, which come first. Under sampling, the noise reorders them."""
+    """Keep the first few of these sorted pieces, after any sampling noise has reordered them."""
     order = np.arange(len(pieces))
     if noise.temperature:
         order = np.argsort(-noise.perturb(np.log(probs + 1e-30), vocab_mapper.direct[pieces]))
     return {int(pieces[i]): float(probs[i]) for i in order[:MAX_CHILDREN]}
 
 
+def followed_piece(step: PieceProbs) -> int:
+    """Return the piece that a chain goes on from."""
+    return next(iter(step))
+
+
 def trie_from_pieces(
-    steps: Sequence[PieceProbs], vocab_mapper: VocabMapper, runs: Mapping[tuple[int, ...], int]
+    steps: Sequence[PieceProbs], vocab_mapper: VocabMapper, ngrams: Mapping[tuple[int, ...], int]
 ) -> TokenTrie:
-    """Each piece becomes its own token (TLI), unless it starts one of the `runs` that spell a
-    longer token (OmniDraft). That token takes its chance from the shorter one."""
-    chain = [next(iter(step)) for step in steps]
-    outline: TokenTrie = {}
+    """Map each piece to its own token (TLI), or a run of pieces to one longer token (OmniDraft).
+
+    `ngrams` lists such runs. A longer token takes its probability from the shorter one that it
+    extends.
+    """
+    chain = [followed_piece(step) for step in steps]
+    trie: TokenTrie = {}
     branch: tuple[int, ...] = ()
     start = 0
     while start < len(chain):
         probs: defaultdict[int, float] = defaultdict(float)
         for piece, prob in steps[start].items():
             probs[vocab_mapper.tokens(piece)[0]] += prob
-        tokens, end, so_far = vocab_mapper.tokens(chain[start]), start + 1, 1.0
-        for at in range(start + 1, len(chain) if runs else 0):
-            so_far *= steps[at - 1][chain[at - 1]]
+
+        # The longest run of the chain, from `start` to `end`, that spells one token.
+        tokens = vocab_mapper.tokens(chain[start])
+        end = start + 1
+        run_prob = 1.0
+        for depth in range(start + 1, len(chain)) if ngrams else ():
+            run_prob *= steps[depth - 1][chain[depth - 1]]
             shorter = tokens[0]
-            for piece, prob in steps[at].items():
-                if (longer := runs.get((*chain[start:at], piece))) is not None:
-                    probs[longer] += so_far * prob
-                    probs[shorter] -= so_far * prob
-                    if piece == chain[at]:
-                        tokens, end = (longer,), at + 1
-        outline[branch] = {token: prob for token, prob in probs.items() if prob > 0.002}
-        for spelled in range(1, len(tokens)):
-            outline[branch + tokens[:spelled]] = {tokens[spelled]: CONTINUATION_PROB}
-        branch, start = branch + tokens, end
-    return outline
+            for piece, prob in steps[depth].items():
+                longer = ngrams.get((*chain[start:depth], piece))
+                if longer is None:
+                    continue
+                probs[longer] += run_prob * prob
+                probs[shorter] -= run_prob * prob
+                if piece == chain[depth]:
+                    tokens = (longer,)
+                    end = depth + 1
+
+        trie[branch] = {token: prob for token, prob in probs.items() if prob > MIN_PROB}
+        for index in range(1, len(tokens)):  # one piece may take several tokens
+            trie[branch + tokens[:index]] = {tokens[index]: CONTINUATION_PROB}
+        branch += tokens
+        start = end
+    return trie
 
 
 def trie_from_text(steps: Sequence[PieceProbs], vocab_mapper: VocabMapper) -> TokenTrie:
-    """The chain's text, as the target's tokenizer splits it (SLEM). A token is as likely as the
-    pieces that start in it."""
-    chain = tuple(next(iter(step)) for step in steps)
+    """Tokenize the chain's text again, with the target's tokenizer (SLEM).
+
+    A token is as likely as the pieces that start within it.
+    """
+    chain = tuple(followed_piece(step) for step in steps)
     tokens = vocab_mapper.target.encode(vocab_mapper.small.decode(chain))
-    starts = [0, *accumulate(len(vocab_mapper.small.token_bytes[piece]) for piece in chain)]
-    outline: TokenTrie = {(): {}}
+    offsets = [0, *accumulate(len(vocab_mapper.small.token_bytes[piece]) for piece in chain)]
+    trie: TokenTrie = {(): {}}
     start = 0
-    for i, token in enumerate(tokens):
+    for index, token in enumerate(tokens):
         end = start + len(vocab_mapper.target.token_bytes[token])
-        own = [steps[at][piece] for at, piece in enumerate(chain) if start <= starts[at] < end]
-        outline[tokens[:i]], start = {token: math.prod(own or [CONTINUATION_PROB])}, end
-    return outline
+        probs = [steps[i][piece] for i, piece in enumerate(chain) if start <= offsets[i] < end]
+        trie[tokens[:index]] = {token: math.prod(probs) if probs else CONTINUATION_PROB}
+        start = end
+    return trie

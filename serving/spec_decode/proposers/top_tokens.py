@@ -1,4 +1,4 @@
-"""From a network's logits to the few tokens that it offers."""
+"""Turns a drafter network's logits into a proposal of a few tokens."""
 
 from collections.abc import Sequence
 
@@ -8,20 +8,22 @@ from torch import Tensor
 
 from conf.schema import DraftConfig
 from serving.core.tree import Node
-from serving.spec_decode.proposer import MAX_CHILDREN, Proposal
+from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB, Proposal
 
-DRAWN_FROM = 64  # tokens, under a verifier that needs a distribution
+DISTRIBUTION_TOKENS = 64  # proposed under rejection sampling, which needs a distribution
 
 
 def scratch_slots(config: DraftConfig) -> int:
-    """The most nodes that a policy has a network run, for one job in one step."""
+    """Return the most nodes that any policy has a network run, for one sequence in one step."""
     return max(config.width * config.depth, 2 * config.max_rows, 4 * config.depth)
 
 
 class TopTokens:
+    """Proposes the likeliest tokens, or under sampling those that the target's noise favours."""
+
     def __init__(self, config: DraftConfig) -> None:
-        self._coupled = config.verifier == "match"
-        self._count = max(MAX_CHILDREN, config.width) if self._coupled else DRAWN_FROM
+        self._uses_noise = config.verifier == "match"
+        self._count = max(MAX_CHILDREN, config.width) if self._uses_noise else DISTRIBUTION_TOKENS
 
     def __call__(
         self,
@@ -31,7 +33,11 @@ class TopTokens:
         states: Tensor,
         ids: NDArray[np.int64] | None = None,
     ) -> list[Proposal | None]:
-        """There is a row for each node that was `run`. `ids` has each output's token, or -1."""
+        """Return a proposal for each `asked` node that was `run`, and None for the others.
+
+        `logits` and `states` have a row for each node that was run. `ids` gives each logit's token
+        in the target's vocabulary, or -1.
+        """
         rows = zip(run, logits.cpu().numpy(), states, strict=True)
         found = {node: self.of(node, row, state, ids) for node, row, state in rows}
         return [found.get(node) for node in asked]
@@ -39,15 +45,17 @@ class TopTokens:
     def of(
         self, node: Node, logits: NDArray[np.float32], state: Tensor, ids: NDArray[np.int64] | None
     ) -> Proposal:
-        peak = logits.max()
-        if not np.isfinite(peak):
+        """Make the proposal for one node."""
+        max_logit = logits.max()
+        if not np.isfinite(max_logit):
             return Proposal({})  # counts as a miss
-        scores = logits - peak
+        scores = logits - max_logit
         probs = np.exp(scores)
         probs /= probs.sum()
-        likely = np.flatnonzero(probs > 0.002)
-        tokens, ranks = likely if ids is None else ids[likely], scores[likely]
-        if self._coupled:  # offer those that the target's noise favours
+        likely = np.flatnonzero(probs > MIN_PROB)
+        tokens = likely if ids is None else ids[likely]
+        ranks = scores[likely]
+        if self._uses_noise:
             ranks = node.next_noise.perturb(ranks, tokens)
         best = ranks.argsort()[-self._count :]
         found = dict(zip(tokens[best].tolist(), probs[likely[best]].tolist(), strict=True))

@@ -18,7 +18,7 @@ from tests.support.engines import CheckedLLM, ask
 from tests.support.models import GPT2, ONE_VOCABULARY, TWO_VOCABULARIES, save_tiny
 
 
-def bench_for(target, small, tokenizers, **draft):
+def draft_model_llm(target, small, tokenizers, **draft):
     config = DraftConfig(("model",), **{"tune": False, "confidence": 0, **draft})
     return CheckedLLM(target, draft=config, drafter_spec=DrafterSpec(target, small, tokenizers))
 
@@ -50,7 +50,7 @@ def test_gpt2_drafts_with_transformers_logits_but_is_no_target(gpt2):
 @pytest.mark.parametrize("temperature", [0, 0.3])
 def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny, temperature):
     """Under sampling too, which it can be only by using the target's noise."""
-    llm = bench_for(tiny, tiny, ONE_VOCABULARY, model_depth=3, max_rows=13)
+    llm = draft_model_llm(tiny, tiny, ONE_VOCABULARY, model_depth=3, max_rows=13)
     requests = [
         ask([*range(40), i], 30, learn=True, temperature=temperature, seed=i) for i in range(4)
     ]
@@ -60,7 +60,7 @@ def test_the_target_as_its_own_drafter_is_nearly_always_right(tiny, temperature)
         assert counts["tokens"] / counts["passes"] > 2
     guesses = llm.core.status()["drafter"]
     assert guesses["right"] > 0.85 * guesses["asked"]
-    pool = llm.core.trained._loaded.pool
+    pool = llm.core.trained._loaded.block_manager
     assert pool.available == pool.size and pool._page_of
 
 
@@ -69,7 +69,7 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
     short = open_checkpoint(
         str(save_tiny(tmp_path, "gpt2", max_position_embeddings=40)), drafter=True
     )
-    llm = bench_for(tiny, short, TWO_VOCABULARIES, mapping=mapping)
+    llm = draft_model_llm(tiny, short, TWO_VOCABULARIES, mapping=mapping)
     requests = [
         ask(range(50, 50 + 9 * i), 40, learn=True, temperature=i % 2, seed=i) for i in range(1, 5)
     ]
@@ -83,7 +83,7 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
 
 
 def test_the_acceptance_head_ends_a_draft(tiny, monkeypatch):
-    llm, passes = bench_for(tiny, tiny, ONE_VOCABULARY, confidence=0.4), []
+    llm, passes = draft_model_llm(tiny, tiny, ONE_VOCABULARY, confidence=0.4), []
     source, run = llm.core.trained, llm.core.trained._forward
     monkeypatch.setattr(source, "_forward", lambda *given: passes.append(1) or run(*given))
     changes = {name: torch.zeros(shape) for name, shape in change_shapes(tiny.spec, 1).items()}
@@ -130,19 +130,19 @@ def test_pieces_are_merged_or_split_into_the_targets_tokens(vocab_mapper):
     )
     assert merged[()] == pytest.approx({word: 0.6, short: 0.2})
     assert spelled[()] == pytest.approx({word: 0.6})
-    for outline in (merged, spelled):
-        assert outline[(word,)] == {year[0]: 0.5} and list(outline[(word, *year[:4])]) == [year[4]]
+    for trie in (merged, spelled):
+        assert trie[(word,)] == {year[0]: 0.5} and list(trie[(word, *year[:4])]) == [year[4]]
 
 
 def test_the_ngram_cache_fills_from_each_tenants_own_traffic_and_is_restored(tiny, tiny_gpt2):
-    first, second = (bench_for(tiny, tiny_gpt2, TWO_VOCABULARIES) for _ in range(2))
+    first, second = (draft_model_llm(tiny, tiny_gpt2, TWO_VOCABULARIES) for _ in range(2))
     first.run(ask([70], 1, learn=True, tenant="a"), ask([80], 1, tenant="b"))
     second.core.restore(first.core.state())
-    assert list(runs := second.core.trained._runs) == ["a"] and runs["a"][49, 48] == 70
+    assert list(runs := second.core.trained._ngrams) == ["a"] and runs["a"][49, 48] == 70
 
 
 def test_a_spell_with_another_method_keeps_this_ones_state_but_not_past_an_erasure(tiny, tiny_gpt2):
-    first = bench_for(tiny, tiny_gpt2, TWO_VOCABULARIES)
+    first = draft_model_llm(tiny, tiny_gpt2, TWO_VOCABULARIES)
     first.run(ask([70], 12, learn=True, tenant="a"))
     saved = first.core.state()
     other = CheckedLLM(tiny, draft=DraftConfig(("lookup",), policy="fitted", tune=False))

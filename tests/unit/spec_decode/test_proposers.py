@@ -68,7 +68,7 @@ def test_past_replies_are_drafted_only_with_consent_and_for_their_tenant(tiny):
     assert restarted.counted(ask(PROMPT, 40))[1]["accepted"] > 28
 
 
-def test_the_table_keeps_mean_chances_and_backs_off():
+def test_the_table_keeps_mean_probabilities_and_backs_off():
     table = TokenTable(100)
     table.add((1, 2, 3), {7: 0.8, 8: 0.2})
     table.add((1, 2, 3), {8: 1.0})
@@ -85,7 +85,7 @@ def test_the_table_keeps_mean_chances_and_backs_off():
     assert table.lookup((1, 2, 3)).probs[8] > 0.9
 
 
-def test_stored_chances_draft_a_sample_never_seen_before(tiny):
+def test_stored_probabilities_draft_a_sample_never_seen_before(tiny):
     """The table knows the distribution and the noise is known, where the index has only draws."""
 
     def accepted(source):
@@ -100,7 +100,7 @@ def test_stored_chances_draft_a_sample_never_seen_before(tiny):
     assert accepted("table") > max(75, 1.15 * accepted("history"))
 
 
-def test_the_mixer_learns_whom_to_trust():
+def test_the_calibrator_learns_whom_to_trust():
     calibrator, rng = ProposalCalibrator(), random.Random(0)
     node = Tree(sequence_of(ask(PROMPT))).root
     proposals = {"boastful": Proposal({1: 0.9}), "modest": Proposal({2: 0.3})}
@@ -119,7 +119,7 @@ def test_rows_go_to_the_best_nodes_of_the_batch_while_they_pay(row_seconds, kept
     assert [len(sure.rows), len(unsure.rows)] == kept
 
 
-def head_opinions(llm, request):
+def head_proposals(llm, request):
     seen, propose = [], llm.core.trained.propose
 
     def recording(nodes):
@@ -141,8 +141,8 @@ def test_a_prefix_hit_drafts_and_traces_as_a_miss_does(tiny):
             each.swap(drafter_of(tiny, random_head(tiny, version)), version)
         llm.run(ask([*PROMPT[:32], 99, 98], 5))
         reused = llm.engine.scheduler.reused_tokens
-        miss = head_opinions(fresh, replace(ask(PROMPT), cache_salt=str(version)))
-        assert head_opinions(llm, ask(PROMPT)) == miss
+        miss = head_proposals(fresh, replace(ask(PROMPT), cache_salt=str(version)))
+        assert head_proposals(llm, ask(PROMPT)) == miss
         assert llm.engine.scheduler.reused_tokens == reused + 32
     llm.run(ask(PROMPT, learn=True))
     fresh.run(ask(PROMPT, learn=True))
@@ -162,12 +162,12 @@ def test_a_bad_drafter_is_refused_whole(tiny):
     }
     llm = CheckedLLM(tiny, draft=DraftConfig(("head",), tune=False))
     llm.swap(drafter_of(tiny, good), 7)
-    before = head_opinions(llm, ask(PROMPT))
+    before = head_proposals(llm, ask(PROMPT))
     for reason, drafter in bad.items():
         with pytest.raises(BadDrafterError, match=reason):
             llm.swap(drafter, 8)
     assert llm.core.trained.version == 7
-    assert head_opinions(llm, ask(PROMPT)) == before
+    assert head_proposals(llm, ask(PROMPT)) == before
 
 
 def test_no_reply_outlives_the_retention_time_and_recent_ones_stay():
@@ -194,7 +194,7 @@ def test_an_erased_tenant_leaves_no_state_and_its_open_requests_add_none(tiny):
 
 
 @pytest.mark.parametrize(("decoy", "deepest"), [(False, 0), (True, 1)])
-def test_the_head_runs_deeper_only_where_cheaper_sources_doubt(tiny, decoy, deepest):
+def test_the_head_runs_deeper_only_where_cheaper_proposers_are_unsure(tiny, decoy, deepest):
     llm, request, depths = CheckedLLM(tiny), ask(PROMPT, 4), set()
     llm.swap(drafter_of(tiny, random_head(tiny)))
     head, propose = llm.core.trained, llm.core.trained.propose

@@ -1,3 +1,4 @@
+import itertools
 import json
 import queue
 import random
@@ -73,19 +74,22 @@ def test_the_cost_model_follows_the_machine():
 
 
 def test_it_does_so_even_where_no_request_allows_learning(tiny):
-    llm = CheckedLLM(tiny, draft=DraftConfig(), costs=CostModel([1, 48], [60, 60]))
+    ticks = itertools.count()  # so each pass takes one second
+    costs = CostModel([1, 48], [60, 60])
+    llm = CheckedLLM(tiny, draft=DraftConfig(), costs=costs, clock=lambda: next(ticks))
     llm.run(ask([1, 2, 3], 100, learn=False))
     assert llm.engine.speculator.costs.seconds(Work(1)) < 50
     assert not llm.engine.speculator.tuner.state()
 
 
-def test_the_cost_model_finds_the_price_of_rows_and_of_context(monkeypatch):
+def test_the_cost_model_finds_the_price_of_rows_and_of_context():
     def truth(rows, cached):
         return max(0.02, rows * 0.002) + cached * 2e-6 + rows * cached * 1e-6
 
-    clock = [0.0]
-    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
-    costs = CostModel.measure(lambda *shape: clock.__setitem__(0, clock[0] + truth(*shape)), 4096)
+    passes = []
+    costs = CostModel.measure(
+        lambda rows, cached: passes.append(truth(rows, cached)), 4096, clock=lambda: sum(passes)
+    )
     for rows, cached in [(1, 0), (7, 3000), (100, 500)]:
         found = costs.seconds(Work(rows, cached, rows * cached))
         assert found == pytest.approx(truth(rows, cached), rel=0.01)
@@ -103,7 +107,7 @@ def test_the_engine_buys_rows_only_where_they_are_cheap(tiny, curve, drafts):
 def test_doubtful_rows_are_not_bought_while_prompts_wait(tiny, queued, drafts):
     llm = CheckedLLM(tiny, draft=DraftConfig(), prefill_chunk=8)
     engine, first = llm.engine, ask([1, 2, 3], 30)
-    llm.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # chances of about a half
+    llm.use(Oracle({first.id: [0] * 30}, 1, decoy=True))  # probabilities of about a half
     engine.speculator.costs = CostModel([1, 8, 48], [1, 1, 6])
     engine.add(engine.prepare(first))
     engine.step()
@@ -130,7 +134,7 @@ def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny)
     assert not runner.thread.is_alive()
 
 
-def test_a_new_drafters_audition_counts_in_its_record(tiny):
+def test_a_new_drafters_warm_up_counts_in_its_statistics(tiny):
     llm = CheckedLLM(tiny, draft=DraftConfig(("head",)))
     llm.run(ask([1, 2], 3))
     llm.swap(drafter_of(tiny, random_head(tiny)))
