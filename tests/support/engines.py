@@ -2,7 +2,6 @@
 
 import itertools
 import string
-import time
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +15,7 @@ from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.eagle3 import head_shapes
 from serving.ops.select import usable_cores
 from serving.sampling.grammar import GrammarCompiler
+from serving.spec_decode.cost_model import CostModel, Work
 from serving.spec_decode.proposer import Proposal, Proposer
 from serving.tokenizer.detokenizer import IncrementalDetokenizer
 from tests.support.models import tokenizer_of
@@ -48,7 +48,11 @@ def sequence_of(request):
 
 
 class CheckedLLM(LLM):
-    """Keeps its traces and streamed chunks, and checks after each run that no page has leaked."""
+    """Keeps its traces and streamed chunks, and checks after each run that no page has leaked.
+
+    Unless it is given a clock, time is simulated: a pass takes what the cost model says, and all
+    else takes none. So what the tuner does is the same on any machine.
+    """
 
     def __init__(
         self,
@@ -61,12 +65,14 @@ class CheckedLLM(LLM):
         grammars=None,
         corpora=(),
         costs=None,
-        clock=time.perf_counter,
+        clock=None,
         **settings,
     ):
         """`on` is a target that is already loaded, and `settings` are keys of EngineConfig."""
         defaults = {"cache_tokens": 2048, "threads": min(usable_cores(), 2), "stream_ms": 0}
-        self.traces, self.chunks = [], []
+        self.traces = []
+        self.chunks = []
+        self.simulated_seconds = 0.0
         super().__init__(
             checkpoint,
             EngineConfig(**defaults | settings),
@@ -78,11 +84,24 @@ class CheckedLLM(LLM):
             grammars=grammars,
             corpora=corpora,
             on_trace=lambda *trace: self.traces.append(trace),
-            costs=costs,
-            clock=clock,
+            costs=costs or CostModel([1, 8, 48], [0.001, 0.0012, 0.004]),
+            clock=clock or (lambda: self.simulated_seconds),
         )
+        if clock is None:
+            self._simulate_pass_times()
+
+    def _simulate_pass_times(self):
+        speculator = self.engine.speculator
+        time_pass = speculator.time_pass
+
+        def advance_the_clock(step, rows, started_at):
+            self.simulated_seconds += speculator.costs.seconds(Work.of(rows))
+            time_pass(step, rows, started_at)
+
+        speculator.time_pass = advance_the_clock
 
     def use(self, *proposers):
+        """Draft with these alone."""
         self.engine.speculator.proposers = proposers
 
     def run(self, *requests, between_steps=lambda: None):
@@ -96,10 +115,11 @@ class CheckedLLM(LLM):
         return [Reply.of(output) for output in join_outputs(requests, outputs)]
 
     def plain(self, request):
+        """Answer with no speculation, no learning and no cached prefix."""
         return self.run(replace(request, speculate=False, learn=False, cache_salt=next(IDS)))[0]
 
     def counted(self, *requests):
-        """The replies, and what they added to the engine's counts."""
+        """Return the replies, and what they added to the engine's counts."""
         before = self.engine.counts.copy()
         return self.run(*requests), self.engine.counts - before
 
@@ -107,7 +127,9 @@ class CheckedLLM(LLM):
 def ask(prompt, max_tokens=16, *, learn=False, stream=True, tenant="default", **sampling):
     id_ = next(IDS)
     settings = SamplingParams(max_tokens, **sampling)
-    return Request(id_, list(prompt), settings, stream, True, learn, tenant, conversation=int(id_))
+    return Request(
+        id_, list(prompt), settings, stream, learn=learn, tenant=tenant, conversation=int(id_)
+    )
 
 
 class Oracle(Proposer):
@@ -116,7 +138,10 @@ class Oracle(Proposer):
     name = "oracle"
 
     def __init__(self, scripts, depth, shift=0, decoy=False):
-        self.scripts, self.depth, self.shift, self.decoy = scripts, depth, shift, decoy
+        self.scripts = scripts  # by request id
+        self.depth = depth  # one for all, or by request id
+        self.shift = shift  # not 0: every proposal is wrong
+        self.decoy = decoy
 
     def propose(self, nodes):
         return [self._proposal(node) for node in nodes]
@@ -134,7 +159,10 @@ class Oracle(Proposer):
 def random_head(checkpoint, seed=0, vocabulary=50, intermediate_size=96):
     torch.manual_seed(seed)
     shapes = head_shapes(checkpoint.spec, vocabulary, intermediate_size)
-    tensors = {name: torch.randn(shape) * 0.2 + (len(shape) == 1) for name, shape in shapes.items()}
+    tensors = {name: torch.randn(shape) * 0.2 for name, shape in shapes.items()}
+    for tensor in tensors.values():
+        if tensor.ndim == 1:  # a norm's weights
+            tensor += 1
     tensors["d2t"] = torch.arange(vocabulary)  # the even ids
     return tensors
 

@@ -21,7 +21,8 @@ def test_vocabularies_that_are_padded_differently(tmp_path, sizes):
     llm = CheckedLLM(target, draft=draft, drafter_spec=DrafterSpec(target, small, ONE_VOCABULARY))
     last = sizes[0] - 1
     requests = [
-        ask([last, 3, last], 20, temperature=heat, logit_bias={last: 6.0}) for heat in (0, 1)
+        ask([last, 3, last], 20, temperature=temperature, logit_bias={last: 6.0})
+        for temperature in (0, 1)
     ]
     replies, counts = llm.counted(*requests)
     assert replies == [llm.plain(request) for request in requests]

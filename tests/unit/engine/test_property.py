@@ -10,7 +10,17 @@ from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import GRAMMARS, CheckedLLM, ask, drafter_of, random_head
 from tests.support.models import TWO_VOCABULARIES
 
-SETTINGS = [{}, {"int8": True}, {"backend": "portable"}, {"backend": "torch"}, {}, {}, {}, {}]
+# By seed. Odd seeds use the tuner, and those from 6 a draft model.
+CASES = [
+    (0, {}),
+    (1, {"int8": True}),
+    (2, {"backend": "portable"}),
+    pytest.param(3, {"backend": "torch"}, marks=pytest.mark.long),
+    (4, {}),
+    (5, {}),
+    (6, {}),
+    (7, {}),
+]
 FORMS = ['start: ("abc" | "abd" | /[0-9]{2}/)+ "."', 'start: %json {"type": "array"}']
 
 
@@ -45,7 +55,7 @@ def random_request(rng, stem):
     return replace(request, speculate=rng.random() < 0.9, prediction=prediction)
 
 
-@pytest.mark.parametrize(("seed", "settings"), list(enumerate(SETTINGS)))
+@pytest.mark.parametrize(("seed", "settings"), CASES)
 def test_every_reply_is_plain_decodings_and_no_page_leaks(tiny, tiny_gpt2, seed, settings):
     rng, small = random.Random(seed), seed >= 6
     sources = ("request", "history", "table", "model" if small else "head")

@@ -28,7 +28,7 @@ class Stubborn(Proposer):
 
 @pytest.fixture(scope="module")
 def truth(tiny):
-    """The chance of each reply of four tokens, by transformers."""
+    """The probability of each reply of four tokens, by transformers."""
     model = AutoModelForCausalLM.from_pretrained(tiny.folder, dtype=torch.float32)
     probs = {(): 1.0}
     for _ in range(4):
@@ -96,7 +96,9 @@ def test_truncation_and_temperature(option, weights):
 
 @pytest.mark.parametrize("temperature", [0.3, 1, 2])
 def test_skipping_hopeless_tokens_changes_no_draw(temperature):
-    logits = np.full(20_000, -10.5 * temperature, np.float32)  # together, a third of the chance
+    logits = np.full(
+        20_000, -10.5 * temperature, np.float32
+    )  # together, a third of the probability
     logits[7] = 0
     drawn = [
         sample(logits, SamplingParams(temperature=temperature, seed=s), [], 0) for s in range(200)
