@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP layer."""
+"""The HTTP server. Each protocol has a folder, and shares the modules beside it with the others."""

@@ -1,4 +1,4 @@
-"""Who may call, and how much may be asked at once."""
+"""Authentication and admission control: who may call, and how much may be asked at once."""
 
 import asyncio
 import ipaddress
@@ -14,57 +14,68 @@ from serving.api.errors import ApiError
 
 class AccessControl:
     def __init__(self, config: ApiConfig, keys: Keyring | None) -> None:
-        self._config, self.keys, self._open = config, keys, 0
+        self.keys = keys
+        self._config = config
+        self._open_choices = 0  # running or waiting
 
-    def tenant(self, request: Request) -> Tenant:
+    def authenticate(self, request: Request) -> Tenant:
+        """Return the tenant whose key the request has, or the default one if none is needed."""
         if not (self.keys and self.keys.required):
             return Tenant()
-        if (owner := self._owner(self.keys, request)) == ADMIN:
+        owner = _key_owner(self.keys, request)
+        if owner == ADMIN:
             raise ApiError("the admin key is for /admin only", status=403)
         return owner
 
     def check_admin(self, request: Request) -> None:
+        """Require the admin key. A server with no keys at all lets in any client on loopback."""
         if self.keys and self.keys.has_admin:
-            if self._owner(self.keys, request) != ADMIN:
+            if _key_owner(self.keys, request) != ADMIN:
                 raise ApiError("/admin needs the admin key", status=403)
         elif (self.keys and self.keys.required) or not _is_local(request):
             raise ApiError("/admin is closed until api.admin_key is set", status=403)
 
     @contextmanager
-    def queue(self, choices: int, besides: int = 0) -> Iterator[None]:
-        """Holds places for a request's choices, `besides` of which it holds already."""
-        if choices > (most := self._config.max_queue):
-            raise ApiError(f"n: {choices} choices are more than api.max_queue={most}", "n")
-        if self._open + choices - besides > most:
-            message = f"the server is at its limit of {most} open requests; try again shortly"
+    def admit(self, choices: int, already_held: int = 0) -> Iterator[None]:
+        """Hold a slot in the queue for each of a request's choices, or raise a 429."""
+        limit = self._config.max_queue
+        if choices > limit:
+            raise ApiError(f"n: {choices} choices are more than api.max_queue={limit}", "n")
+        needed = choices - already_held
+        if self._open_choices + needed > limit:
+            message = f"the server is at its limit of {limit} open requests; try again shortly"
             raise ApiError(message, status=429, code="rate_limit_exceeded")
-        self._open += choices - besides
+        self._open_choices += needed
         try:
             yield
         finally:
-            self._open -= choices - besides
+            self._open_choices -= needed
 
-    async def body(self, request: Request) -> bytes:
-        body, most = bytearray(), self._config.max_body_mb * 2**20
+    async def read_body(self, request: Request) -> bytes:
+        """Read a request's body, within the limits on its size and on the time that it takes."""
+        max_bytes = self._config.max_body_mb * 2**20
+        seconds = self._config.client_seconds
         too_large = ApiError(f"the body is over {self._config.max_body_mb:g} MiB", status=413)
-        if float(request.headers.get("content-length", 0)) > most:
+        if float(request.headers.get("content-length", 0)) > max_bytes:
             raise too_large
+        body = bytearray()
         try:
-            async with asyncio.timeout(seconds := self._config.client_seconds):
+            async with asyncio.timeout(seconds):
                 async for chunk in request.stream():
                     body += chunk
-                    if len(body) > most:
+                    if len(body) > max_bytes:
                         raise too_large
         except TimeoutError:
             raise ApiError(f"the body did not arrive in {seconds:g} s", status=408) from None
         return bytes(body)
 
-    def _owner(self, keys: Keyring, request: Request) -> Tenant:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (owner := keys.owner(key.strip())):
-            return owner
-        message = "the key is wrong" if key else "send a key, as `Authorization: Bearer KEY`"
-        raise ApiError(message, status=401, code="invalid_api_key")
+
+def _key_owner(keys: Keyring, request: Request) -> Tenant:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and (owner := keys.owner(key.strip())):
+        return owner
+    message = "the key is wrong" if key else "send a key, as `Authorization: Bearer KEY`"
+    raise ApiError(message, status=401, code="invalid_api_key")
 
 
 def _is_local(request: Request) -> bool:

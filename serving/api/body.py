@@ -1,21 +1,20 @@
 """Parses and validates JSON request bodies, for any protocol."""
 
-from typing import Annotated, Any, TypeVar
+import codecs
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from serving.api.errors import ApiError
 
-MAX_ENTRIES = 4096  # of an object; each bad one would get an error of its own
-MAX_NESTING = 200  # pydantic's own
+MAX_ENTRIES = 4096  # in one object; pydantic builds a separate error for each bad entry
+MAX_NESTING = 200  # pydantic's own limit
+UNION_BRANCHES = ("str", "constrained-str")  # pydantic puts these in an error's path
 
 T = TypeVar("T")
+
+Json = dict[str, Any]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]  # validation stops at the first bad item
 
 
 def limit_entries(data: Any) -> Any:
@@ -24,44 +23,46 @@ def limit_entries(data: Any) -> Any:
     return data
 
 
-Json = dict[str, Any]
-Many = Annotated[list[T], Field(fail_fast=True)]
-
-
 class Body(BaseModel):
+    """A JSON object that refuses unknown fields, and reads null as a field's default."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, data: Any) -> Any:
-        if not isinstance(limit_entries(data), dict):
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
             return data
+        limit_entries(data)
         return {key: value for key, value in data.items() if value is not None}
 
 
-class Echoed(Body):
-    """Clients send replies back whole, so other keys are allowed while they are empty."""
+class EchoedBody(Body):
+    """A part of a reply that clients send back whole. Unknown fields pass if they are empty."""
 
     model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
-    def _nothing_else(self) -> "Echoed":
-        if used := [key for key, value in (self.model_extra or {}).items() if value]:
-            raise ValueError(f"{used[0]} is not supported")
+    def _refuse_unknown_values(self) -> Self:
+        for key, value in (self.model_extra or {}).items():
+            if value:
+                raise ValueError(f"{key} is not supported")
         return self
 
 
-B = TypeVar("B", bound=Body)
+BodyT = TypeVar("BodyT", bound=Body)
 
 
-def parse(kind: type[B], body: bytes) -> B:
+def parse(body_type: type[BodyT], content: bytes) -> BodyT:
+    """Validate a request's body, or raise a 400 that names the field at fault."""
     try:
-        return kind.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+        return body_type.model_validate_json(content.removeprefix(codecs.BOM_UTF8))
     except ValidationError as invalid:
-        # Of a union's branches, the one that got furthest says the most.
-        error = max(invalid.errors(include_input=False), key=lambda error: len(error["loc"]))
-    branches = ("str", "constrained-str")
-    path = [str(key)[:64] for key in error["loc"] if key not in branches and "[" not in str(key)]
+        errors = invalid.errors(include_input=False)
+    # Of a union's branches, the one that got furthest says the most.
+    error = max(errors, key=lambda error: len(error["loc"]))
+    keys = map(str, error["loc"])
+    path = [key[:64] for key in keys if key not in UNION_BRANCHES and "[" not in key]
     reason = "this field is not supported" if error["type"] == "extra_forbidden" else error["msg"]
     if "recursion limit" in reason:
         reason = f"it is nested over {MAX_NESTING} deep"

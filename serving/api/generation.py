@@ -1,81 +1,140 @@
-"""Runs one chat or completion request, streamed or not, for as long as its client stays."""
+"""Takes a generation request of any protocol from its arrival to the last byte of its reply.
+
+A protocol supplies the type of its body, a `Translate` function and a `ReplyWriter`.
+"""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
+from dataclasses import dataclass
+from typing import Protocol
 
+from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from conf.keys import Tenant
 from serving.api.admin.metrics import Metrics
-from serving.api.body import Json
+from serving.api.auth import AccessControl
+from serving.api.body import BodyT, Json, parse
+from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import GenerationRequest
-from serving.api.openai.replies import Reply
+from serving.api.served_model import ServedModel
 from serving.core.outputs import RequestOutput
+from serving.core.request import Request
 
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-STATUSES = {"refused": 400, "lost": 503}
+STATUS_BY_FINISH = {"refused": 400, "lost": 503}  # any other failure is a 500
+
+
+class ReplyWriter(Protocol):
+    """Writes the engine's outputs for one request as its protocol's reply."""
+
+    stream: bool
+
+    def add(self, output: RequestOutput) -> bytes:
+        """Take in an output. For a stream, return the server-sent events that carry it."""
+
+    def end_stream(self, error: ApiError | None) -> bytes:
+        """Return a stream's last events."""
+
+    def whole(self) -> Json:
+        """Return the reply to a request that is not streamed."""
+
+
+Translate = Callable[[BodyT, ServedModel, Tenant], list[Request]]
+MakeWriter = Callable[[BodyT, ServedModel, list[Request]], ReplyWriter]
+
+
+@dataclass(frozen=True)
+class GenerationHandler:
+    engine: EngineClient
+    model: ServedModel
+    access: AccessControl
+    metrics: Metrics
+
+    async def handle(
+        self,
+        request: HttpRequest,
+        body_type: type[BodyT],
+        translate: Translate[BodyT],
+        make_writer: MakeWriter[BodyT],
+    ) -> Response:
+        """Authenticate, admit and tokenize a request. Sending the response then runs it."""
+        tenant = self.access.authenticate(request)
+        with ExitStack() as queue_slots:
+            queue_slots.enter_context(self.access.admit(1))  # before the body is even read
+            body = parse(body_type, await self.access.read_body(request))
+            choices = await asyncio.to_thread(translate, body, self.model, tenant)
+            queue_slots.enter_context(self.access.admit(len(choices), already_held=1))
+            writer = make_writer(body, self.model, choices)
+            outputs = self.engine.generate(choices)
+            return GenerationResponse(outputs, writer, self.metrics, queue_slots.pop_all())
 
 
 class GenerationResponse(Response):
-    """Nothing is sent before the first token, so an early failure still gets its status code."""
+    """Sends a reply as the engine generates it, and aborts the request if the client disconnects.
+
+    Nothing is sent before the first token, so an early failure still gets its status code.
+    """
 
     def __init__(
         self,
-        body: GenerationRequest,
-        events: AsyncGenerator[RequestOutput],
-        reply: Reply,
+        outputs: AsyncGenerator[RequestOutput],
+        writer: ReplyWriter,
         metrics: Metrics,
-        places: ExitStack,
+        queue_slots: ExitStack,
     ) -> None:
         super().__init__()
-        self._body, self._events, self._reply, self._metrics = body, events, reply, metrics
-        self._places, self._streaming = places, False
+        self._outputs = outputs
+        self._writer = writer
+        self._metrics = metrics
+        self._queue_slots = queue_slots
+        self._stream_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        with self._places:
+        with self._queue_slots:
             async with asyncio.TaskGroup() as group:
-                answer = group.create_task(self._answer(scope, receive, send))
-                watch = group.create_task(hang_up())
-                answer.add_done_callback(lambda _: watch.cancel())
-                watch.add_done_callback(lambda _: answer.cancel())
+                reply = group.create_task(self._reply(scope, receive, send))
+                disconnect = group.create_task(_wait_for_disconnect(receive))
+                reply.add_done_callback(lambda _: disconnect.cancel())
+                disconnect.add_done_callback(lambda _: reply.cancel())
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        options, choices = self._body.stream_options, []
-        last: dict[str, float] = {}
-        try:
-            async with aclosing(self._events) as events:
-                async for event in events:
-                    if event.error:
-                        raise ApiError(event.error, status=STATUSES.get(str(event.finish), 500))
-                    before, last[event.id] = last.get(event.id), time.monotonic()
-                    self._metrics.observe(event, before and last[event.id] - before)
-                    choices.append(self._reply.choice(event))
-                    if self._body.stream:
-                        chunk = self._reply.wrap([choices.pop()], options.continuous_usage_stats)
-                        await self._send_event(send, chunk)
-        except ApiError as error:
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = await self._generate(send)
+        if error:
             self._metrics.observe_error(error.status)
-            if not self._streaming:
-                return await error.response()(scope, receive, send)
-            await self._send_event(send, error.body())
+        if self._stream_started:
+            await send({"type": "http.response.body", "body": self._writer.end_stream(error)})
         else:
-            if not self._body.stream:
-                return await JSONResponse(self._reply.wrap(choices, True))(scope, receive, send)
-            if options.include_usage:
-                await self._send_event(send, self._reply.wrap([], True))
-        return await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            response = error.response() if error else JSONResponse(self._writer.whole())
+            await response(scope, receive, send)
 
-    async def _send_event(self, send: Send, content: Json) -> None:
-        if not self._streaming:
-            self._streaming = True
+    async def _generate(self, send: Send) -> ApiError | None:
+        """Pass each output to the writer, until the request finishes or fails."""
+        last_output_at: dict[str, float] = {}
+        async with aclosing(self._outputs) as outputs:
+            async for output in outputs:
+                if output.error:
+                    status = STATUS_BY_FINISH.get(str(output.finish), 500)
+                    return ApiError(output.error, status=status)
+                now = time.monotonic()
+                gap = now - last_output_at[output.id] if output.id in last_output_at else None
+                last_output_at[output.id] = now
+                self._metrics.observe(output, gap)
+                events = self._writer.add(output)
+                if self._writer.stream:
+                    await self._send_events(send, events)
+        return None
+
+    async def _send_events(self, send: Send, events: bytes) -> None:
+        if not self._stream_started:
+            self._stream_started = True
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        line = f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
-        await send({"type": "http.response.body", "body": line.encode(), "more_body": True})
+        await send({"type": "http.response.body", "body": events, "more_body": True})
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

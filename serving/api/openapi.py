@@ -1,4 +1,7 @@
-"""/openapi.json. The routes parse their own bodies, so FastAPI has to be told of them."""
+"""Completes /openapi.json. The routes parse their own bodies, so FastAPI has to be told of them.
+
+A body is published under the `title` in its `model_config`, which outlives its class's name.
+"""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -8,27 +11,31 @@ from pydantic.json_schema import models_json_schema
 
 from serving.api.body import Body, Json
 
-REFERENCE = "#/components/schemas/{model}"
+REF_TEMPLATE = "#/components/schemas/{model}"
 
 
 def takes(*bodies: type[Body], keyed: bool = False) -> Json:
-    about: Json = {"responses": {"default": {"description": "An error, in OpenAI's form"}}}
+    """Return the `openapi_extra` of a route that takes any of `bodies`, and a key if `keyed`."""
+    extra: Json = {"responses": {"default": {"description": "An error, in OpenAI's form"}}}
     if bodies:
-        schema = {
-            "anyOf": [
-                {"$ref": REFERENCE.format(model=body.model_config["title"])} for body in bodies
-            ]
-        }
-        about["requestBody"] = {
+        titles = [body.model_config["title"] for body in bodies]
+        schema = {"anyOf": [{"$ref": REF_TEMPLATE.format(model=title)} for title in titles]}
+        extra["requestBody"] = {
             "required": True,
             "content": {"application/json": {"schema": schema}},
         }
-    return about | ({"security": [{"key": []}, {}]} if keyed else {})
+    if keyed:
+        extra["security"] = [{"key": []}, {}]
+    return extra
 
 
-def describe(app: FastAPI, bodies: Sequence[type[Body]]) -> None:
+def add_components(app: FastAPI, bodies: Sequence[type[Body]]) -> None:
+    """Add the schemas that `takes` refers to. Call it once the app has all its routes."""
     app.version = version("draftloop")
-    found = models_json_schema([(body, "validation") for body in bodies], ref_template=REFERENCE)[1]
+    _, document = models_json_schema(
+        [(body, "validation") for body in bodies], ref_template=REF_TEMPLATE
+    )
+    schemas = {schema["title"]: schema for schema in document["$defs"].values()}
     components = app.openapi().setdefault("components", {})
-    components.setdefault("schemas", {}).update({s["title"]: s for s in found["$defs"].values()})
+    components.setdefault("schemas", {}).update(sorted(schemas.items()))
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

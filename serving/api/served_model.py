@@ -1,24 +1,25 @@
-"""The model as requests meet it."""
+"""What the routes know of the model: its names, tokenizer, chat template and limits."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from serving.api.chat.template import ChatTemplate
 from serving.api.errors import ApiError
-from serving.api.openai.protocol import Conversation
 from serving.sampling.grammar import GrammarCompiler
 from serving.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Each check raises an `ApiError` that blames the request's field `param`."""
+
     root: str  # its name on the hub, or its folder
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # those that /v1/models lists
     tokenizer: Tokenizer
-    template: ChatTemplate
+    chat_template: ChatTemplate
     grammars: GrammarCompiler
-    size: int  # of the model's output, which may be padded beyond the tokenizer's
-    context: int
+    vocab_size: int  # of the model's output, which may be padded beyond the tokenizer's
+    context: int  # the most tokens in a prompt and its reply
     eos: frozenset[int]
 
     @property
@@ -28,20 +29,19 @@ class ServedModel:
     def check_name(self, name: str | None) -> None:
         if name is not None and name not in (self.root, *self.names):
             message = f"the model {name[:200]!r} is not served here; {self.name!r} is"
-            raise ApiError(message, "model", 404, "model_not_found")
+            raise ApiError(message, "model", status=404, code="model_not_found")
 
     def check_tokens(self, tokens: Iterable[int], param: str) -> None:
-        if (largest := max(tokens, default=0)) >= self.size:
+        largest = max(tokens, default=0)
+        if largest >= self.vocab_size:
             raise ApiError(f"{param}: token {largest} is outside the vocabulary", param)
 
-    def encode(self, text: str, special: bool, param: str) -> list[int]:
-        if len(text) > self.context * self.tokenizer.longest_token:
-            raise self.too_long(f"{len(text)} characters", param)
-        return self.tokenizer.encode(text, special)
+    def encode(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+        """Tokenize a request's text. One that cannot possibly fit is refused unread."""
+        if len(text) > self.context * self.tokenizer.max_token_length:
+            raise self.context_length_error(f"{len(text)} characters", param)
+        return self.tokenizer.encode(text, add_special_tokens)
 
-    def encode_chat(self, body: Conversation) -> list[int]:
-        return self.encode(self.template.render(body), body.add_special_tokens, "messages")
-
-    def too_long(self, what: str, param: str) -> ApiError:
+    def context_length_error(self, what: str, param: str) -> ApiError:
         message = f"this model's maximum context length is {self.context} tokens; {what} exceed it"
         return ApiError(message, param, code="context_length_exceeded")

@@ -1,4 +1,4 @@
-"""Serves the routes on a socket that was reserved earlier."""
+"""Runs the app on uvicorn, on a socket that was bound earlier, and drains it at the end."""
 
 import asyncio
 import logging
@@ -19,66 +19,75 @@ from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
 from serving.api.served_model import ServedModel
 
-GOODBYE_SECONDS = 2  # for the errors that end a drain to reach their clients
-UNSENT_BYTES = 128 << 10
-
-
-def _without_message(record: logging.LogRecord) -> bool:
-    """An unforeseen error's message may quote a prompt, so the log gets only its type and place."""
-    if record.exc_info and (error := record.exc_info[1]):
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        place = "".join(traceback.format_tb(error.__traceback__))
-        record.exc_info, record.exc_text = None, f"Traceback of {type(error).__name__}:\n{place}"
-    return True
-
-
-logging.getLogger("uvicorn.error").addFilter(_without_message)
-
-
-class Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the workflow owns the signals, as it has more than this server to stop
+FLUSH_SECONDS = 2  # after the drain, for the errors that end open requests to reach their clients
+MAX_UNSENT_BYTES = 128 << 10
+KEEP_ALIVE_SECONDS = 75
 
 
 @asynccontextmanager
 async def serve_http(
-    service: EngineClient,
+    engine: EngineClient,
     model: ServedModel,
-    reserved: socket.socket,
+    listener: socket.socket,
     config: ApiConfig,
     keys: Keyring | None,
 ) -> AsyncIterator[None]:
-    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    # Connections inherit these. The kernel then drops a client that has stopped reading, or has
-    # vanished, and the request ends as after any hang-up.
-    patience = int(config.client_seconds * 1000)
-    reserved.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
-    reserved.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-    try:
-        reserved.listen()
-    except OSError as error:
-        raise UserError(f"cannot listen on port {reserved.getsockname()[1]}: {error}") from None
+    """Serve for the length of the block. Open requests then get `api.drain_seconds` to finish."""
+    _listen(listener, config)
     access = AccessControl(config, keys)
-    admin = Admin(service, model.name, access)
-    server = Server(
+    admin = Admin(engine, model.name, access)
+    server = _ServerWithoutSignals(
         uvicorn.Config(
-            create_app(service, model, access, admin),
+            create_app(engine, model, access, admin),
             log_config=None,
             access_log=False,
             lifespan="off",
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=math.ceil(config.drain_seconds + GOODBYE_SECONDS),
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(config.drain_seconds + FLUSH_SECONDS),
         )
     )
-    serving = asyncio.create_task(server.serve([reserved]))
-    following = asyncio.create_task(admin.timeline.run())
+    serving = asyncio.create_task(server.serve([listener]))
+    sampling = asyncio.create_task(admin.timeline.run())
     try:
         yield
     finally:
-        following.cancel()
+        sampling.cancel()
         server.should_exit = True
         await asyncio.wait([serving], timeout=config.drain_seconds)
-        service.fail_all("the server is shutting down")
+        engine.fail_all("the server is shutting down")
         await serving
+
+
+def _listen(listener: socket.socket, config: ApiConfig) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Connections inherit these. The kernel then drops a client that has stopped reading, or has
+    # vanished, and the request ends as after any disconnect.
+    timeout_ms = int(config.client_seconds * 1000)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, MAX_UNSENT_BYTES)
+    try:
+        listener.listen()
+    except OSError as error:
+        raise UserError(f"cannot listen on port {listener.getsockname()[1]}: {error}") from None
+
+
+class _ServerWithoutSignals(uvicorn.Server):
+    """Leaves the signals to the command, which has more than this server to stop."""
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def _hide_error_message(record: logging.LogRecord) -> bool:
+    """Log only an unexpected error's type and traceback, since its message may quote a prompt."""
+    if record.exc_info and (error := record.exc_info[1]):
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        record.exc_info = None
+        record.exc_text = f"Traceback of {type(error).__name__}:\n{frames}"
+    return True
+
+
+logging.getLogger("uvicorn.error").addFilter(_hide_error_message)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from transformers import AutoTokenizer
 from conf.errors import UserError
 from serving.tokenizer.token_bytes import TokenBytes
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # any one will do
+
 
 class ChatTemplateError(Exception):
     def __init__(self, message: str, param: str) -> None:
@@ -20,58 +23,79 @@ class ChatTemplateError(Exception):
 
 
 class Tokenizer:
+    """Encodes and decodes with the `tokenizers` library, and renders chats with transformers."""
+
     def __init__(self, folder: Path) -> None:
-        if not any(
-            (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ):
+        if not any((folder / name).exists() for name in TOKENIZER_FILES):
             raise UserError(f"{folder} has no tokenizer.json")
         try:
-            self._full = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._fast: tokenizers.Tokenizer = self._full.backend_tokenizer
+            self._hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = self._hf.backend_tokenizer
         except Exception as error:  # each kind of tokenizer fails in its own way
             raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self._fast.no_truncation()
-        self._fast.no_padding()
-        self.eos: int | None = self._full.eos_token_id
-        self.longest_token = max(map(len, self._fast.get_vocab()))
-        self.token_bytes = TokenBytes(self._fast)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.eos: int | None = self._hf.eos_token_id
+        self.max_token_length = max(map(len, self._backend.get_vocab()))
+        self.token_bytes = TokenBytes(self._backend)
 
     def serialise(self) -> str:
-        return self._fast.to_str()
+        """Return tokenizer.json's text, which another process can load without transformers."""
+        return self._backend.to_str()
 
-    def encode(self, text: str, special: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not hold up other streams.
-        return self._fast.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
 
     def decode(self, tokens: list[int]) -> str:
-        return self._fast.decode(tokens, skip_special_tokens=False)
+        return self._backend.decode(tokens, skip_special_tokens=False)
 
     def render_chat(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any], **options: Any
+        self,
+        messages: list[dict[str, Any]],
+        *,
+        template: str | None,
+        tools: list[dict[str, Any]],
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        template_kwargs: dict[str, Any] | None = None,
     ) -> str:
-        """`variables` are a client's, and `options` are transformers'."""
-        if not (options.get("chat_template") or self._full.chat_template):
-            raise ChatTemplateError(
-                "this model has no chat template; use /v1/completions", "messages"
-            )
-        if variables:
-            source = self._full.get_chat_template(options["chat_template"], options["tools"])
-            # transformers takes its own options the same way, and one of those is the template.
-            own = {"messages", *inspect.signature(self._full.apply_chat_template).parameters}
-            if unread := variables.keys() - (set(re.findall(r"\w+", source)) - own):
-                message = f"chat_template_kwargs: the template takes no {min(unread)[:64]!r}"
-                raise ChatTemplateError(message, "chat_template_kwargs")
+        """Apply `template`, or else the model's own. `template_kwargs` are a client's variables."""
+        if not (template or self._hf.chat_template):
+            message = "this model has no chat template; use /v1/completions"
+            raise ChatTemplateError(message, "messages")
+        if template_kwargs:
+            source = self._hf.get_chat_template(template, tools or None)
+            self._check_variables(template_kwargs, source)
         try:
-            return self._full.apply_chat_template(messages, tokenize=False, **variables, **options)
+            return self._hf.apply_chat_template(
+                messages,
+                chat_template=template,
+                tools=tools or None,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **template_kwargs or {},
+            )
         except Exception as error:  # a template is a program, and fails in any way
-            raise ChatTemplateError(
-                f"the model's chat template refused: {error}", "messages"
-            ) from None
+            message = f"the model's chat template refused: {error}"
+            raise ChatTemplateError(message, "messages") from None
 
     def check_template(self, template: str) -> None:
+        messages = [{"role": "user", "content": "?"}]
         try:
-            self._full.apply_chat_template(
-                [{"role": "user", "content": "?"}], chat_template=template, tokenize=False
-            )
+            self._hf.apply_chat_template(messages, chat_template=template, tokenize=False)
         except TemplateError as error:
             raise UserError(f"api.chat_template: {error}") from None
+
+    def _check_variables(self, names: Iterable[str], template: str) -> None:
+        """Refuse a variable that the template does not mention, or that is not a client's to set.
+
+        transformers takes its own options in the same way, and one of those is the template.
+        """
+        reserved = {"messages", *inspect.signature(self._hf.apply_chat_template).parameters}
+        allowed = set(re.findall(r"\w+", template)) - reserved
+        if unknown := set(names) - allowed:
+            message = f"chat_template_kwargs: the template takes no {min(unknown)[:64]!r}"
+            raise ChatTemplateError(message, "chat_template_kwargs")

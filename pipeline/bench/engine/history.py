@@ -26,7 +26,7 @@ from tests.support.engines import ask, sequence_of
 
 def replies(file):
     served = open_model(Config()).served
-    texts = [served.encode(body["messages"][-1]["content"], False, "") for body in bodies(file)]
+    texts = [served.tokenizer.encode(body["messages"][-1]["content"], False) for body in bodies(file)]
     for shift in count():
         yield from ([(token + 997 * shift) % 49152 for token in text] for text in texts)
 

@@ -1,100 +1,164 @@
-"""How a model writes a tool call, and reading its calls back out of a stream."""
+"""How each kind of model writes a tool call, and a parser that finds the calls in its reply."""
 
-import uuid
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from serving.api.body import Json
-from serving.tokenizer.detokenizer import settled
+from serving.tokenizer.detokenizer import safe_length
 
 CALL_START = '{"name": "'
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is opening, padding, CALL_START, name, middle, arguments and closing. The opening is
-    what tells it from an answer, and may include the next two."""
+    """A call is `opening`, `padding`, CALL_START, the name, `middle`, the arguments and `closing`.
+
+    The opening is what tells a call from an answer. If it ends with CALL_START, that is not
+    written twice.
+    """
 
     opening: str
     padding: str
     middle: str
     closing: str
     separator: str  # between calls; empty if there can be only one
-    after_text: bool
+    may_follow_text: bool  # otherwise a call is the whole reply
+
+    def write_call(self, name: str, arguments: str) -> str:
+        start = self.opening.removesuffix(CALL_START) + self.padding + CALL_START
+        return start + name + self.middle + arguments + self.closing
 
 
-FORMATS = {
-    "hermes": ToolFormat("<tool_call>", "\n", '", "arguments": ', "}\n</tool_call>", "\n", True),
-    "llama3_json": ToolFormat(CALL_START, "", '", "parameters": ', "}", "", False),
+TOOL_FORMATS = {
+    "hermes": ToolFormat(
+        opening="<tool_call>",
+        padding="\n",
+        middle='", "arguments": ',
+        closing="}\n</tool_call>",
+        separator="\n",
+        may_follow_text=True,
+    ),
+    "llama3_json": ToolFormat(
+        opening=CALL_START,
+        padding="",
+        middle='", "parameters": ',
+        closing="}",
+        separator="",
+        may_follow_text=False,
+    ),
 }
 
 
-class CallReader:
-    """Splits one reply into content and calls, however it is cut into chunks. The grammar has fixed
-    everything around the arguments, so only their end has to be looked for."""
+@dataclass
+class ToolCallDelta:
+    """The start of a call, or more of its arguments."""
 
-    def __init__(self, form: ToolFormat, after_text: bool) -> None:
-        self._form, self._after_text = form, after_text
-        self._read = self._content
-        self._unread = self._said = ""
-        self._depth, self._in_string, self._escaped = 0, False, False
-        self._calls: list[Json] = []
-        self._count, self._closed = 0, False
+    index: int
+    name: str | None = None  # only at the start
+    arguments: str = ""
+
+
+class ParsedChunk(NamedTuple):
+    content: str
+    calls: list[ToolCallDelta]
+
+
+class ToolParser:
+    """Splits one reply into content and tool calls, however it is cut into chunks.
+
+    The grammar has fixed everything around the arguments, so only their end has to be looked for.
+    Each `_parse_` method is a state, and returns whether the next state can go on at once.
+    """
+
+    def __init__(self, tool_format: ToolFormat, text_before_call: bool) -> None:
+        self._format = tool_format
+        self._text_before_call = text_before_call
+        self._state = self._parse_opening
+        self._buffer = ""
+        self._num_calls = 0
+        # What the current `push` has found.
+        self._content = ""
+        self._deltas: list[ToolCallDelta] = []
+        # The position in the arguments' JSON.
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
 
     @property
     def complete(self) -> bool:
-        """There is a call, and none has been cut short."""
-        return self._closed and self._read == self._name
+        """Whether there is a call, and the last one's arguments are whole."""
+        return self._num_calls > 0 and self._state == self._parse_name
 
-    def push(self, text: str, final: bool) -> tuple[str, list[Json]]:
-        """New content, and pieces of calls as a stream has them."""
-        self._unread += text
-        while self._read():
+    def push(self, text: str, *, final: bool) -> ParsedChunk:
+        """Parse more of the reply, and return what is new."""
+        self._buffer += text
+        self._content = ""
+        self._deltas = []
+        while self._state():
             pass
-        if final and not self._count:
-            self._said += self._unread
-        said, calls, self._said, self._calls = self._said, self._calls, "", []
-        return said, calls
+        if final and not self._num_calls:
+            self._content += self._buffer
+        return ParsedChunk(self._content, self._deltas)
 
-    def _content(self) -> bool:
-        opening, text = self._form.opening, self._unread
-        if (at := text.find(opening)) == 0 or (at > 0 and self._after_text):
-            self._said, self._unread, self._read = text[:at].rstrip(), text[at:], self._name
+    def _parse_opening(self) -> bool:
+        opening = self._format.opening
+        start = self._buffer.find(opening)
+        if start == 0 or (start > 0 and self._text_before_call):
+            self._content = self._consume(start).rstrip()
+            self._state = self._parse_name
             return True
-        if self._after_text:  # white space waits too, as that before a call is dropped
-            safe = len(text[: settled(text, [opening])].rstrip())
-            self._said, self._unread = text[:safe], text[safe:]
-        elif not opening.startswith(text):
-            self._read = self._answer
+        if self._text_before_call:
+            # White space is held back too, since it is dropped if a call follows.
+            safe = self._buffer[: safe_length(self._buffer, [opening])].rstrip()
+            self._content = self._consume(len(safe))
+        elif not opening.startswith(self._buffer):
+            self._state = self._parse_answer
             return True
         return False
 
-    def _answer(self) -> bool:
-        self._said, self._unread = self._unread, ""
+    def _parse_answer(self) -> bool:
+        self._content = self._consume(len(self._buffer))
         return False
 
-    def _name(self) -> bool:
-        name, found, rest = self._unread.partition(CALL_START)[2].partition(self._form.middle)
-        if found:
-            call = {"index": self._count, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-            self._calls.append(call | {"function": {"name": name, "arguments": ""}})
-            self._unread, self._read, self._count = rest, self._arguments, self._count + 1
-        return bool(found)
+    def _parse_name(self) -> bool:
+        _, _, call = self._buffer.partition(CALL_START)
+        name, found, rest = call.partition(self._format.middle)
+        if not found:
+            return False
+        self._deltas.append(ToolCallDelta(self._num_calls, name))
+        self._num_calls += 1
+        self._buffer = rest
+        self._state = self._parse_arguments
+        return True
 
-    def _arguments(self) -> bool:
-        end = len(self._unread)
-        for at, character in enumerate(self._unread):
+    def _parse_arguments(self) -> bool:
+        end = self._find_end_of_arguments()
+        if piece := self._consume(end or len(self._buffer)):
+            if not self._deltas:
+                self._deltas.append(ToolCallDelta(self._num_calls - 1))
+            self._deltas[-1].arguments += piece
+        if end is None:
+            return False
+        self._state = self._parse_name
+        return True
+
+    def _find_end_of_arguments(self) -> int | None:
+        """Follow the JSON through the buffer, and return the position after its closing brace."""
+        for position, character in enumerate(self._buffer):
             if self._in_string:
                 self._in_string = self._escaped or character != '"'
                 self._escaped = character == "\\" and not self._escaped
                 continue
-            self._in_string = character == '"'
-            self._depth += (character == "{") - (character == "}")
-            if not self._depth:
-                end, self._read, self._closed = at + 1, self._name, True
-                break
-        piece, self._unread = self._unread[:end], self._unread[end:]
-        if piece and not self._calls:
-            self._calls.append({"index": self._count - 1, "function": {"arguments": ""}})
-        if piece:
-            self._calls[-1]["function"]["arguments"] += piece
-        return self._read == self._name
+            if character == '"':
+                self._in_string = True
+            elif character == "{":
+                self._depth += 1
+            elif character == "}":
+                self._depth -= 1
+            if self._depth == 0:
+                return position + 1
+        return None
+
+    def _consume(self, length: int) -> str:
+        text = self._buffer[:length]
+        self._buffer = self._buffer[length:]
+        return text

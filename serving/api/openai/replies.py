@@ -1,113 +1,174 @@
-"""Writes the engine's events as OpenAI's replies and stream chunks."""
+"""Writes the engine's outputs as OpenAI's replies and stream chunks."""
 
+import json
 import time
 import uuid
+from abc import ABC, abstractmethod
+from collections import Counter
 
 from serving.api.body import Json
-from serving.api.chat.tool_parser import CallReader
-from serving.api.openai.protocol import ChatCompletionRequest, CompletionRequest
-from serving.api.openai.structured_output import callable_tools, may_talk_first
+from serving.api.chat.tool_parser import ToolCallDelta, ToolParser
+from serving.api.errors import ApiError
+from serving.api.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
+from serving.api.openai.structured_output import allows_text_before_call, callable_tools
 from serving.api.served_model import ServedModel
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
 
-LOGPROB_FLOOR = -9999.0
+MIN_LOGPROB = -9999.0  # JSON has no -inf
+DONE_EVENT = b"data: [DONE]\n\n"
 
 
-def _echoes(body: CompletionRequest, model: ServedModel, requests: list[Request]) -> dict[str, str]:
-    """Each choice's prompt, as it was typed if it came as text."""
-    if not body.echo:
-        return {}
-    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    texts = [text for text in given if isinstance(text, str)]
-    texts = texts or [model.tokenizer.decode(each.prompt) for each in requests[:: body.n]]
-    return {request.id: texts[i // body.n] for i, request in enumerate(requests)}
+class _Writer(ABC):
+    """What both kinds of reply share: the envelope, the usage and the stream's framing."""
 
-
-class Reply:
     def __init__(
         self,
-        body: ChatCompletionRequest | CompletionRequest,
+        body: GenerationRequest,
         model: ServedModel,
         requests: list[Request],
+        *,
+        id_prefix: str,
+        object_type: str,
     ) -> None:
-        self._chat, self._stream, self._model = (
-            isinstance(body, ChatCompletionRequest),
-            body.stream,
-            model,
-        )
-        self._index = {request.id: i for i, request in enumerate(requests)}
+        self.stream = body.stream
+        self._stream_options = body.stream_options
+        self._tokenizer = model.tokenizer
+        self._choice_index = {request.id: index for index, request in enumerate(requests)}
+        self._choices: list[Json] = []
         self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
         self._completion_tokens = 0
-        self._offsets: dict[str, int] = {}  # characters so far, for each choice that has begun
-        self._echoes = _echoes(body, model, requests) if isinstance(body, CompletionRequest) else {}
-        self._readers: dict[str, CallReader] = {}
-        if callable_tools(body):
-            form = model.template.tool_format
-            talks = may_talk_first(body, form)
-            self._readers = {request.id: CallReader(form, talks) for request in requests}
-        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._envelope = {
-            "id": ("chatcmpl-" if self._chat else "cmpl-") + uuid.uuid4().hex,
-            "object": chat_object if self._chat else "text_completion",
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": object_type,
             "created": int(time.time()),
             "model": body.model or model.name,
         }
 
-    def wrap(self, choices: list[Json], usage: bool) -> Json:
-        counts = {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-        }
-        ordered = sorted(choices, key=lambda choice: choice["index"])
-        return {**self._envelope, "choices": ordered, **({"usage": counts} if usage else {})}
+    def add(self, output: RequestOutput) -> bytes:
+        self._completion_tokens += len(output.tokens)
+        choice = {"index": self._choice_index[output.id], **self._choice(output)}
+        if self.stream:
+            with_usage = self._stream_options.continuous_usage_stats
+            return _event(self._wrap([choice], with_usage=with_usage))
+        self._choices.append(choice)  # without a stream, a choice has only one output
+        return b""
 
-    def choice(self, event: RequestOutput) -> Json:
-        self._completion_tokens += len(event.tokens)
-        role = {} if event.id in self._offsets else {"role": "assistant"}
-        self._offsets.setdefault(event.id, 0)
-        content: Json = {"text": self._echoes.pop(event.id, "") + event.text}
-        finish: str | None = event.finish
-        if self._chat:
-            message: Json = {**role, "content": event.text}
-            if reader := self._readers.get(event.id):
-                message |= self._with_calls(*reader.push(event.text, bool(finish)))
-                finish = "tool_calls" if finish == "stop" and reader.complete else finish
-            content = {"delta" if self._stream else "message": message}
-        logprobs = None
-        if event.logprobs:
-            logprobs = self._chat_logprobs(event) if self._chat else self._text_logprobs(event)
-        index = self._index[event.id]
-        return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish}
+    def end_stream(self, error: ApiError | None) -> bytes:
+        if error:
+            return _event(error.body()) + DONE_EVENT
+        if self._stream_options.include_usage:
+            return _event(self._wrap([], with_usage=True)) + DONE_EVENT
+        return DONE_EVENT
 
-    def _with_calls(self, text: str, calls: list[Json]) -> Json:
-        if self._stream:
-            return {"content": text or None} | ({"tool_calls": calls} if calls else {})
-        whole = [{key: value for key, value in call.items() if key != "index"} for call in calls]
-        return {"content": text or None, "tool_calls": whole} if calls else {"content": text}
+    def whole(self) -> Json:
+        choices = sorted(self._choices, key=lambda choice: choice["index"])
+        return self._wrap(choices, with_usage=True)
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        raw = self._model.tokenizer.token_bytes(token)
+    @abstractmethod
+    def _choice(self, output: RequestOutput) -> Json:
+        """Return all of a choice's fields but its index."""
+
+    def _wrap(self, choices: list[Json], *, with_usage: bool) -> Json:
+        reply: Json = {**self._envelope, "choices": choices}
+        if with_usage:
+            reply["usage"] = {
+                "prompt_tokens": self._prompt_tokens,
+                "completion_tokens": self._completion_tokens,
+                "total_tokens": self._prompt_tokens + self._completion_tokens,
+            }
+        return reply
+
+    def _token_logprobs(self, output: RequestOutput) -> list[Json]:
+        """Describe each of the output's tokens, with its most likely alternatives."""
+        return [
+            {
+                **self._describe_token(token, logprobs.chosen),
+                "top_logprobs": [self._describe_token(*other) for other in logprobs.top],
+            }
+            for token, logprobs in zip(output.tokens, output.logprobs, strict=True)
+        ]
+
+    def _describe_token(self, token: int, logprob: float) -> Json:
+        raw = self._tokenizer.token_bytes(token)
         text = raw.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, LOGPROB_FLOOR), "bytes": list(raw)}
+        return {"token": text, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(raw)}
 
-    def _chat_logprobs(self, event: RequestOutput) -> Json:
+
+class ChatCompletionWriter(_Writer):
+    def __init__(
+        self, body: ChatCompletionRequest, model: ServedModel, requests: list[Request]
+    ) -> None:
+        object_type = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, model, requests, id_prefix="chatcmpl", object_type=object_type)
+        self._started: set[str] = set()  # only a choice's first chunk has the role
+        self._tool_parsers: dict[str, ToolParser] = {}
+        if callable_tools(body):
+            tool_format = model.chat_template.tool_format
+            text_first = allows_text_before_call(body, tool_format)
+            for request in requests:
+                self._tool_parsers[request.id] = ToolParser(tool_format, text_first)
+
+    def _choice(self, output: RequestOutput) -> Json:
+        message: Json = {} if output.id in self._started else {"role": "assistant"}
+        self._started.add(output.id)
+        message["content"] = output.text
+        finish_reason: str | None = output.finish
+        if parser := self._tool_parsers.get(output.id):
+            content, calls = parser.push(output.text, final=output.finish is not None)
+            if self.stream or calls:
+                message["content"] = content or None
+            else:
+                message["content"] = content
+            if calls:
+                message["tool_calls"] = [self._tool_call(call) for call in calls]
+            if finish_reason == "stop" and parser.complete:
+                finish_reason = "tool_calls"
         return {
-            "content": [
-                {
-                    **self._entry(token, scores.chosen),
-                    "top_logprobs": [self._entry(*other) for other in scores.top],
-                }
-                for token, scores in zip(event.tokens, event.logprobs, strict=True)
-            ]
+            "delta" if self.stream else "message": message,
+            "logprobs": {"content": self._token_logprobs(output)} if output.logprobs else None,
+            "finish_reason": finish_reason,
         }
 
-    def _text_logprobs(self, event: RequestOutput) -> Json:
-        entries, offsets = self._chat_logprobs(event)["content"], []
+    def _tool_call(self, delta: ToolCallDelta) -> Json:
+        call: Json = {"index": delta.index} if self.stream else {}
+        if delta.name is None:
+            call["function"] = {"arguments": delta.arguments}
+        else:
+            call["id"] = f"call_{uuid.uuid4().hex[:24]}"
+            call["type"] = "function"
+            call["function"] = {"name": delta.name, "arguments": delta.arguments}
+        return call
+
+
+class CompletionWriter(_Writer):
+    def __init__(
+        self, body: CompletionRequest, model: ServedModel, requests: list[Request]
+    ) -> None:
+        super().__init__(body, model, requests, id_prefix="cmpl", object_type="text_completion")
+        self._text_offsets: Counter[str] = Counter()  # the characters in each choice so far
+        self._echoes: dict[str, str] = {}  # the prompt of each choice that has not begun
+        if body.echo:
+            texts = [
+                prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
+                for prompt in body.prompts
+            ]
+            for index, request in enumerate(requests):
+                self._echoes[request.id] = texts[index // body.n]
+
+    def _choice(self, output: RequestOutput) -> Json:
+        return {
+            "text": self._echoes.pop(output.id, "") + output.text,
+            "logprobs": self._logprobs(output) if output.logprobs else None,
+            "finish_reason": output.finish,
+        }
+
+    def _logprobs(self, output: RequestOutput) -> Json:
+        entries = self._token_logprobs(output)
+        offsets = []
         for entry in entries:
-            offsets.append(self._offsets[event.id])
-            self._offsets[event.id] += sum(byte & 0xC0 != 0x80 for byte in entry["bytes"])
+            offsets.append(self._text_offsets[output.id])
+            self._text_offsets[output.id] += _count_characters(entry["bytes"])
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
@@ -117,3 +178,12 @@ class Reply:
             ],
             "text_offset": offsets,
         }
+
+
+def _count_characters(utf8: list[int]) -> int:
+    """Count the characters that start in these bytes. A token may hold only part of one."""
+    return sum(1 for byte in utf8 if byte & 0xC0 != 0x80)
+
+
+def _event(content: Json) -> bytes:
+    return f"data: {json.dumps(content, separators=(',', ':'))}\n\n".encode()

@@ -4,119 +4,188 @@ import hashlib
 import secrets
 import uuid
 from dataclasses import replace
+from typing import NamedTuple
+
+from pydantic_core import from_json
 
 from conf.keys import Tenant
+from serving.api.body import Json
+from serving.api.chat.template import Conversation
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import (
     MAX_CHOICES,
     ChatCompletionRequest,
+    ChatInput,
     CompletionRequest,
     GenerationRequest,
+    Message,
+    ToolCall,
     text_of,
 )
-from serving.api.openai.structured_output import grammar_of
+from serving.api.openai.structured_output import request_grammar
 from serving.api.served_model import ServedModel
 from serving.core.noise import noise_key
 from serving.core.request import Request
 from serving.core.sampling_params import SamplingParams
 from serving.sampling.grammar import GrammarError
 
-COMPLETION_TOKENS = 16  # OpenAI's default
-COLDEST = 1e-5  # a lower temperature is greedy
-ANYONE = Tenant()
+DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
+MIN_TEMPERATURE = 1e-5  # a lower one is greedy
+KEYLESS_TENANT = Tenant()
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    conversation: int  # equal for all turns and repeats of one conversation
 
 
 def translate(
-    body: ChatCompletionRequest | CompletionRequest, model: ServedModel, tenant: Tenant = ANYONE
+    body: ChatCompletionRequest | CompletionRequest,
+    model: ServedModel,
+    tenant: Tenant = KEYLESS_TENANT,
 ) -> list[Request]:
-    """One request for each choice, in the order of the choices' indices."""
+    """Return one request for each choice, in the order of the choices' indices."""
     model.check_name(body.model)
     model.check_tokens(body.logit_bias, "logit_bias")
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
-    prediction: tuple[int, ...] = ()
+    logprobs = _num_logprobs(body)
     if isinstance(body, ChatCompletionRequest):
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        if body.prediction:
-            expected = model.encode(text_of(body.prediction.content), False, "prediction")
-            prediction = tuple(expected[: model.context])
-        opening = next((text_of(m.content) for m in body.messages if m.role == "user"), "")
-        prompts = [(model.encode_chat(body), _digest(opening))]
-        logprobs = body.top_logprobs if body.logprobs else None
+        prediction = _prediction(body, model)
+        prompts = [_chat_prompt(body, model)]
+        continues_prompt = body.continue_final_message
     else:
-        if body.echo and body.logprobs is not None:
-            raise ApiError("echo cannot go with logprobs: a prompt's are not computed", "echo")
-        prompts = [(prompt, _digest(str(prompt))) for prompt in _prompts(body, model)]
-        logprobs = body.logprobs
-    limits = [_max_tokens(body, model, prompt) for prompt, _ in prompts]
-    sampling = _sampling(body, model, logprobs)
+        prediction = ()
+        prompts = _completion_prompts(body, model)
+        continues_prompt = True
+    limits = [_max_tokens(body, model, prompt.tokens) for prompt in prompts]
+    sampling = _sampling_params(body, model, logprobs)
     return [
         Request(
             uuid.uuid4().hex,
-            prompt,
-            replace(sampling, max_tokens=limit, seed=seed),
+            prompt.tokens,
+            replace(sampling, max_tokens=max_tokens, seed=seed),
             stream=body.stream,
             speculate=body.speculation,
             learn=body.learn and tenant.learning != "off",
             tenant=tenant.name,
             shared=tenant.learning == "shared",
-            conversation=conversation,
+            conversation=prompt.conversation,
             cache_salt=body.cache_salt,
-            continues_prompt=isinstance(body, CompletionRequest) or body.continue_final_message,
+            continues_prompt=continues_prompt,
             prediction=prediction,
         )
-        for (prompt, conversation), limit in zip(prompts, limits, strict=True)
+        for prompt, max_tokens in zip(prompts, limits, strict=True)
         for seed in _seeds(body)
     ]
 
 
-def _prompts(body: CompletionRequest, model: ServedModel) -> list[list[int]]:
-    given = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    prompts = [item for item in given if not isinstance(item, int)]
-    prompts = prompts or [[item for item in given if isinstance(item, int)]]
-    if len(prompts) * body.n > MAX_CHOICES:
+def encode_chat(body: ChatInput, model: ServedModel) -> list[int]:
+    """Apply the chat template, and tokenize the result."""
+    if body.add_generation_prompt and body.continue_final_message:
+        message = "continue_final_message cannot go with add_generation_prompt"
+        raise ApiError(message, "continue_final_message")
+    starts_turn = not body.continue_final_message and body.add_generation_prompt is not False
+    conversation = Conversation(
+        messages=[_template_message(message) for message in body.messages],
+        tools=[tool.model_dump(exclude_defaults=True) for tool in body.tools],
+        add_generation_prompt=starts_turn,
+        continue_final_message=body.continue_final_message,
+        template_kwargs=body.chat_template_kwargs,
+    )
+    text = model.chat_template.render(conversation)
+    return model.encode(text, "messages", add_special_tokens=body.add_special_tokens)
+
+
+def _template_message(message: Message) -> Json:
+    fields = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+    if message.role == "developer":
+        fields["role"] = "system"
+    if message.tool_calls:
+        fields["tool_calls"] = [_template_call(call) for call in message.tool_calls]
+    fields["content"] = text_of(message.content)
+    return fields
+
+
+def _template_call(call: ToolCall) -> Json:
+    try:
+        arguments = from_json(call.function.arguments or "{}")
+    except ValueError:
+        raise ApiError("messages: a tool call's arguments are not JSON", "messages") from None
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _chat_prompt(body: ChatCompletionRequest, model: ServedModel) -> Prompt:
+    """A conversation is identified by its first user message."""
+    user_texts = (text_of(message.content) for message in body.messages if message.role == "user")
+    return Prompt(encode_chat(body, model), _digest(next(user_texts, "")))
+
+
+def _completion_prompts(body: CompletionRequest, model: ServedModel) -> list[Prompt]:
+    if len(body.prompts) * body.n > MAX_CHOICES:
         raise ApiError(f"a request may have at most {MAX_CHOICES} choices in all", "prompt")
-    special = body.add_special_tokens
-    return [model.encode(p, special, "prompt") if isinstance(p, str) else p for p in prompts]
+    prompts = []
+    for given in body.prompts:
+        if isinstance(given, str):
+            tokens = model.encode(given, "prompt", add_special_tokens=body.add_special_tokens)
+        else:
+            tokens = given
+        prompts.append(Prompt(tokens, _digest(str(tokens))))
+    return prompts
 
 
 def _digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
 
 
+def _prediction(body: ChatCompletionRequest, model: ServedModel) -> tuple[int, ...]:
+    if not body.prediction:
+        return ()
+    tokens = model.encode(text_of(body.prediction.content), "prediction", add_special_tokens=False)
+    return tuple(tokens[: model.context])
+
+
+def _num_logprobs(body: ChatCompletionRequest | CompletionRequest) -> int | None:
+    """Return how many alternatives to report beside each token, or None for no logprobs at all."""
+    if isinstance(body, CompletionRequest):
+        if body.echo and body.logprobs is not None:
+            raise ApiError("echo cannot go with logprobs: a prompt's are not computed", "echo")
+        return body.logprobs
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+    return body.top_logprobs if body.logprobs else None
+
+
 def _max_tokens(
     body: ChatCompletionRequest | CompletionRequest, model: ServedModel, prompt: list[int]
 ) -> int:
-    param = "messages" if isinstance(body, ChatCompletionRequest) else "prompt"
+    """Check a prompt, and return the most tokens that its reply may have."""
+    room = model.context - len(prompt)
+    if isinstance(body, ChatCompletionRequest):
+        param = "messages"
+        limit = body.max_completion_tokens or body.max_tokens or max(room, 1)
+    else:
+        param = "prompt"
+        limit = body.max_tokens or max(min(DEFAULT_COMPLETION_TOKENS, room), 1)
     if not prompt:
         raise ApiError(f"{param}: there is no token to continue from", param)
     model.check_tokens(prompt, param)
-    room = model.context - len(prompt)
-    if isinstance(body, ChatCompletionRequest):
-        wanted = body.max_completion_tokens or body.max_tokens or max(room, 1)
-    else:
-        wanted = body.max_tokens or max(min(COMPLETION_TOKENS, room), 1)
-    if wanted > room:
-        raise model.too_long(f"{len(prompt)} in the prompt and {wanted} in the reply", param)
-    if body.min_tokens > wanted:
-        raise ApiError(f"min_tokens is more than the {wanted} tokens allowed", "min_tokens")
-    return wanted
+    if limit > room:
+        excess = f"{len(prompt)} in the prompt and {limit} in the reply"
+        raise model.context_length_error(excess, param)
+    if body.min_tokens > limit:
+        raise ApiError(f"min_tokens is more than the {limit} tokens allowed", "min_tokens")
+    return limit
 
 
-def _grammar(body: GenerationRequest, model: ServedModel) -> str | None:
-    if not (found := grammar_of(body, model.template.tool_format)):
-        return None
-    grammar, fields = found
-    try:
-        model.grammars(grammar, 0)
-    except GrammarError as error:
-        raise ApiError(f"{fields}: {error}", fields.partition(" ")[0]) from None
-    return grammar
-
-
-def _sampling(body: GenerationRequest, model: ServedModel, logprobs: int | None) -> SamplingParams:
+def _sampling_params(
+    body: GenerationRequest, model: ServedModel, logprobs: int | None
+) -> SamplingParams:
+    stop_tokens = frozenset(body.stop_token_ids)
+    if not body.ignore_eos:
+        stop_tokens |= model.eos
     return SamplingParams(
-        temperature=body.temperature if body.temperature >= COLDEST else 0.0,
+        temperature=body.temperature if body.temperature >= MIN_TEMPERATURE else 0.0,
         top_k=max(body.top_k, 0),
         top_p=body.top_p,
         min_p=body.min_p,
@@ -125,15 +194,27 @@ def _sampling(body: GenerationRequest, model: ServedModel, logprobs: int | None)
         presence_penalty=body.presence_penalty,
         logit_bias=body.logit_bias,
         min_tokens=body.min_tokens,
-        stop_tokens=frozenset(body.stop_token_ids)
-        | (frozenset() if body.ignore_eos else model.eos),
+        stop_tokens=stop_tokens,
         stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
         keep_stop=body.include_stop_str_in_output,
-        grammar=_grammar(body, model),
+        grammar=_checked_grammar(body, model),
         logprobs=logprobs,
     )
 
 
+def _checked_grammar(body: GenerationRequest, model: ServedModel) -> str | None:
+    """Compile the request's grammar here, so that a bad one never reaches the engine."""
+    grammar = request_grammar(body, model.chat_template.tool_format)
+    if grammar is None:
+        return None
+    try:
+        model.grammars(grammar.lark, 0)
+    except GrammarError as error:
+        raise ApiError(f"{' or '.join(grammar.params)}: {error}", grammar.params[0]) from None
+    return grammar.lark
+
+
 def _seeds(body: GenerationRequest) -> list[int]:
+    """Return a seed for each choice. The first has the request's own, whatever `n` is."""
     seed = secrets.randbits(63) if body.seed is None else body.seed
     return [seed, *(noise_key(seed, -choice) for choice in range(2, body.n + 1))]

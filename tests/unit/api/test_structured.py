@@ -12,12 +12,13 @@ from conf.schema import Config, DraftConfig
 from pipeline.launch.model import open_model
 from serving.api.body import parse
 from serving.api.chat.template import ChatTemplate
-from serving.api.chat.tool_parser import FORMATS, CallReader
+from serving.api.chat.tool_parser import TOOL_FORMATS, ToolParser
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import ChatCompletionRequest
-from serving.api.openai.replies import Reply
+from serving.api.openai.replies import ChatCompletionWriter
 from serving.api.openai.translate import translate
 from serving.core.outputs import RequestOutput
+from serving.spec_decode.cost_model import CostModel
 from tests.support.engines import CheckedLLM, Oracle
 from tests.support.models import save_tiny
 
@@ -65,11 +66,14 @@ def model(opened):
 @pytest.fixture
 def llm(opened, model):
     draft = DraftConfig(("request",), tune=False)
-    return CheckedLLM(opened.checkpoint, model.tokenizer.decode, draft, grammars=model.grammars)
+    costs = CostModel([1, 99], [1, 1])
+    return CheckedLLM(
+        opened.checkpoint, model.tokenizer.decode, draft, grammars=model.grammars, costs=costs
+    )
 
 
 def in_format(model, name):
-    return replace(model, template=ChatTemplate(model.tokenizer, TEMPLATES[name]))
+    return replace(model, chat_template=ChatTemplate(model.tokenizer, TEMPLATES[name]))
 
 
 def translated(model, **fields):
@@ -78,17 +82,20 @@ def translated(model, **fields):
 
 
 def answer(llm, model, **fields):
-    """The choice, having checked that drafts changed nothing."""
+    """Return the reply's choice, having checked that speculation did not change it."""
     body, request = translated(model, logprobs=True, **fields)
     (reply,) = llm.run(request)
     assert reply == llm.plain(request)
-    event = RequestOutput(request.id, reply.tokens, reply.text, finish=reply.finish)
-    return Reply(body, model, [request]).choice(event)
+    writer = ChatCompletionWriter(body, model, [request])
+    writer.add(RequestOutput(request.id, reply.tokens, reply.text, finish=reply.finish))
+    return writer.whole()["choices"][0]
 
 
 def allows(model, text, **fields):
+    """Return whether the request's grammar allows this text as a whole reply."""
     request = translated(model, **fields)[1]
-    grammar, tokens = model.grammars(request.sampling.grammar, 0), []
+    grammar = model.grammars(request.sampling.grammar, 0)
+    tokens = []
     for token in [*model.tokenizer.encode(text, False), min(model.eos)]:
         if not grammar.mask(tokens)[token]:
             return False
@@ -101,20 +108,19 @@ def test_a_schema_is_kept_and_its_forced_tokens_are_drafted(llm, model, sampling
     choice = answer(llm, model, **formatted(ORDER), **sampling)
     jsonschema.validate(json.loads(choice["message"]["content"]), ORDER)
     assert choice["finish_reason"] == "stop"
-    assert (
-        llm.engine.stats.accepted_by_source["grammar"]
-        == llm.engine.stats.drafted_by_source["grammar"]
-        > 8
-    )
+    stats = llm.engine.stats
+    assert stats.accepted_by_source["grammar"] == stats.drafted_by_source["grammar"] > 8
 
 
-def test_drafts_of_prose_get_no_rows_and_right_ones_still_do(llm, model):
+def test_only_drafts_that_the_grammar_allows_are_verified(llm, model):
     request = translated(model, guided_regex="[0-9]{12}")[1]
-    plain, prose = llm.plain(request), model.tokenizer.encode(" Once upon a time" * 9, False)
-    for script, rows in ((prose, 0), (plain.tokens, 9)):
+    plain = llm.plain(request)
+    prose = model.tokenizer.encode(" Once upon a time" * 9, False)
+    for script, drafted in ((prose, 0), (plain.tokens, 9)):
         llm.use(Oracle({request.id: script}, 3))
         replies, counts = llm.counted(request)
-        assert replies == [plain] and counts["drafted"] == counts["accepted"] == rows
+        assert replies == [plain]
+        assert counts["drafted"] == counts["accepted"] == drafted
 
 
 @pytest.mark.parametrize(
@@ -157,26 +163,29 @@ def test_what_cannot_be_kept_is_refused_by_name(model, fields, param):
 def test_a_grammar_that_fails_midway_fails_its_own_request_only(llm, model):
     broken, other = (translated(model, guided_regex="[0-9]{12}")[1] for _ in range(2))
 
-    def meddle():
+    def break_the_grammar():
         if (seq := llm.engine.seqs.get(broken.id)) and seq.generated > 3:
             seq.grammar._judge._matcher.consume_token(0)
 
-    first, second = llm.run(broken, other, between_steps=meddle)
+    first, second = llm.run(broken, other, between_steps=break_the_grammar)
     assert (first.finish, second) == ("refused", llm.plain(other))
 
 
-@pytest.mark.parametrize("form", [None, *FORMATS])
-def test_a_required_call_is_valid(llm, model, form):
-    model = in_format(model, form) if form else model
-    assert model.template.tool_format is FORMATS[form or "hermes"]
+@pytest.mark.parametrize("tool_format", [None, *TOOL_FORMATS])
+def test_a_required_call_is_valid(llm, model, tool_format):
+    model = in_format(model, tool_format) if tool_format else model
+    assert model.chat_template.tool_format is TOOL_FORMATS[tool_format or "hermes"]
     named = {"type": "function", "function": {"name": "order"}}
-    for wish in ({"tool_choice": "required", "parallel_tool_calls": False}, {"tool_choice": named}):
-        choice = answer(llm, model, tools=TOOLS, **wish)
+    for options in (
+        {"tool_choice": "required", "parallel_tool_calls": False},
+        {"tool_choice": named},
+    ):
+        choice = answer(llm, model, tools=TOOLS, **options)
         (call,) = choice["message"]["tool_calls"]
         assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
         schema = ORDER if call["function"]["name"] == "order" else {"maxProperties": 0}
         jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
-    assert answer(llm, model, tools=TOOLS, **wish, max_tokens=22)["finish_reason"] == "length"
+    assert answer(llm, model, tools=TOOLS, **options, max_tokens=22)["finish_reason"] == "length"
 
 
 def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
@@ -187,7 +196,9 @@ def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
     assert not allows(model, call.replace("nothing", "pizza"), tools=TOOLS)
     assert not allows(model, "Wait <tool_call> and see", tools=TOOLS)
     either = {"tools": TOOLS, "response_format": {"type": "json_object"}}
-    assert [allows(model, text, **either) for text in (call, '{"a": 1}', "Hi")] == [1, 1, 0]
+    assert allows(model, call, **either)
+    assert allows(model, '{"a": 1}', **either)
+    assert not allows(model, "Hi", **either)
     llama = in_format(model, "llama3_json")
     assert allows(llama, 'Say {"name": "Ann"}', tools=TOOLS)
     assert not allows(llama, '{"name": "Ann", "parameters": {}}', tools=TOOLS)
@@ -197,29 +208,43 @@ def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
 
 @pytest.mark.parametrize("size", [1, 2, 5, 11, 999])
 def test_calls_are_read_the_same_in_chunks_of_any_size(size):
-    def read(form, text):
-        reader, said, calls = CallReader(FORMATS[form], FORMATS[form].after_text), "", {}
-        for at in range(0, len(text), size):
-            more, pieces = reader.push(text[at : at + size], at + size >= len(text))
-            said += more
-            for piece in pieces:
-                assert ("id" in piece) == (piece["index"] not in calls)
-                call = calls.setdefault(piece["index"], [piece["function"].get("name"), ""])
-                call[1] += piece["function"]["arguments"]
-        return said, list(calls.values()), reader.complete
+    def read(name, text):
+        tool_format = TOOL_FORMATS[name]
+        parser = ToolParser(tool_format, tool_format.may_follow_text)
+        content = ""
+        calls = {}
+        for start in range(0, len(text), size):
+            parsed = parser.push(text[start : start + size], final=start + size >= len(text))
+            content += parsed.content
+            for delta in parsed.calls:
+                assert (delta.name is None) == (delta.index in calls)
+                calls.setdefault(delta.index, [delta.name, ""])[1] += delta.arguments
+        return content, list(calls.values()), parser.complete
 
     hard = json.dumps({"a": {"b": '}\\"</tool_call>{"name": "x'}, "c": "\\"})
     call = f'<tool_call>\n{{"name": "f", "arguments": {hard}}}\n</tool_call>'
     assert read("hermes", f"a <b \n{call}\n{call}") == ("a <b", [["f", hard]] * 2, True)
     assert read("hermes", "1 <tool_ \n") == ("1 <tool_ \n", [], False)
     assert read("hermes", call[:42]) == ("", [["f", hard[:3]]], False)
-    assert read("llama3_json", f'{{"name": "f", "parameters": {hard}}}') == (
-        "",
-        [["f", hard]],
-        True,
-    )
+    llama_call = f'{{"name": "f", "parameters": {hard}}}'
+    assert read("llama3_json", llama_call) == ("", [["f", hard]], True)
     for text in ('So {"name": "f", "parameters": {}}', '{"name": "Ann"}'):
         assert read("llama3_json", text) == (text, [], False)
+
+
+def test_only_the_first_chunk_of_a_streamed_call_has_its_id(model):
+    body, request = translated(model, tools=TOOLS, stream=True)
+    writer = ChatCompletionWriter(body, model, [request])
+
+    def streamed_call(text):
+        event = writer.add(RequestOutput(request.id, text=text))
+        (choice,) = json.loads(event.removeprefix(b"data: "))["choices"]
+        (call,) = choice["delta"]["tool_calls"]
+        return call
+
+    first = streamed_call('<tool_call>\n{"name": "order_nothing", "arguments": {')
+    assert first.keys() == {"index", "id", "type", "function"}
+    assert streamed_call("}") == {"index": 0, "function": {"arguments": "}"}}
 
 
 def test_tools_calls_and_results_reach_the_prompt(model):
@@ -231,12 +256,13 @@ def test_tools_calls_and_results_reach_the_prompt(model):
         request = translated(model, messages=messages, tools=TOOLS, **fields)[1]
         return model.tokenizer.decode(request.prompt)
 
-    taught = prompt(model)
+    inlined = prompt(model)
     native = prompt(in_format(model, "hermes"), chat_template_kwargs={"mood": "calm"})
-    for text in (taught, native):
+    for text in (inlined, native):
         assert "is_urgent_delivery" in text
         assert '<tool_call>\n{"name": "order_nothing", "arguments": {"é": 1}}\n</tool_call>' in text
-    assert "user\n<tool_response>\ndone" in taught and native.endswith("[tooldone]calm")
+    assert "user\n<tool_response>\ndone" in inlined
+    assert native.endswith("[tooldone]calm")
 
 
 def test_a_prediction_is_drafted_and_changes_nothing(llm, model):

@@ -1,0 +1,85 @@
+"""OpenAI's routes, and vLLM's /tokenize and /detokenize.
+
+The OpenAPI document makes its operation ids from the names of these functions.
+"""
+
+import asyncio
+import re
+import time
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from serving.api.body import Json, parse
+from serving.api.generation import GenerationHandler
+from serving.api.openai.protocol import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeCompletionRequest,
+)
+from serving.api.openai.replies import ChatCompletionWriter, CompletionWriter
+from serving.api.openai.translate import encode_chat, translate
+from serving.api.openapi import takes
+
+MESSAGES_KEY = re.compile(rb'(?<!\\)"messages"\s*:')
+
+
+def openai_router(handler: GenerationHandler) -> APIRouter:
+    router = APIRouter()
+    model, access = handler.model, handler.access
+    started = int(time.time())
+
+    def model_card(name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "draftloop",
+            "root": model.root,
+            "max_model_len": model.context,
+        }
+
+    @router.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest, keyed=True))
+    async def chat(request: Request) -> Response:
+        return await handler.handle(request, ChatCompletionRequest, translate, ChatCompletionWriter)
+
+    @router.post("/v1/completions", openapi_extra=takes(CompletionRequest, keyed=True))
+    async def complete(request: Request) -> Response:
+        return await handler.handle(request, CompletionRequest, translate, CompletionWriter)
+
+    @router.get("/v1/models", openapi_extra=takes(keyed=True))
+    async def models(request: Request) -> Json:
+        access.authenticate(request)
+        return {"object": "list", "data": [model_card(name) for name in model.names]}
+
+    @router.get("/v1/models/{name:path}", openapi_extra=takes(keyed=True))
+    async def one_model(request: Request, name: str) -> Json:
+        access.authenticate(request)
+        model.check_name(name)
+        return model_card(name if name in model.names else model.name)
+
+    @router.post("/tokenize", openapi_extra=takes(TokenizeCompletionRequest, TokenizeChatRequest))
+    async def tokenize(request: Request) -> Json:
+        content = await access.read_body(request)
+        if MESSAGES_KEY.search(content):
+            conversation = parse(TokenizeChatRequest, content)
+            model.check_name(conversation.model)
+            tokens = await asyncio.to_thread(encode_chat, conversation, model)
+        else:
+            body = parse(TokenizeCompletionRequest, content)
+            model.check_name(body.model)
+            tokens = await asyncio.to_thread(
+                model.encode, body.prompt, "prompt", add_special_tokens=body.add_special_tokens
+            )
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
+
+    @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Json:
+        body = parse(DetokenizeRequest, await access.read_body(request))
+        model.check_name(body.model)
+        model.check_tokens(body.tokens, "tokens")
+        return {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}
+
+    return router
