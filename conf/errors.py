@@ -1,17 +1,19 @@
-"""The error that every layer raises for something the user can put right, and safe wording."""
+"""The error that every layer raises for a user's mistake, and messages that hold no secret."""
 
 import re
 
+URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@|(?<=password=)[^&\s]*")
+
 
 class UserError(Exception):
-    """Shown as one message, without a traceback."""
+    """Something that the user can put right. It is shown as one message, without a traceback."""
 
 
 def redact(text: str) -> str:
-    """Hides the credentials of any URL in the text."""
-    return re.sub(r"(?<=://)[^/\s]*@|(?<=password=)[^&\s]*", "***", text)
+    """Hide the credentials of any URL in the text."""
+    return URL_CREDENTIALS.sub("***", text)
 
 
 def summary(error: BaseException) -> str:
-    """One line, for a log or the status."""
+    """Describe an error in one redacted line, for a log or the status."""
     return redact(f"{type(error).__name__}: {error}").partition("\n")[0][:500]

@@ -1,4 +1,4 @@
-"""API keys, and the tenants that they name."""
+"""API keys, and the tenants that they belong to."""
 
 import hashlib
 import logging
@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from conf.documents import read_yaml
 from conf.errors import UserError
@@ -15,93 +15,119 @@ from conf.schema import DEFAULT_TENANT, ApiConfig
 log = logging.getLogger(__name__)
 
 TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
-LEARNING = ("shared", "private", "off")
+KEY_TEXT = "[!-~]+"
+LEARNING_MODES = ("shared", "private", "off")
 
 
 @dataclass(frozen=True)
 class Tenant:
     name: str = DEFAULT_TENANT
+    # "shared" traffic may train the drafter that all tenants use, "private" traffic helps only
+    # its own tenant, and with "off" nothing is kept.
     learning: str = "shared"
 
 
-ADMIN = Tenant("", "off")
+ADMIN = Tenant("", "off")  # the owner of the admin keys; no real tenant's name is empty
 
 
-def _digest(key: str) -> bytes:
-    """Keys are looked up by this, so the time that it takes says nothing of them."""
-    return hashlib.sha256(key.encode()).digest()
+class _Entry(NamedTuple):
+    key: object  # as it was given, so perhaps not text
+    owner: Tenant
 
 
 class Keyring:
-    """Follows `api.keys_file` as it changes. No message quotes the file: any word may be a key."""
+    """Finds the tenant of an API key, and reloads `api.keys_file` whenever that changes.
+
+    No message quotes the file, since any word of it may be a key.
+    """
 
     def __init__(self, config: ApiConfig) -> None:
         key = config.key or os.environ.get("DRAFTLOOP_API_KEY") or os.environ.get("VLLM_API_KEY")
-        admin = config.admin_key or os.environ.get("DRAFTLOOP_ADMIN_KEY")
-        self._given = [(text, owner) for text, owner in ((key, Tenant()), (admin, ADMIN)) if text]
+        admin_key = config.admin_key or os.environ.get("DRAFTLOOP_ADMIN_KEY")
+        self._configured: list[_Entry] = []
+        if key:
+            self._configured.append(_Entry(key, Tenant()))
+        if admin_key:
+            self._configured.append(_Entry(admin_key, ADMIN))
         self._file = Path(config.keys_file).expanduser().absolute() if config.keys_file else None
-        self.required = bool(key or self._file)
+        self.required = bool(key or self._file)  # whether a client needs a key
         self._error: str | None = None
-        self._stamp = self._current_stamp()
-        self._owners = self._read()
+        self._loaded_version = self._file_version()
+        self._owners = self._load()
 
     @property
     def has_admin(self) -> bool:
-        self._refresh()
+        self._reload_if_changed()
         return ADMIN in self._owners.values()
 
     @property
     def error(self) -> str | None:
-        self._refresh()
+        """Why the file's latest change was not applied."""
+        self._reload_if_changed()
         return self._error
 
     def owner(self, key: str) -> Tenant | None:
-        self._refresh()
+        self._reload_if_changed()
         return self._owners.get(_digest(key))
 
-    def _current_stamp(self) -> object:
+    def _file_version(self) -> object:
+        """Return a value that changes whenever the file is written or replaced."""
+        if self._file is None:
+            return None
         try:
-            found = self._file and self._file.stat()
+            stat = self._file.stat()
         except OSError:
             return None
-        return found and (found.st_ino, found.st_ctime_ns, found.st_size)
+        return stat.st_ino, stat.st_ctime_ns, stat.st_size
 
-    def _refresh(self) -> None:
-        if (stamp := self._current_stamp()) == self._stamp:
+    def _reload_if_changed(self) -> None:
+        version = self._file_version()
+        if version == self._loaded_version:
             return
-        self._stamp = stamp
+        self._loaded_version = version
         try:
-            self._owners, self._error = self._read(), None
+            self._owners = self._load()
+            self._error = None
         except UserError as error:
             self._error = f"{error}; the earlier keys still hold"
             log.warning("%s", self._error)
 
-    def _read(self) -> dict[bytes, Tenant]:
+    def _load(self) -> dict[bytes, Tenant]:
+        """Return the owner of each key, by the key's digest."""
+        entries = list(self._configured)
+        if self._file:
+            entries += _parse_keys_file(read_yaml(self._file, "api.keys_file"))
         owners: dict[bytes, Tenant] = {}
-        listed = _listed(read_yaml(self._file, "api.keys_file")) if self._file else []
-        for key, owner in (*self._given, *listed):
-            if not isinstance(key, str) or not re.fullmatch("[!-~]+", key):
+        for key, owner in entries:
+            if not isinstance(key, str) or not re.fullmatch(KEY_TEXT, key):
                 raise UserError("a key must be ASCII text with no spaces")
             if owners.setdefault(_digest(key), owner) != owner:
                 raise UserError("one key is given to two tenants, or to a tenant and the admin")
         return owners
 
 
-def _listed(document: dict[str, Any]) -> list[tuple[Any, Tenant]]:
-    def several(keys: Any) -> list[Any]:
-        return keys if isinstance(keys, list) else [keys]
+def _digest(key: str) -> bytes:
+    """Hash a key, so that the time that a lookup takes reveals nothing of the real ones."""
+    return hashlib.sha256(key.encode()).digest()
 
+
+def _parse_keys_file(document: dict[str, Any]) -> list[_Entry]:
     tenants = document.get("tenants")
     if document.keys() - {"admin", "tenants"} or not isinstance(tenants, dict):
         raise UserError("api.keys_file must have `tenants`, may have `admin`, and nothing else")
-    listed = [(key, ADMIN) for key in several(document.get("admin", []))]
-    for number, (name, entry) in enumerate(tenants.items(), 1):
+    entries = [_Entry(key, ADMIN) for key in _as_list(document.get("admin", []))]
+    for number, (name, settings) in enumerate(tenants.items(), 1):
         where = f"api.keys_file, tenant number {number}"
         if not re.fullmatch(TENANT_NAME, name):
             raise UserError(f"{where}: a name is up to 64 letters, digits and any of _ . -")
-        if not isinstance(entry, dict) or entry.keys() - {"learning"} != {"keys"}:
+        if not isinstance(settings, dict) or settings.keys() - {"learning"} != {"keys"}:
             raise UserError(f"{where}: it must have `keys`, may have `learning`, and nothing else")
-        if (learning := entry.get("learning", "private")) not in LEARNING:
-            raise UserError(f"{where}: learning must be one of {', '.join(LEARNING)}")
-        listed += [(key, Tenant(name, learning)) for key in several(entry["keys"])]
-    return listed
+        learning = settings.get("learning", "private")
+        if learning not in LEARNING_MODES:
+            raise UserError(f"{where}: learning must be one of {', '.join(LEARNING_MODES)}")
+        entries += [_Entry(key, Tenant(name, learning)) for key in _as_list(settings["keys"])]
+    return entries
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]

@@ -1,6 +1,11 @@
-"""Every config key, with its type, default and bounds. docs/configuration.md describes them.
+"""Every config key, with its type, default and bounds. docs/configuration.md says more of each.
 
-Each layer is handed only its own section.
+`Config`, at the end, has the top-level keys. Each other class is a section: `draft.max_rows` is
+`DraftConfig.max_rows`. Each layer of the code is handed only its own section.
+
+The target is the model being served. A drafter is a trained network that guesses its next tokens:
+a head on the target's hidden states, or a small model. A trace is a finished request, kept to
+train on.
 """
 
 from dataclasses import dataclass, field
@@ -9,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from conf.errors import UserError
 from conf.registry import LIGHT_HEADS, POLICIES, PROPOSERS
 
+# The names that conf/registry.py lists. A type checker cannot follow a computed Literal.
 if TYPE_CHECKING:
     SourceName = str
     PolicyName = str
@@ -18,77 +24,97 @@ else:
     PolicyName = Literal[*POLICIES]
     HeadName = Literal["eagle3", *LIGHT_HEADS]
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
+BackendName = Literal["auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "portable", "torch"]
 
 DEFAULT_TENANT = "default"
-SECRETS = ("api.key", "api.admin_key")
+SECRETS = ("api.key", "api.admin_key")  # never printed
 
 
 def bounded(default: Any, low: float, high: float | None = None) -> Any:
-    return field(default=default, metadata={"ge": low} | ({} if high is None else {"le": high}))
+    """Declare a number that must be from `low` to `high`, inclusive."""
+    bounds = {"ge": low} if high is None else {"ge": low, "le": high}
+    return field(default=default, metadata=bounds)
 
 
 def is_tracking_server(uri: str | None) -> bool:
-    """One stores artifacts itself. A bare database does not."""
+    """Return whether an MLflow URI names a server, which stores artifacts, or a bare database."""
     return (uri or "").startswith(("http://", "https://", "databricks"))
 
 
 @dataclass(frozen=True)
 class ApiConfig:
-    key: str | None = field(default=None, repr=False)
-    admin_key: str | None = field(default=None, repr=False)
-    keys_file: str | None = None
-    open: bool = False
-    names: tuple[str, ...] = ()
-    chat_template: str | None = None
-    tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"
-    max_body_mb: float = bounded(16.0, 0.001)
-    max_queue: int = bounded(1024, 1)
+    """The HTTP server."""
+
+    key: str | None = field(default=None, repr=False)  # clients must send it as a bearer token
+    admin_key: str | None = field(default=None, repr=False)  # the key for /admin
+    keys_file: str | None = None  # a YAML file of tenants and their keys
+    open: bool = False  # allow a host beyond loopback without any key
+    names: tuple[str, ...] = ()  # the names that the model is served under; empty: `model`
+    chat_template: str | None = None  # a Jinja file, or the template itself; unset: the model's
+    tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"  # how the model writes a call
+    max_body_mb: float = bounded(16.0, 0.001)  # a larger request gets a 413
+    max_queue: int = bounded(1024, 1)  # choices running or waiting, beyond which requests get a 429
+    # How long a client may take to send its body, or may go without reading.
     client_seconds: float = bounded(30.0, 0.1, 86400)
-    drain_seconds: float = bounded(20.0, 0)
+    drain_seconds: float = bounded(20.0, 0)  # how long open requests get to finish after SIGTERM
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    backend: Literal["auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "portable", "torch"] = (
-        "auto"
-    )
-    threads: int | None = bounded(None, 1, 256)
-    exact: bool = True
-    memory_share: float = bounded(0.8, 0.01, 1)
-    context: int | None = bounded(None, 2)
-    stuck_seconds: float = bounded(120.0, 3)
-    # Unset, these four suit the back end: see serving/kv_cache/sizing.py.
-    cache_tokens: int | None = bounded(None, 128)
-    max_requests: int | None = bounded(None, 1)
-    max_batch_tokens: int | None = bounded(None, 1)
-    prefill_chunk: int | None = bounded(None, 1)
-    prefix_cache: bool = True
-    stream_ms: float = bounded(80.0, 0, 1000)
+    """The kernels, the KV cache and the scheduler."""
+
+    backend: BackendName = "auto"  # `cpu` is the fastest of the CPU kernels that run here
+    threads: int | None = bounded(None, 1, 256)  # for each rank; unset: a share of the cores
+    exact: bool = True  # on a GPU, false uses cuBLAS, whose results depend on the batch
+    memory_share: float = bounded(0.8, 0.01, 1)  # of a GPU's memory, for weights and cache
+    context: int | None = bounded(None, 2)  # the most tokens in a prompt and its reply
+    stuck_seconds: float = bounded(120.0, 3)  # a longer step gets the engine restarted
+    # Unset, the next four are chosen for the back end, in serving/kv_cache/sizing.py.
+    cache_tokens: int | None = bounded(None, 128)  # the size of the KV cache
+    max_requests: int | None = bounded(None, 1)  # in one batch; the rest wait
+    max_batch_tokens: int | None = bounded(None, 1)  # prompt tokens in a pass with no decoding
+    prefill_chunk: int | None = bounded(None, 1)  # prompt tokens in a pass that also decodes
+    prefix_cache: bool = True  # reuse the KV cache of equal prefixes
+    stream_ms: float = bounded(80.0, 0, 1000)  # the least time between two chunks of a stream
 
 
 @dataclass(frozen=True)
 class DraftConfig:
+    """Speculative decoding. `method=NAME` sets these from a file in conf/method."""
+
+    # The proposers of draft tokens. These four are suffix indexes of the request and of past
+    # replies, a table of the target's past predictions, and the trained head.
     sources: tuple[SourceName, ...] = ("request", "history", "table", "head")
+    # The most tokens of one request in a forward pass: its newest token, and its draft tokens.
     max_rows: int = bounded(16, 1, 512)
-    tune: bool = True
-    bandit: Literal["ucb", "exp3"] = "ucb"
-    policy: PolicyName = "merged"
+    tune: bool = True  # draft only as much as pays; false always drafts up to `max_rows`
+    bandit: Literal["ucb", "exp3"] = "ucb"  # how the tuner chooses which proposers to run
+    policy: PolicyName = "merged"  # how the proposals are grown into a draft tree
+    # Any but `match` is a form of rejection sampling: the same distribution, but not a seed's text.
     verifier: Literal["match", "rejection", "distinct", "kseq"] = "match"
-    width: int = bounded(3, 1, 64)
-    depth: int = bounded(4, 1, 64)
-    threshold: float = bounded(0.0, 0)
-    corpus: tuple[str, ...] = ()
-    head: HeadName = "eagle3"
-    device: Literal["target", "cpu"] = "target"
-    history_tokens: int = bounded(262144, 2)
-    table_entries: int = bounded(131072, 2)
-    head_depth: int = bounded(4, 1, 16)
-    model: str | None = None
-    model_depth: int = bounded(8, 1, 32)
-    confidence: float = bounded(0.4, 0, 1)
+
+    # The next three shape the trees of the papers' presets.
+    width: int = bounded(3, 1, 64)  # the children of a node, or the beams
+    depth: int = bounded(4, 1, 64)  # of the deepest node
+    threshold: float = bounded(0.0, 0)  # where a draft ends, by the policy's own measure
+
+    corpus: tuple[str, ...] = ()  # files and folders for the sources `corpus` and `code`
+    head: HeadName = "eagle3"  # the head's architecture
+    device: Literal["target", "cpu"] = "target"  # where the source `model_ahead` runs
+    history_tokens: int = bounded(262144, 2)  # the size of each tenant's index of past replies
+    table_entries: int = bounded(131072, 2)  # the size of each tenant's token table
+    head_depth: int = bounded(4, 1, 16)  # how deep the head drafts
+
+    # The rest are for a small draft model.
+    model: str | None = None  # a hub name or a folder
+    model_depth: int = bounded(8, 1, 32)  # the most tokens that it drafts in a chain
+    confidence: float = bounded(0.4, 0, 1)  # the chain ends once it is less likely to be right
+    # How its tokens become the target's, if their vocabularies differ.
     mapping: Literal["ngram", "direct", "string"] = "ngram"
-    layer_groups: tuple[int, ...] = ()  # empty: 1, 2 and 4, as far as there are ranks
-    group_error: float = bounded(0.13, 0, 1)
+    # EasySpec: how many of its layers run side by side, one on each rank. The tuner chooses among
+    # these sizes. Empty: 1, 2 and 4, as far as there are ranks.
+    layer_groups: tuple[int, ...] = ()
+    group_error: float = bounded(0.13, 0, 1)  # the most total variation that grouping may cause
 
     def __post_init__(self) -> None:
         if not all(1 <= size <= 64 for size in self.layer_groups):
@@ -103,66 +129,79 @@ class DraftConfig:
 
     @property
     def models(self) -> int:
-        return sum(name.startswith("model") for name in self.sources)
+        """How many of the sources draft with a small model."""
+        return sum(1 for name in self.sources if name.startswith("model"))
 
     @property
     def needs_corpus(self) -> bool:
-        return not {"corpus", "code"}.isdisjoint(self.sources)
+        return "corpus" in self.sources or "code" in self.sources
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    enabled: bool = True
-    stuck_seconds: float = bounded(600.0, 3)
-    share: float = bounded(0.1, 0, 1)
-    min_traces: int = bounded(48, 1)
-    epochs: float = bounded(6.0, 0.1)
-    round_steps: int = bounded(300, 1)
-    batch_tokens: int = bounded(96, 1)
+    """Online distillation of the drafter from the traces."""
+
+    enabled: bool = True  # false still serves the stored drafter, and still indexes replies
+    stuck_seconds: float = bounded(600.0, 3)  # a trainer that is silent for longer is restarted
+    share: float = bounded(0.1, 0, 1)  # of the time for which it may run beside requests
+    min_traces: int = bounded(48, 1)  # needed before the first step
+    epochs: float = bounded(6.0, 0.1)  # how often each trace is trained on, on average
+    round_steps: int = bounded(300, 1)  # the most steps between two candidates for promotion
+    batch_tokens: int = bounded(96, 1)  # reply tokens in a step
     learning_rate: float = bounded(2.5e-4, 0, 1)
     loss: LossName = "forward_kl"
-    sharpness: float = bounded(2.0, 1, 16)
-    patience: int = bounded(1200, 1)
-    workers: int = bounded(1, 1, 64)
-    zero: int = bounded(1, 0, 2)
+    sharpness: float = bounded(2.0, 1, 16)  # the target's probabilities are raised to this power
+    patience: int = bounded(1200, 1)  # steps with no promotion, after which the trainer sleeps
+    workers: int = bounded(1, 1, 64)  # data-parallel processes
+    zero: int = bounded(1, 0, 2)  # DeepSpeed's ZeRO stage, for several workers
+
     # For the head.
-    unroll: int = bounded(3, 1, 8)
-    vocabulary: int = bounded(4096, 2)
-    start: str | None = None
-    adapters: int = bounded(0, 0, 64)
-    route: Literal["topic", "tenant"] = "topic"
+    unroll: int = bounded(3, 1, 8)  # draft depths that are trained together
+    vocabulary: int = bounded(4096, 2)  # tokens that it can propose, chosen from the traffic
+    start: str | None = None  # a published EAGLE-3 head to start from
+    adapters: int = bounded(0, 0, 64)  # the most kinds of traffic that get neurons of their own
+    route: Literal["topic", "tenant"] = "topic"  # what a kind of traffic is
+
     # For a small model.
-    lora_rank: int = bounded(32, 0, 1024)
+    lora_rank: int = bounded(32, 0, 1024)  # 0 trains its layers in full
 
 
 @dataclass(frozen=True)
 class GateConfig:
-    hold_out: float = bounded(0.1, 0.01, 0.5)
-    min_conversations: int = bounded(4, 2)
-    confidence: float = bounded(0.9, 0.5, 0.9999)
+    """The test on held-out traces that a candidate must pass to replace the served drafter."""
+
+    hold_out: float = bounded(0.1, 0.01, 0.5)  # the share of conversations never trained on
+    min_conversations: int = bounded(4, 2)  # held-out ones needed before the first step
+    confidence: float = bounded(0.9, 0.5, 0.9999)  # that the candidate is the better one
 
 
 @dataclass(frozen=True)
 class StoreConfig:
+    """Limits on what is stored."""
+
     trace_mb: float = bounded(128.0, 0.01)
-    feature_mb: float = bounded(2048.0, 0.01)
-    days: float = bounded(30.0, 1e-5, 36500)
-    versions: int = bounded(10, 1)
-    tokens_per_second: float | None = bounded(None, 0.001)
+    feature_mb: float = bounded(2048.0, 0.01)  # the target's hidden states for those traces
+    days: float = bounded(30.0, 1e-5, 36500)  # how long traces, features and indexed replies stay
+    versions: int = bounded(10, 1)  # how many of the newest drafters stay in the registry
+    tokens_per_second: float | None = bounded(None, 0.001)  # traces are sampled down to this rate
 
     @property
     def seconds(self) -> float:
+        """`days`, in seconds."""
         return self.days * 86400
 
 
 @dataclass(frozen=True)
 class PlacementConfig:
+    """Where the engines and the trainer run. `placement=NAME` sets these from conf/placement."""
+
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    nodes: Literal["one", "any"] = "one"
-    trainer: Literal["shared", "own"] = "shared"
+    nodes: Literal["one", "any"] = "one"  # the command's own node, or any in the Ray cluster
+    trainer: Literal["shared", "own"] = "shared"  # an engine's device when idle, or its own
     replicas: int | None = bounded(None, 1, 256)  # unset: one engine, without Ray Serve
-    max_replicas: int | None = bounded(None, 1, 256)
-    scale_seconds: float = bounded(30.0, 1)
+    max_replicas: int | None = bounded(None, 1, 256)  # turns autoscaling on
+    scale_seconds: float = bounded(30.0, 1)  # how long a load must last to add a replica
+    # The longest that one replica tries a new drafter before the others get it.
     trial_seconds: float = bounded(300.0, 0)
 
     def __post_init__(self) -> None:
@@ -170,52 +209,52 @@ class PlacementConfig:
             raise UserError(
                 "placement.max_replicas and placement.nodes=any need placement.replicas"
             )
-        if self.replicas and (self.max_replicas or self.replicas) < self.replicas:
+        if self.replicas and self.max_replicas and self.max_replicas < self.replicas:
             raise UserError("placement.max_replicas is less than placement.replicas")
 
 
 @dataclass(frozen=True)
 class RayConfig:
-    address: str | None = None
+    address: str | None = None  # an existing cluster; unset: a private Ray, or a Ray job's cluster
 
 
 @dataclass(frozen=True)
 class RedisConfig:
-    url: str | None = None
+    url: str | None = None  # an existing server for the traces; unset: a private one
 
 
 @dataclass(frozen=True)
 class MlflowConfig:
-    uri: str | None = None
-    experiment: str | None = None
+    uri: str | None = None  # an existing server or database; unset: SQLite under `home`
+    experiment: str | None = None  # where `bench` logs its run
 
 
 @dataclass(frozen=True)
 class Config:
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    revision: str | None = None
-    weights: Literal["checkpoint", "int8"] = "checkpoint"
-    tensor_parallel: int = bounded(1, 1, 256)
-    home: str | None = None
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # the target: a hub name or a folder
+    revision: str | None = None  # its branch, tag or commit on the hub
+    weights: Literal["checkpoint", "int8"] = "checkpoint"  # int8 quantises them as they load
+    tensor_parallel: int = bounded(1, 1, 256)  # the ranks that the target is split across
+    home: str | None = None  # the folder of all local state; unset: in ~/.local/share/draftloop
     host: str = "127.0.0.1"
     port: int = bounded(8000, 0, 65535)
 
-    # For the commands other than serve.
-    version: int | None = bounded(None, 1)
-    adapter: int | None = bounded(None, 1)
-    follow: bool = False
-    traffic: str | None = None
-    learn: str | None = None
-    eval: str | None = None
-    out: str | None = None
-    limit: int | None = bounded(None, 1)
-    eval_limit: int = bounded(16, 2)
-    temperature: tuple[float, ...] = ()  # empty: the command's own default, as for clients
-    clients: tuple[int, ...] = ()
-    peers: tuple[str, ...] = ()
-    warm_peers: tuple[str, ...] = ()
-    methods: tuple[str, ...] = ()
-    train_seconds: float = bounded(120.0, 0.1)
+    # For the commands other than serve. Each comment starts with the commands that read the key.
+    version: int | None = bounded(None, 1)  # drafters: the version to roll back to, pin or export
+    adapter: int | None = bounded(None, 1)  # drafters: the adapter to export
+    follow: bool = False  # learn: keep reading the log as it grows
+    traffic: str | None = None  # learn: the request log
+    learn: str | None = None  # bench: the request log to learn from
+    eval: str | None = None  # bench: the request log to time
+    out: str | None = None  # bench, demo: the report; learn, drafters: the folder to export to
+    limit: int | None = bounded(None, 1)  # learn, bench, demo: how many requests to learn from
+    eval_limit: int = bounded(16, 2)  # bench, demo: requests to time at each load and temperature
+    temperature: tuple[float, ...] = ()  # learn, bench, demo: empty is the command's own default
+    clients: tuple[int, ...] = ()  # bench, demo: the loads to time; empty as for temperature
+    peers: tuple[str, ...] = ()  # bench: other servers to time, by URL, or `transformers`
+    warm_peers: tuple[str, ...] = ()  # bench: more URLs, which are first sent the `learn` log
+    methods: tuple[str, ...] = ()  # bench: rank these presets, or `all`
+    train_seconds: float = bounded(120.0, 0.1)  # bench: the training that each of those gets
 
     api: ApiConfig = ApiConfig()
     engine: EngineConfig = EngineConfig()
@@ -229,12 +268,11 @@ class Config:
     mlflow: MlflowConfig = MlflowConfig()
 
     def __post_init__(self) -> None:
-        for key, low, high in (("temperature", 0, 2), ("clients", 1, 1024)):
-            for value in getattr(self, key):
-                if not low <= value <= high:
-                    raise UserError(f"{key}={value}: it must be from {low} to {high}")
-        redis = (self.redis.url or "").startswith(("redis://", "rediss://"))
-        if self.placement.nodes == "any" and not (redis and is_tracking_server(self.mlflow.uri)):
+        _check_each("temperature", self.temperature, 0, 2)
+        _check_each("clients", self.clients, 1, 1024)
+        redis_over_network = (self.redis.url or "").startswith(("redis://", "rediss://"))
+        stores_are_shared = redis_over_network and is_tracking_server(self.mlflow.uri)
+        if self.placement.nodes == "any" and not stores_are_shared:
             raise UserError(
                 "several nodes share no disk, so they need redis.url=redis://… or rediss://…,"
                 " and a tracking server as mlflow.uri"
@@ -245,6 +283,12 @@ class Config:
             raise UserError(
                 "draft.model drafts in place of the head; add method=osd or method=omnidraft"
             )
-        other = self.draft.model or self.draft.head != "eagle3"
-        if other and (self.train.start or self.train.adapters):
+        is_eagle3 = not self.draft.model and self.draft.head == "eagle3"
+        if (self.train.start or self.train.adapters) and not is_eagle3:
             raise UserError("train.start and train.adapters are for the EAGLE-3 head only")
+
+
+def _check_each(key: str, values: tuple[float, ...], low: float, high: float) -> None:
+    for value in values:
+        if not low <= value <= high:
+            raise UserError(f"{key}={value}: it must be from {low} to {high}")
