@@ -1,1 +1,1 @@
-"""The command line, and one workflow for each command."""
+"""The command line, and the workflow behind each command."""

@@ -1,4 +1,4 @@
-"""Paths as people type them."""
+"""Resolves paths as people type them."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ def absolute(text: str) -> Path:
 
 
 def output_path(text: str) -> Path:
-    """Checked before the work, and not after it."""
+    """Resolve `out`, and check that it can be written before the work that would fill it."""
     out = absolute(text)
     if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
         raise UserError(f"out={text}: {out.parent} is not a folder that can be written")

@@ -1,45 +1,51 @@
-"""Shows how far a long job has got."""
+"""Shows how far a long task has got."""
 
 import logging
 import time
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 log = logging.getLogger(__name__)
 
-REPORT_SECONDS = 20
+LOG_SECONDS = 20
 
 
 class ProgressBar:
-    """A progress bar on a terminal, and an occasional line in a log."""
+    """A progress bar on a terminal, and otherwise an occasional line in the log."""
 
-    def __init__(self, what: str, total: int) -> None:
+    def __init__(self, title: str, total: int) -> None:
         console = Console(stderr=True)
+        self._on_terminal = console.is_terminal
         self._progress = Progress(
-            what,
+            title,
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             console=console,
             auto_refresh=False,
-            disable=not console.is_terminal,
+            disable=not self._on_terminal,
         )
-        self._task = self._progress.add_task(what, total=total)
-        self._what, self._total, self._done, self._logged = what, total, 0, time.monotonic()
+        self._task = self._progress.add_task(title, total=total)
+        self._title = title
+        self._total = total
+        self._done = 0
+        self._logged_at = time.monotonic()
 
-    def __enter__(self) -> "ProgressBar":
+    def __enter__(self) -> Self:
         self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._progress.disable:
+        if self._on_terminal:
             self._progress.stop()
 
     def advance(self, count: int = 1) -> None:
         self._done = min(self._done + count, self._total)
         self._progress.update(self._task, completed=self._done, refresh=True)
-        due = time.monotonic() - self._logged > REPORT_SECONDS or self._done == self._total
-        if self._progress.disable and due and count:
-            log.info("%s: %d/%d", self._what, self._done, self._total)
-            self._logged = time.monotonic()
+        if self._on_terminal or not count:
+            return
+        if self._done == self._total or time.monotonic() - self._logged_at > LOG_SECONDS:
+            log.info("%s: %d/%d", self._title, self._done, self._total)
+            self._logged_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Parsing the command line into a config."""
+"""Parses the command line into a config, and runs the command."""
 
 from pipeline.cli.entrypoint import main
 

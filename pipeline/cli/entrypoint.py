@@ -1,4 +1,7 @@
-"""The `draftloop` command. Imports wait until a command needs them, so mistakes show at once."""
+"""The `draftloop` command: reads the arguments, and calls `run` in pipeline/commands/COMMAND.py.
+
+Each library is imported only when a command needs it, so that a mistake is reported at once.
+"""
 
 import importlib
 import logging
@@ -6,7 +9,7 @@ import os
 import signal
 import sys
 import textwrap
-from importlib.metadata import version
+from types import ModuleType
 
 from conf.errors import UserError
 from pipeline.cli import flags
@@ -34,26 +37,23 @@ Any key is also a flag (--draft.max-rows 8), and --config FILE.yaml reads many.
 These of vLLM's flags are understood (docs/configuration.md has the details):
 """
 COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
-SWEEP = ("--multirun", "-m")
-DRAFTERS = ("list", "rollback", "pin", "unpin", "export")
+DRAFTERS_ACTIONS = ("list", "rollback", "pin", "unpin", "export")
+SWEEP_FLAGS = ("--multirun", "-m")
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    if not arguments or {"-h", "--help"} & set(arguments):
-        listed = textwrap.wrap(flags.listed(), 90, break_on_hyphens=False)
-        print(USAGE + "\n".join(f"  {line}" for line in listed))
+    if not arguments or "-h" in arguments or "--help" in arguments:
+        _print_usage()
         sys.exit(0 if arguments else 2)
     if arguments[0] in ("-v", "--version"):
+        from importlib.metadata import version
+
         print(f"draftloop {version('draftloop')}")
         return
-    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("pipeline").setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _configure_process()
     try:
-        _run(arguments[0], arguments[1:])
+        run_command(arguments[0], arguments[1:])
     except UserError as error:
         sys.exit(f"draftloop: {error}")
     except KeyboardInterrupt:
@@ -61,23 +61,47 @@ def main() -> None:
         sys.exit(130)
 
 
-def _run(command: str, overrides: list[str]) -> None:
+def run_command(command: str, arguments: list[str]) -> None:
+    """Run one command in this process. A mistake raises `UserError`."""
     if command not in COMMANDS:
         raise UserError(f"unknown command {command!r}; use one of {', '.join(COMMANDS)}")
-    action = overrides[:1] if command == "drafters" else []
-    if command == "drafters" and not set(action) & set(DRAFTERS):
-        raise UserError(f"drafters needs one of {', '.join(DRAFTERS)}, before any KEY=VALUE")
+    action = None
+    if command == "drafters":
+        if not arguments or arguments[0] not in DRAFTERS_ACTIONS:
+            actions = ", ".join(DRAFTERS_ACTIONS)
+            raise UserError(f"drafters needs one of {actions}, before any KEY=VALUE")
+        action, *arguments = arguments
     from pipeline.cli.config import DEFAULTS, describe, load_config
 
-    typed = [word for word in overrides[len(action) :] if word not in SWEEP]
-    settings = flags.overrides(typed, DEFAULTS)
-    if set(SWEEP) & set(overrides):
+    is_sweep = any(word in SWEEP_FLAGS for word in arguments)
+    overrides = flags.overrides([word for word in arguments if word not in SWEEP_FLAGS], DEFAULTS)
+    if is_sweep:
         if command != "bench":
             raise UserError("--multirun sweeps only bench")
-        importlib.import_module("pipeline.commands.sweep").run(settings)
+        _command_module("sweep").run(overrides)
         return
-    config = load_config(settings)
+    config = load_config(overrides)
     if command == "config":
         print(describe(config), end="")
+    elif action:
+        _command_module(command).run(config, action)
     else:
-        importlib.import_module(f"pipeline.commands.{command}").run(config, *action)
+        _command_module(command).run(config)
+
+
+def _command_module(name: str) -> ModuleType:
+    return importlib.import_module(f"pipeline.commands.{name}")
+
+
+def _print_usage() -> None:
+    lines = textwrap.wrap(" ".join(flags.vllm_flags()), 90, break_on_hyphens=False)
+    print(USAGE + "\n".join(f"  {line}" for line in lines))
+
+
+def _configure_process() -> None:
+    """Quieten the libraries, show our own log, and treat SIGTERM as Ctrl-C."""
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pipeline").setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -7,14 +7,25 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from conf.errors import UserError
 from pipeline.cli import speculative_flags
 
 log = logging.getLogger(__name__)
+
+
+class NoEffect(NamedTuple):
+    reason: str
+    harmless_value: str | None  # asks for what happens anyway, so it gets no warning
+
+
+class Setting(NamedTuple):
+    name: str  # with underscores, and without the leading dashes
+    value: str
+
 
 SHORT = {
     "-tp": "--tensor-parallel-size",
@@ -22,6 +33,7 @@ SHORT = {
     "-sc": "--speculative-config",
     "-q": "--quantization",
 }
+# vLLM's flags, and our key for each.
 RENAMED = {
     "served_model_name": "api.names",
     "api_key": "api.key",
@@ -36,122 +48,155 @@ RENAMED = {
     "tensor_parallel_size": "tensor_parallel",
     "data_parallel_size": "placement.replicas",
 }
-# What happens instead, and the value that means the same here.
 WITHOUT_EFFECT = {
-    "dtype": ("weights keep the checkpoint's type", "auto"),
-    "seed": ("a request without a seed draws its own", None),
-    "trust_remote_code": ("a model's own code is never run", "false"),
-    "enforce_eager": ("the back end decides on CUDA graphs", "false"),
-    "enable_auto_tool_choice": ("tool calls are always on", "true"),
-    "enable_chunked_prefill": ("prompts always go in chunks", "true"),
-    "disable_log_requests": ("requests are never logged", "true"),
-    "enable_log_requests": ("requests are never logged", "false"),
+    "dtype": NoEffect("weights keep the checkpoint's type", "auto"),
+    "seed": NoEffect("a request without a seed draws its own", None),
+    "trust_remote_code": NoEffect("a model's own code is never run", "false"),
+    "enforce_eager": NoEffect("the back end decides on CUDA graphs", "false"),
+    "enable_auto_tool_choice": NoEffect("tool calls are always on", "true"),
+    "enable_chunked_prefill": NoEffect("prompts always go in chunks", "true"),
+    "disable_log_requests": NoEffect("requests are never logged", "true"),
+    "enable_log_requests": NoEffect("requests are never logged", "false"),
 }
 REFUSED = {"tokenizer": "put the tokenizer in the model's folder"}
-SWITCHES = {name for name in [*RENAMED, *WITHOUT_EFFECT] if re.match("en|disable|trust", name)}
+# vLLM's flags that need no value.
+SWITCHES = {
+    name
+    for name in [*RENAMED, *WITHOUT_EFFECT]
+    if name.startswith(("enable_", "disable_", "enforce_", "trust_"))
+}
 SPECULATIVE = "speculative_config"
-PAIR = re.compile(r"\+*[\w.]+=")
+KEY_VALUE = re.compile(r"\+*[\w.]+=")
+FLAG_OR_KEY_VALUE = re.compile(r"-|[\w.]+=")
+SIZE_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
-Settings = Iterator[tuple[str, str]]
 
-
-def listed() -> str:
-    return " ".join(map(_spelled, ["host", "port", "revision", *RENAMED, SPECULATIVE]))
+def vllm_flags() -> list[str]:
+    """Return those of vLLM's flags that set one of our keys."""
+    return [_as_flag(name) for name in ("host", "port", "revision", *RENAMED, SPECULATIVE)]
 
 
 def overrides(arguments: list[str], defaults: Mapping[str, Any]) -> list[str]:
-    """The command line wins over --config, and a key of ours over what vLLM's would imply."""
+    """Turn a command's arguments into overrides. `defaults` has every config key.
+
+    The command line wins over --config, and a key of ours over what a flag of vLLM's implies.
+    """
     switches = SWITCHES | {key for key, value in defaults.items() if isinstance(value, bool)}
-    pairs, flags = _split(arguments, switches)
-    filed = [each for name, file in flags if name == "config" for each in _read(Path(file))]
-    given = dict(each for name, value in [*filed, *flags] for each in _expanded(name, value))
+    key_values, flags = _parse(arguments, switches)
+    from_files: list[Setting] = []
+    for flag in flags:
+        if flag.name == "config":
+            from_files += _read_config_file(Path(flag.value))
+    given: dict[str, str] = {}
+    for setting in [*from_files, *flags]:
+        given.update(_canonical(setting))
     given.pop("config", None)
-    speculative = {
-        name.partition(".")[2]: given.pop(name)
-        for name in list(given)
-        if name.startswith(SPECULATIVE)
-    }
+
+    speculative = {}
+    for name in [name for name in given if name.startswith(SPECULATIVE)]:
+        _, _, key = name.partition(".")
+        speculative[key] = given.pop(name)
     ours = speculative_flags.translate(speculative)
     for name, value in given.items():
-        ours |= _translate(name, value, defaults)
-    typed = {pair.partition("=")[0] for pair in pairs}
-    return [f"{key}={value}" for key, value in ours.items() if key not in typed] + pairs
+        ours |= _to_keys(name, value, defaults)
+
+    typed = {argument.partition("=")[0] for argument in key_values}
+    return [f"{key}={value}" for key, value in ours.items() if key not in typed] + key_values
 
 
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _parse(arguments: list[str], switches: set[str]) -> tuple[list[str], list[Setting]]:
+    """Separate the KEY=VALUE arguments from the flags. A bare first word is the model."""
+    key_values = []
+    flags = []
+    remaining = list(arguments)
+    while remaining:
+        word = remaining.pop(0)
+        position = len(arguments) - len(remaining)
+        if KEY_VALUE.match(word):
+            key_values.append(word)
+        elif word.startswith("-"):
+            flags.append(_parse_flag(word, remaining, switches))
+        elif position == 1:
+            flags.append(Setting("model", word))
+        else:
+            raise UserError(f"argument {position} is not KEY=VALUE or a flag; MODEL goes first")
+    return key_values, flags
 
 
-def _split(arguments: list[str], switches: set[str]) -> tuple[list[str], list[tuple[str, str]]]:
-    pairs, flags, words = [], [], list(arguments)
-    while words:
-        word = words.pop(0)
-        if PAIR.match(word):
-            pairs.append(word)
-            continue
-        if not word.startswith("-"):
-            if len(words) + 1 < len(arguments):
-                place = len(arguments) - len(words)
-                raise UserError(f"argument {place} is not KEY=VALUE or a flag; MODEL goes first")
-            flags.append(("model", word))
-            continue
-        flag, equals, value = word.partition("=")
-        stem, dot, rest = flag.partition(".")
-        name = (SHORT.get(stem, stem) + dot + rest).lstrip("-").replace("-", "_")
-        if not equals and name.removeprefix("no_") in switches:
-            spoken = words and words[0].lower() in ("true", "false")
-            value = words.pop(0) if spoken else str(not name.startswith("no_")).lower()
-            name = name.removeprefix("no_")
-        elif not equals:
-            value = words.pop(0) if words and not words[0].startswith("--") else ""
-            while name == "served_model_name" and words and not re.match(r"-|[\w.]+=", words[0]):
-                value += "," + words.pop(0)
-        flags.append((name, value))
-    return pairs, flags
+def _parse_flag(word: str, remaining: list[str], switches: set[str]) -> Setting:
+    """Read one flag, and take its value off the front of `remaining` if it is there."""
+    flag, equals, value = word.partition("=")
+    stem, dot, rest = flag.partition(".")
+    name = (SHORT.get(stem, stem) + dot + rest).lstrip("-").replace("-", "_")
+    if equals:
+        return Setting(name, value)
+    if name.removeprefix("no_") in switches:
+        value = "false" if name.startswith("no_") else "true"
+        if remaining and remaining[0].lower() in ("true", "false"):
+            value = remaining.pop(0)
+        return Setting(name.removeprefix("no_"), value)
+    if remaining and not remaining[0].startswith("--"):
+        value = remaining.pop(0)
+    if name == "served_model_name":  # it takes any number of words
+        while remaining and not FLAG_OR_KEY_VALUE.match(remaining[0]):
+            value += "," + remaining.pop(0)
+    return Setting(name, value)
 
 
-def _read(file: Path) -> Settings:
-    from conf.documents import read_yaml  # --help need not wait for it
+def _read_config_file(file: Path) -> Iterator[Setting]:
+    from conf.documents import read_yaml  # --help need not wait for yaml
 
-    return _flattened("", read_yaml(file, "--config"))
+    return _flatten("", read_yaml(file, "--config"))
 
 
-def _flattened(name: str, value: Any) -> Settings:
+def _flatten(name: str, value: object) -> Iterator[Setting]:
+    """Give each leaf of nested mappings its dotted name."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flattened(f"{name}.{key}".strip(".").replace("-", "_"), item)
+            yield from _flatten(f"{name}.{key}".strip(".").replace("-", "_"), item)
+    elif isinstance(value, list):
+        yield Setting(name, ",".join(map(str, value)))
     else:
-        yield name, ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        yield Setting(name, str(value))
 
 
-def _expanded(name: str, value: str) -> Settings:
-    if name != SPECULATIVE:
-        return iter([(RENAMED.get(name, name), value)])
+def _canonical(setting: Setting) -> Iterable[Setting]:
+    """Use our name for a setting, and split the JSON of --speculative-config into dotted ones."""
+    if setting.name != SPECULATIVE:
+        return [Setting(RENAMED.get(setting.name, setting.name), setting.value)]
     try:
-        settings = {key: item for key, item in json.loads(value).items() if item is not None}
+        items = json.loads(setting.value).items()
     except (ValueError, AttributeError):
         raise UserError("--speculative-config takes a JSON object") from None
-    return _flattened(name, settings)
+    return _flatten(SPECULATIVE, {key: item for key, item in items if item is not None})
 
 
-def _translate(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, str]:
+def _to_keys(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, str]:
+    """Return the config key that a setting gives. Any other setting is warned of, or refused."""
     if name == "engine.context":
-        if size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value):
-            unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[size[2]]
-            value = str(int(float(size[1]) * unit))
-        value = "null" if value in ("auto", "-1") else value
+        return {name: _context_length(value)}
     if name in defaults or name in ("method", "placement"):
         return {name: value}
+    if name in WITHOUT_EFFECT:
+        if value.lower() != WITHOUT_EFFECT[name].harmless_value:
+            log.warning("%s has no effect: %s", _as_flag(name), WITHOUT_EFFECT[name].reason)
+        return {}
     if any(key.startswith(f"{name}.") for key in defaults):
         raise UserError(f"{name} is a group of keys; `draftloop config` lists them")
     if name in REFUSED:
-        raise UserError(f"{_spelled(name)} is not supported: {REFUSED[name]}")
-    if name not in WITHOUT_EFFECT:
-        known = [*defaults, *RENAMED, *WITHOUT_EFFECT, *REFUSED, SPECULATIVE, "config"]
-        near = difflib.get_close_matches(name, known, 1, 0.75)
-        hint = f"did you mean {_spelled(near[0])}?" if near else "--help lists the flags"
-        raise UserError(f"{_spelled(name)} is not supported; {hint}")
-    instead, harmless = WITHOUT_EFFECT[name]
-    if value.lower() != harmless:
-        log.warning("%s has no effect: %s", _spelled(name), instead)
-    return {}
+        raise UserError(f"{_as_flag(name)} is not supported: {REFUSED[name]}")
+    known = [*defaults, *RENAMED, *WITHOUT_EFFECT, *REFUSED, SPECULATIVE, "config"]
+    near = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+    hint = f"did you mean {_as_flag(near[0])}?" if near else "--help lists the flags"
+    raise UserError(f"{_as_flag(name)} is not supported; {hint}")
+
+
+def _context_length(value: str) -> str:
+    """Read --max-model-len as vLLM does: `4k` is 4000, `4K` is 4096, and -1 or auto unsets it."""
+    if size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value):
+        return str(int(float(size[1]) * SIZE_UNITS[size[2]]))
+    return "null" if value in ("auto", "-1") else value
+
+
+def _as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""vLLM's --speculative-config, as our keys."""
+"""Translates vLLM's --speculative-config into our config keys."""
 
 import logging
 
@@ -6,33 +6,46 @@ from conf.errors import UserError
 
 log = logging.getLogger(__name__)
 
-METHODS = ("ngram", "suffix", "eagle3", "draft_model")
+# Each of vLLM's methods gets that one proposer, where our default would merge several.
+METHODS = {
+    "ngram": {"method": "suffix", "draft.sources": "request"},
+    "suffix": {"method": "suffix"},
+    "eagle3": {"method": "eagle3"},
+    "draft_model": {"method": "osd"},
+}
+MODEL_KEYS = {"eagle3": "train.start", "draft_model": "draft.model"}  # where `model` goes
 
 
 def translate(settings: dict[str, str]) -> dict[str, str]:
-    """It asks for one method, so it gets that one, where the default would merge several."""
-    if not settings:
-        return {}
-    method, model = settings.pop("method", None), settings.pop("model", None)
+    """Return the keys that the settings imply. A setting that we do not use gets a warning."""
+    unused = dict(settings)
+    method = unused.pop("method", None)
+    model = unused.pop("model", None)
     if method is None and model:
-        method = (
-            model if model in METHODS else "eagle3" if "eagle" in model.lower() else "draft_model"
-        )
-    if method not in (None, *METHODS):
-        raise UserError(f"--speculative-config: method {method} is not one of {', '.join(METHODS)}")
-    ours: dict[str, str] = {}
-    if method in ("ngram", "suffix"):
-        ours = {"method": "suffix"} | ({"draft.sources": "request"} if method == "ngram" else {})
-    elif method == "eagle3":
-        ours = {"method": "eagle3"} | ({"train.start": model} if model else {})
-    elif method:
-        ours = {"method": "osd"} | ({"draft.model": model} if model else {})
-    if count := settings.pop("num_speculative_tokens", None):
+        method = _infer_method(model)
+
+    keys: dict[str, str] = {}
+    if method is not None:
+        if method not in METHODS:
+            known = ", ".join(METHODS)
+            raise UserError(f"--speculative-config: method {method} is not one of {known}")
+        keys |= METHODS[method]
+        if model and method in MODEL_KEYS:
+            keys[MODEL_KEYS[method]] = model
+    if count := unused.pop("num_speculative_tokens", None):
         if not count.isdecimal() or not 0 < int(count) < 64:
             raise UserError("--speculative-config: num_speculative_tokens must be from 1 to 63")
-        ours["draft.max_rows"] = str(int(count) + 1)
-    for key in settings:
-        if key == "revision":
-            raise UserError(f"--speculative-config: {key} is not supported; name a folder as model")
-        log.warning("--speculative-config: %s has no effect", key)
-    return ours
+        keys["draft.max_rows"] = str(int(count) + 1)  # the newest token has a row too
+
+    for name in unused:
+        if name == "revision":
+            message = "--speculative-config: revision is not supported; name a folder as model"
+            raise UserError(message)
+        log.warning("--speculative-config: %s has no effect", name)
+    return keys
+
+
+def _infer_method(model: str) -> str:
+    if model in METHODS:
+        return model
+    return "eagle3" if "eagle" in model.lower() else "draft_model"

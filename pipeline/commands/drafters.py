@@ -14,63 +14,54 @@ from datastore.home import model_of_home
 from datastore.registry.model_registry import PINNED, REJECTED, Registry, Version, registry_errors
 from pipeline.paths import absolute, output_path
 
+COLUMNS = ("version", "made", "parent", "traces", "tenants", "tokens a pass", "")
+MIN_TABLE_WIDTH = 120
+
 
 def run(config: Config, action: str) -> None:
-    if action not in ("rollback", "pin", "export") and config.version:
+    if config.version and action not in ("rollback", "pin", "export"):
         raise UserError(f"drafters {action} takes no version")
-    if action != "export" and config.adapter:
+    if config.adapter and action != "export":
         raise UserError(f"drafters {action} takes no adapter")
-    home = absolute(config.home) if config.home else None
-    if home:
-        model, fingerprint = model_of_home(home)
-        config = replace(config, model=model) if config.model == Config.model else config
-    if not home or config.draft.model or config.draft.head != "eagle3":
-        from pipeline.launch.model import open_model
+
+    if config.home:
+        home = absolute(config.home)
+        model_name, fingerprint = model_of_home(home)
+        if config.model == Config.model:  # none was named
+            config = replace(config, model=model_name)
+    # A home's manifest identifies the default drafter. Any other needs the model to be opened.
+    if not config.home or config.draft.model or config.draft.head != "eagle3":
+        from pipeline.launch.model import open_model  # these take seconds to import
         from pipeline.launch.storage import home_path
 
-        opened = open_model(config)
-        model_of_home(home := home_path(config, opened))
-        fingerprint = opened.drafter_spec.fingerprint
+        model = open_model(config)
+        home = home_path(config, model)
+        model_of_home(home)  # raises if it is not a home
+        fingerprint = model.drafter_spec.fingerprint
     if not config.mlflow.uri and not (home / "mlflow").is_dir():
         raise UserError(f"home {home} has no registry; give the mlflow.uri that it was served with")
-    actions = {
-        "list": _list,
-        "rollback": _rollback,
-        "pin": _pin,
-        "unpin": _unpin,
-        "export": _export,
-    }
+
     try:
-        actions[action](Registry(config.mlflow.uri, home, fingerprint), config)
+        ACTIONS[action](Registry(config.mlflow.uri, home, fingerprint), config)
     except registry_errors() as error:
         reason = redact(str(error)).partition("\n")[0]
         raise UserError(f"drafters {action} failed: {reason}") from None
 
 
-def _chosen(registry: Registry, config: Config) -> Version:
-    """The version that the command names, or else the one being served."""
-    number = config.version or registry.serving()[1]
-    if number is None:
-        raise UserError("no drafter is being served; `draftloop drafters list` shows any others")
-    versions = {version.number: version for version in registry.versions()}
-    if number not in versions:
-        raise UserError(f"there is no version {number}; `draftloop drafters list` shows them")
-    return versions[number]
-
-
 def _list(registry: Registry, config: Config) -> None:
-    aliases, versions = registry.aliases(), registry.versions()
+    aliases = registry.aliases()
+    versions = registry.versions()
     if not versions:
         kind = "version of draft.model" if config.draft.model else "head"
         print(f"No {kind} has been promoted yet.")
         return
-    table = Table(
-        "version", "made", "parent", "traces", "tenants", "tokens a pass", "", box=box.SIMPLE_HEAD
-    )
+    table = Table(*COLUMNS, box=box.SIMPLE_HEAD)
     for version in versions:
         tags = version.tags
         notes = [alias for alias, number in aliases.items() if number == version.number]
-        scores = [tags.get(f"{side}_tokens_per_pass") for side in ("candidate", "champion")]
+        if rejection := tags.get(REJECTED):
+            notes.append(rejection)
+        scores = [tags.get("candidate_tokens_per_pass"), tags.get("champion_tokens_per_pass")]
         cells = (
             str(version.number),
             f"{datetime.fromtimestamp(version.created):%Y-%m-%d %H:%M}",
@@ -78,17 +69,17 @@ def _list(registry: Registry, config: Config) -> None:
             tags.get("traces", ""),
             ", ".join(sorted(version.tenants)),
             " against ".join(f"{float(score):.2f}" for score in scores if score),
-            ", ".join(filter(None, [*notes, tags.get(REJECTED)])),
+            ", ".join(notes),
         )
         table.add_row(*map(Text, cells))
-    Console(width=max(Console().width, 120)).print(table)
+    Console(width=max(Console().width, MIN_TABLE_WIDTH)).print(table)
 
 
 def _rollback(registry: Registry, config: Config) -> None:
     alias, current = registry.serving()
     if alias == PINNED:
         raise UserError(f"version {current} is pinned; pin another, or unpin it first")
-    chosen = _chosen(registry, config).number
+    chosen = _chosen_version(registry, config).number
     if config.version and chosen == current:
         raise UserError(f"version {chosen} is already the champion")
     successor = config.version or registry.previous_version(chosen)
@@ -100,13 +91,14 @@ def _rollback(registry: Registry, config: Config) -> None:
 
 
 def _pin(registry: Registry, config: Config) -> None:
-    registry.set_alias(PINNED, number := _chosen(registry, config).number)
+    number = _chosen_version(registry, config).number
+    registry.set_alias(PINNED, number)
     print(f"Version {number} is pinned. Nothing is trained, promoted or rolled back until unpin.")
 
 
-def _unpin(registry: Registry, _: Config) -> None:
+def _unpin(registry: Registry, config: Config) -> None:
     registry.set_alias(PINNED, None)
-    champion = registry.serving()[1]
+    _, champion = registry.serving()
     print("Nothing is pinned." + (f" Version {champion} is the champion." if champion else ""))
 
 
@@ -116,7 +108,9 @@ def _export(registry: Registry, config: Config) -> None:
     out = output_path(config.out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"out={config.out} exists and is not an empty folder")
-    version = _chosen(registry, config)
+    version = _chosen_version(registry, config)
+
+    # These take seconds to import, which the checks above need not wait for.
     from pipeline.launch.model import open_model
     from training.recipes.base import build_recipe
     from training.release.export import export
@@ -124,3 +118,19 @@ def _export(registry: Registry, config: Config) -> None:
     recipe = build_recipe(open_model(config).drafter_spec, config.train)
     export(recipe, registry, version, out, config.adapter)
     print(f"Wrote version {version.number} to {out}")
+
+
+def _chosen_version(registry: Registry, config: Config) -> Version:
+    """Return the version that the command names, or else the one being served."""
+    number = config.version
+    if number is None:
+        _, number = registry.serving()
+    if number is None:
+        raise UserError("no drafter is being served; `draftloop drafters list` shows any others")
+    for version in registry.versions():
+        if version.number == number:
+            return version
+    raise UserError(f"there is no version {number}; `draftloop drafters list` shows them")
+
+
+ACTIONS = {"list": _list, "rollback": _rollback, "pin": _pin, "unpin": _unpin, "export": _export}

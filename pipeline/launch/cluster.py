@@ -8,10 +8,15 @@ from actors.cluster.resources import ResourcePlan, plan_resources
 from conf.errors import UserError
 from conf.schema import Config
 
+RAY_SERVE_DEPENDENCIES = ("grpc", "aiohttp_cors")
+
 
 def plan_placement(config: Config, servers: int = 1) -> ResourcePlan:
-    """Before the model is fetched, so that a cluster that is too small is refused at once."""
-    if config.placement.replicas and not all(map(find_spec, ("grpc", "aiohttp_cors"))):
+    """Decide what each actor reserves.
+
+    Call it before the model is fetched, so that a cluster that is too small is refused at once.
+    """
+    if config.placement.replicas and not all(map(find_spec, RAY_SERVE_DEPENDENCIES)):
         raise UserError("replicas need Ray Serve: pip install 'draftloop[cluster]'")
     if config.draft.needs_corpus and not config.draft.corpus:
         raise UserError("draft.corpus=PATH is needed: the files or folders to retrieve from")
@@ -20,4 +25,5 @@ def plan_placement(config: Config, servers: int = 1) -> ResourcePlan:
 
 
 def open_cluster(config: Config) -> AbstractContextManager[None]:
+    """Join the configured Ray cluster, or run a private one, for the length of a block."""
     return ray_cluster(outside_address(config.ray.address))

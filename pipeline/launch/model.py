@@ -7,7 +7,7 @@ from pathlib import Path
 from conf.documents import read_text
 from conf.errors import UserError
 from conf.schema import Config
-from pipeline.traffic.corpus import read_corpus
+from pipeline.traffic.corpus import SEPARATOR, read_corpus
 from serving.api.chat.template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
@@ -22,9 +22,11 @@ from training.recipes.eagle3_folder import find_head, read_head
 
 @dataclass(frozen=True)
 class OpenedModel:
-    drafter_spec: DrafterSpec
-    served: ServedModel
-    corpora: Sequence[Corpus]
+    """A model whose files are on disk, and have been checked against the config."""
+
+    drafter_spec: DrafterSpec  # for the engine and the trainer
+    served: ServedModel  # for the HTTP server
+    corpora: Sequence[Corpus]  # `draft.corpus`, tokenized
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -32,39 +34,45 @@ class OpenedModel:
 
 
 def open_model(config: Config) -> OpenedModel:
+    """Fetch the model if need be, and refuse a config that it cannot serve."""
     checkpoint = open_checkpoint(config.model, config.revision)
-    spec, vocabulary = checkpoint.spec, Tokenizer(checkpoint.folder)
-    shard_heads(spec.heads, spec.kv_heads, config.tensor_parallel)
-    eos = checkpoint.end_tokens(vocabulary.eos)
-    if (config.engine.context or 0) > spec.context:
+    spec = checkpoint.spec
+    tokenizer = Tokenizer(checkpoint.folder)
+    shard_heads(spec.heads, spec.kv_heads, config.tensor_parallel)  # raises if they cannot be split
+    if config.engine.context and config.engine.context > spec.context:
         raise UserError(f"engine.context is more than the model's own {spec.context} tokens")
-    template = config.api.chat_template
-    if template and "{" not in template:
-        template = read_text(Path(template), "api.chat_template")
+    eos = checkpoint.end_tokens(tokenizer.eos)
     served = ServedModel(
-        config.model,
-        config.api.names or (config.model,),
-        vocabulary,
-        ChatTemplate(vocabulary, template, config.api.tool_format),
-        GrammarCompiler(vocabulary.serialise(), spec.vocab_size, sorted(eos)),
-        spec.vocab_size,
-        spec.context,
-        eos,
+        root=config.model,
+        names=config.api.names or (config.model,),
+        tokenizer=tokenizer,
+        chat_template=_chat_template(config, tokenizer),
+        grammars=GrammarCompiler(tokenizer.serialise(), spec.vocab_size, sorted(eos)),
+        vocab_size=spec.vocab_size,
+        context=spec.context,
+        eos=eos,
     )
-    corpora = [read_corpus(name, vocabulary) for name in config.draft.corpus]
+    corpora = [read_corpus(name, tokenizer) for name in config.draft.corpus]
     for corpus in corpora:  # a tokenizer may have more tokens than its model
-        corpus[corpus >= spec.vocab_size] = -1
-    return OpenedModel(drafter_spec_for(config, checkpoint, vocabulary), served, corpora)
+        corpus[corpus >= spec.vocab_size] = SEPARATOR
+    return OpenedModel(drafter_spec_for(config, checkpoint, tokenizer), served, corpora)
 
 
-def drafter_spec_for(config: Config, target: Checkpoint, vocabulary: Tokenizer) -> DrafterSpec:
+def drafter_spec_for(config: Config, target: Checkpoint, tokenizer: Tokenizer) -> DrafterSpec:
+    """Describe the drafter that the config asks for, and fetch any model that it starts from."""
     if config.draft.model:
         small = open_checkpoint(config.draft.model, drafter=True)
-        return DrafterSpec(
-            target, small, (vocabulary.serialise(), Tokenizer(small.folder).serialise())
-        )
+        tokenizers = tokenizer.serialise(), Tokenizer(small.folder).serialise()
+        return DrafterSpec(target, small, tokenizers)
     if config.train.start:
         drafter_spec = DrafterSpec(target, start=find_head(config.train.start))
-        read_head(drafter_spec)
+        read_head(drafter_spec)  # raises if it does not fit the target
         return drafter_spec
     return DrafterSpec(target, head=config.draft.head)
+
+
+def _chat_template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:
+    template = config.api.chat_template
+    if template and "{" not in template:  # it names a file
+        template = read_text(Path(template), "api.chat_template")
+    return ChatTemplate(tokenizer, template, config.api.tool_format)

@@ -1,4 +1,4 @@
-"""Starts the engine, the trainer and the HTTP server."""
+"""Puts a server together: the engine and the trainer on Ray, and the HTTP server in front."""
 
 import socket
 from collections.abc import AsyncIterator
@@ -19,6 +19,8 @@ from training.state_store import TrainerStateStore
 if TYPE_CHECKING:
     from actors.runtime import ServingRuntime
 
+UNBOUNDED_QUEUE = 1 << 20
+
 
 @dataclass(frozen=True)
 class RunningServer:
@@ -31,49 +33,54 @@ class RunningServer:
 async def start_server(
     config: Config,
     model: OpenedModel,
-    site: Storage,
-    layout: ResourcePlan,
-    reserved: socket.socket | None = None,
+    storage: Storage,
+    resources: ResourcePlan,
+    listener: socket.socket | None = None,
     keys: Keyring | None = None,
 ) -> AsyncIterator[RunningServer]:
-    """Needs `open_cluster`. Without a socket, it is the command's own: on any port of loopback,
-    with no bound on its queue or its traces, and with no trial for a new drafter."""
-    # These import ray, which the cluster must configure first.
+    """Run a server for the length of the block, which must be inside `open_cluster`.
+
+    Without a `listener`, the server is for the command's own requests. It takes any port on
+    loopback, bounds neither its queue nor its traces, and gives a new drafter no trial period.
+    """
+    # These import ray, which `open_cluster` must configure first.
     from actors.engine.actor import EngineSetup
     from actors.runtime import start_runtime
     from actors.trainer.actor import TrainerSetup
 
-    drafter_spec, api, placement, address = (
-        model.drafter_spec,
-        config.api,
-        config.placement,
-        site.address,
-    )
-    if not reserved:
-        api, placement = ApiConfig(max_queue=1 << 20), replace(placement, trial_seconds=0)
+    api, placement, address = config.api, config.placement, storage.address
+    if listener is None:
+        listener = reserve_port("127.0.0.1", 0)
+        api = ApiConfig(max_queue=UNBOUNDED_QUEUE)
+        placement = replace(placement, trial_seconds=0)
         address = replace(address, config=replace(address.config, tokens_per_second=None))
-    serving = EngineSetup(
-        drafter_spec,
-        model.served.tokenizer.serialise(),
-        tuple(sorted(model.served.eos)),
-        config.weights == "int8",
-        replace(config.engine, memory_share=config.engine.memory_share / layout.gpu_sharers),
-        config.draft,
-        model.corpora,
-        layout,
-        address,
-        site.home,
+
+    memory_share = config.engine.memory_share / resources.gpu_sharers
+    engine = EngineSetup(
+        drafter_spec=model.drafter_spec,
+        tokenizer=model.served.tokenizer.serialise(),
+        eos=tuple(sorted(model.served.eos)),
+        int8=config.weights == "int8",
+        config=replace(config.engine, memory_share=memory_share),
+        draft=config.draft,
+        corpora=model.corpora,
+        resources=resources,
+        store_address=address,
+        home=storage.home,
     )
-    training, state_store = (
-        (config.train, config.gate),
-        TrainerStateStore(site.home.path, drafter_spec.fingerprint),
+    trainer = TrainerSetup(
+        drafter_spec=model.drafter_spec,
+        store_address=address,
+        mlflow_uri=config.mlflow.uri,
+        train=config.train,
+        gate=config.gate,
+        resources=resources,
+        state_store=TrainerStateStore(storage.home.path, model.drafter_spec.fingerprint),
     )
-    learning = TrainerSetup(
-        drafter_spec, address, config.mlflow.uri, *training, layout, state_store
-    )
-    with reserved or reserve_port("127.0.0.1", 0) as listener:
-        async with start_runtime(serving, learning, placement) as runtime:
-            context = (await runtime.engine_status())["engine"]["context"]  # the cache may limit it
-            served = replace(model.served, context=context)
+    with listener:
+        async with start_runtime(engine, trainer, placement) as runtime:
+            status = await runtime.engine_status()
+            # The KV cache may hold fewer tokens than the model allows.
+            served = replace(model.served, context=status["engine"]["context"])
             async with serve_http(runtime, served, listener, api, keys):
                 yield RunningServer(url_of(listener), runtime, served)

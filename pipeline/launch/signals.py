@@ -7,22 +7,27 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 def run_until_signalled(work: Coroutine[Any, Any, T]) -> T:
-    """Ctrl-C or SIGTERM cancels the work, which cleans up, and then raises KeyboardInterrupt."""
-
-    async def guarded() -> T:
-        task = asyncio.ensure_future(work)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(
-                number, lambda: task.cancelling() or task.cancel()
-            )
-        return await task
-
+    """Run `work`. A signal cancels it, and KeyboardInterrupt is raised once it has cleaned up."""
     try:
-        return asyncio.run(guarded())
+        return asyncio.run(_cancel_on_signal(work))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM):  # what is left is stopping our processes
+        for number in STOP_SIGNALS:  # all that is left is to stop our processes, which must finish
             signal.signal(number, signal.SIG_IGN)
+
+
+async def _cancel_on_signal(work: Coroutine[Any, Any, T]) -> T:
+    task = asyncio.create_task(work)
+
+    def cancel_once() -> None:
+        if not task.cancelling():  # a second signal must not cut the clean-up short
+            task.cancel()
+
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, cancel_once)
+    return await task

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from conf.errors import UserError
 from conf.schema import Config
-from datastore.home import MANIFEST, Home, open_home
+from datastore.home import MANIFEST, Home, StoreKind, open_home
 from datastore.traces.redis_server import find_server, private_redis
 from datastore.traces.redis_stream import check_reachable, inline_certificates
 from datastore.traces.store import StoreAddress
@@ -22,43 +22,49 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Storage:
-    """A locked home, with its trace store running."""
+    """A locked home, and the address of its running trace store."""
 
     home: Home
     address: StoreAddress
 
 
 def home_path(config: Config, model: OpenedModel) -> Path:
+    """Return the configured home, or else this model's own folder in the user's data folder."""
     if config.home:
         return absolute(config.home)
-    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    data = absolute(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
     name = re.sub(r"[^\w.-]", "-", Path(config.model).resolve().name)
-    return data.resolve() / "draftloop" / f"{name}-{model.checkpoint.fingerprint[:8]}"
+    return data / "draftloop" / f"{name}-{model.checkpoint.fingerprint[:8]}"
 
 
 @contextmanager
 def open_storage(
-    config: Config, model: OpenedModel, path: Path, resuming: bool = False
+    config: Config, model: OpenedModel, path: Path, *, resuming: bool = False
 ) -> Iterator[Storage]:
-    """With `resuming`, a Redis out of reach is a mistake only if the home is new."""
-    fingerprint, url = (
-        model.checkpoint.fingerprint,
-        config.redis.url and inline_certificates(config.redis.url),
-    )
+    """Hold the home at `path`, and keep its private Redis running if it has one.
+
+    With `resuming`, a home that has been used before may start while `redis.url` is unreachable.
+    """
+    redis_url = None
+    if config.redis.url:
+        redis_url = inline_certificates(config.redis.url)
+        _check_redis(redis_url, required=not (resuming and (path / MANIFEST).exists()))
+    fingerprint = model.checkpoint.fingerprint
+    store_if_new: StoreKind = "redis" if find_server() else "sqlite"
+    with ExitStack() as stack:
+        home = stack.enter_context(open_home(path, config.model, fingerprint, store_if_new))
+        if not redis_url and home.store == "redis":
+            redis_url = stack.enter_context(private_redis(path / "redis"))
+        elif not redis_url:
+            log.info("Traces go to the embedded SQLite store: this home was made without Redis")
+        private = not config.redis.url
+        yield Storage(home, StoreAddress(path, redis_url, fingerprint, config.store, private))
+
+
+def _check_redis(url: str, *, required: bool) -> None:
     try:
-        if url:
-            check_reachable(url)
+        check_reachable(url)
     except UserError as error:
-        if not (resuming and (path / MANIFEST).exists()):
+        if required:
             raise
         log.warning("Serving without traces for now: %s", error)
-    with ExitStack() as stack:
-        opening = open_home(path, config.model, fingerprint, "redis" if find_server() else "sqlite")
-        home = stack.enter_context(opening)
-        if not url and home.store == "redis":
-            url = stack.enter_context(private_redis(path / "redis"))
-        elif not url:
-            log.info("Traces go to the embedded SQLite store: this home was made without Redis")
-        yield Storage(
-            home, StoreAddress(path, url, fingerprint, config.store, not config.redis.url)
-        )

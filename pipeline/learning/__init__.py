@@ -1,1 +1,1 @@
-"""Learning from logged requests."""
+"""Learns from logged requests."""

@@ -1,4 +1,4 @@
-"""Exports each champion to a folder, for a server that is not ours."""
+"""Exports each promoted drafter to a folder, for a server that is not ours."""
 
 import asyncio
 import contextlib
@@ -25,73 +25,79 @@ LATEST = "latest"
 
 
 class Exporter:
-    """`out/vN` is version N, and the link `out/latest` follows the one being served."""
+    """Writes version N to `out/vN`, and points the link `out/latest` at the one being served."""
 
-    def __init__(
-        self, config: Config, drafter_spec: DrafterSpec, home: Path, out: Path | None
-    ) -> None:
-        self._config, self._drafter_spec, self._home, self._out = config, drafter_spec, home, out
-        self._published: int | None = None
+    def __init__(self, config: Config, drafter_spec: DrafterSpec, home: Path, out: Path) -> None:
+        self._config = config
+        self._drafter_spec = drafter_spec
+        self._home = home
+        self._out = out
+        self._exported: int | None = None
 
     @contextlib.asynccontextmanager
     async def following(self, runtime: "ServingRuntime") -> AsyncIterator[None]:
-        ending = asyncio.Event()
-
-        async def check() -> None:
-            version = (await runtime.engine_status())["drafter"]["version"]
-            if self._out and version and version != self._published:
-                await asyncio.to_thread(self._publish, self._out, version)
-
-        async def keep_checking() -> None:
-            last = ""
-            while self._out and not ending.is_set():
-                try:
-                    await check()
-                except UserError as error:  # a full disk must not end the learning
-                    if str(error) != last:
-                        log.warning("%s", last := str(error))
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ending.wait(), POLL_SECONDS)
-
-        checking = asyncio.create_task(keep_checking())
+        """Export each version that is served during the block, and the last one after it."""
+        stop = asyncio.Event()
+        polling = asyncio.create_task(self._poll(runtime, stop))
         try:
             yield
-        finally:
-            ending.set()
-            await asyncio.wait([checking])
-            if (
-                self._out and not runtime.running.done()
-            ):  # the last champion too, even after a signal
+        finally:  # after a signal too
+            stop.set()
+            await asyncio.wait([polling])
+            if not runtime.running.done():
                 await runtime.stop_trainer()
-                await check()
+                await self._export_if_new(runtime)
 
-    def _publish(self, out: Path, number: int) -> None:
-        config, folder = self._config, out / f"v{number}"
+    def export_version(self, number: int) -> None:
+        """Export a version unless it is there already, and make it the latest."""
+        folder = self._out / f"v{number}"
         try:
-            out.mkdir(exist_ok=True)
-            registry = Registry(config.mlflow.uri, self._home, self._drafter_spec.fingerprint)
-            version, recipe = (
-                registry.version(number),
-                build_recipe(self._drafter_spec, config.train),
-            )
+            self._out.mkdir(exist_ok=True)
+            registry = Registry(self._config.mlflow.uri, self._home, self._drafter_spec.fingerprint)
+            version = registry.version(number)
             if not folder.exists():
+                recipe = build_recipe(self._drafter_spec, self._config.train)
                 export(recipe, registry, version, folder)
             elif origin(folder) != (version.run_id, number):
                 raise UserError(f"{folder} is not this home's export; choose another out")
-            (link := out / f".{LATEST}").unlink(missing_ok=True)
-            link.symlink_to(folder.name)
-            link.replace(out / LATEST)
-            _prune(out, registry)
+            self._point_latest_at(folder)
+            self._prune(registry)
         except registry_errors() as error:
             raise UserError(redact(f"version {number} was not exported: {error}")) from None
-        self._published = number
+        self._exported = number
         log.info("Exported version %d to %s", number, folder)
 
+    async def _poll(self, runtime: "ServingRuntime", stop: asyncio.Event) -> None:
+        last_warning = ""
+        while not stop.is_set():
+            try:
+                await self._export_if_new(runtime)
+            except UserError as error:  # a full disk must not end the learning
+                if str(error) != last_warning:
+                    last_warning = str(error)
+                    log.warning("%s", last_warning)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), POLL_SECONDS)
 
-def _prune(out: Path, registry: Registry) -> None:
-    """Removes the exports of versions that this registry has pruned, and nothing else."""
-    held = {version.number for version in registry.versions()}
-    for folder in out.glob("v*"):
-        run, number = origin(folder) or ("", 0)
-        if folder.name == f"v{number}" and number not in held and registry.has_run(run):
-            shutil.rmtree(folder)
+    async def _export_if_new(self, runtime: "ServingRuntime") -> None:
+        status = await runtime.engine_status()
+        version = status["drafter"]["version"]
+        if version and version != self._exported:
+            await asyncio.to_thread(self.export_version, version)
+
+    def _point_latest_at(self, folder: Path) -> None:
+        """Replace the link atomically, since another server may read it at any time."""
+        link = self._out / f".{LATEST}"
+        link.unlink(missing_ok=True)
+        link.symlink_to(folder.name)
+        link.replace(self._out / LATEST)
+
+    def _prune(self, registry: Registry) -> None:
+        """Remove the exports of versions that this registry has pruned, and nothing else."""
+        registered = {version.number for version in registry.versions()}
+        for folder in self._out.glob("v*"):
+            if exported := origin(folder):
+                run_id, number = exported
+                was_pruned = folder.name == f"v{number}" and number not in registered
+                if was_pruned and registry.has_run(run_id):
+                    shutil.rmtree(folder)

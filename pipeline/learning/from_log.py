@@ -1,9 +1,9 @@
-"""Plays a log from where it was left, follows it if asked, and exports each champion."""
+"""The workflow of `draftloop learn`: replays a log from where it was left, then may follow it."""
 
 import asyncio
 import contextlib
 import logging
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 from conf.schema import Config
@@ -11,67 +11,88 @@ from pipeline.launch.cluster import open_cluster, plan_placement
 from pipeline.launch.model import open_model
 from pipeline.launch.server import RunningServer, start_server
 from pipeline.launch.signals import run_until_signalled
-from pipeline.launch.storage import Storage, home_path, open_storage
-from pipeline.learning import playback
+from pipeline.launch.storage import home_path, open_storage
 from pipeline.learning.exporter import Exporter
+from pipeline.learning.playback import (
+    DEFAULT_CLIENTS,
+    REQUESTS_PER_ROUND,
+    describe_learning,
+    replay_and_train,
+    send_requests,
+    with_temperatures,
+)
 from pipeline.progress import ProgressBar
 from pipeline.traffic.http_client import connect
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.request_log import RequestLog
+from pipeline.traffic.request_log import RequestLog, available_now
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1
 
 
-def learn_from_log(config: Config, traffic: RequestLog, out: Path | None) -> None:
-    layout, model = plan_placement(config), open_model(config)
-    path = home_path(config, model)
+def learn_from_log(config: Config, requests: RequestLog, out: Path | None) -> None:
+    """Serve the requests on a private server until it has learned from them.
 
-    async def learn(site: Storage, bookmark: LogCursor) -> str:
-        async with start_server(config, model, site, layout) as server:
-            publisher = Exporter(config, model.drafter_spec, path, out)
-            async with publisher.following(server.runtime):
-                lessons = islice(traffic, bookmark.played, None)
-                count = len(traffic) - bookmark.played
-                status = await playback.replay_and_train(
-                    server, lessons, count, config, traffic.skip, bookmark
-                )
-                if config.follow:
-                    log.info("%s\nFollowing %s", playback.describe_learning(status), traffic.path)
-                    await _follow(server, traffic, config, bookmark)
-        return playback.describe_learning(status)
+    With `out`, each promoted drafter is exported there.
+    """
+    resources = plan_placement(config)
+    model = open_model(config)
+    home = home_path(config, model)
+    with contextlib.ExitStack() as stack:
+        if config.follow:  # a signal is then the normal way to end
+            stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        storage = stack.enter_context(open_storage(config, model, home))
+        stack.enter_context(open_cluster(config))
+        cursor = LogCursor(storage.home.log_cursors, requests)
+        if cursor.played:
+            log.info("Resuming after the %d requests that this home has had", cursor.played)
 
-    with (
-        contextlib.suppress(*[KeyboardInterrupt] * config.follow),
-        open_storage(config, model, path) as site,
-        open_cluster(config),
-    ):
-        bookmark = LogCursor(site.home.log_cursors, traffic)
-        if bookmark.played:
-            log.info("Resuming after the %d requests that this home has had", bookmark.played)
+        async def learn() -> str:
+            async with start_server(config, model, storage, resources) as server:
+                if out is None:
+                    return await _replay(server, requests, config, cursor)
+                exporter = Exporter(config, model.drafter_spec, home, out)
+                async with exporter.following(server.runtime):
+                    return await _replay(server, requests, config, cursor)
+
         try:
-            print(run_until_signalled(learn(site, bookmark)))
+            print(run_until_signalled(learn()))
         finally:
-            bookmark.save()
-        print(f"Read {len(traffic)} requests and skipped {traffic.skipped}. Saved in {path}.")
+            cursor.save()
+        print(f"Read {len(requests)} requests and skipped {requests.skipped}. Saved in {home}.")
+
+
+async def _replay(
+    server: RunningServer, requests: RequestLog, config: Config, cursor: LogCursor
+) -> str:
+    """Play the requests beyond the cursor, and describe what was learned."""
+    unplayed = islice(requests, cursor.played, None)
+    count = len(requests) - cursor.played
+    status = await replay_and_train(server, unplayed, count, config, requests.skip, cursor)
+    report = describe_learning(status)
+    if config.follow:
+        log.info("%s\nFollowing %s", report, requests.path)
+        await _follow(server, requests, config, cursor)
+    return report
 
 
 async def _follow(
-    server: RunningServer, traffic: RequestLog, config: Config, bookmark: LogCursor
+    server: RunningServer, requests: RequestLog, config: Config, cursor: LogCursor
 ) -> None:
-    arrivals = traffic.arrivals()
+    """Play each request that is appended to the log, until cancelled."""
+    arrivals = requests.arrivals()
     async with connect(server.url) as client:
         while True:
-            present = islice(filter(None, takewhile(bool, arrivals)), playback.WAVE)
-            if wave := await asyncio.to_thread(list, present):
-                lessons = playback.with_temperatures(wave, config)
-                with ProgressBar(f"Serving {len(wave)} new requests", len(wave)) as bar:
-                    await playback.send_requests(
-                        client, lessons, playback.DEFAULT_CLIENTS, traffic.skip, bar, bookmark
+            new = await asyncio.to_thread(list, islice(available_now(arrivals), REQUESTS_PER_ROUND))
+            if new:
+                with ProgressBar(f"Serving {len(new)} new requests", len(new)) as bar:
+                    to_send = with_temperatures(new, config)
+                    await send_requests(
+                        client, to_send, DEFAULT_CLIENTS, requests.skip, bar, cursor=cursor
                     )
-                bookmark.save()
-            if len(wave) == playback.WAVE:  # a backlog would leave the trainer no idle time
+                cursor.save()
+            if len(new) == REQUESTS_PER_ROUND:  # a backlog would leave the trainer no idle time
                 await server.runtime.catch_up()
             else:
                 await asyncio.sleep(POLL_SECONDS)

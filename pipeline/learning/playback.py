@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
@@ -16,9 +16,17 @@ from pipeline.traffic.http_client import RefusedError, connect, send
 from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.request_log import LoggedRequest, OnSkip
 
-WAVE = 512  # requests between bouts of training, so features are used before they are evicted
+
+class Load(NamedTuple):
+    requests: int
+    clients: int  # that send them at once
+
+
+# The trainer catches up after this many, so that their features are used before they are evicted.
+REQUESTS_PER_ROUND = 512
 DEFAULT_CLIENTS = 16
-LAST_WAVES = {16: 32, 4: 16, 1: 24}  # requests for each number of clients
+FINAL_LOADS = (Load(32, clients=16), Load(16, clients=4), Load(24, clients=1))
+QUIET_SECONDS = 2.5  # training that ends sooner gets no progress bar
 
 
 async def replay_and_train(
@@ -26,38 +34,46 @@ async def replay_and_train(
     requests: Iterable[LoggedRequest],
     count: int,
     config: Config,
-    skip: OnSkip,
-    bookmark: LogCursor | None = None,
+    on_skip: OnSkip,
+    cursor: LogCursor | None = None,
 ) -> dict[str, Any]:
-    """Returns the server's status afterwards.
-
-    Most requests go in batches, which is quick. The last go after training, so that the tuner
-    and the calibration meet the trained drafter at each load.
-    """
-    if (trainer := await server.runtime.trainer_status())["state"] == "failing":
+    """Serve `count` requests in rounds, train after each round, and return the server's status."""
+    trainer = await server.runtime.trainer_status()
+    if trainer["state"] == "failing":
         raise UserError(f"the trainer cannot start: {trainer['error']}")
-    remaining, batch = (
-        with_temperatures(requests, config),
-        config.engine.max_requests or DEFAULT_CLIENTS,
-    )
-    scale = min(count / 4 / sum(LAST_WAVES.values()), 1)
-    last = [(int(size * scale), clients) for clients, size in LAST_WAVES.items()]
-    bulk, served = count - sum(size for size, _ in last), 0
+    remaining = with_temperatures(requests, config)
+    served = 0
     async with connect(server.url) as client:
-        for waves in [*([(min(WAVE, bulk - at), batch)] for at in range(0, bulk, WAVE)), last]:
-            for size, clients in waves:
-                if size:
-                    with ProgressBar(f"Serving {size} requests, {clients} at a time", size) as bar:
-                        wave = islice(remaining, size)
-                        served += await send_requests(client, wave, clients, skip, bar, bookmark)
-            await _train(server)
-    if count and not served and not (bookmark and bookmark.played):
+        for loads in _plan_rounds(count, config.engine.max_requests or DEFAULT_CLIENTS):
+            for size, clients in loads:
+                with ProgressBar(f"Serving {size} requests, {clients} at a time", size) as bar:
+                    batch = islice(remaining, size)
+                    served += await send_requests(client, batch, clients, on_skip, bar, cursor)
+            await _wait_for_training(server)
+    resumed = cursor is not None and cursor.played > 0
+    if count and not served and not resumed:
         raise UserError("the server refused every request")
     return await server.runtime.status()
 
 
+def _plan_rounds(count: int, clients: int) -> list[list[Load]]:
+    """Divide the requests into rounds.
+
+    Most go at full load, which is quickest. The last round, a quarter of them at most, lets the
+    tuner and the calibration meet the trained drafter at each load.
+    """
+    scale = min(count / 4 / sum(load.requests for load in FINAL_LOADS), 1)
+    final = [Load(int(load.requests * scale), load.clients) for load in FINAL_LOADS]
+    bulk = count - sum(load.requests for load in final)
+    rounds = [
+        [Load(min(REQUESTS_PER_ROUND, bulk - start), clients)]
+        for start in range(0, bulk, REQUESTS_PER_ROUND)
+    ]
+    return [*rounds, [load for load in final if load.requests]]
+
+
 def with_temperatures(requests: Iterable[LoggedRequest], config: Config) -> Iterator[LoggedRequest]:
-    """Requests that give no temperature take the configured ones in turn."""
+    """Give the configured temperatures, in turn, to the requests that have none."""
     for request, temperature in zip(requests, cycle(config.temperature or [0]), strict=False):
         yield replace(request, body={"temperature": temperature, **request.body})
 
@@ -66,12 +82,13 @@ async def send_requests(
     client: httpx.AsyncClient,
     requests: Iterator[LoggedRequest],
     clients: int,
-    skip: OnSkip,
+    on_skip: OnSkip,
     bar: ProgressBar,
-    bookmark: LogCursor | None = None,
+    cursor: LogCursor | None = None,
 ) -> int:
-    """Returns how many were served."""
-    requests = bookmark.track(requests) if bookmark else requests
+    """Send the requests, `clients` at a time, and return how many the server accepted."""
+    if cursor:
+        requests = cursor.track(requests)
 
     async def one_client() -> int:
         served = 0
@@ -80,45 +97,46 @@ async def send_requests(
                 await send(client, request.route, request.body)
                 served += 1
             except RefusedError as reason:
-                skip(request.where, reason)
+                on_skip(request.where, reason)
             bar.advance()
-            if bookmark:
-                bookmark.finish(request)
+            if cursor:
+                cursor.finish(request)
         return served
 
     return sum(await asyncio.gather(*(one_client() for _ in range(clients))))
 
 
-async def _train(server: RunningServer) -> None:
-    trainer = server.runtime.trainer_status
-    caught_up = asyncio.ensure_future(server.runtime.catch_up())
+async def _wait_for_training(server: RunningServer) -> None:
+    """Wait until the trainer has learned what it can from the requests so far."""
+    runtime = server.runtime
+    caught_up = asyncio.create_task(runtime.catch_up())
     try:
-        await asyncio.wait([caught_up], timeout=2.5)
-        status = await trainer()
+        await asyncio.wait([caught_up], timeout=QUIET_SECONDS)
+        status = await runtime.trainer_status()
         if not caught_up.done():
             with ProgressBar("Training the drafter", status.get("steps_owed", 0)) as bar:
                 while not caught_up.done():
                     await asyncio.wait([caught_up], timeout=1)
-                    before, status = status, await trainer()
-                    if status["steps"] and before["steps"] is not None:
-                        bar.advance(max(status["steps"] - before["steps"], 0))
+                    steps_before = status["steps"]
+                    status = await runtime.trainer_status()
+                    if status["steps"] and steps_before is not None:
+                        bar.advance(max(status["steps"] - steps_before, 0))
         await caught_up
     finally:
         caught_up.cancel()
-    if error := (status := await trainer())["error"] or status.get("registry_error"):
+    status = await runtime.trainer_status()
+    if error := status["error"] or status.get("registry_error"):
         raise UserError(f"training failed: {error}")
 
 
 def describe_learning(status: dict[str, Any]) -> str:
-    trainer, version = status["trainer"], status["drafter"]["version"]
-    lines = [
-        f"  step {gated['step']:>5}: {gated['candidate_tokens_per_pass']:.2f} against"
-        f" {gated['champion_tokens_per_pass']:.2f}, "
-        + (f"promoted as version {gated['version']}" if gated["version"] else "not promoted")
-        for gated in trainer.get("candidates", [])
-    ]
-    if lines:
-        lines.insert(0, "Candidates at the gate (tokens per pass of the drafter alone, held out):")
+    """Summarise a server's status: each candidate's result at the gate, and what now drafts."""
+    trainer = status["trainer"]
+    version = status["drafter"]["version"]
+    lines = []
+    if candidates := trainer.get("candidates"):
+        lines.append("Candidates at the gate (tokens per pass of the drafter alone, held out):")
+        lines += map(_describe_candidate, candidates)
     elif version is None and trainer["state"] == "waiting":
         lines.append(
             f"Too few requests to train a drafter: {trainer['training_traces']} to learn from and"
@@ -127,6 +145,14 @@ def describe_learning(status: dict[str, Any]) -> str:
     if trainer.get("asleep"):
         lines.append("Learning has reached a plateau, and waits for more or other traffic.")
     drafter = "no trained drafter" if version is None else f"version {version}"
-    return "\n".join(
-        [*lines, f"Drafting with {drafter} and {status['index']['tokens']} indexed tokens."]
+    lines.append(f"Drafting with {drafter} and {status['index']['tokens']} indexed tokens.")
+    return "\n".join(lines)
+
+
+def _describe_candidate(candidate: dict[str, Any]) -> str:
+    version = candidate["version"]
+    outcome = f"promoted as version {version}" if version else "not promoted"
+    return (
+        f"  step {candidate['step']:>5}: {candidate['candidate_tokens_per_pass']:.2f} against"
+        f" {candidate['champion_tokens_per_pass']:.2f}, {outcome}"
     )

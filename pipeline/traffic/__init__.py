@@ -1,1 +1,1 @@
-"""Reading requests from logs, and sending them to a server."""
+"""Reads requests from logs, and sends them to a server."""

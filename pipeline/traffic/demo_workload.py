@@ -1,15 +1,16 @@
-"""The demo's traffic: six jobs that a small company might give a model, filled in at random."""
+"""The demo's traffic: six tasks that a small company might give a model, filled in at random."""
 
 import random
 import re
-from itertools import count
+from typing import NamedTuple
 
 from conf.errors import UserError
 from pipeline.traffic.request_log import LoggedRequest
 
 MAX_TOKENS = 72
+MAX_ATTEMPTS = 100_000  # to find prompts that differ
 
-TASKS = [
+TEMPLATES = [
     "Table {table}.\nWrite a SQL query that {query}, and explain it in one sentence.",
     "Write a Python function that takes {container} and returns {result}.",
     "You answer for an online shop. {name} writes: my {product} {problem}. Reply politely.",
@@ -18,6 +19,7 @@ TASKS = [
     "Write a short email to {name} that moves the {meeting} to {day}, because {reason}.",
     "Explain {concept} to {audience} in a few sentences.",
 ]
+# What can fill each slot of a template, separated by "|".
 SLOTS = {
     "table": "orders(id, customer, amount, created_at)|invoices(id, client, amount, created_at)"
     "|payments(id, account, amount, created_at)|refunds(id, reason, amount, created_at)"
@@ -50,23 +52,32 @@ SLOTS = {
 }
 
 
-def _fill(text: str, rng: random.Random) -> str:
-    return re.sub(r"{(\w+)}", lambda slot: _fill(rng.choice(SLOTS[slot[1]].split("|")), rng), text)
+class Workload(NamedTuple):
+    train: list[LoggedRequest]
+    eval: list[LoggedRequest]
 
 
-def demo_workload(lessons: int, exam: int) -> tuple[list[LoggedRequest], list[LoggedRequest]]:
-    """Requests to learn from and requests to time. No prompt occurs twice."""
-    rng, prompts = random.Random(0), dict[str, None]()
-    for attempt in count():
-        if len(prompts) == lessons + exam:
-            break
-        if attempt > 100_000:
+def demo_workload(num_train: int, num_eval: int) -> Workload:
+    """Make requests to learn from and requests to time. No prompt occurs twice."""
+    rng = random.Random(0)
+    prompts: dict[str, None] = {}  # an ordered set
+    attempt = 0
+    while len(prompts) < num_train + num_eval:
+        if attempt > MAX_ATTEMPTS:
             raise UserError(f"the demo has only {len(prompts)} different prompts; lower limit")
-        prompts[_fill(TASKS[attempt % len(TASKS)], rng)] = None
-    requests = [
-        LoggedRequest(
-            f"request {i}", {"messages": [{"role": "user", "content": p}], "max_tokens": MAX_TOKENS}
-        )
-        for i, p in enumerate(prompts, 1)
-    ]
-    return requests[exam:], requests[:exam]
+        prompts[_fill(TEMPLATES[attempt % len(TEMPLATES)], rng)] = None
+        attempt += 1
+    requests = []
+    for number, prompt in enumerate(prompts, 1):
+        body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": MAX_TOKENS}
+        requests.append(LoggedRequest(f"request {number}", body))
+    return Workload(train=requests[num_eval:], eval=requests[:num_eval])
+
+
+def _fill(template: str, rng: random.Random) -> str:
+    """Fill each slot at random. What fills one may have slots of its own."""
+
+    def choose(slot: re.Match[str]) -> str:
+        return _fill(rng.choice(SLOTS[slot[1]].split("|")), rng)
+
+    return re.sub(r"{(\w+)}", choose, template)

@@ -11,7 +11,7 @@ from conf.errors import UserError, redact
 
 
 class RefusedError(Exception):
-    """The server blames the request."""
+    """The server refused a request as invalid."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class TimedReply:
 
 
 def connect(url: str) -> httpx.AsyncClient:
+    """Make a client for the server at `url`, which may end in /v1."""
     try:
         root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
     except httpx.InvalidURL as error:
@@ -38,35 +39,33 @@ def connect(url: str) -> httpx.AsyncClient:
     )
 
 
-def _check(response: httpx.Response) -> None:
-    if response.is_error:
-        try:
-            reason = response.json()["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            reason = response.text[:200]
-        if response.status_code in (400, 413):
-            raise RefusedError(reason)
-        raise UserError(redact(f"{response.url} answered {response.status_code}: {reason}"))
-
-
 async def send(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> None:
-    _check(await client.post(route, content=json.dumps(body)))
+    """Send a request, wait for its reply, and discard that."""
+    response = await client.post(route, content=json.dumps(body))
+    if response.is_error:
+        raise _error_of(response)
 
 
 async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> TimedReply:
+    """Send a request as a stream, and time its chunks."""
     content = json.dumps({**body, "stream": True, "stream_options": {"include_usage": True}})
-    pieces, arrivals, tokens, start = [], [], 0, time.perf_counter()
+    pieces = []
+    arrivals = []
+    tokens = 0
+    start = time.perf_counter()
     async with client.stream("POST", route, content=content) as response:
         if response.is_error:
             await response.aread()
-            _check(response)
+            raise _error_of(response)
         async for line in response.aiter_lines():
             if not line.startswith("data:") or line.endswith("[DONE]"):
                 continue
-            now, chunk = time.perf_counter(), json.loads(line[5:])
+            now = time.perf_counter()
+            chunk = json.loads(line.removeprefix("data:"))
             if "error" in chunk:
                 raise UserError(redact(f"{response.url} failed: {chunk['error']}"))
-            tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+            if usage := chunk.get("usage"):
+                tokens = usage.get("completion_tokens", tokens)
             for choice in chunk["choices"]:
                 piece = choice.get("text", choice.get("delta", {}).get("content"))
                 if piece or choice.get("finish_reason"):
@@ -76,5 +75,19 @@ async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) ->
         raise UserError(redact(f"{response.url} streamed no tokens, or no count of them"))
     first, last = arrivals[0], arrivals[-1]
     return TimedReply(
-        "".join(pieces), tokens, first - start, last - first, (tokens - 1) * (last > first)
+        text="".join(pieces),
+        tokens=tokens,
+        first_token_seconds=first - start,
+        decode_seconds=last - first,
+        decoded=tokens - 1 if last > first else 0,
     )
+
+
+def _error_of(response: httpx.Response) -> Exception:
+    try:
+        reason = response.json()["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        reason = response.text[:200]
+    if response.status_code in (400, 413):
+        return RefusedError(reason)
+    return UserError(redact(f"{response.url} answered {response.status_code}: {reason}"))

@@ -1,4 +1,4 @@
-"""Remembers how much of a log has been played, so that `learn` goes on where it stopped."""
+"""Remembers how much of a log has been played, so that `learn` resumes where it stopped."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -8,38 +8,51 @@ from datastore.files import read_document, write_document
 from pipeline.traffic.request_log import LoggedRequest
 
 FORMAT = 1
-KEPT = 64  # logs
+MAX_POSITIONS = 64  # the file keeps this many, for this log and others
 SAVE_SECONDS = 2
 
 
 class LogCursor:
-    """A place is a digest of all the requests before it. So a log is known again after it has been
-    renamed, gzipped or added to, and another log under the same name is not."""
+    """A saved position in a request log.
+
+    A position is a digest of all the requests before it. So a log is recognised after it has been
+    renamed, gzipped or appended to, and another log under the same name is not.
+    """
 
     def __init__(self, file: Path, requests: Iterable[LoggedRequest]) -> None:
-        self._file, self._saved_at = file, time.monotonic()
-        self._others: list[str] = (read_document(file, FORMAT) or {}).get("places", [])
-        self._place, self.played, known = "", 0, set(self._others)
-        for count, request in enumerate(requests if known else (), 1):
-            if request.place in known:
-                self._place, self.played = request.place, count
-        self._open: dict[str, bool] = {}  # in the log's order: a place, and whether it has finished
+        """Find the furthest of the positions in `file` that `requests` reach."""
+        self.played = 0  # how many of the requests earlier runs have finished
+        self._file = file
+        self._saved_at = time.monotonic()
+        self._earlier: list[str] = (read_document(file, FORMAT) or {}).get("places", [])
+        self._position = ""
+        self._finished: dict[str, bool] = {}  # the requests beyond it, in the log's order
+        if known := set(self._earlier):
+            for count, request in enumerate(requests, 1):
+                if request.digest in known:
+                    self._position = request.digest
+                    self.played = count
 
     def track(self, requests: Iterable[LoggedRequest]) -> Iterator[LoggedRequest]:
+        """Note each request as it is taken. `finish` must follow for each."""
         for request in requests:
-            self._open[request.place] = False
+            self._finished[request.digest] = False
             yield request
 
     def finish(self, request: LoggedRequest) -> None:
-        """Requests end in any order. The place moves past those with no open one before them."""
-        self._open[request.place] = True
-        while self._open and self._open[first := next(iter(self._open))]:
-            self._place = first
-            del self._open[first]
+        """Mark a request as done. They end in any order, and the cursor passes no open one."""
+        self._finished[request.digest] = True
+        while self._finished:
+            oldest = next(iter(self._finished))
+            if not self._finished[oldest]:
+                break
+            del self._finished[oldest]
+            self._position = oldest
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self.save()
 
     def save(self) -> None:
-        places = [place for place in self._others if place != self._place][1 - KEPT :]
-        write_document(self._file, FORMAT, {"places": [*places, self._place]})
+        others = [position for position in self._earlier if position != self._position]
+        positions = [*others, self._position][-MAX_POSITIONS:]
+        write_document(self._file, FORMAT, {"places": positions})
         self._saved_at = time.monotonic()

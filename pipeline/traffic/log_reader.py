@@ -11,118 +11,174 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from conf.errors import UserError
 
-CHUNK = 1 << 16
+CHUNK_BYTES = 1 << 16
 MAX_RECORD_CHARACTERS = 16 << 20
-UNDECODABLE = re.compile("[\udc80-\udcff]")
-SPREAD = re.compile(r"\s*(\[\s*\{|\{\s*\n)")  # an array of objects, or objects over several lines
+GZIP_MAGIC = b"\x1f\x8b"
+UNDECODABLE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` leaves for a bad byte
+# The start of an array of objects, or of an object that is spread over several lines.
+NOT_JSON_LINES = re.compile(r"\s*(\[\s*\{|\{\s*\n)")
+BETWEEN_VALUES = re.compile(r"[][,\s\ufeff]*")
 
-Record = tuple[str, Any]  # where it is, and its value or the ValueError that reading it gave
+LogFile = io.BufferedReader | gzip.GzipFile
 
 
-def records(path: Path) -> Iterator[Record]:
-    with _opened(path) as file:
-        chunks = _decoded(file, path, follow=False)
-        opening = next(chunks, "")
-        text = chain([opening], chunks)
-        yield from _values(text) if SPREAD.match(opening) else filter(None, _lines(text))
+class Record(NamedTuple):
+    where: str  # such as "line 7"
+    value: Any = None
+    error: str | None = None  # why there is no value
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    with _open(path) as file:
+        chunks = _text_chunks(file, path, follow=False)
+        first = next(chunks, "")
+        text = chain([first], chunks)
+        if NOT_JSON_LINES.match(first):
+            yield from _parse_values(text)
+        else:
+            yield from (record for record in _parse_lines(text) if record is not None)
+
+
+def follow_records(path: Path) -> Iterator[Record | None]:
+    """Yield each line's record once the line is complete, and None while there is nothing new.
+
+    It ends only when the log is rotated or emptied.
+    """
+    with _open(path) as file:
+        yield from _parse_lines(_text_chunks(file, path, follow=True))
 
 
 def check_followable(path: Path) -> None:
-    with _opened(path) as file:
-        if isinstance(file, gzip.GzipFile) or SPREAD.match(next(_decoded(file, path, False), "")):
-            raise UserError(
-                f"follow=true needs a log of JSON lines that is not gzipped, not {path}"
-            )
-
-
-def growing(path: Path) -> Iterator[Record | None]:
-    """Gives None while there is nothing new, and ends only when the log is rotated or emptied.
-    A line counts once it is complete."""
-    with _opened(path) as file:
-        yield from _lines(_decoded(file, path, follow=True))
+    with _open(path) as file:
+        chunks = _text_chunks(file, path, follow=False)
+        if isinstance(file, gzip.GzipFile) or NOT_JSON_LINES.match(next(chunks, "")):
+            message = f"follow=true needs a log of JSON lines that is not gzipped, not {path}"
+            raise UserError(message)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+def _open(path: Path) -> Iterator[LogFile]:
     try:
         with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
-def _decoded(file: io.BufferedReader | gzip.GzipFile, path: Path, follow: bool) -> Iterator[str]:
-    """Chunks of text, with every line ending as LF. An empty one means "nothing yet"."""
+def _text_chunks(file: LogFile, path: Path, *, follow: bool) -> Iterator[str]:
+    """Yield the file's text, with every line ending as LF. An empty chunk means "nothing yet"."""
     decoder = None
-    while (data := file.read(CHUNK)) or (follow and not _replaced(file, path)):
+    while True:
+        data = file.read(CHUNK_BYTES)
+        if not data and (not follow or _was_rotated(file, path)):
+            return
         if data and decoder is None:
-            make = codecs.getincrementaldecoder(json.detect_encoding(data[:4]))
-            decoder = io.IncrementalNewlineDecoder(make("surrogateescape"), translate=True)
+            make_decoder = codecs.getincrementaldecoder(json.detect_encoding(data[:4]))
+            decoder = io.IncrementalNewlineDecoder(make_decoder("surrogateescape"), translate=True)
         yield decoder.decode(data) if decoder else ""
 
 
-def _replaced(file: io.BufferedReader | gzip.GzipFile, path: Path) -> bool:
+def _was_rotated(file: LogFile, path: Path) -> bool:
+    """Return whether the open file has been truncated, or `path` now names another in use."""
     try:
-        now, held = path.stat(), os.fstat(file.fileno())
+        named = path.stat()
     except FileNotFoundError:  # in the middle of a rotation
         return False
-    # Its writer may still use the old file, until the new one has something in it.
-    return held.st_size < file.tell() or (not os.path.samestat(now, held) and now.st_size > 0)
+    opened = os.fstat(file.fileno())
+    if opened.st_size < file.tell():
+        return True
+    # The log's writer may still use the old file, until the new one has something in it.
+    return not os.path.samestat(named, opened) and named.st_size > 0
 
 
-def _lines(chunks: Iterable[str]) -> Iterator[Record | None]:
-    number, rest = 1, ""
+def _parse_lines(chunks: Iterable[str]) -> Iterator[Record | None]:
+    """Yield a record for each line that is not blank, and None for each empty chunk."""
+    number = 1
+    partial_line = ""
     for chunk in chunks:
-        *lines, rest = (rest + chunk).split("\n") if "\n" in chunk else [rest + chunk]
-        rest = rest[: MAX_RECORD_CHARACTERS + 1]
-        for line in lines:
-            yield from _line(number, line)
-            number += 1
+        partial_line += chunk
+        if "\n" in chunk:
+            *lines, partial_line = partial_line.split("\n")
+            for line in lines:
+                if record := _parse_line(number, line):
+                    yield record
+                number += 1
+        partial_line = partial_line[
+            : MAX_RECORD_CHARACTERS + 1
+        ]  # enough to see that it is too long
         if not chunk:
             yield None
-    yield from _line(number, rest)
+    if record := _parse_line(number, partial_line):
+        yield record
 
 
-def _line(number: int, line: str) -> Iterator[Record]:
+def _parse_line(number: int, line: str) -> Record | None:
+    where = f"line {number}"
     if len(line) > MAX_RECORD_CHARACTERS:
-        yield f"line {number}", ValueError("too long")
-    elif line := line.strip().lstrip("\ufeff"):  # joined files keep their byte-order marks
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            record = ValueError(f"not JSON ({getattr(error, 'msg', 'too deep')})")
-        yield f"line {number}", ValueError("not UTF-8") if UNDECODABLE.search(line) else record
+        return Record(where, error="too long")
+    line = line.strip().lstrip("\ufeff")  # files that were joined keep their byte-order marks
+    if not line:
+        return None
+    if UNDECODABLE.search(line):
+        return Record(where, error="not UTF-8")
+    try:
+        return Record(where, json.loads(line))
+    except (ValueError, RecursionError) as error:
+        return Record(where, error=f"not JSON ({getattr(error, 'msg', 'too deep')})")
 
 
-def _values(chunks: Iterator[str]) -> Iterator[Record]:
-    """After a broken entry, reading goes on at the next line that opens one at the same indent."""
-    decoder, buffer, at, line, ended = json.JSONDecoder(), "", 0, 1, False
-    gap = re.compile(r"[][,\s\ufeff]*")
+def _parse_values(chunks: Iterator[str]) -> Iterator[Record]:
+    """Yield the entries of an array, or a series of objects, without holding them all.
+
+    After a broken entry, reading goes on at the next line that opens one at the same indent.
+    """
+    decoder = json.JSONDecoder()
+    buffer = ""
+    position = 0  # in the buffer, after the last entry
+    line = 1  # of that position
+    at_end = False
     while True:
-        start = gap.match(buffer, at).end()  # type: ignore[union-attr]
-        where = f"line {line + buffer.count(chr(10), at, start)}"
+        gap = BETWEEN_VALUES.match(buffer, position)
+        assert gap is not None  # it matches the empty string
+        start = gap.end()
+        start_line = line + gap[0].count("\n")
+        where = f"line {start_line}"
         try:
-            record, end = decoder.raw_decode(buffer, start)
-            yield (
-                where,
-                ValueError("not UTF-8") if UNDECODABLE.search(buffer, start, end) else record,
-            )
+            value, end = decoder.raw_decode(buffer, start)
         except (ValueError, RecursionError):
-            if not ended and len(buffer) - at < MAX_RECORD_CHARACTERS:
-                buffer, at, wanted = buffer[at:], 0, 2 * (len(buffer) - at)
-                while len(buffer) <= wanted and not ended:
-                    buffer += (chunk := next(chunks, None)) or ""
-                    ended = chunk is None
+            if not at_end and len(buffer) - position < MAX_RECORD_CHARACTERS:
+                buffer, at_end = _read_more(buffer[position:], chunks)
+                position = 0
                 continue
             if start == len(buffer):
                 return
-            indent = buffer[at:start].rpartition("\n")[2].strip("[,")
-            if (end := buffer.find(f"\n{indent}{{", start)) < 0:
-                yield f"everything from {where}", ValueError("not JSON")
+            indent = gap[0].rpartition("\n")[2].strip("[,")
+            end = buffer.find("\n" + indent + "{", start)
+            if end < 0:
+                yield Record(f"everything from {where}", error="not JSON")
                 return
-            yield where, ValueError("not JSON")
-        line, at = line + buffer.count("\n", at, end), end
+            yield Record(where, error="not JSON")
+        else:
+            if UNDECODABLE.search(buffer, start, end):
+                yield Record(where, error="not UTF-8")
+            else:
+                yield Record(where, value)
+        line += buffer.count("\n", position, end)
+        position = end
+
+
+def _read_more(buffer: str, chunks: Iterator[str]) -> tuple[str, bool]:
+    """Return the buffer at over twice its length, and whether the file ended before that.
+
+    Doubling keeps the repeated attempts to parse a long entry linear in its length.
+    """
+    target = 2 * len(buffer)
+    for chunk in chunks:
+        buffer += chunk
+        if len(buffer) > target:
+            return buffer, False
+    return buffer, True

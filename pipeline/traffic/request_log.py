@@ -5,20 +5,28 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from pipeline.traffic import log_reader
+from pipeline.traffic.log_reader import Record, check_followable, follow_records, read_records
 
 log = logging.getLogger(__name__)
 
-# Logs hold all sorts of keys. These decide what the model writes.
-KEPT = ("messages", "prompt", "max_tokens", "max_completion_tokens", "temperature", "top_p", "stop")
+# Logs hold all sorts of fields. These decide what the model writes.
+KEPT_FIELDS = (
+    "messages",
+    "prompt",
+    "max_tokens",
+    "max_completion_tokens",
+    "temperature",
+    "top_p",
+    "stop",
+)
 SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")}
 DEFAULT_MAX_TOKENS = 256
-SKIPS_NAMED = 10
+MAX_SKIP_WARNINGS = 10
 
 OnSkip = Callable[[str, object], None]  # takes where a request was, and why it is left out
 
@@ -27,7 +35,9 @@ OnSkip = Callable[[str, object], None]  # takes where a request was, and why it 
 class LoggedRequest:
     where: str  # such as "line 7"
     body: dict[str, Any]
-    place: str = ""  # a digest of the log's requests up to and including this one
+    # Of the log's bodies up to and including this one. Homes store these, so a change to the
+    # fields of a body, or to their order, makes `learn` start every log again.
+    digest: str = ""
 
     @property
     def route(self) -> str:
@@ -35,100 +45,121 @@ class LoggedRequest:
 
 
 class RequestLog:
-    """Reads the file afresh each time, so memory does not grow with it."""
+    """The usable requests in a file. Each iteration reads it afresh, so memory stays bounded."""
 
     def __init__(self, key: str, name: str | None, limit: int | None, follow: bool = False) -> None:
+        """Check the file that the config key `key` names, and count up to `limit` requests."""
         if name is None:
             raise UserError(f"{key}=FILE is needed: a log with one JSON request on each line")
-        self.path, self._follow = Path(name).expanduser().absolute(), follow
-        self.skipped = 0
+        self.path = Path(name).expanduser().absolute()
         if not self.path.is_file():
             raise UserError(f"{key}: {name} is not a file")
         if follow:
-            log_reader.check_followable(self.path)
-        self._unread = self._read(self.skip)
-        self.count = sum(1 for _ in islice(takewhile(bool, self._unread), limit))
-        if not self.count and (self.skipped or not follow):
+            check_followable(self.path)
+        self.skipped = 0
+        self._follow = follow
+        self._uncounted = self._read(self.skip)
+        self._count = sum(1 for _ in islice(available_now(self._uncounted), limit))
+        if not self._count and (self.skipped or not follow):
             raise UserError(f"{key}: {name} holds no usable request")
 
     def __len__(self) -> int:
-        return self.count
+        return self._count
 
     def __iter__(self) -> Iterator[LoggedRequest]:
-        return islice(filter(None, takewhile(bool, self._read(lambda *_: None))), self.count)
+        requests = self._read(on_skip=lambda *_: None)  # they were reported during the count
+        return islice(available_now(requests), self._count)
 
     def arrivals(self) -> Iterator[LoggedRequest | None]:
-        """The requests after those counted, for ever. None means that there is no more yet."""
+        """Yield the requests after those counted, for ever, and None while there is no new one."""
         while True:
-            yield from self._unread
-            self._unread = self._read(self.skip)  # the log has been rotated
+            yield from self._uncounted
+            self._uncounted = self._read(self.skip)  # the log has been rotated
 
     def skip(self, where: str, reason: object) -> None:
+        """Count a request that is left out, and warn of the first few."""
         self.skipped += 1
-        if self.skipped <= SKIPS_NAMED:
+        if self.skipped <= MAX_SKIP_WARNINGS:
             log.warning("Skipped %s of %s: %s", where, self.path.name, reason)
 
-    def _read(self, skip: OnSkip) -> Iterator[LoggedRequest | None]:
-        return _requests(
-            (log_reader.growing if self._follow else log_reader.records)(self.path), skip
-        )
+    def _read(self, on_skip: OnSkip) -> Iterator[LoggedRequest | None]:
+        records = follow_records(self.path) if self._follow else read_records(self.path)
+        digest = ""
+        for record in records:
+            if record is None:
+                yield None
+                continue
+            try:
+                body = _request_body(record)
+            except ValueError as reason:
+                on_skip(record.where, reason)
+                continue
+            digest = hashlib.sha256(f"{digest}{body!a}".encode()).hexdigest()[:24]
+            yield LoggedRequest(record.where, body, digest)
 
 
-def _requests(
-    records: Iterable[log_reader.Record | None], skip: OnSkip
-) -> Iterator[LoggedRequest | None]:
-    place = ""
-    for record in records:
-        if record is None:
-            yield None
-            continue
-        try:
-            body = _request(record[1])
-        except ValueError as reason:
-            skip(record[0], reason)
-            continue
-        place = hashlib.sha256(f"{place}{body!a}".encode()).hexdigest()[:24]
-        yield LoggedRequest(record[0], body, place)
+def available_now(requests: Iterable[LoggedRequest | None]) -> Iterator[LoggedRequest]:
+    """Yield the requests up to the first None."""
+    for request in requests:
+        if request is None:
+            return
+        yield request
 
 
-def _request(record: Any) -> dict[str, Any]:
-    if isinstance(record, ValueError):
-        raise record
-    if not isinstance(record, dict):
-        raise ValueError("not a JSON object")
-    if isinstance(record.get("body"), dict):  # OpenAI's batch format
-        record = record["body"]
-    elif "custom_id" in record and ("response" in record or "error" in record):
-        raise ValueError("a batch's output holds no request; give its input file")
-    elif isinstance(turns := record.get("turns"), list):  # Spec-Bench: later ones need answers
-        record = record | {"messages": [{"role": "user", "content": turn} for turn in turns[:1]]}
-    body = {key: record[key] for key in KEPT if record.get(key) is not None}
-    if isinstance(turns := body.get("messages", record.get("conversations")), list):
-        body.pop("prompt", None)
-        messages = body["messages"] = [_message(message) for message in turns]
-        # Drafters learn what the served model writes, so a logged answer is written again.
+def _request_body(record: Record) -> dict[str, Any]:
+    """Return the body to send for a record, or raise a ValueError that says why there is none."""
+    entry = _unwrap(record)
+    body = {key: entry[key] for key in KEPT_FIELDS if entry.get(key) is not None}
+    turns = body.get("messages", entry.get("conversations"))
+    if isinstance(turns, list):
+        messages = [_message(turn) for turn in turns]
+        # Drafters learn what the served model writes, so a logged answer is generated again.
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
+        body.pop("prompt", None)
+        body["messages"] = messages
     if not body.get("messages") and not body.get("prompt"):
         raise ValueError("it has no messages and no prompt")
-    limit = body.pop("max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS))
-    if not (whole := re.fullmatch(r"(\d+)(\.0*)?", str(limit).strip())):
+    max_tokens = body.pop("max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS))
+    whole_number = re.fullmatch(r"(\d+)(\.0*)?", str(max_tokens).strip())
+    if not whole_number:
         raise ValueError("max_tokens is not a whole number")
-    return body | {"max_tokens": int(whole[1])}
+    body["max_tokens"] = int(whole_number[1])
+    return body
 
 
-def _message(message: Any) -> dict[str, Any]:
-    if isinstance(message, dict) and "role" not in message:  # ShareGPT
-        message = {"role": message.get("from"), "content": message.get("value")}
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+def _unwrap(record: Record) -> dict[str, Any]:
+    """Return the object that has the request's fields."""
+    if record.error:
+        raise ValueError(record.error)
+    entry = record.value
+    if not isinstance(entry, dict):
+        raise ValueError("not a JSON object")
+    if isinstance(entry.get("body"), dict):  # OpenAI's batch input
+        return entry["body"]
+    if "custom_id" in entry and ("response" in entry or "error" in entry):
+        raise ValueError("a batch's output holds no request; give its input file")
+    if isinstance(entry.get("turns"), list):  # Spec-Bench, whose later turns would need answers
+        messages = [{"role": "user", "content": turn} for turn in entry["turns"][:1]]
+        return entry | {"messages": messages}
+    return entry
+
+
+def _message(turn: object) -> dict[str, Any]:
+    if isinstance(turn, dict) and "role" not in turn:  # ShareGPT
+        turn = {"role": turn.get("from"), "content": turn.get("value")}
+    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
         raise ValueError("a message has no role")
-    role = message["role"].strip().lower()
-    kept = {key: message[key] for key in ("content", "name") if key in message}
-    if isinstance(kept.get("content"), list):  # parts may carry marks such as cache_control
-        kept["content"] = [
-            {"type": "text", "text": part["text"]}
-            if isinstance(part, dict) and "text" in part
-            else part
-            for part in kept["content"]
-        ]
-    return {"role": SHAREGPT_ROLES.get(role, role), **kept}
+    role = turn["role"].strip().lower()
+    message = {"role": SHAREGPT_ROLES.get(role, role)}
+    message |= {key: turn[key] for key in ("content", "name") if key in turn}
+    if isinstance(message.get("content"), list):
+        message["content"] = [_content_part(part) for part in message["content"]]
+    return message
+
+
+def _content_part(part: object) -> object:
+    """Drop the marks, such as cache_control, that a text part may carry."""
+    if isinstance(part, dict) and "text" in part:
+        return {"type": "text", "text": part["text"]}
+    return part

@@ -92,7 +92,7 @@ def test_it_learns_while_serving_and_a_restart_keeps_it_all(tmp_path, smol, caps
             """In this process, to spare each call its imports."""
             try:
                 said = (
-                    entrypoint._run("drafters", [*arguments, f"home={home}"])
+                    entrypoint.run_command("drafters", [*arguments, f"home={home}"])
                     or capsys.readouterr().out
                 )
             except UserError as error:

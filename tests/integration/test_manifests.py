@@ -26,10 +26,10 @@ def test_the_compose_file():
     jsonschema.validate(COMPOSE, json.loads(schema.read_text()))
     services = COMPOSE["services"]
     assert services.keys() == {"draftloop", "redis", "mlflow", "prometheus", "grafana"}
-    for source in (
-        volume.split(":")[0] for each in services.values() for volume in each["volumes"]
-    ):
-        assert source in COMPOSE["volumes"] or (DEPLOY / source).is_file()
+    for service in services.values():
+        for volume in service["volumes"]:
+            source, _, _ = volume.partition(":")
+            assert source in COMPOSE["volumes"] or (DEPLOY / source).is_file()
     assert load_config(services["draftloop"]["command"][2:]).mlflow.uri == "http://mlflow:5000"
 
 
@@ -44,7 +44,7 @@ def test_the_kubernetes_objects_and_the_jobs_pods():
 @pytest.mark.skipif(not os.environ.get("KUBERAY_CRD"), reason="needs KubeRay's ray.io_rayjobs.yaml")
 def test_the_job_against_kuberays_definition():
     def closed(schema):
-        """As kubectl's strict validation reads it."""
+        """Forbid unknown fields, as kubectl's strict validation does."""
         if isinstance(schema, dict):
             inner = {key: closed(value) for key, value in schema.items()}
             return inner | ({"additionalProperties": False} if "properties" in schema else {})
@@ -56,7 +56,8 @@ def test_the_job_against_kuberays_definition():
 
 
 def test_the_jobs_command_fits_its_cluster(tmp_path):
-    (secret := tmp_path / "config.yaml").write_text("redis.url: rediss://r\nmlflow.uri: https://m")
+    secret = tmp_path / "config.yaml"
+    secret.write_text("redis.url: rediss://r\nmlflow.uri: https://m")
     _, _, *words = shlex.split(JOB["spec"]["entrypoint"])
     words[words.index("--config") + 1] = str(secret)
     nodes = {}
@@ -64,7 +65,6 @@ def test_the_jobs_command_fits_its_cluster(tmp_path):
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
         node = {"CPU": int(limits["cpu"]), "GPU": int(limits["nvidia.com/gpu"])}
         nodes |= {(group["groupName"], number): node for number in range(group["replicas"])}
-    layout = plan_resources(
-        load_config(flags.overrides(words, DEFAULTS)), nodes, "head", private=False
-    )
-    assert layout.rank == layout.trainer == {"CPU": 1, "GPU": 1}
+    config = load_config(flags.overrides(words, DEFAULTS))
+    resources = plan_resources(config, nodes, "head", private=False)
+    assert resources.rank == resources.trainer == {"CPU": 1, "GPU": 1}

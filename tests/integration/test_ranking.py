@@ -29,7 +29,7 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
         "train_seconds=0.5",
         "gate.hold_out=0.3",
     ]
-    entrypoint._run("bench", ["methods=rest,medusa,prompt-lookup,aded,dresd", *files, *options])
+    entrypoint.run_command("bench", ["methods=rest,medusa,prompt-lookup,aded,dresd", *files, *options])
     report = json.loads((tmp_path / "out.json").read_text())
     rows = report["methods"]
     assert {name for name, row in rows.items() if not row["replayed"]} == {"auto", "aded"}
@@ -42,7 +42,7 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
     assert f"draftloop serve {' '.join(report['use'])}" in printed
     load_config(report["use"])
     with pytest.raises(UserError, match="with methods needs at least three"):
-        entrypoint._run("bench", ["methods=rest", "eval_limit=2", *files])
+        entrypoint.run_command("bench", ["methods=rest", "eval_limit=2", *files])
 
 
 def test_all_means_every_preset_that_can_run():

@@ -46,7 +46,7 @@ def surface():
         if hasattr(hint, "__dataclass_fields__")
     }
     return {
-        "commands": {*entrypoint.COMMANDS, *entrypoint.DRAFTERS},
+        "commands": {*entrypoint.COMMANDS, *entrypoint.DRAFTERS_ACTIONS},
         "keys": set(DEFAULTS),
         "choices": {
             *(f"{group}={name}" for group, names in GROUPS.items() for name in names),

@@ -1,13 +1,45 @@
+"""The config's overrides, and what the command says of a mistake."""
+
+import logging
+import os
+import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from conf.errors import UserError
+from pipeline.cli import main
 from pipeline.cli.config import DEFAULTS, GROUPS, describe, load_config
 from pipeline.launch.port import reserve_port
 from tests.support.models import save_tiny
 from tests.support.servers import draftloop, free_port
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capfd, caplog):
+    """Run the command in this process, in `tmp_path`, and return the line that it exits with."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["draftloop", *arguments])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as exited:
+            main()
+        message = exited.value.code  # Python prints it, and exits with status 1
+        assert message.startswith("draftloop: ")
+        assert "\n" not in message
+        assert (capfd.readouterr().err, caplog.text) == ("", "")
+        return message
+
+    monkeypatch.chdir(tmp_path)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    with mock.patch.dict(os.environ):
+        yield run
+    signal.signal(signal.SIGTERM, on_sigterm)
+    logging.getLogger("pipeline").setLevel(logging.NOTSET)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +67,6 @@ def test_the_manual_has_every_key_and_method():
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
-def assert_refused(result, message):
-    assert result.returncode == 1
-    assert result.stderr.startswith("draftloop: ") and result.stderr.count("\n") == 1, result.stderr
-    assert message in result.stderr
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -66,36 +92,48 @@ def assert_refused(result, message):
         (["demo", "out=no/such/folder.json"], "not a folder that can be written"),
     ],
 )
-def test_a_mistake_gets_one_line_and_writes_nothing(tmp_path, arguments, message):
-    assert_refused(draftloop(*arguments, "home=home", cwd=tmp_path), message)
+def test_a_mistake_gets_one_line_and_writes_nothing(refusal, tmp_path, arguments, message):
+    assert message in refusal(*arguments, "home=home")
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_an_unknown_hub_model(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # read on import, so it needs a new process
     result = draftloop("serve", "port=0", "model=nobody/nothing", f"home={tmp_path}")
-    assert_refused(result, "model 'nobody/nothing' is not a folder, and cannot be fetched")
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    message = "draftloop: model 'nobody/nothing' is not a folder, and cannot be fetched"
+    assert result.stderr.startswith(message)
 
 
-def test_a_busy_port(tmp_path):
+def test_a_busy_port_is_refused_before_the_slow_imports(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from pipeline.cli import main; main()"
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        result = draftloop("serve", f"port={busy.getsockname()[1]}", f"home={tmp_path}")
-    assert_refused(result, "Address already in use")
+        port = busy.getsockname()[1]
+        command = [sys.executable, "-c", script, "serve", f"port={port}", f"home={tmp_path}"]
+        result = subprocess.run(command, capture_output=True, text=True)
+    message = f"draftloop: cannot listen on 127.0.0.1 port {port}: Address already in use\n"
+    assert (result.returncode, result.stderr) == (1, message)
+
+
+def test_a_port_is_busy_while_its_server_starts():
     with reserve_port("127.0.0.1", 0) as starting, pytest.raises(UserError, match="in use"):
         reserve_port(*starting.getsockname())
 
 
-def test_a_model_without_a_tokenizer_and_a_redis_that_is_not_there(tmp_path, tiny_chat):
-    common = ["serve", "port=0", f"home={tmp_path}/home"]
-    assert_refused(draftloop(*common, f"model={save_tiny(tmp_path / 'bare')}"), "no tokenizer")
-    url = f"redis.url=redis://:secret@127.0.0.1:{free_port()}"
-    result = draftloop(*common, f"model={tiny_chat}", url)
-    assert_refused(result, "cannot use redis.url")
-    assert "secret" not in result.stderr
+def test_a_model_without_a_tokenizer(refusal, tmp_path):
+    model = save_tiny(tmp_path / "bare")
+    assert "no tokenizer" in refusal("serve", "port=0", "home=home", f"model={model}")
 
 
-def test_a_report_never_overwrites_an_input_named_through_a_link(tmp_path):
+def test_a_redis_that_is_not_there(refusal, tiny_chat):
+    url = f"redis://:secret@127.0.0.1:{free_port()}"
+    message = refusal("serve", "port=0", "home=home", f"model={tiny_chat}", f"redis.url={url}")
+    assert "cannot use redis.url" in message
+    assert "secret" not in message
+
+
+def test_a_report_never_overwrites_an_input_named_through_a_link(refusal, tmp_path):
     (tmp_path / "log").write_text('{"prompt": "a"}\n')
     (tmp_path / "link").symlink_to("log")
-    result = draftloop("bench", "eval=link", "out=log", "home=home", cwd=tmp_path)
-    assert_refused(result, "not an input")
+    assert "not an input" in refusal("bench", "eval=link", "out=log", "home=home")

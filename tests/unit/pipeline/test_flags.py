@@ -41,7 +41,8 @@ def config(line):
     ],
 )
 def test_flags_are_keys(flags, keys, caplog):
-    assert config(flags) == load_config(keys.split()) and not caplog.text
+    assert config(flags) == load_config(keys.split())
+    assert not caplog.text
 
 
 def test_a_flag_without_effect_is_named(caplog):

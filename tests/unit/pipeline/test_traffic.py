@@ -1,14 +1,15 @@
+"""Reading request logs, and resuming in them."""
+
 import gzip
 import json
 import tracemalloc
 from functools import partial
-from itertools import takewhile
 
 import pytest
 
 from conf.errors import UserError
 from pipeline.traffic.log_cursor import LogCursor
-from pipeline.traffic.request_log import RequestLog
+from pipeline.traffic.request_log import RequestLog, available_now
 
 zipped = partial(gzip.compress, mtime=0)  # a test's id must be the same on each worker
 BODIES = [
@@ -77,21 +78,18 @@ def test_a_file_with_nothing_usable_is_an_error(tmp_path, content):
 
 
 def test_a_broken_entry_costs_an_array_only_that_entry(tmp_path, caplog):
-    text = json.dumps([BODIES[0], {"prompt": "cut"}, *BODIES[1:]], indent=2).replace(
-        '"cut"', '"cut'
-    )
-    traffic = read(tmp_path, text.encode())
+    text = json.dumps([BODIES[0], {"prompt": "cut"}, *BODIES[1:]], indent=2)
+    traffic = read(tmp_path, text.replace('"cut"', '"cut').encode())
     assert [request.body for request in traffic] == BODIES
     assert caplog.messages == ["Skipped line 11 of log: not JSON"]
 
 
 def test_a_batchs_output_and_embeddings_are_named_for_what_they_are(tmp_path, caplog):
     lines = [{"custom_id": "a", "response": {}}, {"url": "/v1/embeddings", "body": {"input": "a"}}]
-    assert (
-        len(read(tmp_path, "".join(f"{json.dumps(x)}\n" for x in lines).encode() + FILES["clean"]))
-        == 3
-    )
-    assert "give its input file" in caplog.messages[0] and "no prompt" in caplog.messages[1]
+    content = "".join(f"{json.dumps(line)}\n" for line in lines).encode()
+    assert len(read(tmp_path, content + FILES["clean"])) == 3
+    assert "give its input file" in caplog.messages[0]
+    assert "no prompt" in caplog.messages[1]
 
 
 @pytest.mark.parametrize(
@@ -108,13 +106,15 @@ def test_memory_does_not_grow_with_the_file(tmp_path, content):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_followed_log_may_grow_by_any_piece_and_be_rotated(tmp_path, encoding):
-    content, log = LINES.encode(encoding), tmp_path / "log"
-    log.write_bytes(content[: (middle := len(content) // 2 | 1)])
+    content = LINES.encode(encoding)
+    middle = len(content) // 2 | 1  # odd, so that it cuts a UTF-16 character in two
+    log = tmp_path / "log"
+    log.write_bytes(content[:middle])
     traffic = RequestLog("traffic", str(log), None, follow=True)
     arrivals = traffic.arrivals()
 
     def new():
-        return [request.body for request in takewhile(bool, arrivals)]
+        return [request.body for request in available_now(arrivals)]
 
     assert ([request.body for request in traffic], new()) == (BODIES[:1], [])
     with log.open("ab") as file:
@@ -131,16 +131,16 @@ def test_a_followed_log_may_grow_by_any_piece_and_be_rotated(tmp_path, encoding)
         RequestLog("traffic", str(log), None, follow=True)
 
 
-def test_a_bookmark_knows_a_log_by_its_requests_and_waits_for_unfinished_ones(tmp_path):
+def test_a_cursor_knows_a_log_by_its_requests_and_waits_for_unfinished_ones(tmp_path):
     def played(content):
-        return LogCursor(tmp_path / "mark", read(tmp_path, content)).played
+        return LogCursor(tmp_path / "cursor", read(tmp_path, content)).played
 
     traffic = read(tmp_path, FILES["clean"])
-    bookmark = LogCursor(tmp_path / "mark", traffic)
-    first, second, third = bookmark.track(traffic)
+    cursor = LogCursor(tmp_path / "cursor", traffic)
+    first, second, third = cursor.track(traffic)
     for request, expected in ((third, 0), (first, 1), (second, 3)):
-        bookmark.finish(request)
-        bookmark.save()
+        cursor.finish(request)
+        cursor.save()
         assert played(FILES["clean"]) == expected
     assert played(FILES["gzip"]) == played(FILES["clean"] * 2) == 3
     assert played(b'{"prompt": "other"}\n' + FILES["clean"]) == 0

@@ -139,15 +139,15 @@ def test_a_rejected_version_that_is_crowned_again_is_no_longer_skipped(trained, 
 def test_exports_follow_the_champion_and_only_our_own_are_pruned(trained, loop, tmp_path):
     out = tmp_path / "out"
     publisher = Exporter(Config(), loop.llm.drafter_spec, tmp_path / "home", out)
-    publisher._publish(out, 1)
+    publisher.export_version(1)
     (out / "v7").mkdir()
     shutil.copytree(out / "v1", out / "v2")
     for _ in range(3):
         loop.promote(trained[3])
     with pytest.raises(UserError, match="not this home's export"):
-        publisher._publish(out, 2)
+        publisher.export_version(2)
     loop.registry.prune(1)
-    publisher._publish(out, 4)
+    publisher.export_version(4)
     assert sorted(path.name for path in out.iterdir()) == ["latest", "v2", "v4", "v7"]
     assert (out / "latest" / "model.safetensors").resolve().parent == out / "v4"
 
