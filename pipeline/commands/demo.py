@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from conf.schema import Config
-from pipeline.bench.servers.report import report_path
+from pipeline.bench.report_file import report_path
 from pipeline.bench.servers.schedule import requests_needed
 from pipeline.traffic.demo_workload import demo_workload
 
@@ -25,4 +25,4 @@ def run(config: Config) -> None:
     def skip(where: str, reason: object) -> None:
         log.warning("Skipped %s: %s", where, reason)
 
-    benchmark(replace(config, out=str(out)), lessons, exam, skip, skip)
+    benchmark(replace(config, out=str(out)), lessons, exam, skip_train=skip, skip_eval=skip)

@@ -1,110 +1,203 @@
-"""What EasySpec's groups cost in acceptance, and save in drafting time.
+"""What EasySpec's layer groups cost in acceptance, and save in drafting time.
 
-python -m pipeline.bench.drafters.easyspec CACHE EVAL.jsonl[,...] model=NAME method=osd draft.model=NAME
+    python -m pipeline.bench.drafters.easyspec CACHE EVAL.jsonl[,...] method=osd draft.model=NAME
 
-The serving code drafts chains along the target's greedy replies, which CACHE keeps, and moves on as
-verification would. Acceptance is the accepted share of the drafted tokens. It is the same on any
-number of ranks, so one measures it. With tensor_parallel=N, only the time is measured, on N Ray
-actors, with the sizes taking turns.
+The serving code drafts chains along the target's greedy replies, and moves on as verification
+would. Acceptance is the accepted share of the drafted tokens. It is the same on any number of
+ranks, so one measures it. With tensor_parallel=N, only the time is measured, on N Ray actors, with
+the group sizes taking turns.
 """
 
-import sys
+import statistics
 import time
-from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.bench.drafters.learning import job_of
-from pipeline.bench.drafters.recordings import recorded
-from pipeline.bench.model import Subject
-from pipeline.cli.config import load_config
-from pipeline.launch.cluster import open_cluster, plan_placement
+from conf.errors import UserError
+from conf.schema import Config
+from datastore.records import Trace
+from pipeline.bench.cli import BenchmarkParser, comma_separated, run_as_script
+from pipeline.bench.drafters.recordings import recorded_examples
+from pipeline.bench.harness import interleave
+from pipeline.bench.model import BenchModel, with_cache_tokens
+from pipeline.bench.proposers import likeliest_token, proposer_context, started_sequence
+from pipeline.bench.tensor_parallel import run_on_ranks
+from pipeline.launch.cluster import open_cluster
+from serving.core.tree import Node, Tree
 from serving.distributed.executor import TensorParallelExecutor
-from serving.kv_cache.block_manager import BlockManager
+from serving.models.causal_lm import CausalLM
+from serving.models.draft.drafter import DrafterSpec
+from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
 
-CHAIN, SIZES = 5, (1, 2, 4)
+CHAIN_LENGTH = 5
+GROUP_SIZES = (1, 2, 4)
 
 
-class Uncalibrated(DraftModelProposer):
-    """Keeps the approximate keys and values of accepted tokens, by making them again."""
-
-    calibrating = True
-
-    def _forward(self, runs, size):
-        prompts = any(start < len(shadow.request.prompt) for shadow, start, _ in runs)
-        return super()._forward(runs, size if self.calibrating or prompts else self.group_size)
+class Setting(NamedTuple):
+    group_size: int
+    calibrated: bool  # each step's first pass remakes the accepted tokens' keys and values exactly
 
 
-def rounds(source, traces):
-    """Drafts for all the traces at once. Yields each round's chains and accepted tokens."""
-    texts = {job_of(trace, trace.prompt_length + 1): trace.tokens for trace in traces}
-    while seqs := [seq for seq, text in texts.items() if len(seq.tokens) + CHAIN <= len(text)]:
-        assert all(map(source._catch_up, seqs))
-        accepted = 0
-        for seq, steps in source._draft(seqs).items():
-            ahead = texts[seq][len(seq.tokens) :]
-            right = [next(iter(step)) == token for step, token in zip(steps, ahead, strict=False)]
-            accepted += (count := [*right, False].index(False))
-            seq.tokens += ahead[: count + 1]
-        yield len(seqs), accepted
-    for seq in texts:
-        source.release(seq)
+SETTINGS = (
+    Setting(1, calibrated=True),
+    Setting(2, calibrated=True),
+    Setting(4, calibrated=True),
+    Setting(2, calibrated=False),
+    Setting(4, calibrated=False),
+)
 
 
-def acceptance(source, exams):
-    for size, calibrating in [(1, True), *((n, c) for c in (True, False) for n in SIZES[1:])]:
-        source.group_size, source.calibrating, found = size, calibrating, {}
-        for name, traces in exams.items():
-            found[name] = list(map(sum, zip(*rounds(source, traces), strict=True)))
-        found["all"] = list(map(sum, zip(*found.values(), strict=True)))
-        shares = ", ".join(f"{name} {b / a / CHAIN:.3f}" for name, (a, b) in found.items())
-        print(f"groups of {size}, calibrated {calibrating}: {shares}", flush=True)
+class ChainWalk:
+    """Drafts chains along some recorded replies, all at once."""
 
+    def __init__(self, proposer: DraftModelProposer, traces: Sequence[Trace]) -> None:
+        self.drafted = 0
+        self.accepted = 0
+        self._proposer = proposer
+        self._texts = {started_sequence(trace): trace.tokens for trace in traces}
+        self._drop_finished()
 
-def drafting_time(source, traces):
-    seconds = Counter()
-    for trace in traces:
-        next(walk := rounds(source, [trace]), None)  # the prompt
-        while True:
-            source.group_size = SIZES[seconds["rounds"] % len(SIZES)]
-            start = time.perf_counter()
-            if not next(walk, None):
+    @property
+    def done(self) -> bool:
+        return not self._texts
+
+    def step(self) -> None:
+        """Draft one chain for each reply, and move past the tokens that the target would emit."""
+        roots = [Tree(seq).root for seq in self._texts]
+        for root, proposal in zip(roots, self._proposer.propose(roots), strict=True):
+            if proposal is None:
+                raise UserError("the replies do not fit the cache; raise engine.cache_tokens")
+            ahead = self._texts[root.seq][len(root.seq.tokens) :]
+            accepted = self._count_accepted(root, proposal, ahead[:CHAIN_LENGTH])
+            root.seq.tokens += ahead[: accepted + 1]
+            self.drafted += CHAIN_LENGTH
+            self.accepted += accepted
+        self._drop_finished()
+
+    def _count_accepted(self, node: Node, proposal: Proposal | None, tokens: list[int]) -> int:
+        for token in tokens:
+            if likeliest_token(proposal) != token:
                 break
-            seconds.update(
-                {source.group_size: time.perf_counter() - start, -source.group_size: 1, "rounds": 1}
-            )
-    for size in SIZES:
-        print(f"groups of {size}: {1000 * seconds[size] / seconds[-size]:.0f} ms a chain")
+            node = node.child(token, 1.0, self._proposer.name)
+            (proposal,) = self._proposer.propose([node])
+        return node.depth
+
+    def _drop_finished(self) -> None:
+        for seq, text in list(self._texts.items()):
+            if len(seq.tokens) + CHAIN_LENGTH > len(text):
+                self._proposer.release(seq)
+                del self._texts[seq]
 
 
-def main(cache, eval_files, *overrides):
-    config = load_config(list(overrides))
-    subject, draft = Subject(config=config), config.draft
-    draft = replace(draft, layer_groups=SIZES, model_depth=CHAIN, confidence=0)
-    exams = {
-        file.rpartition("/")[2]: [
-            e.trace for e in recorded(subject, cache, file, config.eval_limit)
-        ]
-        for file in eval_files.split(",")
-    }
-    with ExitStack() as open_:
-        ranks = TensorParallelExecutor(subject.backend)
-        if config.tensor_parallel > 1:
-            layout = plan_placement(config)
-            open_.enter_context(open_cluster(config))
-            from actors.cluster.placement import reserve
-            from actors.engine.tensor_parallel import start_ranks
+class ChainTimes(NamedTuple):
+    groups: list[str]  # as `describe_groups` gives them
+    seconds: dict[int, float]  # the mean for a chain, by group size
 
-            ranks = start_ranks(config.engine, 64, layout, open_.enter_context(reserve(layout)))
-        source = Uncalibrated(subject.model.drafter_spec, ranks, BlockManager(512, False), draft)
-        for size in SIZES[1:]:
-            print(size, [group[0] for group in source.groups[size] if len(group) > 1], flush=True)
-        if config.tensor_parallel > 1:
-            drafting_time(source, [trace for traces in exams.values() for trace in traces])
-        else:
-            acceptance(source, exams)
+
+def run(config: Config, cache: Path, eval_files: Sequence[str]) -> None:
+    if not config.draft.model:
+        raise UserError("easyspec needs method=osd and draft.model=NAME")
+    # Every setting must compute its own keys and values, so nothing is shared by prefix.
+    config = replace(
+        config,
+        engine=replace(config.engine, prefix_cache=False),
+        draft=replace(
+            config.draft, layer_groups=GROUP_SIZES, model_depth=CHAIN_LENGTH, confidence=0
+        ),
+    )
+    config = with_cache_tokens(config, 8192)
+    model = BenchModel(config)
+    eval_sets = {}
+    for file in eval_files:
+        examples = recorded_examples(model, cache, file, config.eval_limit)
+        traces = [example.trace for example in examples]
+        if all(len(trace.tokens) - trace.prompt_length <= CHAIN_LENGTH for trace in traces):
+            raise UserError(f"no reply to {file} is longer than a chain")
+        eval_sets[Path(file).name] = traces
+
+    if config.tensor_parallel == 1:
+        ctx = proposer_context(config, config.draft, model.drafter_spec, model.target)
+        proposer = DraftModelProposer(ctx)
+        print(*describe_groups(proposer), sep="\n", flush=True)
+        report_acceptance(proposer, eval_sets)
+        return
+    traces = [trace for each in eval_sets.values() for trace in each]
+    measure = partial(time_chains, config, model.drafter_spec, traces)
+    with open_cluster(config):
+        times = run_on_ranks(config, model.checkpoint.spec.head_dim, measure)
+    print(*times.groups, sep="\n")
+    for size, seconds in times.seconds.items():
+        print(f"groups of {size}: {1000 * seconds:.0f} ms a chain")
+
+
+def describe_groups(proposer: DraftModelProposer) -> list[str]:
+    """List, for each size, the first layer of every group that has more than one."""
+    return [
+        f"{size} {[group[0] for group in proposer.groups[size] if len(group) > 1]}"
+        for size in GROUP_SIZES[1:]
+    ]
+
+
+def report_acceptance(proposer: DraftModelProposer, eval_sets: Mapping[str, list[Trace]]) -> None:
+    for setting in SETTINGS:
+        walks = {name: walk_with(proposer, setting, traces) for name, traces in eval_sets.items()}
+        shares = {name: walk.accepted / walk.drafted for name, walk in walks.items()}
+        accepted = sum(walk.accepted for walk in walks.values())
+        shares["all"] = accepted / sum(walk.drafted for walk in walks.values())
+        listed = ", ".join(f"{name} {share:.3f}" for name, share in shares.items())
+        size, calibrated = setting
+        print(f"groups of {size}, calibrated {calibrated}: {listed}", flush=True)
+
+
+def walk_with(proposer: DraftModelProposer, setting: Setting, traces: list[Trace]) -> ChainWalk:
+    """Walk the replies to their ends under one setting. Prompts are always computed exactly."""
+    proposer.begin_step(setting.group_size)
+    walk = ChainWalk(proposer, traces)
+    walk.step()
+    exact = proposer.groups[1]  # the grouping of each step's first pass
+    if not setting.calibrated:
+        proposer.groups[1] = proposer.groups[setting.group_size]
+    while not walk.done:
+        walk.step()
+    proposer.groups[1] = exact
+    return walk
+
+
+def time_chains(
+    config: Config, drafter_spec: DrafterSpec, traces: list[Trace], ranks: TensorParallelExecutor
+) -> ChainTimes:
+    """Time one chain at a time, on the first of the ranks."""
+    target = CausalLM(drafter_spec.target, ranks.backend)
+    ctx = proposer_context(config, config.draft, drafter_spec, target)
+    proposer = DraftModelProposer(ctx, ranks)
+    turns = (size for _, order in interleave(GROUP_SIZES, count()) for size in order)
+    seconds: dict[int, list[float]] = {size: [] for size in GROUP_SIZES}
+    for trace in traces:
+        walk = ChainWalk(proposer, [trace])
+        if not walk.done:
+            walk.step()  # with the prompt
+        while not walk.done:
+            size = next(turns)
+            proposer.begin_step(size)
+            started_at = time.perf_counter()
+            walk.step()
+            seconds[size].append(time.perf_counter() - started_at)
+    means = {size: statistics.fmean(each) for size, each in seconds.items() if each}
+    return ChainTimes(describe_groups(proposer), means)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("cache", type=Path, metavar="CACHE", help="keeps the target's traces")
+    parser.add_argument("eval_files", type=comma_separated, metavar="EVAL.jsonl[,...]")
+    options, _, config = parser.parse_with_config(argv)
+    run(config, options.cache, options.eval_files)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

@@ -1,96 +1,157 @@
 """A drafter's learning curve, from the real trainer and gate.
 
-python -m pipeline.bench.drafters.learning CACHE EVAL.jsonl[,...] LEARN.jsonl:FROM-TO... [KEY=VALUE ...]
+    python -m pipeline.bench.drafters.learning CACHE EVAL.jsonl[,...] LEARN.jsonl:FROM-TO...
 
-Each LEARN is one stage of traffic. After each, the champion replays the target's greedy replies to
-EVAL, which nothing learns from. CACHE keeps the target's traces, and with out=FILE the last
-champion is saved for `pipeline.bench.drafters.sources`.
+Each LEARN is one stage of traffic. After each, the promoted drafter is scored along the target's
+greedy replies to EVAL, which nothing learns from. With out=FILE, the last one is saved for
+`pipeline.bench.drafters.sources`.
 """
 
-import pickle
-import sys
+import argparse
+import re
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.bench.drafters.recordings import offline, recorded
-from pipeline.bench.model import Subject
-from pipeline.cli.config import load_config
+from conf.schema import Config, DraftConfig
+from datastore.records import Trace
+from pipeline.bench.cli import BenchmarkParser, comma_separated, run_as_script
+from pipeline.bench.drafters.offline_trainer import offline_trainer
+from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
+from pipeline.bench.model import BenchModel, with_cache_tokens
+from pipeline.bench.proposers import (
+    finished_sequence,
+    likeliest_token,
+    proposer_context,
+    started_sequence,
+)
+from pipeline.paths import output_path
 from serving.core.tree import Tree
-from serving.distributed.executor import TensorParallelExecutor
-from serving.kv_cache.block_manager import BlockManager
+from serving.models.draft.drafter import DrafterWeights
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
-from tests.support.engines import ask, sequence_of
+from training.data.replay_buffer import Example
 from training.evaluation import CHAIN_DEPTH
 from training.recipes.base import build_recipe
 
-
-def job_of(trace, length):
-    seq = sequence_of(ask(trace.prompt, len(trace.tokens)))
-    seq.tokens = trace.tokens[:length]
-    return seq
+MAX_PIECES = 3  # of a draft model's, that are looked at for one token of the target's
 
 
-def first_token_acceptance(subject, draft, drafter, lessons, exam):
-    """How often the serving code's likeliest token is the target's, over every place in a reply."""
-    ranks = TensorParallelExecutor(subject.backend)
-    source = DraftModelProposer(subject.model.drafter_spec, ranks, BlockManager(512, True), draft)
-    source.swap(source.prepare(drafter), None)
-    for example in lessons:
-        source.learn(job_of(example.trace, None))
-    texts = {job_of(e.trace, e.trace.prompt_length + 1): e.trace.tokens for e in exam}
-    hits = []
-    while seqs := [seq for seq, tokens in texts.items() if len(seq.tokens) < len(tokens)]:
-        for seq, proposal in zip(
-            seqs, source.propose([Tree(seq).root for seq in seqs]), strict=True
-        ):
-            seq.tokens.append(texts[seq][len(seq.tokens)])
-            hits.append(
-                bool(proposal) and max(proposal.probs, key=proposal.probs.get) == seq.tokens[-1]
-            )
-    return sum(hits) / len(hits)
+class Stage(NamedTuple):
+    """The requests of a file from `start` up to `end`."""
+
+    file: str
+    start: int
+    end: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Stage":
+        found = re.fullmatch(r"(.+):(\d+)-(\d+)", text)
+        if not found or int(found[2]) >= int(found[3]):
+            raise argparse.ArgumentTypeError(f"{text!r} is not like learn.jsonl:0-100")
+        return cls(found[1], int(found[2]), int(found[3]))
+
+    @property
+    def label(self) -> str:
+        return f"{Path(self.file).name}:{self.start}-{self.end}"
 
 
-def main(cache, eval_files, *arguments):
-    config = load_config([argument for argument in arguments if "=" in argument])
-    subject, lessons, seconds = Subject(config=config), [], 0
-    drafter_spec, files = subject.model.drafter_spec, eval_files.split(",")
-    exams = {Path(file).stem: recorded(subject, cache, file, config.eval_limit) for file in files}
-    recipe = build_recipe(drafter_spec, config.train)
-    one_vocabulary = drafter_spec.small and (drafter_spec.vocab_mapper.direct >= 0).all()
+def run(config: Config, cache: Path, eval_files: Sequence[str], stages: Sequence[Stage]) -> None:
+    out = output_path(config.out) if config.out else None
+    model = BenchModel(with_cache_tokens(config, 8192))
+    eval_sets = {
+        Path(file).stem: recorded_examples(model, cache, file, config.eval_limit)
+        for file in eval_files
+    }
+    learned: list[Trace] = []
 
-    def figures(exam, drafter, mapping):
-        if drafter_spec.small:
-            # The first token needs a chain only as long as the runs of pieces that spell one.
-            depth = 1 if one_vocabulary or mapping == "direct" else 3
-            draft = replace(config.draft, mapping=mapping, model_depth=depth)
-            return f"{first_token_acceptance(subject, draft, drafter, lessons, exam):.3f}"
-        replay, size = recipe.evaluator(drafter_spec.open(drafter)), sum(e.size for e in exam)
-        first, chain = (sum(replay(e, depth) for e in exam) / size for depth in (1, CHAIN_DEPTH))
-        return f"{first:.3f}, tokens a pass of a chain {1 + chain:.2f}"
+    def report(label: str, drafter: DrafterWeights | None, draft: DraftConfig) -> None:
+        for name, eval_set in eval_sets.items():
+            if model.drafter_spec.small:
+                figures = f"{score_draft_model(model, draft, drafter, learned, eval_set):.3f}"
+            else:
+                assert drafter is not None
+                first_token, tokens_per_pass = score_head(model, drafter, eval_set)
+                figures = f"{first_token:.3f}, tokens a pass of a chain {tokens_per_pass:.2f}"
+            print(f"{label}, on {name}: first token {figures}", flush=True)
 
-    def report(stage, drafter, mapping=config.draft.mapping):
-        for name, exam in exams.items():
-            print(f"{stage}, on {name}: first token {figures(exam, drafter, mapping)}", flush=True)
-
-    if drafter_spec.small:
-        for mapping in ["direct"] if one_vocabulary else ["direct", "string"]:
-            report(f"untrained, {mapping}", None, mapping)
-    with offline(drafter_spec, config) as trainer:
-        for stage in (argument for argument in arguments if "=" not in argument):
-            file, _, span = stage.rpartition(":")
-            start, end = map(int, span.split("-"))
-            lessons += (new := recorded(subject, cache, file, end)[start:])
-            started = time.monotonic()
-            status = trainer.teach(new)
-            seconds += time.monotonic() - started
+    if model.drafter_spec.small:
+        report("untrained, direct", None, replace(config.draft, mapping="direct"))
+        if not _shares_vocabulary(model):
+            report("untrained, string", None, replace(config.draft, mapping="string"))
+    if not stages:
+        return
+    seconds = 0.0
+    with offline_trainer(model.drafter_spec, config) as trainer:
+        for stage in stages:
+            examples = recorded_examples(model, cache, stage.file, stage.end)[stage.start :]
+            learned += [example.trace for example in examples]
+            started_at = time.monotonic()
+            status = trainer.train_on(examples)
+            seconds += time.monotonic() - started_at
             print(f"{seconds:.0f} s of training: {status}")
             if trainer.drafter:
-                report(Path(stage).name, trainer.drafter)
-            if config.out:
-                saved = trainer.drafter, [example.trace for example in lessons]
-                Path(config.out).write_bytes(pickle.dumps(saved))
+                report(stage.label, trainer.drafter, config.draft)
+            if out:
+                SavedDrafter(trainer.drafter, learned).save(out)
+
+
+class HeadScores(NamedTuple):
+    first_token: float  # the share of places at which its likeliest token is the target's
+    tokens_per_pass: float  # of the gate's chain, started at every place
+
+
+def score_head(model: BenchModel, head: DrafterWeights, eval_set: Sequence[Example]) -> HeadScores:
+    """Score a head as the gate does."""
+    recipe = build_recipe(model.drafter_spec, model.config.train)
+    accepted = recipe.evaluator(model.drafter_spec.open(head))
+    places = sum(example.size for example in eval_set)
+    first_tokens = sum(accepted(example, 1) for example in eval_set)
+    chain_tokens = sum(accepted(example, CHAIN_DEPTH) for example in eval_set)
+    return HeadScores(first_tokens / places, 1 + chain_tokens / places)
+
+
+def score_draft_model(
+    model: BenchModel,
+    draft: DraftConfig,
+    drafter: DrafterWeights | None,
+    learned: Sequence[Trace],
+    eval_set: Sequence[Example],
+) -> float:
+    """Measure how often the serving code's likeliest token is the target's, over every place."""
+    one_piece = _shares_vocabulary(model) or draft.mapping == "direct"
+    draft = replace(draft, model_depth=1 if one_piece else MAX_PIECES)
+    ctx = proposer_context(model.config, draft, model.drafter_spec, model.target)
+    proposer = DraftModelProposer(ctx)
+    proposer.swap(proposer.prepare(drafter), None)
+    for trace in learned:
+        proposer.learn(finished_sequence(trace))
+    texts = {started_sequence(each.trace): each.trace.tokens for each in eval_set}
+    hits = places = 0
+    while seqs := [seq for seq, text in texts.items() if len(seq.tokens) < len(text)]:
+        proposals = proposer.propose([Tree(seq).root for seq in seqs])
+        for seq, proposal in zip(seqs, proposals, strict=True):
+            true_token = texts[seq][len(seq.tokens)]
+            if likeliest_token(proposal) == true_token:
+                hits += 1
+            places += 1
+            seq.tokens.append(true_token)
+    return hits / places
+
+
+def _shares_vocabulary(model: BenchModel) -> bool:
+    return bool((model.drafter_spec.vocab_mapper.direct >= 0).all())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("cache", type=Path, metavar="CACHE", help="keeps the target's traces")
+    parser.add_argument("eval_files", type=comma_separated, metavar="EVAL.jsonl[,...]")
+    parser.add_argument("stages", type=Stage.parse, nargs="*", metavar="LEARN.jsonl:FROM-TO")
+    options, _, config = parser.parse_with_config(argv)
+    run(config, options.cache, options.eval_files, options.stages)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

@@ -1,78 +1,65 @@
-"""A target's greedy traces of a request log, made once, and a trainer to learn from them."""
+"""The files that the drafters' benchmarks keep between runs: traces, and a trained drafter."""
 
-import tempfile
-import threading
-from contextlib import contextmanager
+import pickle
 from pathlib import Path
+from typing import NamedTuple
 
-from conf.schema import DraftConfig, StoreConfig
-from datastore.records import Acceptance
+from conf.errors import UserError
+from conf.schema import StoreConfig
+from datastore.records import Trace
 from datastore.traces.store import StoreAddress, TraceStore
-from pipeline.bench.model import bodies
-from tests.support.engines import CheckedLLM
-from training.context import TrainerContext
+from pipeline.bench.model import PLAIN, BenchModel
+from pipeline.bench.workload import read_bodies
+from serving.models.draft.drafter import DrafterWeights
 from training.data.replay_buffer import Example
-from training.state_store import TrainerStateStore
-from training.trainer import OnlineTrainer
 
 
-def recorded(subject, cache, file, count):
-    """The first `count` to finish, as examples. Those that `cache` lacks are generated."""
-    folder = Path(cache, subject.checkpoint.fingerprint, Path(file).stem)
+def recorded_examples(model: BenchModel, cache: Path, file: str, count: int) -> list[Example]:
+    """Return the target's greedy traces of a file's first requests, in the order of their ends.
+
+    They are kept under `cache`, and only those that it lacks are generated.
+    """
+    bodies = read_bodies(file, count)
+    fingerprint = model.checkpoint.fingerprint
+    folder = cache / fingerprint / Path(file).stem
     folder.mkdir(parents=True, exist_ok=True)
-    store = TraceStore(StoreAddress(folder, None, subject.checkpoint.fingerprint, StoreConfig()))
-    if missing := bodies(file, count)[store.traces.size()[0] :]:
-        llm = CheckedLLM(
-            subject.checkpoint, draft=DraftConfig(()), on=subject.target, cache_tokens=8192
-        )
-        llm.run(*(subject.request(body | {"temperature": 0}) for body in missing))
-        for trace in llm.traces:
-            store.add(*trace)
-    return [Example.of(trace, store.features.get(trace.id)) for _, trace in store.read(None, count)]
+    store = TraceStore(StoreAddress(folder, None, fingerprint, StoreConfig()))
+    missing = bodies[store.traces.size()[0] :]
+    if missing:
+        model.llm(PLAIN, on_trace=store.add).run(*model.requests(missing, temperature=0))
+    examples = []
+    for _, trace in store.read(None, count):
+        example = Example.of(trace, store.features.get(trace.id))
+        if example is None:
+            raise UserError(f"{folder} has lost the features of a trace; use fewer requests")
+        examples.append(example)
+    return examples
 
 
-class Offline:
-    """The real learner and gate, beside an engine that is always idle."""
+class SavedDrafter(NamedTuple):
+    """A trained drafter, with the traces that it learned from."""
 
-    def __init__(self, drafter_spec, config, home):
-        address = StoreAddress(home, None, drafter_spec.target.fingerprint, config.store)
-        self.store, self.drafter = TraceStore(address), None
-        post = TrainerContext(TrainerStateStore(home, drafter_spec.fingerprint))
-        self.trainer = OnlineTrainer(
-            drafter_spec,
-            address=address,
-            mlflow_uri=None,
-            config=config.train,
-            gate=config.gate,
-            engine=self,
-            context=post,
-        )
+    weights: DrafterWeights | None  # None if the gate promoted nothing
+    traces: list[Trace]
 
-    def serve(self, drafter):
-        self.drafter = drafter
+    def save(self, path: Path) -> None:
+        path.write_bytes(pickle.dumps(tuple(self)))
 
-    def drafter_status(self):
-        return {"version": None, "asked": 0, "right": 0}
-
-    def idle_seconds(self):
-        return 60
-
-    def teach(self, examples):
-        for example in examples:
-            self.store.add(example.trace, Acceptance(), example.features)
-        self.trainer.catch_up()
-        status = self.trainer.status()
-        assert not status["error"], status["error"]
-        return status
-
-
-@contextmanager
-def offline(drafter_spec, config):
-    with tempfile.TemporaryDirectory() as home:
-        trainer = Offline(drafter_spec, config, Path(home))
-        (thread := threading.Thread(target=trainer.trainer.run)).start()
+    @classmethod
+    def load(cls, path: Path) -> "SavedDrafter":
         try:
-            yield trainer
-        finally:
-            trainer.trainer.stop()
-            thread.join()
+            with path.open("rb") as file:
+                return cls(*_Unpickler(file).load())
+        except (OSError, EOFError, TypeError, pickle.UnpicklingError) as error:
+            raise UserError(f"{path} is not a drafter that `learning` saved: {error}") from None
+
+
+class _Unpickler(pickle.Unpickler):
+    """Builds only a saved drafter's own classes, so that a file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> type:
+        if name in ("DrafterWeights", "Drafter"):  # the second is its name in release 0.1
+            return DrafterWeights
+        if name == "Trace":
+            return Trace
+        raise pickle.UnpicklingError(f"it holds a {module}.{name}")

@@ -1,77 +1,104 @@
 """What a learned drafter adds, on bare engines that take turns step by step.
 
-python -m pipeline.bench.drafters.sources SAVED EVAL.jsonl WARM.jsonl [KEY=VALUE ...]
+    python -m pipeline.bench.drafters.sources SAVED EVAL.jsonl WARM.jsonl
 
-SAVED comes from `pipeline.bench.drafters.learning`, with the same keys. The index of past replies is
-filled from its lessons. The token table, the calibration and the tuner learn only from the last
-few requests of WARM, so they are weaker than a server's. Nothing learns from EVAL.
+SAVED comes from `pipeline.bench.drafters.learning`, with the same settings. The index of past
+replies is filled from the traces that it learned from. The token table, the calibration and the
+tuner learn only from the last few requests of WARM, so they are weaker than a server's. Nothing
+learns from EVAL.
 """
 
-import pickle
-import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.bench.drafters.learning import job_of
-from pipeline.bench.engine.floor import duel
-from pipeline.bench.model import Subject, bodies
-from pipeline.cli.config import load_config
-from tests.support.engines import CheckedLLM
+from conf.schema import Config, DraftConfig
+from datastore.records import Trace
+from pipeline.bench.cli import BenchmarkParser, run_as_script
+from pipeline.bench.drafters.recordings import SavedDrafter
+from pipeline.bench.harness import EngineRun, TextMatch, keeps_text, race, run_alone
+from pipeline.bench.model import PLAIN, BenchModel, with_cache_tokens
+from pipeline.bench.proposers import finished_sequence
+from pipeline.bench.workload import Body, read_bodies
+from serving.llm import LLM
+from serving.models.draft.drafter import DrafterWeights
 
-FREE = ("request", "history", "table")
-WARM_REQUESTS = 8
+UNTRAINED_SOURCES = ("request", "history", "table")
+WARM_UP_REQUESTS = 8
 
 
-def main(saved, eval_file, warm_file, *overrides):
-    config = load_config(list(overrides))
-    subject, (drafter, lessons) = Subject(config=config), pickle.loads(Path(saved).read_bytes())
-    draft = config.draft
-    if draft.model:
-        cases = {"untrained": (draft, None), "trained": (draft, drafter)}
-    else:
-        cases = {"no head": (replace(draft, sources=FREE), None), "default": (draft, drafter)}
-    if not draft.tune and not draft.model:
-        cases["head alone"] = replace(draft, sources=("head",)), drafter
+class Variant(NamedTuple):
+    draft: DraftConfig
+    drafter: DrafterWeights | None
 
-    def requests(some, temperature, **options):
-        options |= {"temperature": temperature}
-        return [subject.request(body | options | {"seed": i}) for i, body in enumerate(some)]
 
-    def llm(draft):
-        shared = {
-            "on": subject.target,
-            "drafter_spec": subject.model.drafter_spec,
-            "cache_tokens": 4096,
-        }
-        return CheckedLLM(subject.checkpoint, subject.vocabulary.decode, draft, **shared)
+def run(config: Config, saved_file: Path, eval_file: str, warm_up_file: str) -> None:
+    saved = SavedDrafter.load(saved_file)
+    eval_bodies = read_bodies(eval_file, config.eval_limit)
+    warm_up_count = min(config.limit or WARM_UP_REQUESTS, WARM_UP_REQUESTS)
+    warm_up_bodies = read_bodies(warm_up_file)[-warm_up_count:]
+    config = replace(config, temperature=config.temperature or (0,))
+    model = BenchModel(with_cache_tokens(config, 4096))
+    # With the tuner off, the question is acceptance, and plain decoding has none.
+    llms = {"plain": model.llm(PLAIN)} if config.draft.tune else {}
+    for name, variant in _variants(config.draft, saved.weights).items():
+        llms[name] = _warmed_llm(model, variant, saved.traces, warm_up_bodies)
 
-    engines = {"plain": llm(replace(draft, sources=())).engine} if draft.tune else {}
-    warm = bodies(warm_file)[-min(config.limit or WARM_REQUESTS, WARM_REQUESTS) :]
-    for name, (own, version) in cases.items():
-        engines[name] = (each := llm(own)).engine
-        each.swap(version)
-        for trace in lessons:
-            for source in each.engine.speculator.proposers:
-                source.learn(job_of(trace, None))
-        heats = config.temperature or [0]
-        for i, temperature in enumerate(heats):
-            for request in requests(warm[i :: len(heats)], temperature):
-                each.run(request)
-    for temperature in config.temperature or [0]:
-        exam = requests(bodies(eval_file, config.eval_limit), temperature, learn=False)
-        exam = [replace(request, cache_salt=request.id) for request in exam]
-        before = [engine.counts.copy() for engine in engines.values()]
-        seconds = duel(list(engines.values()), [exam] * len(engines), 1, decoding_only=True)
-        for (name, engine), old, own in zip(engines.items(), before, seconds, strict=True):
-            counts = engine.counts - old
-            tokens, drafted = (counts[key] / counts["passes"] for key in ("tokens", "drafted"))
+    for temperature in config.temperature:
+        requests = model.requests(eval_bodies, temperature=temperature, learn=False)
+        requests = [replace(request, cache_salt=request.id) for request in requests]
+        runs = {name: EngineRun(llm, requests) for name, llm in llms.items()}
+        race(*runs.values())
+        first = next(iter(runs.values()))
+        for name, each in runs.items():
+            if keeps_text(config.draft, temperature):
+                TextMatch.of(each.replies, first.replies).require_all(name)
             print(
-                f"temperature {temperature:g}, {name}: {tokens:.2f} tokens a pass"
-                f" in {1 + drafted:.1f} rows, {seconds[0] / own:.2f} times the first,"
-                f" {counts['tokens'] / own:.1f} a second",
+                f"temperature {temperature:g}, {name}:"
+                f" {each.counts.tokens_per_pass:.2f} tokens a pass"
+                f" in {each.counts.rows_per_pass:.1f} rows,"
+                f" {first.decode_seconds / each.decode_seconds:.2f} times the first,"
+                f" {each.counts.tokens / each.decode_seconds:.1f} a second",
                 flush=True,
             )
 
 
+def _variants(draft: DraftConfig, drafter: DrafterWeights | None) -> dict[str, Variant]:
+    if draft.model:
+        return {"untrained": Variant(draft, None), "trained": Variant(draft, drafter)}
+    variants = {
+        "no head": Variant(replace(draft, sources=UNTRAINED_SOURCES), None),
+        "default": Variant(draft, drafter),
+    }
+    if not draft.tune:
+        variants["head alone"] = Variant(replace(draft, sources=("head",)), drafter)
+    return variants
+
+
+def _warmed_llm(
+    model: BenchModel, variant: Variant, traces: Sequence[Trace], warm_up: Sequence[Body]
+) -> LLM:
+    llm = model.llm(variant.draft)
+    llm.swap(variant.drafter)
+    for trace in traces:
+        for proposer in llm.engine.speculator.proposers:
+            proposer.learn(finished_sequence(trace))
+    temperatures = model.config.temperature
+    for index, temperature in enumerate(temperatures):
+        share = warm_up[index :: len(temperatures)]
+        run_alone(llm, model.requests(share, temperature=temperature))
+    return llm
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("saved", type=Path, metavar="SAVED")
+    parser.add_argument("eval_file", metavar="EVAL.jsonl")
+    parser.add_argument("warm_up_file", metavar="WARM.jsonl")
+    options, _, config = parser.parse_with_config(argv)
+    run(config, options.saved, options.eval_file, options.warm_up_file)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

@@ -1,83 +1,85 @@
 """What speculation costs where it has little to gain.
 
-python -m pipeline.bench.engine.floor REQUESTS.jsonl
+    python -m pipeline.bench.engine.floor REQUESTS.jsonl
 
-Two bare engines serve the same requests, and whichever is behind takes the next step, so that the
-machine's drift falls on both. The speculating one starts from nothing, and pays for its learning.
+Two bare engines serve the same requests, taking turns step by step. The speculating one starts
+from nothing, and pays for its learning.
 """
 
 import random
-import sys
-import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from conf.schema import DraftConfig
-from pipeline.bench.model import Subject, bodies
-from tests.support.engines import CheckedLLM, drafter_of, random_head
+from conf.schema import Config, DraftConfig
+from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
+from pipeline.bench.engine.random_weights import random_head
+from pipeline.bench.harness import EngineRun, TextMatch, race
+from pipeline.bench.model import PLAIN, BenchModel, with_cache_tokens
+from pipeline.bench.workload import Body, read_bodies
+from serving.models.draft.drafter import DrafterWeights
 
-REQUESTS = {1: 16, 4: 48, 16: 128}
-
-
-def duel(engines, queues, clients, decoding_only=False):
-    """The seconds that each engine takes for its requests."""
-    seconds, queues = [0.0] * len(engines), [list(reversed(queue)) for queue in queues]
-    before = [engine.counts["generated_tokens"] for engine in engines]
-    while unfinished := [i for i, engine in enumerate(engines) if engine.seqs or queues[i]]:
-        i = min(unfinished, key=lambda i: engines[i].counts["generated_tokens"] - before[i])
-        start = time.perf_counter()
-        while queues[i] and len(engines[i].seqs) < clients:
-            engines[i].add(engines[i].prepare(queues[i].pop()))
-        counted = not decoding_only or all(seq.decoding for seq in engines[i].seqs.values())
-        engines[i].step()
-        seconds[i] += (time.perf_counter() - start) * counted
-    return seconds
+REQUESTS_BY_CLIENTS = {1: 16, 4: 48, 16: 128}
+WORD_IDS = range(2000, 30000)  # in a large vocabulary, these are mostly whole words
 
 
-def babble(vocabulary, count):
-    """Prompts of random words, after which a small model's text at temperature 1 goes anywhere."""
-    rng = random.Random(0)
-    texts = (vocabulary.decode(rng.choices(range(2000, 30000), k=12)) for _ in range(count))
-    options = {"temperature": 1, "max_tokens": 96, "ignore_eos": True}
-    return [{"messages": [{"role": "user", "content": text}], **options} for text in texts]
+@dataclass(frozen=True)
+class Case:
+    name: str
+    bodies: list[Body]
+    draft: DraftConfig
+    drafter: DrafterWeights | None = None
 
 
-def main(file):
-    subject, most = Subject(), max(REQUESTS.values())
-    checkpoint, real = (
-        subject.checkpoint,
-        [body | {"temperature": 0} for body in bodies(file, most)],
-    )
-    useless = random_head(checkpoint, 0, 4096, checkpoint.spec.intermediate_size // 4)
-    cases = {
-        "control": (real, DraftConfig(())),
-        "cold": (real, DraftConfig()),
-        "unpredictable": (babble(subject.vocabulary, most), DraftConfig()),
-        "useless head": (real, DraftConfig(("head",))),
-    }
+def run(config: Config, file: str, *, max_requests: int) -> None:
+    greedy = [body | {"temperature": 0} for body in read_bodies(file, max_requests)]
+    model = BenchModel(with_cache_tokens(config, 8192))
+    cases = [
+        Case("control", greedy, PLAIN),
+        Case("cold", greedy, DraftConfig()),
+        Case("unpredictable", random_prompts(model, max_requests), DraftConfig()),
+        Case("useless head", greedy, DraftConfig(("head",)), random_head(model.checkpoint)),
+    ]
     print("               clients  tokens a pass  rows a pass  x plain")
-    for name, (traffic, draft) in cases.items():
-        for clients, count in REQUESTS.items():
-            requests = [
-                subject.request(body | {"seed": i}) for i, body in enumerate(traffic[:count])
-            ]
-            plain, tried = (
-                CheckedLLM(
-                    checkpoint,
-                    subject.vocabulary.decode,
-                    each,
-                    on=subject.target,
-                    cache_tokens=8192,
-                )
-                for each in (DraftConfig(()), draft)
+    for case in cases:
+        for clients, count in REQUESTS_BY_CLIENTS.items():
+            requests = model.requests(case.bodies[:count])
+            untraced = [replace(request, learn=False) for request in requests]
+            plain = EngineRun(model.llm(PLAIN), untraced, clients)
+            # A sink, so that it gathers each reply's features as a server's engine does.
+            llm = model.llm(case.draft, on_trace=lambda *trace: None)
+            if case.drafter:
+                llm.swap(case.drafter)
+            tried = EngineRun(llm, requests, clients)
+            race(plain, tried)
+            TextMatch.of(tried.replies, plain.replies).require_all(case.name)
+            print(
+                f"{case.name:14} {clients:7} {tried.counts.tokens_per_pass:14.2f}"
+                f" {tried.counts.rows_per_pass:12.2f} {plain.seconds / tried.seconds:8.3f}"
             )
-            if draft.sources == ("head",):
-                tried.swap(drafter_of(checkpoint, useless))
-            queues = [[replace(request, learn=False) for request in requests], requests]
-            base, seconds = duel([plain.engine, tried.engine], queues, clients)
-            counts = tried.engine.counts
-            tokens, drafted = (counts[key] / counts["passes"] for key in ("tokens", "drafted"))
-            print(f"{name:14} {clients:7} {tokens:14.2f} {1 + drafted:12.2f} {base / seconds:8.3f}")
+
+
+def random_prompts(model: BenchModel, count: int) -> list[Body]:
+    """Make prompts of random words, after which a small model's sampled text goes anywhere."""
+    vocab_size = model.checkpoint.spec.vocab_size
+    ids = WORD_IDS if vocab_size >= WORD_IDS.stop else range(vocab_size)
+    rng = random.Random(0)
+    prompts = [model.tokenizer.decode(rng.choices(ids, k=12)) for _ in range(count)]
+    sampling = {"temperature": 1, "max_tokens": 96, "ignore_eos": True}
+    return [{"messages": [{"role": "user", "content": prompt}], **sampling} for prompt in prompts]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("file", metavar="REQUESTS.jsonl")
+    parser.add_argument(
+        "--max-requests",
+        type=at_least(1),
+        default=max(REQUESTS_BY_CLIENTS.values()),
+        help="at any one load",
+    )
+    options, _, config = parser.parse_with_config(argv)
+    run(config, options.file, max_requests=options.max_requests)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

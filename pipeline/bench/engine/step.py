@@ -1,174 +1,209 @@
-"""Times the bare engine's step. Needs only torch, transformers, llguidance and, on a GPU, triton.
+"""Times the bare engine's step, for each number of clients, context length and draft size.
 
-python -m pipeline.bench.engine.step                  # random weights shaped like Llama-3-8B
-python -m pipeline.bench.engine.step MODEL --clients 1 16 --context 160
+    python -m pipeline.bench.engine.step           # random weights shaped like Llama-3-8B
+    python -m pipeline.bench.engine.step MODEL --clients 1 16 --context 160
+
+It needs only torch, transformers, llguidance and, on a GPU, triton.
 """
 
-import argparse
+import os
 import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import NamedTuple, get_args, get_type_hints
 
 import torch
+from torch import Tensor
 
+from conf.errors import UserError
 from conf.schema import DraftConfig, EngineConfig
+from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
+from pipeline.bench.engine.random_weights import LLAMA_3_8B, RandomCheckpoint, random_head
+from pipeline.bench.harness import interleave
+from pipeline.bench.memory import resident_bytes
+from serving.core.batch import PAGE_SIZE
+from serving.core.request import Request
+from serving.core.sampling_params import SamplingParams
+from serving.core.tree import Node
 from serving.kv_cache.sizing import bytes_per_token
-from serving.layers.rotary import RotaryEmbedding
+from serving.llm import LLM
 from serving.models.causal_lm import CausalLM
-from serving.models.families.llama import LlamaSpec
-from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
+from serving.models.spec import ModelSpec
+from serving.ops.base import Backend
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
 from serving.spec_decode.proposer import Proposal, Proposer
-from tests.support.engines import CheckedLLM, ask, drafter_of, random_head
 
-LLAMA_3_8B = LlamaSpec(
-    vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    heads=32,
-    kv_heads=8,
-    head_dim=128,
-    windows=(0,) * 32,
-    context=36864,
-    eps=1e-5,
-    rotary=RotaryEmbedding(tuple(500000 ** (-i / 64) for i in range(64))),
-    tied=False,
-)
+PROBE_COLUMNS = 1 << 14
+SPARE_SLOTS = 32  # of the cache, for each sequence's draft
 
 
 @dataclass(frozen=True)
-class RandomCheckpoint(Checkpoint):
-    device: torch.device
+class Grid:
+    """The shapes of the steps to time."""
 
-    def tensor(self, name):
-        shape = self.spec.tensor_shapes()[name]
-        noise = torch.randn(shape, dtype=torch.bfloat16, device=self.device)
-        return noise * 0.02 + (len(shape) == 1)
+    clients: Sequence[int]
+    contexts: Sequence[int]
+    rows: Sequence[int]  # for each client: the newest token and the draft
+    steps: int  # timed for each shape
 
 
-class Chain(Proposer):
-    """Drafts `rows - 1` tokens that will not be accepted."""
+class StepTimes(NamedTuple):
+    prefill_tokens_per_second: float
+    seconds_by_rows: dict[int, float]  # the median
 
-    name, rows = "chain", 1
 
-    def propose(self, nodes):
+class FixedChain(Proposer):
+    """Drafts a chain of `rows - 1` tokens that will not be accepted."""
+
+    name = "chain"
+    rows = 1
+
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         return [Proposal({0: 0.999}) if node.depth < self.rows - 1 else None for node in nodes]
 
 
-def memory(device):
-    if device.type == "cuda":
-        return torch.cuda.memory_reserved(device)
-    release_freed_memory()
-    fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields["VmRSS"].split()[0]) * 1024
+def run(model: str | None, config: EngineConfig, grid: Grid, *, int8: bool, probe_mb: int) -> None:
+    checkpoint = open_checkpoint(model) if model else None
+    spec = checkpoint.spec if checkpoint else LLAMA_3_8B
+    backend = select_backend(config, spec.head_dim)
+    device = backend.device
+    on_gpu = device.type == "cuda"
+    if checkpoint is None:
+        if not on_gpu:
+            raise UserError("there is no GPU, so name a model that suits a CPU")
+        checkpoint = RandomCheckpoint.of(spec, device)
+    peak_rate = read_bandwidth(backend, probe_mb)
+    prefill_chunk = 1024 if on_gpu else 192
+    config = replace(config, max_requests=max(grid.clients), prefill_chunk=prefill_chunk)
+    draft = DraftConfig(max_rows=max(grid.rows), tune=False)
+
+    idle = used_memory(device)
+    target = CausalLM(checkpoint, backend, int8=int8)
+    with_target = used_memory(device)
+    llm = LLM(checkpoint, config, draft, target=target, decode=lambda tokens: "")
+    with_cache = used_memory(device)
+    llm.swap(random_head(checkpoint))
+    with_head = used_memory(device)
+
+    weight_bytes = _weight_bytes(spec, int8)
+    kv_bytes_per_token = spec.kv_size() * backend.dtype.itemsize
+    slots = llm.engine.cache.block_manager.size * PAGE_SIZE
+    print(
+        f"{torch.cuda.get_device_name() if on_gpu else backend.name}: torch reads"
+        f" {peak_rate / 1e9:.1f} GB/s. A step reads {weight_bytes / 1e6:.0f} MB of weights."
+    )
+    print(
+        f"Above the idle process: the target {(with_target - idle) / 1e6:.0f} MB,"
+        f" cache {(with_cache - with_target) / 1e6:.0f} MB,"
+        f" a head {(with_head - with_cache) / 1e6:.0f} MB"
+    )
+    print(f"The cache may grow to {slots} tokens, {slots * bytes_per_token(target) / 1e6:.0f} MB.")
+    print("clients context rows  step ms  x one row   GB/s  of peak  prefill/s  memory MB")
+    for context in grid.contexts:
+        for clients in grid.clients:
+            # The first client also decodes while the others' prompts are prefilled.
+            steps = (grid.steps + 1) * len(grid.rows) + clients * context // prefill_chunk
+            longest = context + steps + SPARE_SLOTS
+            if longest > llm.engine.cache.context or clients * longest > slots:
+                print(f"{clients:7} {context:7}  does not fit the cache")
+                continue
+            times = time_steps(llm, clients, context, grid)
+            memory_mb = (used_memory(device) - idle) / 1e6
+            for rows, seconds in times.seconds_by_rows.items():
+                slowdown = seconds / times.seconds_by_rows[grid.rows[0]]
+                rate = (weight_bytes + clients * context * kv_bytes_per_token) / seconds
+                print(
+                    f"{clients:7} {context:7} {rows:4} {seconds * 1e3:8.2f} {slowdown:10.2f}"
+                    f" {rate / 1e9:6.1f} {rate / peak_rate:8.0%}"
+                    f" {times.prefill_tokens_per_second:10.0f} {memory_mb:10.0f}"
+                )
 
 
-def bandwidth(backend):
-    """Bytes a second, for the fastest of torch's ways to read a gigabyte."""
-    threads, best = torch.get_num_threads(), 0.0
+def time_steps(llm: LLM, clients: int, context: int, grid: Grid) -> StepTimes:
+    """Prefill a random prompt for each client, and then time steps with each number of rows."""
+    engine = llm.engine
+    chain = FixedChain()
+    engine.speculator.proposers = [chain]
+    rng = random.Random(f"{clients} {context}")
+    sampling = SamplingParams(max_tokens=engine.cache.context - context)
+    for client in range(clients):
+        prompt = rng.choices(range(engine.target.spec.vocab_size), k=context)
+        engine.add(engine.prepare(Request(str(client), prompt, sampling, learn=False)))
+    started_at = time.perf_counter()
+    while not all(seq.generated for seq in engine.seqs.values()):
+        engine.step()
+    prefill_rate = clients * context / (time.perf_counter() - started_at)
+
+    seconds: dict[int, list[float]] = {rows: [] for rows in grid.rows}
+    for _, order in interleave(grid.rows, range(grid.steps + 1)):
+        for rows in order:
+            chain.rows = rows
+            started_at = time.perf_counter()
+            engine.step()
+            seconds[rows].append(time.perf_counter() - started_at)
+    assert len(engine.scheduler.running) == clients, "a request ended or was preempted"
+    for request_id in list(engine.seqs):
+        engine.abort(request_id)
+    # The first step of each shape may compile a kernel or capture a graph.
+    medians = {rows: statistics.median(each[1:]) for rows, each in seconds.items()}
+    return StepTimes(prefill_rate, medians)
+
+
+def read_bandwidth(backend: Backend, megabytes: int) -> float:
+    """Measure the bytes a second of the fastest of torch's ways to read a large matrix."""
+    threads = torch.get_num_threads()
     torch.set_num_threads(usable_cores())
-    data = torch.ones(1 << 14, 1 << 14, device=backend.device)
-    for read in [torch.sum, torch.amax, lambda matrix: matrix @ matrix[0]] * 5:
+    rows = (megabytes << 20) // (PROBE_COLUMNS * torch.float32.itemsize)
+    matrix = torch.ones(rows, PROBE_COLUMNS, dtype=torch.float32, device=backend.device)
+    ways: list[Callable[[Tensor], Tensor]] = [torch.sum, torch.amax, lambda each: each @ each[0]]
+    best = 0.0
+    for read in ways * 5:
         backend.synchronise()
-        start = time.perf_counter()
-        read(data)
+        started_at = time.perf_counter()
+        read(matrix)
         backend.synchronise()
-        best = max(best, data.nbytes / (time.perf_counter() - start))
+        best = max(best, matrix.nbytes / (time.perf_counter() - started_at))
     torch.set_num_threads(threads)
     return best
 
 
-def measure(llm, clients, context, rows, steps):
-    """Prompt tokens a second, and the median seconds of a step for each number of rows."""
-    engine, chain, rng = llm.engine, Chain(), random.Random(f"{clients} {context}")
-    llm.use(chain)
-    vocabulary = range(engine.target.spec.vocab_size)
-    for _ in range(clients):
-        engine.add(
-            engine.prepare(ask(rng.choices(vocabulary, k=context), engine.cache.context - context))
-        )
-    start = time.perf_counter()
-    while not all(seq.generated for seq in engine.seqs.values()):
-        engine.step()
-    prefill = clients * context / (time.perf_counter() - start)
-    times = {count: [] for count in rows}
-    for chain.rows in rows * (steps + 1):  # in turn, as the machine drifts
-        start = time.perf_counter()
-        engine.step()
-        times[chain.rows].append(time.perf_counter() - start)
-    assert len(engine.scheduler.running) == clients
-    for id_ in list(engine.seqs):
-        engine.abort(id_)
-    return prefill, {count: statistics.median(seconds[1:]) for count, seconds in times.items()}
+def used_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    release_freed_memory()
+    return resident_bytes(os.getpid())
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("model", nargs="?")
-    parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 16, 64])
-    parser.add_argument("--context", type=int, nargs="+", default=[1024, 8192, 32768])
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 8], help="for each client")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--int8", action="store_true")
+def _weight_bytes(spec: ModelSpec, int8: bool) -> float:
+    """Count the bytes of weights that a pass reads. It only looks up an untied embedding."""
+    parameters = sum(torch.Size(shape).numel() for shape in spec.tensor_shapes().values())
+    if not spec.tied:
+        parameters -= spec.vocab_size * spec.hidden_size
+    return parameters * (17 / 16 if int8 else 2)  # int8 weights come with scales
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    positive = at_least(1)
+    backends = get_args(get_type_hints(EngineConfig)["backend"])
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--clients", type=positive, nargs="+", default=[1, 4, 16, 64])
+    parser.add_argument("--context", type=positive, nargs="+", default=[1024, 8192, 32768])
+    parser.add_argument("--rows", type=positive, nargs="+", default=[1, 4, 8], help="a client")
+    parser.add_argument("--steps", type=positive, default=20, help="timed for each shape")
+    parser.add_argument("--backend", choices=backends, default="auto")
+    parser.add_argument("--int8", action="store_true", help="weights=int8")
     parser.add_argument("--inexact", action="store_true", help="engine.exact=false")
-    options = parser.parse_args(arguments)
-
+    parser.add_argument("--probe-mb", type=positive, default=1024, help="read to find the peak")
+    options = parser.parse_args(argv)
     config = EngineConfig(options.backend, exact=not options.inexact, prefix_cache=False)
-    checkpoint = open_checkpoint(options.model) if options.model else None
-    spec = checkpoint.spec if checkpoint else LLAMA_3_8B
-    backend = select_backend(config, spec.head_dim)
-    device = backend.device
-    if not checkpoint and device.type != "cuda":
-        parser.error("there is no GPU, so name a model that suits a CPU")
-    checkpoint = checkpoint or RandomCheckpoint(Path(), spec, {}, frozenset(), "random", device)
-    peak, idle = bandwidth(backend), memory(device)
-    chunk = 1024 if device.type == "cuda" else 192
-    config = replace(config, max_requests=max(options.clients), prefill_chunk=chunk)
-    draft = DraftConfig(max_rows=max(options.rows), tune=False)
-    target = CausalLM(checkpoint, backend, int8=options.int8)
-    loaded = memory(device)
-    llm = CheckedLLM(checkpoint, draft=draft, on=target, **vars(config))
-    cached = memory(device)
-    llm.swap(drafter_of(checkpoint, random_head(checkpoint, 0, 4096, spec.intermediate_size // 4)))
-    parts = {
-        "the target": loaded - idle,
-        "cache": cached - loaded,
-        "a head": memory(device) - cached,
-    }
-
-    sizes = {name: torch.Size(shape).numel() for name, shape in spec.tensor_shapes().items()}
-    embedding = sizes["model.embed_tokens.weight"]
-    read = (sum(sizes.values()) - embedding * (not spec.tied)) * (17 / 16 if options.int8 else 2)
-    per_token = 2 * spec.num_layers * spec.kv_heads * spec.head_dim * backend.dtype.itemsize
-    slots = llm.engine.cache.block_manager.size * 16
-    print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else backend.name}", end=": ")
-    print(f"torch reads {peak / 1e9:.1f} GB/s. A step reads {read / 1e6:.0f} MB of weights.")
-    most = slots * bytes_per_token(target)
-    print("Above the idle process:", ", ".join(f"{k} {n / 1e6:.0f} MB" for k, n in parts.items()))
-    print(f"The cache may grow to {slots} tokens, {most / 1e6:.0f} MB.")
-    print("clients context rows  step ms  x one row   GB/s  of peak  prefill/s  memory MB")
-    for context in options.context:
-        for clients in options.clients:
-            grown = context + (options.steps + 1) * len(options.rows) + clients * context // chunk
-            if grown + 32 > llm.engine.cache.context or clients * (grown + 32) > slots:
-                print(f"{clients:7} {context:7}  does not fit the cache")
-                continue
-            prefill, seconds = measure(llm, clients, context, options.rows, options.steps)
-            for rows, step in seconds.items():
-                rate = (read + clients * context * per_token) / step
-                print(
-                    f"{clients:7} {context:7} {rows:4} {step * 1e3:8.2f}"
-                    f" {step / seconds[options.rows[0]]:10.2f} {rate / 1e9:6.1f} {rate / peak:8.0%}"
-                    f" {prefill:10.0f} {(memory(device) - idle) / 1e6:10.0f}"
-                )
+    grid = Grid(options.clients, options.context, options.rows, options.steps)
+    run(options.model, config, grid, int8=options.int8, probe_mb=options.probe_mb)
 
 
 if __name__ == "__main__":
-    main()
+    run_as_script(main)

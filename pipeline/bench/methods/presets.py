@@ -8,26 +8,41 @@ from pipeline.cli.config import DEFAULTS, GROUPS, load_config
 
 log = logging.getLogger(__name__)
 
-UNUSED = ("peers", "warm_peers", "clients", "home")
+DEFAULT_METHOD = "auto"
+SERVER_KEYS = ("peers", "warm_peers", "clients", "home")  # these mean nothing to a bare engine
 
 
 def choose_presets(config: Config) -> dict[str, Config]:
-    """`auto` is always among them. `all` leaves out those that lack the `draft.model` they need."""
-    if given := next((key for key in UNUSED if getattr(config, key) != DEFAULTS[key]), None):
-        raise UserError(f"bench with methods runs one engine for one client, and takes no {given}")
-    if config.tensor_parallel > 1 or config.placement.replicas or len(config.temperature) > 1:
-        raise UserError("bench with methods runs on one device, at one temperature")
-    presets, lacking, everything = {}, [], "all" in config.methods
-    for name in ["auto", *(GROUPS["method"] if everything else config.methods)]:
+    """Load the presets that `config.methods` names, after the default.
+
+    `all` leaves out those that need a `draft.model` if none is given.
+    """
+    _check_options(config)
+    wants_all = "all" in config.methods
+    names = GROUPS["method"] if wants_all else config.methods
+    presets = {}
+    left_out = []
+    for name in [DEFAULT_METHOD, *names]:
         try:
             presets[name] = load_config([f"method={name}"])
         except UserError:
             if config.draft.model:
                 presets[name] = load_config([f"method={name}", f"draft.model={config.draft.model}"])
-            elif everything:
-                lacking.append(name)
+            elif wants_all:
+                left_out.append(name)
             else:
                 raise
-    if lacking:
-        log.info("Left out, as they need draft.model=NAME: %s", ", ".join(lacking))
-    return {name: preset for name, preset in presets.items() if name != "plain"}
+    if left_out:
+        log.info("Left out, as they need draft.model=NAME: %s", ", ".join(left_out))
+    presets.pop("plain", None)  # it is the baseline
+    return presets
+
+
+def _check_options(config: Config) -> None:
+    for key in SERVER_KEYS:
+        if getattr(config, key) != DEFAULTS[key]:
+            raise UserError(
+                f"bench with methods runs one engine for one client, and takes no {key}"
+            )
+    if config.tensor_parallel > 1 or config.placement.replicas or len(config.temperature) > 1:
+        raise UserError("bench with methods runs on one device, at one temperature")

@@ -1,164 +1,214 @@
-"""`draftloop bench methods=…`: ranks presets on one traffic, from traces that are made once."""
+"""`draftloop bench methods=…`: ranks presets on one traffic, from replies that are made once.
 
+Every method is screened on some eval requests, by replay where it can be. The best few are then
+timed for real on the others, so that no method's luck counts twice.
+"""
+
+import copy
 import logging
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from conf.errors import UserError
-from conf.schema import Config, DraftConfig, TrainConfig
-from pipeline.bench.methods.leaderboard import publish_leaderboard
+from conf.schema import Config, TrainConfig
+from datastore.records import Acceptance, Trace
+from pipeline.bench.harness import EngineRun, Measurement, TextMatch, keeps_text, race
+from pipeline.bench.methods.leaderboard import MethodResult, publish_leaderboard
+from pipeline.bench.methods.presets import DEFAULT_METHOD
 from pipeline.bench.methods.replay import Recording
-from pipeline.bench.methods.runner import Outcome, Trial, race
-from pipeline.bench.servers.figures import speed_up
+from pipeline.bench.methods.runner import MethodRunner
+from pipeline.bench.model import PLAIN, BenchModel
+from pipeline.bench.stats import speed_up
 from pipeline.bench.workload import servable, unseen
-from pipeline.launch.model import drafter_spec_for, open_model
+from pipeline.launch.model import drafter_spec_for
 from pipeline.progress import ProgressBar
 from pipeline.traffic.corpus import as_corpus
 from pipeline.traffic.request_log import LoggedRequest, OnSkip, RequestLog
 from serving.core.request import Request
-from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.target_head import TargetHead
-from serving.ops.select import select_backend, usable_cores
+from serving.ops.select import usable_cores
 from serving.sampling.base import TOP_TOKENS
+from serving.spec_decode.cost_model import Work
 from training.offline import train_offline
 
 log = logging.getLogger(__name__)
 
-FINALISTS = 3
-REHEARSED = 1 / 4  # of the lessons
-SCREENING = 1 / 3  # of the exam. The rest times the finalists, so that no luck counts twice
-
-Row = dict[str, Any]
+FINALISTS = 3  # beside the default
+WARM_UP_SHARE = 1 / 4  # of the learning traffic. Drafters are trained on the rest
+SCREENING_SHARE = 1 / 3  # of the eval requests. The finalists are timed on the rest
 
 
 class Ranking:
-    def __init__(self, config: Config, lessons: RequestLog, exam: RequestLog) -> None:
-        self._config, self._model = config, open_model(config)
+    """Records the target's replies, and then compares methods on them."""
+
+    def __init__(self, config: Config, train_log: RequestLog, eval_log: RequestLog) -> None:
+        self.model = BenchModel(config)
+        self._config = config
+        self._temperature = config.temperature[0] if config.temperature else 0
         self._seeds = count()
-        self._exam = self._requests(unseen(list(exam), lessons, exam.skip), exam.skip)
-        self._lessons = self._requests(list(lessons), lessons.skip)
-        checkpoint, self._drafters = self._model.checkpoint, dict[object, DrafterWeights | None]()
-        self.backend = select_backend(config.engine, checkpoint.spec.head_dim)
-        self._target = CausalLM(checkpoint, self.backend, config.weights == "int8")
-        plainly = replace(self._model, drafter_spec=DrafterSpec(checkpoint))
-        self._plain = Trial(plainly, self._target, config.engine, DraftConfig(()))
-        self._known = self._record()
-        self._exam = [replace(each, learn=False, cache_salt="exam") for each in self._exam]
-        cut = round(len(self._exam) * SCREENING)
-        self._screening, self._final = self._exam[:cut], self._exam[cut:]
-        cut = len(self._lessons) - int(len(self._lessons) * REHEARSED)
-        self._read, self._rehearsed = self._lessons[:cut], self._lessons[cut:]
-        if not self._model.corpora:
-            replies = [self._known[each.id].tokens[len(each.prompt) :] for each in self._lessons]
-            self._model = replace(self._model, corpora=[as_corpus(replies)])
+        self._traces: dict[int, tuple[Trace, Tensor]] = {}  # by the request's seed
+        self._drafters: dict[tuple[str, TrainConfig], DrafterWeights | None] = {}
+        eval_set = self._translate(unseen(list(eval_log), train_log, eval_log.skip), eval_log.skip)
+        train_set = self._translate(train_log, train_log.skip)
+        self._plain = self.model.llm(
+            PLAIN, drafter_spec=DrafterSpec(self.model.checkpoint), on_trace=self._keep_trace
+        )
+        self._recordings = self._record([*train_set, *eval_set])
 
-    def try_out(self, preset: Config) -> tuple[Trial, Row]:
-        vocabulary, config = self._model.served.tokenizer, self._config
-        drafter_spec = drafter_spec_for(preset, self._model.checkpoint, vocabulary)
-        drafter = self._trained(drafter_spec, preset.train) if preset.train.enabled else None
-        model = replace(self._model, drafter_spec=drafter_spec)
-        trial = Trial(model, self._target, config.engine, preset.draft, self._plain.costs)
-        trial.learn(drafter, self._read, self._rehearsed, self._known)
-        exact = trial.replays and self._keeps_text(trial)
-        outcomes = [trial.run(each, self._known if exact else None) for each in self._screening]
-        self._check(trial, self._screening, outcomes)
-        counts = sum((outcome.counts for outcome in outcomes), Counter[str]())
-        seconds = sum(each.seconds for each in outcomes)
-        return trial, {
-            "tokens_per_pass": counts["tokens"] / counts["passes"],
-            "rows_per_pass": 1 + counts["drafted"] / counts["passes"],
-            "estimate": sum(outcome.plain_seconds for outcome in outcomes) / seconds,
-            "replayed": exact,
-            "bytes": trial.drafting_bytes(),
-            "train_seconds": config.train_seconds * preset.train.enabled,
-            "declined": preset.train.enabled and not drafter,
-        }
-
-    def final(self, trials: dict[str, Trial]) -> dict[str, Row]:
-        """For real, beside plain decoding."""
-        heats = []
-        with ProgressBar("Timing the best", len(self._final)) as bar:
-            for request in self._final:
-                heats.append(race([self._plain, *trials.values()], request))
-                bar.advance()
-        totals = {}
-        for name, outcomes in zip(["plain", *trials], zip(*heats, strict=True), strict=True):
-            self._check(trials.get(name, self._plain), self._final, outcomes)
-            totals[name] = np.array([(each.counts["tokens"], each.seconds) for each in outcomes])
-        return {
-            name: {key: speed_up(totals[name], totals[key]) for key in ("plain", "auto")}
-            for name in trials
-        }
-
-    def _requests(self, logged: Sequence[LoggedRequest], skip: OnSkip) -> list[Request]:
-        heat = {"temperature": next(iter(self._config.temperature), 0)}
-        seeded = [replace(e, body=e.body | heat | {"seed": next(self._seeds)}) for e in logged]
-        return [request for _, request in servable(seeded, self._model.served, skip)]
-
-    def _record(self) -> dict[str, Recording]:
-        requests, known = self._lessons + self._exam, {}
-        target_head = TargetHead(self._model.checkpoint).to(self.backend.device.type)
-        if too_long := [r for r in requests if not self._plain.engine.fits(r)]:
-            raise UserError(f"{len(too_long)} requests do not fit the cache; raise engine.context")
-        with ProgressBar("Making the target's replies", len(requests)) as bar:
-            for ended in self._plain.serve(requests):
-                bar.advance(ended)
-        for request in requests:
-            trace, features = self._plain.traces[request.sampling.seed]
-            size = len(trace.tokens) - trace.prompt_length
-            ids, probs = (
-                top[:, :TOP_TOKENS].tolist() for top in target_head.top_tokens(features[-size:])
-            )
-            tops = [dict(zip(*row, strict=True)) for row in zip(ids, probs, strict=True)]
-            known[request.id] = Recording(trace.tokens, features, [{}] * (size - len(tops)) + tops)
-        self._exam = [each for each in self._exam if len(known[each.id].likeliest) > 1]
-        if len(self._exam) < 3:
+        eval_set = [
+            replace(request, learn=False, cache_salt="eval")
+            for request in eval_set
+            if len(self._plain_reply(request)) > 1
+        ]
+        if len(eval_set) < 3:
             raise UserError("eval needs at least three requests with a reply long enough to time")
-        return known
+        split = round(len(eval_set) * SCREENING_SHARE)
+        self._screening_set, self._final_set = eval_set[:split], eval_set[split:]
+        split = len(train_set) - int(len(train_set) * WARM_UP_SHARE)
+        self._train_set, self._warm_up_set = train_set[:split], train_set[split:]
+        if not self.model.corpora:
+            self.model.corpora = [as_corpus(map(self._plain_reply, train_set))]
 
-    def _trained(self, drafter_spec: DrafterSpec, config: TrainConfig) -> DrafterWeights | None:
-        if (key := (drafter_spec.fingerprint, config)) not in self._drafters:
-            traces = [self._plain.traces[each.sampling.seed] for each in self._read]
-            threads, seconds = torch.get_num_threads(), self._config.train_seconds
+    def screen(self, name: str, preset: Config) -> tuple[MethodRunner, MethodResult]:
+        """Train and warm up a method, estimate its speed, and check its text."""
+        drafter_spec = drafter_spec_for(preset, self.model.checkpoint, self.model.tokenizer)
+        drafter = self._train(drafter_spec, preset.train) if preset.train.enabled else None
+        costs = copy.deepcopy(self._plain.engine.speculator.costs)
+        llm = self.model.llm(preset.draft, drafter_spec=drafter_spec, costs=costs)
+        runner = MethodRunner(llm, self._recordings)
+        runner.learn(drafter, self._train_set, self._warm_up_set)
+
+        same_text = keeps_text(preset.draft, self._temperature)
+        replayed = runner.can_replay and same_text
+        if replayed:
+            run = runner.replay(self._screening_set)
+        else:
+            run = runner.run(self._screening_set)
+            if same_text:
+                self._check_text(name, self._screening_set, run.replies)
+        return runner, MethodResult(
+            tokens_per_pass=run.counts.tokens_per_pass,
+            rows_per_pass=run.counts.rows_per_pass,
+            estimate=self._plain_seconds(self._screening_set, run.replies) / run.decode_seconds,
+            replayed=replayed,
+            bytes=runner.drafting_bytes(),
+            train_seconds=self._config.train_seconds if preset.train.enabled else 0.0,
+            declined=preset.train.enabled and drafter is None,
+        )
+
+    def time_finalists(self, runners: Mapping[str, MethodRunner]) -> dict[str, list[Measurement]]:
+        """Race the methods and "plain" on the real target, and measure each request."""
+        llms = {"plain": self._plain} | {name: runner.llm for name, runner in runners.items()}
+        measured: dict[str, list[Measurement]] = {name: [] for name in llms}
+        with ProgressBar("Timing the best", len(self._final_set)) as bar:
+            for request in self._final_set:
+                runs = {name: EngineRun(llm, [request]) for name, llm in llms.items()}
+                race(*runs.values())
+                for name, run in runs.items():
+                    if keeps_text(llms[name].engine.speculator.config, self._temperature):
+                        self._check_text(name, [request], run.replies)
+                    measured[name].append(run.decoding)
+                bar.advance()
+        return measured
+
+    def _translate(self, logged: Iterable[LoggedRequest], on_skip: OnSkip) -> list[Request]:
+        """Give each request the temperature and a seed of its own, and translate it."""
+        seeded = []
+        for request in logged:
+            sampling = {"temperature": self._temperature, "seed": next(self._seeds)}
+            seeded.append(replace(request, body=request.body | sampling))
+        return [request for _, request in servable(seeded, self.model.served, on_skip)]
+
+    def _keep_trace(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
+        self._traces[trace.seed] = trace, features.cpu()
+
+    def _record(self, requests: Sequence[Request]) -> dict[str, Recording]:
+        """Decode the requests plainly, all at once."""
+        too_long = sum(not self._plain.engine.fits(request) for request in requests)
+        if too_long:
+            raise UserError(f"{too_long} requests do not fit the cache; raise engine.context")
+        with ProgressBar("Making the target's replies", len(requests)) as bar:
+            for outputs in self._plain.steps(*requests):
+                bar.advance(sum(output.finish is not None for output in outputs))
+        target_head = TargetHead(self.model.checkpoint).to(self.model.backend.device.type)
+        return {
+            request.id: _recording_of(*self._traces[request.sampling.seed], target_head)
+            for request in requests
+        }
+
+    def _train(self, drafter_spec: DrafterSpec, config: TrainConfig) -> DrafterWeights | None:
+        """Train a drafter, once for all the methods that share it. None: the gate declined it."""
+        key = drafter_spec.fingerprint, config
+        if key not in self._drafters:
+            threads = torch.get_num_threads()
             torch.set_num_threads(self._config.engine.threads or usable_cores())
-            gate, device = self._config.gate, self.backend.device.type
             self._drafters[key] = train_offline(
-                seconds, drafter_spec, config=config, gate=gate, traces=traces, device=device
+                self._config.train_seconds,
+                drafter_spec,
+                config=config,
+                gate=self._config.gate,
+                traces=[self._traces[request.sampling.seed] for request in self._train_set],
+                device=self.model.backend.device.type,
             )
             torch.set_num_threads(threads)
         return self._drafters[key]
 
-    def _keeps_text(self, trial: Trial) -> bool:
-        """Under sampling, a rejection verifier's text is its own."""
-        verifier = trial.engine.speculator.config.verifier
-        return verifier == "match" or not any(self._config.temperature)
+    def _plain_reply(self, request: Request) -> list[int]:
+        """Return the recorded reply, up to the request's `max_tokens`."""
+        reply = self._recordings[request.id].tokens[len(request.prompt) :]
+        return reply[: request.sampling.max_tokens]
 
-    def _check(self, trial: Trial, asked: Sequence[Request], outcomes: Sequence[Outcome]) -> None:
-        if self._keeps_text(trial):
-            for request, outcome in zip(asked, outcomes, strict=True):
-                if outcome.tokens != self._known[request.id].tokens:
-                    raise UserError(
-                        "a method's text differed from plain decoding's, which is a bug"
-                    )
+    def _plain_seconds(self, requests: Sequence[Request], replies: Sequence[list[int]]) -> float:
+        """Model the time of plain decoding, after each reply's first token."""
+        costs = self._plain.engine.speculator.costs
+        return sum(
+            costs.seconds(Work(rows=1, cached=cached, pairs=cached))
+            for request, reply in zip(requests, replies, strict=True)
+            for cached in range(len(request.prompt), len(request.prompt) + len(reply) - 1)
+        )
+
+    def _check_text(
+        self, name: str, requests: Sequence[Request], replies: Sequence[list[int]]
+    ) -> None:
+        TextMatch.of(replies, list(map(self._plain_reply, requests))).require_all(name)
 
 
 def rank_methods(
-    config: Config, presets: dict[str, Config], lessons: RequestLog, exam: RequestLog, out: Path
+    config: Config,
+    presets: Mapping[str, Config],
+    *,
+    train_log: RequestLog,
+    eval_log: RequestLog,
+    out: Path,
 ) -> None:
-    ranking, rows, best = Ranking(config, lessons, exam), dict[str, Row](), dict[str, Trial]()
+    ranking = Ranking(config, train_log, eval_log)
+    results: dict[str, MethodResult] = {}
+    finalists: dict[str, MethodRunner] = {}
     for number, (name, preset) in enumerate(presets.items(), 1):
-        best[name], rows[name] = ranking.try_out(preset)
-        log.info("%d/%d %s: about %.2fx", number, len(presets), name, rows[name]["estimate"])
-        others = sorted(best.keys() - {"auto"}, key=lambda name: -rows[name]["estimate"])
-        best = {name: best[name] for name in ["auto", *others[:FINALISTS]]}
-    for name, timed in ranking.final(best).items():
-        rows[name] |= {"speed_up": timed["plain"], "against_auto": timed["auto"]}
-    publish_leaderboard(config, presets, rows, ranking.backend.name, out)
+        finalists[name], results[name] = ranking.screen(name, preset)
+        log.info("%d/%d %s: about %.2fx", number, len(presets), name, results[name]["estimate"])
+        # Drop the others' engines now, as each holds a KV cache.
+        rivals = [each for each in finalists if each != DEFAULT_METHOD]
+        rivals.sort(key=lambda each: results[each]["estimate"], reverse=True)
+        finalists = {each: finalists[each] for each in [DEFAULT_METHOD, *rivals[:FINALISTS]]}
+    measured = ranking.time_finalists(finalists)
+    for name in finalists:
+        results[name]["speed_up"] = speed_up(measured[name], measured["plain"])
+        results[name]["against_auto"] = speed_up(measured[name], measured[DEFAULT_METHOD])
+    publish_leaderboard(config, presets, results, backend=ranking.model.backend.name, out=out)
+
+
+def _recording_of(trace: Trace, features: Tensor, target_head: TargetHead) -> Recording:
+    reply_length = len(trace.tokens) - trace.prompt_length
+    tokens, probs = target_head.top_tokens(features[-reply_length:])
+    rows = zip(tokens[:, :TOP_TOKENS].tolist(), probs[:, :TOP_TOKENS].tolist(), strict=True)
+    likeliest = [dict(zip(row_tokens, row_probs, strict=True)) for row_tokens, row_probs in rows]
+    # A long reply's trace has the features of only its last tokens.
+    unknown: list[dict[int, float]] = [{}] * (reply_length - len(likeliest))
+    return Recording(trace.tokens, features, unknown + likeliest)

@@ -1,8 +1,10 @@
-"""Runs an engine on recorded replies, with no pass of the target.
+"""Runs an engine on recorded replies, with no forward pass of the target.
 
-Verification only matches tokens. So this accepts just what a real run would, for any source that
-reads nothing of the target but the true text's features. Each pass moves the speculator's clock by
-what the cost curve says, so the tuner learns as it would in a real run.
+Verification only matches tokens. So a replay accepts just what a real run would, for any proposer
+that reads nothing of the target but the true text's features. Each pass moves the speculator's
+clock by what the cost curve says, so the tuner learns as it would in a real run.
+
+A replay's text is the recording's by construction, so it says nothing of a method's correctness.
 """
 
 import copy
@@ -15,7 +17,6 @@ from torch import Tensor
 
 from serving.core.batch import ForwardBatch
 from serving.core.outputs import Logprobs
-from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.engine.engine import Engine
 from serving.sampling.base import PendingSample
@@ -26,14 +27,17 @@ from serving.spec_decode.proposer import Proposer
 
 
 def can_replay(proposer: Proposer) -> bool:
-    """Tell whether it reads nothing of the target but the true text's tokens and features."""
+    """Tell whether a proposer reads nothing of the target but the true text's tokens and features.
+
+    It may say so itself, in an attribute `replays`. Otherwise its hooks and its class tell.
+    """
     reads_logits = _overrides(proposer, "follow") or _overrides(proposer, "observe")
     needs_real_pass = isinstance(proposer, SelfDraftProposer | ParallelDraftProposer)
     return getattr(proposer, "replays", not (reads_logits or needs_real_pass))
 
 
-def remembers(proposer: Proposer) -> bool:
-    """Tell whether it learns from replies or passes by itself."""
+def learns_online(proposer: Proposer) -> bool:
+    """Tell whether a proposer learns from replies or passes by itself, with no trainer."""
     return _overrides(proposer, "learn") or _overrides(proposer, "observe")
 
 
@@ -43,69 +47,91 @@ def _overrides(proposer: Proposer, hook: str) -> bool:
 
 @dataclass(frozen=True)
 class Recording:
-    tokens: list[int]
-    features: Tensor  # of the last tokens, the very last aside
-    likeliest: Sequence[dict[int, float]]  # at each place of the reply
+    """What the target made of one request."""
+
+    tokens: list[int]  # the prompt, and then the reply
+    features: Tensor  # of the last tokens, but for the very last, which no pass has seen
+    likeliest: Sequence[dict[int, float]]  # the target's top tokens at each place in the reply
+
+
+Recordings = Mapping[str, Recording]  # by request id
 
 
 @dataclass(frozen=True)
-class Recorded:
+class RecordedOutput:
+    """A `SamplerOutput` that is read from a recording."""
+
     tree: Tree
     recording: Recording
-    start: int  # the job's tokens before the pass
+    start: int  # the sequence's length before the pass
 
     def token(self, row: int) -> int:
         return self.recording.tokens[self.start + self.tree.rows[row].depth]
 
     def logprobs(self, row: int, token: int) -> Logprobs:
-        raise NotImplementedError
+        raise NotImplementedError("a recording holds no logprobs")
 
     def likeliest(self, row: int) -> dict[int, float]:
-        """Nothing is known off the true text."""
-        node, tokens = self.tree.rows[row], self.recording.tokens
-        at = self.start + node.depth
-        true = at < len(tokens) and [*node.branch] == tokens[self.start : at]
-        return self.recording.likeliest[at - self.tree.seq.prompt_length] if true else {}
+        """Return the recorded top tokens, or none for a row that is off the true text."""
+        node = self.tree.rows[row]
+        tokens = self.recording.tokens
+        position = self.start + node.depth
+        if position >= len(tokens) or list(node.branch) != tokens[self.start : position]:
+            return {}
+        return self.recording.likeliest[position - self.tree.seq.prompt_length]
 
 
-class Playback:
-    """Stands in for the target and the sampler."""
+class RecordedTarget:
+    """Stands in for both the target and the sampler."""
 
-    def __init__(self, engine: Engine, recordings: Mapping[str, Recording]) -> None:
-        self._engine, self._recordings = engine, recordings
-        self.spec, self.backend = engine.target.spec, engine.target.backend
-        self._costs = engine.speculator.costs
+    def __init__(self, engine: Engine, recordings: Recordings) -> None:
+        self.spec = engine.target.spec
+        self.backend = engine.target.backend
         self.seconds = 0.0  # that the passes would have taken
+        self._engine = engine
+        self._recordings = recordings
+        self._costs = engine.speculator.costs
 
     def forward(self, batch: ForwardBatch, cache: object) -> tuple[None, Tensor]:
-        """A row off the true text gets the features of its position, and is never kept."""
-        seqs: dict[int, SequenceState] = {id(seq.pages): seq for seq in self._engine.seqs.values()}
-        work = Work.of({seqs[id(segment.pages)]: segment.count for segment in batch.segments})
+        """Return no logits, and the recorded features.
+
+        A row off the true text gets the features of its position. It is never kept.
+        """
+        by_page_table = {id(seq.pages): seq for seq in self._engine.seqs.values()}
+        segments = {by_page_table[id(segment.pages)]: segment for segment in batch.segments}
+        work = Work.of({seq: segment.count for seq, segment in segments.items()})
         self.seconds += self._costs.seconds(work)
-        rows = []
-        for segment in batch.segments:
-            recording = self._recordings[seqs[id(segment.pages)].request.id]
-            held, skipped = len(recording.features), len(recording.tokens) - 1
-            at = torch.tensor(segment.positions()) - skipped + held
-            rows.append(recording.features[at.clamp(0, held - 1)])
-        return None, torch.cat(rows).to(self.backend.device)
+        features = []
+        for seq, segment in segments.items():
+            recording = self._recordings[seq.request.id]
+            recorded = len(recording.features)
+            first_recorded = len(recording.tokens) - 1 - recorded
+            rows = torch.tensor(segment.positions()) - first_recorded
+            features.append(recording.features[rows.clamp(0, recorded - 1)])
+        return None, torch.cat(features).to(self.backend.device)
 
     def launch(self, trees: Sequence[Tree], logits: Tensor) -> PendingSample:
-        found = [Recorded(t, self._recordings[t.seq.request.id], len(t.seq.tokens)) for t in trees]
-        return PendingSample(wait=lambda: found)
+        outputs = [
+            RecordedOutput(tree, self._recordings[tree.seq.request.id], len(tree.seq.tokens))
+            for tree in trees
+        ]
+        return PendingSample(wait=lambda: outputs)
 
 
 @contextmanager
-def replaying(engine: Engine, recordings: Mapping[str, Recording]) -> Iterator[None]:
-    """By request id. The cost curve learns nothing meanwhile."""
-    speculator, playback = engine.speculator, Playback(engine, recordings)
-    clock = speculator.clock
-    before = engine.target, engine.sampler, speculator.costs, clock
-    speculator.clock = lambda: clock() + playback.seconds
-    engine.target, engine.sampler = playback, playback  # type: ignore[assignment]
-    speculator.costs = copy.deepcopy(speculator.costs)
+def replaying(engine: Engine, recordings: Recordings) -> Iterator[None]:
+    """Make the engine serve from recordings within the block. Its cost curve learns nothing."""
+    speculator = engine.speculator
+    recorded = RecordedTarget(engine, recordings)
+    target, sampler = engine.target, engine.sampler
+    costs, clock = speculator.costs, speculator.clock
+    engine.target = recorded  # type: ignore[assignment]
+    engine.sampler = recorded
+    speculator.costs = copy.deepcopy(costs)
+    speculator.clock = lambda: clock() + recorded.seconds
     try:
         yield
     finally:
         engine.cache.block_manager.forget_prefixes()  # no keys were written to those pages
-        engine.target, engine.sampler, speculator.costs, speculator.clock = before
+        engine.target, engine.sampler = target, sampler
+        speculator.costs, speculator.clock = costs, clock

@@ -1,4 +1,4 @@
-"""Teaches one server, leaves another cold, and times them beside any peers."""
+"""Lets one server learn, leaves another cold, and times them beside any peers."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,17 @@ from conf.schema import DEFAULT_TENANT, Config
 from datastore.files import read_document, write_document
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
-from pipeline.bench.servers import transformers_peer
-from pipeline.bench.servers.contestants import Contestant, Ours, Peer
-from pipeline.bench.servers.figures import summarise
-from pipeline.bench.servers.report import check_texts, publish, record
-from pipeline.bench.servers.schedule import cells
-from pipeline.bench.servers.timing import interleave
+from pipeline.bench.servers.contestants import Contestant, DraftloopServer, PeerServer
+from pipeline.bench.servers.figures import CellFigures, Report, summarise
+from pipeline.bench.servers.report import check_texts, log_to_mlflow, publish
+from pipeline.bench.servers.schedule import Cell, cells
+from pipeline.bench.servers.timing import time_cell
+from pipeline.bench.servers.transformers_peer import assistant_folder, load_peers
 from pipeline.bench.workload import servable, unseen
 from pipeline.cli.config import describe
 from pipeline.launch.cluster import open_cluster, plan_placement
 from pipeline.launch.model import OpenedModel, open_model
-from pipeline.launch.server import start_server
+from pipeline.launch.server import RunningServer, start_server
 from pipeline.launch.signals import run_until_signalled
 from pipeline.launch.storage import Storage, home_path, open_storage
 from pipeline.learning.playback import describe_learning, replay_and_train, with_temperatures
@@ -35,109 +35,193 @@ from pipeline.traffic.request_log import LoggedRequest, OnSkip, RequestLog
 
 log = logging.getLogger(__name__)
 
-Lessons = RequestLog | list[LoggedRequest]
+TrainSet = RequestLog | list[LoggedRequest]
+
 WARM_UP = LoggedRequest("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
-UNFINISHED_FORMAT = 1
+PROGRESS_FILE = "bench.json"
+PROGRESS_FORMAT = 1
+
+
+@dataclass
+class Progress:
+    """What a benchmark has finished. It is kept in the home, so that the command can resume."""
+
+    command: str  # its whole config
+    status: dict[str, Any]  # the learned server's, after the learning
+    cells: list[CellFigures]
+
+    @classmethod
+    def load(cls, path: Path, command: str) -> "Progress | None":
+        """Read the progress of an interrupted run, if that had the same config."""
+        saved = read_document(path, PROGRESS_FORMAT) or {}
+        if saved.get("command") != command:
+            return None
+        return cls(command, saved["status"], saved["cells"])
+
+    def save(self, path: Path) -> None:
+        write_document(path, PROGRESS_FORMAT, asdict(self))
+
+
+class ServerBenchmark:
+    def __init__(
+        self,
+        config: Config,
+        train_set: TrainSet,
+        eval_set: list[LoggedRequest],
+        *,
+        skip_train: OnSkip,
+        skip_eval: OnSkip,
+    ) -> None:
+        """Check the requests, the peers and the placement, before the minutes of learning."""
+        self._config = config
+        self._train_set = train_set
+        self._eval_set = unseen(eval_set, train_set, skip_eval)
+        self._skip_train = skip_train
+        self._skip_eval = skip_eval
+        urls = [name for name in config.peers if name.startswith(("http://", "https://"))]
+        self._peer_urls = list(dict.fromkeys([*urls, *config.warm_peers]))
+        self._local_peers = [name for name in dict.fromkeys(config.peers) if name not in urls]
+        asyncio.run(self._check_peer_urls())
+        self.plan = plan_placement(config, servers=2)
+        self.model = open_model(config)
+        for name in self._local_peers:
+            assistant_folder(name, self.model)
+
+    async def run(self, storage: Storage, cold_storage: Storage) -> Progress:
+        """Learn, and then time each cell, leaving out what an interrupted run has done."""
+        config = self._config
+        progress_path = storage.home.path / PROGRESS_FILE
+        progress = Progress.load(progress_path, describe(config))
+        async with AsyncExitStack() as stack:
+            learned = await stack.enter_async_context(
+                start_server(config, self.model, storage, self.plan)
+            )
+            accepted = servable(self._eval_set, learned.model, self._skip_eval)
+            eval_set = [logged for logged, _ in accepted]
+            if len(eval_set) < 2:
+                raise UserError("eval needs at least two requests that the server accepts")
+            if progress:
+                log.info("Resuming: the learning and %d tables are done", len(progress.cells))
+            else:
+                await self._learn(learned)
+                progress = Progress(describe(config), await learned.runtime.status(), [])
+                progress.save(progress_path)
+            await learned.runtime.stop_trainer()  # nothing learns while the clock runs
+
+            cold = await self._start_cold_server(stack, cold_storage)
+            contestants = await self._open_contestants(stack, learned, cold)
+            for cell in list(cells(config, eval_set))[len(progress.cells) :]:
+                progress.cells.append(await self._measure(contestants, cell))
+                progress.save(progress_path)
+            # Read again, so that the report shows that the timing added no traces.
+            progress.status["traces"] = (await learned.runtime.status())["traces"]
+        progress_path.unlink()
+        return progress
+
+    async def _check_peer_urls(self) -> None:
+        for url in self._peer_urls:
+            async with connect(url) as client:
+                await PeerServer(url, client).fetch_model_name()
+
+    async def _learn(self, server: RunningServer) -> None:
+        if self._train_set:
+            count = len(self._train_set)
+            await replay_and_train(server, self._train_set, count, self._config, self._skip_train)
+
+    async def _start_cold_server(self, stack: AsyncExitStack, storage: Storage) -> RunningServer:
+        config = replace(self._config, train=replace(self._config.train, enabled=False))
+        plan = replace(self.plan, trainer={})
+        server = await stack.enter_async_context(start_server(config, self.model, storage, plan))
+        await server.runtime.stop_trainer()
+        return server
+
+    async def _open_contestants(
+        self, stack: AsyncExitStack, learned: RunningServer, cold: RunningServer
+    ) -> list[Contestant]:
+        """Connect to our servers and to the peers, and warm each one up."""
+        config = self._config
+        to_learned = await stack.enter_async_context(connect(learned.url))
+        to_cold = await stack.enter_async_context(connect(cold.url))
+        contestants: list[Contestant] = [
+            DraftloopServer("plain", learned, to_learned, speculation=False),
+            DraftloopServer("plain again", cold, to_cold, speculation=False),  # the control
+            DraftloopServer("cold", cold, to_cold, speculation=True),
+            DraftloopServer("learned", learned, to_learned, speculation=True),
+            *load_peers(self._local_peers, self.model, config.engine.threads),
+        ]
+        for url in self._peer_urls:
+            peer = PeerServer(url, await stack.enter_async_context(connect(url)))
+            await peer.fetch_model_name()
+            if url in config.warm_peers:
+                requests = with_temperatures(self._train_set, config)
+                await peer.warm(requests, len(self._train_set), self._skip_train)
+            contestants.append(peer)
+        for contestant in contestants:
+            await contestant.run(WARM_UP)
+        return contestants
+
+    async def _measure(self, contestants: list[Contestant], cell: Cell) -> CellFigures:
+        return CellFigures(
+            clients=cell.clients,
+            temperature=cell.temperature,
+            repeats=cell.repeats,
+            contestants=summarise(await time_cell(contestants, cell, self._skip_eval)),
+        )
 
 
 def benchmark(
     config: Config,
-    lessons: Lessons,
-    exam: list[LoggedRequest],
-    skip_lesson: OnSkip,
-    skip_exam: OnSkip,
+    train_set: TrainSet,
+    eval_set: list[LoggedRequest],
+    *,
+    skip_train: OnSkip,
+    skip_eval: OnSkip,
     run_name: str = "bench",
 ) -> None:
-    exam = unseen(exam, lessons, skip_exam)
-    urls = [name for name in config.peers if name.startswith(("http://", "https://"))]
-    local = [name for name in dict.fromkeys(config.peers) if name not in urls]
-    urls = list(dict.fromkeys([*urls, *config.warm_peers]))
-    asyncio.run(_check_urls(urls))  # all this before the minutes of learning, not after them
-    layout, model = plan_placement(config, servers=2), open_model(config)
-    for name in local:
-        transformers_peer.assistant_folder(name, model)
-    cold_config = replace(config, train=replace(config.train, enabled=False))
-
-    async def contest(site: Storage, cold_site: Storage) -> dict[str, Any]:
-        unfinished, command = site.home.path / "bench.json", describe(config)
-        done = read_document(unfinished, UNFINISHED_FORMAT) or {}
-        async with AsyncExitStack() as open_:
-            enter = open_.enter_async_context
-            learned = await enter(start_server(config, model, site, layout))
-            asked = [each for each, _ in servable(exam, learned.model, skip_exam)]
-            if len(asked) < 2:
-                raise UserError("eval needs at least two requests that the server accepts")
-            if done.get("command") == command:
-                log.info("Resuming: the learning and %d tables are done", len(done["cells"]))
-            else:
-                if lessons:
-                    await replay_and_train(learned, lessons, len(lessons), config, skip_lesson)
-                done = {"command": command, "status": await learned.runtime.status(), "cells": []}
-                write_document(unfinished, UNFINISHED_FORMAT, done)
-            await learned.runtime.stop_trainer()  # nothing learns while the clock runs
-            cold = await enter(
-                start_server(cold_config, model, cold_site, replace(layout, trainer={}))
-            )
-            await cold.runtime.stop_trainer()
-            to_learned, to_cold = [await enter(connect(server.url)) for server in (learned, cold)]
-            contestants: list[Contestant] = [
-                Ours("plain", learned, to_learned, speculation=False),
-                Ours("plain again", cold, to_cold, speculation=False),
-                Ours("cold", cold, to_cold, speculation=True),
-                Ours("learned", learned, to_learned, speculation=True),
-                *transformers_peer.load(local, model, config.engine.threads),
-            ]
-            for url in urls:
-                contestants.append(peer := Peer(url, await enter(connect(url))))
-                await peer.introduce()
-                if url in config.warm_peers:
-                    await peer.warm(with_temperatures(lessons, config), len(lessons), skip_lesson)
-            for contestant in contestants:
-                await contestant.run(WARM_UP)
-            for cell in list(cells(config, asked))[len(done["cells"]) :]:
-                figures = summarise(await interleave(contestants, cell, skip_exam))
-                about = {key: getattr(cell, key) for key in ("clients", "temperature", "repeats")}
-                done["cells"].append(about | {"contestants": figures})
-                write_document(unfinished, UNFINISHED_FORMAT, done)
-            traces = (await learned.runtime.status())["traces"]  # shows that timing added none
-        unfinished.unlink()
-        return {"cells": done["cells"], "status": done["status"] | {"traces": traces}}
-
-    with ExitStack() as open_:
-        scratch = Path(open_.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-bench-")))
-        path = home_path(config, model) if config.home else scratch / "learned"
-        opening = open_storage if config.home else _scratch_site
-        site = open_.enter_context(opening(config, model, path))
-        cold_site = open_.enter_context(_scratch_site(config, model, scratch / "cold"))
-        open_.enter_context(open_cluster(config))
-        results = run_until_signalled(contest(site, cold_site))
-    print(describe_learning(results["status"]))
+    """Run the benchmark and report it to `config.out`. Fail if any of our texts differed."""
+    bench = ServerBenchmark(config, train_set, eval_set, skip_train=skip_train, skip_eval=skip_eval)
+    model = bench.model
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="draftloop-bench-")))
+        if config.home:
+            storage = stack.enter_context(open_storage(config, model, home_path(config, model)))
+        else:
+            storage = stack.enter_context(_scratch_storage(config, model, scratch / "learned"))
+        cold_storage = stack.enter_context(_scratch_storage(config, model, scratch / "cold"))
+        stack.enter_context(open_cluster(config))
+        done = run_until_signalled(bench.run(storage, cold_storage))
+    print(describe_learning(done.status))
     settings = {
         "draftloop": version("draftloop"),
         "model": config.model,
         "weights": config.weights,
-        "backend": results["status"]["engine"]["backend"],
-        "threads": layout.cores,
+        "backend": done.status["engine"]["backend"],
+        "threads": bench.plan.cores,
         "tensor_parallel": config.tensor_parallel,
         "replicas": config.placement.replicas or 1,
-        "learned_requests": len(lessons),
+        "learned_requests": len(train_set),
         **{f"draft.{key}": value for key, value in asdict(config.draft).items()},
         **{f"train.{key}": value for key, value in asdict(config.train).items()},
     }
-    report, out = {"name": run_name, "settings": settings, **results}, Path(str(config.out))
+    report = Report(name=run_name, settings=settings, cells=done.cells, status=done.status)
+    out = Path(str(config.out))
     publish(report, out)
-    folder = path if config.home else out.parent / "draftloop-runs"
-    record(report, out, config.mlflow, folder, model.checkpoint.fingerprint)
+    folder = storage.home.path if config.home else out.parent / "draftloop-runs"
+    fingerprint = model.checkpoint.fingerprint
+    log_to_mlflow(report, out, config.mlflow, folder=folder, fingerprint=fingerprint)
     check_texts(report)
 
 
 @contextmanager
-def _scratch_site(config: Config, model: OpenedModel, path: Path) -> Iterator[Storage]:
-    """In an outside Redis and MLflow, it sees nothing of others' and leaves nothing of its own."""
-    with open_storage(config, model, path) as site:
-        address = replace(site.address, scope=f"bench-{uuid.uuid4().hex[:8]}-")
+def _scratch_storage(config: Config, model: OpenedModel, path: Path) -> Iterator[Storage]:
+    """Open a throwaway home.
+
+    In an outside Redis or MLflow, it sees nothing of others' and leaves nothing of its own.
+    """
+    with open_storage(config, model, path) as storage:
+        address = replace(storage.address, scope=f"bench-{uuid.uuid4().hex[:8]}-")
         try:
-            yield replace(site, address=address)
+            yield replace(storage, address=address)
         finally:
             try:
                 if config.redis.url:
@@ -147,9 +231,3 @@ def _scratch_site(config: Config, model: OpenedModel, path: Path) -> Iterator[St
                     Registry(config.mlflow.uri, path, name).discard()
             except Exception as error:  # the results matter more
                 log.warning("What %s stored was not removed: %s", address.scope, summary(error))
-
-
-async def _check_urls(urls: list[str]) -> None:
-    for url in urls:
-        async with connect(url) as client:
-            await Peer(url, client).introduce()

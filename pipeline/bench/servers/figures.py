@@ -1,81 +1,98 @@
-"""Turns timed requests into the figures of a report."""
+"""Turns timed rounds into the figures of a report."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
 
-import numpy as np
-from numpy.typing import NDArray
-from scipy import stats
+from pipeline.bench.harness import Measurement, PassCounts, TextMatch
+from pipeline.bench.servers.timing import RoundResult
+from pipeline.bench.stats import Interval, Quartiles, quartiles, speed_up
 
-from pipeline.bench.servers.timing import Heat
+MIN_LOOP_LENGTH = 8  # characters
 
-Totals = NDArray[np.float64]  # [heat, tokens | seconds]
+
+class ContestantFigures(TypedDict):
+    requests: int
+    tokens_per_second: Quartiles  # for one client, after its first token
+    first_token_seconds: Quartiles
+    total_seconds: Quartiles
+    speed_up: Interval  # of that decoding, over "plain"
+    throughput: float  # tokens a second for all clients together, with prefill
+    throughput_gain: Interval
+    tokens_per_pass: float | None
+    rows_per_pass: float | None
+    peak_bytes: int | None
+    same_text: int  # replies that were equal to those of "plain"
+    looping: int
+    ours: bool  # it is a draftloop server, not a peer
+    # For a peer: the decoding speed of "plain" and of "learned", over its own.
+    plain_lead: NotRequired[Interval]
+    learned_lead: NotRequired[Interval]
+
+
+class CellFigures(TypedDict):
+    clients: int
+    temperature: float
+    repeats: int
+    contestants: dict[str, ContestantFigures]
+
+
+class Report(TypedDict):
+    name: str
+    settings: dict[str, object]
+    cells: list[CellFigures]
+    status: dict[str, Any]  # the learned server's
 
 
 def loops(text: str) -> bool:
-    """Whether a reply ends by saying the same thing three times, which flatters any drafter."""
-    return any(text[-2 * n :] == text[-3 * n : -n] for n in range(8, len(text) // 3 + 1))
+    """Tell whether a reply ends by saying one thing three times, which flatters any drafter."""
+    lengths = range(MIN_LOOP_LENGTH, len(text) // 3 + 1)
+    return any(text[-2 * n :] == text[-3 * n : -n] for n in lengths)
 
 
-def speed_up(ours: Totals, base: Totals) -> dict[str, float]:
-    """The ratio of total tokens over total time, with a 95% interval from a paired jackknife."""
-
-    def log_speeds(totals: Totals) -> NDArray[np.float64]:
-        whole = totals.sum(0)
-        tokens, seconds = np.vstack([whole, whole - totals]).T
-        return np.log(tokens / seconds)
-
-    ratio, *without_one = log_speeds(ours) - log_speeds(base)
-    freedom = len(ours) - 1
-    margin = stats.t.ppf(0.975, freedom) * np.std(without_one) * freedom**0.5
-    values = np.exp([ratio, ratio - margin, ratio + margin]).tolist()
-    return dict(zip(("ratio", "low", "high"), values, strict=True))
-
-
-def _quartiles(values: Iterable[float]) -> dict[str, float]:
-    found = np.quantile(list(values), [0.5, 0.25, 0.75]).tolist()
-    return dict(zip(("median", "low", "high"), found, strict=True))
-
-
-def _decoding(heats: list[Heat]) -> Totals:
-    return np.array([np.sum([(t.decoded, t.decode_seconds) for t in h.timings], 0) for h in heats])
-
-
-def _serving(heats: list[Heat]) -> Totals:
-    return np.array([(sum(t.tokens for t in heat.timings), heat.seconds) for heat in heats])
-
-
-def summarise(results: dict[str, list[Heat]]) -> dict[str, dict[str, Any]]:
-    """Decoding is what one client sees after its first token. Throughput is all of a heat's tokens
-    over all of its time."""
-    plain, figures = results["plain"], {}
-    texts = [timed.text for heat in plain for timed in heat.timings]
-    for name, heats in results.items():
-        timings = [timed for heat in heats for timed in heat.timings]
-        counts = sum((heat.counts for heat in heats), Counter[str]())
-        passes = counts["passes"]
-        figures[name] = {
-            "requests": len(timings),
-            "tokens_per_second": _quartiles(
-                t.decoded / t.decode_seconds for t in timings if t.decoded
-            ),
-            "first_token_seconds": _quartiles(t.first_token_seconds for t in timings),
-            "total_seconds": _quartiles(t.first_token_seconds + t.decode_seconds for t in timings),
-            "speed_up": speed_up(_decoding(heats), _decoding(plain)),
-            "throughput": float(np.divide(*_serving(heats).sum(0))),
-            "throughput_gain": speed_up(_serving(heats), _serving(plain)),
-            "tokens_per_pass": counts["tokens"] / passes if passes else None,
-            "rows_per_pass": 1 + counts["drafted"] / passes if passes else None,
-            "peak_bytes": max(heat.peak_bytes or 0 for heat in heats) or None,
-            "same_text": sum(
-                timed.text == text for timed, text in zip(timings, texts, strict=True)
-            ),
-            "looping": sum(loops(timed.text) for timed in timings),
-            "ours": bool(passes),
-        }
-        if not passes:
-            for rival in ("plain", "learned"):
-                lead = speed_up(_decoding(results[rival]), _decoding(heats))
-                figures[name][f"{rival}_lead"] = lead
+def summarise(results: Mapping[str, Sequence[RoundResult]]) -> dict[str, ContestantFigures]:
+    """Work out each contestant's figures. "plain" and "learned" must be among them."""
+    figures = {}
+    for name, rounds in results.items():
+        figures[name] = own = _compare(rounds, results["plain"])
+        if not own["ours"]:
+            own["plain_lead"] = speed_up(_decoding(results["plain"]), _decoding(rounds))
+            own["learned_lead"] = speed_up(_decoding(results["learned"]), _decoding(rounds))
     return figures
+
+
+def _compare(rounds: Sequence[RoundResult], plain: Sequence[RoundResult]) -> ContestantFigures:
+    replies = [reply for result in rounds for reply in result.replies]
+    counts = PassCounts.of(sum((result.counts for result in rounds), Counter[str]()))
+    ours = counts.passes > 0
+    return ContestantFigures(
+        requests=len(replies),
+        tokens_per_second=quartiles(
+            reply.decoded / reply.decode_seconds for reply in replies if reply.decoded
+        ),
+        first_token_seconds=quartiles(reply.first_token_seconds for reply in replies),
+        total_seconds=quartiles(
+            reply.first_token_seconds + reply.decode_seconds for reply in replies
+        ),
+        speed_up=speed_up(_decoding(rounds), _decoding(plain)),
+        throughput=sum(reply.tokens for reply in replies) / sum(each.seconds for each in rounds),
+        throughput_gain=speed_up(_throughput(rounds), _throughput(plain)),
+        tokens_per_pass=counts.tokens_per_pass if ours else None,
+        rows_per_pass=counts.rows_per_pass if ours else None,
+        peak_bytes=max(result.peak_bytes for result in rounds) or None,
+        same_text=TextMatch.of(_texts(rounds), _texts(plain)).same,
+        looping=sum(map(loops, _texts(rounds))),
+        ours=ours,
+    )
+
+
+def _decoding(rounds: Sequence[RoundResult]) -> list[Measurement]:
+    return [result.decoding for result in rounds]
+
+
+def _throughput(rounds: Sequence[RoundResult]) -> list[Measurement]:
+    return [result.throughput for result in rounds]
+
+
+def _texts(rounds: Sequence[RoundResult]) -> list[str]:
+    return [reply.text for result in rounds for reply in result.replies]

@@ -1,47 +1,56 @@
-"""A benchmark's picture: each contestant's speed, and how the head learned."""
+"""A benchmark's plot: each contestant's speed, and how the head learned."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from pipeline.bench.servers.figures import CellFigures, Report
 
-def plot(report: dict[str, Any], path: Path) -> None:
+COLUMNS = 2
+
+
+def plot(report: Report, path: Path) -> None:
     panels = len(report["cells"]) + 1
-    rows = -(-panels // 2)
+    rows = math.ceil(panels / COLUMNS)
     figure = Figure(figsize=(11, 3.2 * rows), layout="constrained")
-    *speeds, gate = (figure.add_subplot(rows, 2, i + 1) for i in range(panels))
-    for axes, cell in zip(speeds, report["cells"], strict=True):
-        _speeds(axes, cell)
-    _gate(gate, report["status"]["trainer"].get("candidates", []))
+    for panel, cell in enumerate(report["cells"], 1):
+        _plot_speed_ups(figure.add_subplot(rows, COLUMNS, panel), cell)
+    candidates = report["status"]["trainer"].get("candidates", [])
+    _plot_candidates(figure.add_subplot(rows, COLUMNS, panels), candidates)
     figure.savefig(path, dpi=120)
 
 
-def _speeds(axes: Axes, cell: dict[str, Any]) -> None:
-    gains = {name: row["speed_up"] for name, row in cell["contestants"].items()}
+def _plot_speed_ups(axes: Axes, cell: CellFigures) -> None:
+    names = list(cell["contestants"])
+    gains = [figures["speed_up"] for figures in cell["contestants"].values()]
+    below = [abs(gain["low"] - gain["ratio"]) for gain in gains]
+    above = [abs(gain["high"] - gain["ratio"]) for gain in gains]
     bars = axes.barh(
-        [name.replace("$", r"\$") for name in gains],
-        [gain["ratio"] for gain in gains.values()],
-        xerr=[
-            [abs(gain[end] - gain["ratio"]) for gain in gains.values()] for end in ("low", "high")
-        ],
-        color=["tab:blue" if name == "learned" else "silver" for name in gains],
+        [name.replace("$", r"\$") for name in names],  # matplotlib would read TeX
+        [gain["ratio"] for gain in gains],
+        xerr=[below, above],
+        color=["tab:blue" if name == "learned" else "silver" for name in names],
     )
-    axes.bar_label(bars, [f"{gain['ratio']:.2f}x" for gain in gains.values()], padding=3)
+    axes.bar_label(bars, [f"{gain['ratio']:.2f}x" for gain in gains], padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.set_title(f"{cell['clients']} at a time, temperature {cell['temperature']:g}")
     axes.set_xlabel("decoding speed on unseen requests, against plain")
 
 
-def _gate(axes: Axes, candidates: list[dict[str, Any]]) -> None:
+def _plot_candidates(axes: Axes, candidates: list[dict[str, Any]]) -> None:
+    """Plot the gate's score for each candidate drafter, and mark those that it promoted."""
+    promoted = [candidate for candidate in candidates if candidate["version"]]
     for label, style, colour, shown in (
         ("candidate", "o-", "silver", candidates),
-        ("promoted", "o", "tab:blue", [gated for gated in candidates if gated["version"]]),
+        ("promoted", "o", "tab:blue", promoted),
     ):
-        scores = [gated["candidate_tokens_per_pass"] for gated in shown]
-        axes.plot([gated["step"] for gated in shown], scores, style, color=colour, label=label)
+        steps = [candidate["step"] for candidate in shown]
+        scores = [candidate["candidate_tokens_per_pass"] for candidate in shown]
+        axes.plot(steps, scores, style, color=colour, label=label)
     axes.set(title="The head alone, on held-out traces", xlabel="training step")
     axes.set_ylabel("tokens per pass")
     axes.legend(loc="lower right")

@@ -1,81 +1,84 @@
 """What HTTP, Ray and tracing cost: a server and a bare engine take the same requests in turn.
 
-python -m pipeline.bench.system.overhead REQUESTS.jsonl [COUNT]
+    python -m pipeline.bench.system.overhead REQUESTS.jsonl [COUNT]
 
-The tuner is off, so that both make the very same passes. The server's processes are stopped during
-the bare engine's turns, so that their background work is charged to the server alone.
+The tuner is off, so that both make the very same passes. The server's processes are suspended
+during the bare engine's turns, so that their background work is charged to the server alone.
 """
 
 import asyncio
-import sys
-import tempfile
 import time
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
-import psutil
-
-from conf.schema import DraftConfig
-from pipeline.bench.model import Subject, bodies
-from pipeline.bench.servers.figures import speed_up
+from conf.errors import UserError
+from conf.schema import Config
+from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
+from pipeline.bench.harness import Measurement, TextMatch, interleave
+from pipeline.bench.model import BenchModel, with_cache_tokens
+from pipeline.bench.stats import Interval, format_range, speed_up
+from pipeline.bench.system.server_process import ServerProcess, suspended
+from pipeline.bench.workload import Body, read_bodies, route_of
 from pipeline.traffic.http_client import connect, stream
-from tests.support.engines import CheckedLLM
-from tests.support.models import DEFAULT
-from tests.support.servers import Server, alive, wait_for
+from serving.llm import LLM
+
+DEFAULTS = ("draft.max_rows=8", "draft.tune=false", "train.enabled=false")
 
 
-@contextmanager
-def stopped(processes):
-    try:
-        for process in processes:
-            process.suspend()
-        yield
-    finally:
-        for process in processes:
-            process.resume()
-
-
-async def compare(subject, bare, server, traffic):
-    family = [psutil.Process(server.process.pid), *alive(server.children())]
-
-    async def served(body):
-        timed = await stream(client, "/v1/chat/completions", body)
-        return timed.text
-
-    async def direct(body):
-        return bare.run(subject.request(body | {"stream": True}))[0].text
-
-    totals = {served: [], direct: []}
-    async with connect(server.url) as client:
-        for i, body in enumerate(traffic):
-            texts = set()
-            for run in [served, direct][:: (-1) ** i]:
-                with stopped(family if run is direct else []):
-                    start = time.perf_counter()
-                    texts.add(await run(body))
-                    totals[run].append((1, time.perf_counter() - start))
-            assert len(texts) == 1
-    return speed_up(*map(np.array, totals.values()))
-
-
-def main(file, count=24):
-    subject, count, draft = Subject(), int(count), DraftConfig(max_rows=8, tune=False)
-    bare = CheckedLLM(subject.checkpoint, subject.vocabulary.decode, draft, on=subject.target)
-    options = ["draft.max_rows=8", "draft.tune=false", "train.enabled=false"]
-    traffic = bodies(file, 2 * count)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(DEFAULT, Path(folder, "home"), *options) as server,
-    ):
-        wait_for(lambda: server.status()["trainer"]["state"] == "off", 60, "the trainer")
-        for speculation, part in ((False, traffic[:count]), (True, traffic[count:])):
+def run(config: Config, settings: Sequence[str], file: str, *, count: int) -> None:
+    bodies = read_bodies(file, 2 * count)
+    if len(bodies) < count + 2:
+        raise UserError(f"{file} has too few requests for a COUNT of {count}")
+    bare_config = replace(config, engine=replace(config.engine, stream_ms=0))
+    model = BenchModel(with_cache_tokens(bare_config, 2048))
+    bare = model.llm(config.draft)
+    with ServerProcess(settings) as server:
+        server.wait_until_ready()
+        for speculation, part in ((False, bodies[:count]), (True, bodies[count:])):
             part = [body | {"temperature": 0, "speculation": speculation} for body in part]
-            found = asyncio.run(compare(subject, bare, server, part))
-            line = "speculation {}: {ratio:.3f} ({low:.3f}-{high:.3f}) of the bare engine's speed"
-            print(line.format(speculation, **found))
-        assert server.status()["traces"]["stored"] == len(traffic)
+            ratio = format_range(asyncio.run(compare(model, bare, server, part)), digits=3)
+            print(f"speculation {speculation}: {ratio} of the bare engine's speed")
+        # Otherwise the server would not have paid for tracing.
+        server.wait_until(lambda: server.status()["traces"]["stored"] == len(bodies), "the traces")
+
+
+async def compare(
+    model: BenchModel, bare: LLM, server: ServerProcess, bodies: Sequence[Body]
+) -> Interval:
+    """Return the server's speed over the bare engine's, from a request's start to its end."""
+    measured: dict[str, list[Measurement]] = {"server": [], "bare": []}
+    texts: dict[str, list[str]] = {"server": [], "bare": []}
+    async with connect(server.url) as client:
+        for body, order in interleave(list(measured), bodies):
+            for name in order:
+                with suspended([server] if name == "bare" else []):
+                    started_at = time.perf_counter()
+                    if name == "bare":
+                        (output,) = bare.run(*model.requests([body], stream=True))
+                        text, tokens = output.text, len(output.tokens)
+                    else:
+                        reply = await stream(client, route_of(body), body)
+                        text, tokens = reply.text, reply.tokens
+                    measured[name].append(Measurement(tokens, time.perf_counter() - started_at))
+                texts[name].append(text)
+    TextMatch.of(texts["server"], texts["bare"]).require_all("server")
+    return speed_up(measured["server"], measured["bare"])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("file", metavar="REQUESTS.jsonl")
+    parser.add_argument(
+        "count",
+        type=at_least(2),
+        nargs="?",
+        default=24,
+        metavar="COUNT",
+        help="requests without speculation, and as many with it",
+    )
+    options, settings, config = parser.parse_with_config(argv, DEFAULTS)
+    run(config, settings, options.file, count=options.count)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

@@ -1,63 +1,73 @@
 """Each rank's memory, and the time of a plain step, on 1, 2 and 4 Ray actors.
 
-python -m pipeline.bench.system.ranks [KEY=VALUE ...]
+    python -m pipeline.bench.system.ranks
 
 Memory is the private memory that loading the target adds to a process. One rank runs first and
 last, which shows the machine's drift.
 """
 
-import gc
 import statistics
-import sys
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-import psutil
-
-from pipeline.cli.config import load_config
-from pipeline.launch.cluster import open_cluster, plan_placement
+from conf.schema import Config
+from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
+from pipeline.bench.tensor_parallel import private_bytes_by_rank, run_on_ranks
+from pipeline.launch.cluster import open_cluster
 from pipeline.launch.model import open_model
-from serving.core.batch import ForwardBatch, Segment
+from serving.core.batch import ForwardBatch, Segment, pages_for
+from serving.distributed.executor import TensorParallelExecutor
 from serving.models.causal_lm import CausalLM
-from serving.ops.memory import release_freed_memory
+from serving.models.loader.checkpoint import Checkpoint
+
+STEPS = 64
 
 
-def private(processes):
-    gc.collect()
-    release_freed_memory()
-    return [(info := p.memory_info()).rss - info.shared for p in processes]
+class RankFigures(NamedTuple):
+    bytes_by_rank: list[int]
+    step_seconds: float  # the median
 
 
-def measure(checkpoint, ranks, processes):
-    before = private(processes)
-    target = ranks.build(CausalLM, checkpoint, ranks.backend, False, ranks)
-    sizes = [f"{(b - a) / 1e6:.0f}" for a, b in zip(before, private(processes), strict=True)]
-    cache, times = target.new_cache(4, 64), []
-    for at in range(64):
-        start = time.perf_counter()
-        target.forward(ForwardBatch([at], [Segment(range(4), at, 1, at + 1)], [0]), cache)
-        times.append(time.perf_counter() - start)
-    print(f"{', '.join(sizes)} MB; {1000 * statistics.median(times):.0f} ms", flush=True)
-    return target
-
-
-def main(*overrides):
-    config, kept, seen = load_config(list(overrides)), [], set()
-    checkpoint, own = open_model(config).checkpoint, psutil.Process()
+def run(config: Config, sizes: Sequence[int]) -> None:
+    # This also refuses more ranks than the model can be split over.
+    checkpoint = open_model(replace(config, tensor_parallel=max(sizes))).checkpoint
     with open_cluster(config):
-        from actors.cluster.placement import reserve
-        from actors.engine.tensor_parallel import start_ranks
-
-        for size in (1, 2, 4, 1):
-            layout = plan_placement(replace(config, tensor_parallel=size))
-            kept.append(reservation := reserve(layout))
-            ranks = start_ranks(
-                config.engine, checkpoint.spec.head_dim, layout, reservation.__enter__()
+        for size in sizes:
+            figures = run_on_ranks(
+                replace(config, tensor_parallel=size),
+                checkpoint.spec.head_dim,
+                partial(measure, checkpoint),
             )
-            actors = {p for p in own.children(True) if "RankActor" in " ".join(p.cmdline())}
-            kept.append(measure(checkpoint, ranks, [own, *(actors - seen)]))
-            seen |= actors
+            megabytes = ", ".join(f"{each / 1e6:.0f}" for each in figures.bytes_by_rank)
+            print(f"{megabytes} MB; {1000 * figures.step_seconds:.0f} ms", flush=True)
+
+
+def measure(checkpoint: Checkpoint, ranks: TensorParallelExecutor) -> RankFigures:
+    before = ranks.call(private_bytes_by_rank, ranks)
+    target = ranks.build(CausalLM, checkpoint, ranks.backend, False, ranks)
+    after = ranks.call(private_bytes_by_rank, ranks)
+    pages = pages_for(STEPS)
+    cache = target.new_cache(pages, STEPS)
+    seconds = []
+    for position in range(STEPS):
+        segment = Segment(range(pages), start=position, count=1, trunk=position + 1)
+        started_at = time.perf_counter()
+        target.forward(ForwardBatch([position], [segment], [0]), cache)
+        ranks.backend.synchronise()
+        seconds.append(time.perf_counter() - started_at)
+    added = [end - start for start, end in zip(before, after, strict=True)]
+    return RankFigures(added, statistics.median(seconds))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("--ranks", type=at_least(1), nargs="+", default=[1, 2, 4, 1])
+    options, _, config = parser.parse_with_config(argv)
+    run(config, options.ranks)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

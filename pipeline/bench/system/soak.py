@@ -1,124 +1,214 @@
-"""A real server under 32 clients, hang-ups and swaps, with small caps so that they are reached.
+"""A real server under many clients, hang-ups and swaps, with small caps so that they are reached.
 
-python -m pipeline.bench.system.soak MINUTES LEARN.jsonl [KEY=VALUE ...]
+    python -m pipeline.bench.system.soak MINUTES LEARN.jsonl
 
 Four requests in five are repeats, whose replies are compared with plain decoding's. The others are
-new, and a sample of them is compared afterwards. Each minute it prints the memory of the server's
-processes, and every third it pins another version for a minute.
+new, and a sample of them is compared afterwards. After each period it prints the memory of the
+server's processes, in MB, and after every third it pins another version for one period.
 """
 
 import asyncio
 import json
+import math
 import random
-import sys
-import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from itertools import cycle
+from typing import NamedTuple
 
 import httpx
 import psutil
 
 from datastore.home import model_of_home
 from datastore.registry.model_registry import PINNED, Registry
-from pipeline.bench.model import bodies
-from tests.support.models import SMALL
-from tests.support.servers import QUICK, UNTUNED, Server, alive
+from pipeline.bench.cli import BenchmarkParser, at_least, positive_number, run_as_script
+from pipeline.bench.harness import TextMatch
+from pipeline.bench.memory import private_bytes
+from pipeline.bench.system.server_process import ServerProcess, role_of
+from pipeline.bench.workload import Body, read_bodies
 
-CLIENTS, REPEATED, AUDITED = 32, 48, 100
-CAPS = ["store.trace_mb=0.1", "store.feature_mb=40", "store.versions=3", "engine.cache_tokens=1536"]
-CAPS += ["draft.history_tokens=4096", "draft.table_entries=4096", "train.round_steps=32"]
-DRAFTING = [UNTUNED, "draft.max_rows=4"]  # at this load, a tuner on a CPU would draft nothing
-OPTIONS = [
+DEFAULTS = (
+    "model=HuggingFaceTB/SmolLM2-135M-Instruct",
+    # So that versions are promoted within minutes.
+    "train.min_traces=12",
+    "train.epochs=8",
+    "train.batch_tokens=96",
+    "train.round_steps=32",
+    "train.share=0.3",
+    "gate.hold_out=0.25",
+    # The caps.
+    "store.trace_mb=0.1",
+    "store.feature_mb=40",
+    "store.versions=3",
+    "engine.cache_tokens=1536",
+    "draft.history_tokens=4096",
+    "draft.table_entries=4096",
+    # At this load, a tuner on a CPU would draft nothing.
+    "draft.tune=false",
+    "draft.max_rows=4",
+)
+SAMPLING: tuple[Body, ...] = (
     {"temperature": 0},
     {"temperature": 0.8, "top_k": 40},
     {"temperature": 0, "presence_penalty": 1, "stop": ["."]},
     {"temperature": 0.5, "response_format": {"type": "json_object"}},
-]
+)
+PLAINLY = {"speculation": False, "learn": False, "cache_salt": "plain"}
 ROUTE = "/v1/chat/completions"
+REPEATED_REQUESTS = 48
+AUDITED_REQUESTS = 100  # of the new ones
+NEW_SHARE = 0.2
+HANG_UP_SHARE = 0.15
+PIN_EVERY = 3  # periods
+
+Outcomes = Counter[int | str]  # HTTP statuses, "errors", "hang-ups", "same" and "changed"
 
 
-async def reply(http, body, counts, leave_after=None):
-    """The text, or None after a hang-up or an error."""
+@dataclass(frozen=True)
+class Load:
+    clients: int
+    seconds: float
+    period_seconds: float
+
+
+class Reply(NamedTuple):
+    body: Body
+    text: str
+
+
+class Soak:
+    def __init__(
+        self, server: ServerProcess, http: httpx.AsyncClient, bodies: Sequence[Body], load: Load
+    ) -> None:
+        self.outcomes: Outcomes = Counter()
+        self._server = server
+        self._http = http
+        self._load = load
+        self._rng = random.Random(0)
+        requests = [
+            body | sampling | {"max_tokens": 24, "seed": seed, "stream": True}
+            for seed, (body, sampling) in enumerate(zip(bodies, cycle(SAMPLING)))
+        ]
+        self._repeated = requests[:REPEATED_REQUESTS]
+        self._new = iter(requests[REPEATED_REQUESTS:])
+        self._unchecked: list[Reply] = []
+
+    async def run(self) -> None:
+        expected = await self._decode_plainly(self._repeated)
+        # Before the load starts, since it imports MLflow.
+        _, fingerprint = model_of_home(self._server.home)
+        registry = await asyncio.to_thread(Registry, None, self._server.home, fingerprint)
+        started_at = time.monotonic()
+        ends_at = started_at + self._load.seconds
+        clients = [self._client(expected, ends_at) for _ in range(self._load.clients)]
+        await asyncio.gather(self._monitor(registry, started_at, ends_at), *clients)
+
+        audited = self._rng.sample(self._unchecked, min(AUDITED_REQUESTS, len(self._unchecked)))
+        plain_texts = await self._decode_plainly([reply.body for reply in audited])
+        for reply, plain_text in zip(audited, plain_texts, strict=True):
+            self._compare(reply.text, plain_text)
+
+    async def _client(self, expected: Sequence[str | None], ends_at: float) -> None:
+        rng = self._rng
+        while time.monotonic() < ends_at:
+            index = rng.randrange(len(self._repeated))
+            new = next(self._new, None) if rng.random() < NEW_SHARE else None
+            patience = None
+            if rng.random() < HANG_UP_SHARE:
+                patience = rng.uniform(0, self._load.period_seconds / 3)
+            text = await read_reply(
+                self._http, new or self._repeated[index], self.outcomes, patience
+            )
+            if text is None:
+                continue
+            if new:
+                self._unchecked.append(Reply(new, text))
+            else:
+                self._compare(text, expected[index])
+
+    async def _monitor(self, registry: Registry, started_at: float, ends_at: float) -> None:
+        """After each period, print a line, and pin or unpin a version."""
+        load = self._load
+        for period in range(1, math.ceil(load.seconds / load.period_seconds) + 1):
+            due_at = min(started_at + period * load.period_seconds, ends_at)
+            await asyncio.sleep(due_at - time.monotonic())
+            status = (await self._http.get("/admin/status")).json()
+            serving = status["drafter"]["version"]
+            sizes = [serving, status["traces"]["stored"], status["index"]]
+            print(period, memory_by_role(self._server), *sizes, dict(self.outcomes), flush=True)
+            others = [each.number for each in registry.versions() if each.number != serving]
+            pinned = self._rng.choice(others) if others and period % PIN_EVERY == 0 else None
+            registry.set_alias(PINNED, pinned)
+
+    async def _decode_plainly(self, bodies: Sequence[Body]) -> list[str | None]:
+        replies = [read_reply(self._http, body | PLAINLY, Counter()) for body in bodies]
+        return await asyncio.gather(*replies)
+
+    def _compare(self, text: str, plain_text: str | None) -> None:
+        self.outcomes["same" if text == plain_text else "changed"] += 1
+
+
+async def read_reply(
+    http: httpx.AsyncClient, body: Body, outcomes: Outcomes, patience: float | None = None
+) -> str | None:
+    """Stream a reply's text. Return None after an error, or a hang-up after `patience` seconds."""
     text = ""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(leave_after), http.stream("POST", ROUTE, json=body) as response:
-            counts[response.status_code] += 1
+    try:
+        async with asyncio.timeout(patience), http.stream("POST", ROUTE, json=body) as response:
+            outcomes[response.status_code] += 1
             async for line in response.aiter_lines():
                 if '"error":' in line[:16]:
-                    counts["errors"] += 1
+                    outcomes["errors"] += 1
                     return None
                 if line.startswith("data: {"):
-                    text += json.loads(line[6:])["choices"][0]["delta"]["content"]
-            return text
-    counts["hang-ups"] += 1
-    return None
+                    text += json.loads(line.removeprefix("data: "))["choices"][0]["delta"][
+                        "content"
+                    ]
+    except TimeoutError:
+        outcomes["hang-ups"] += 1
+        return None
+    return text
 
 
-def memory(server):
-    parts, names = Counter(), ("EngineActor", "TrainerActor", "redis")
-    for process in alive([psutil.Process(server.process.pid), *server.children()]):
-        line = "http" if process.pid == server.process.pid else " ".join(process.cmdline())
-        name = next((name for name in (*names, "http") if name in line[:30]), "Ray")
-        info = process.memory_info()
-        parts[name] += (info.rss - info.shared) >> 20  # without files that it has mapped
-    return dict(parts)
+def memory_by_role(server: ServerProcess) -> dict[str, int]:
+    """Add up the private megabytes of each kind of process."""
+    megabytes = Counter[str]()
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess, OSError):  # it has just ended
+            role = "http" if process == server.process else role_of(process)
+            megabytes[role] += private_bytes(process.pid) >> 20
+    return dict(megabytes)
 
 
-async def soak(server, minutes, prompts):
-    rng, counts, unchecked = random.Random(0), Counter(), []
-    requests = [
-        body | OPTIONS[i % len(OPTIONS)] | {"max_tokens": 24, "seed": i, "stream": True}
-        for i, body in enumerate(prompts)
-    ]
-    repeated, fresh = requests[:REPEATED], iter(requests[REPEATED:])
-    async with httpx.AsyncClient(base_url=server.url, timeout=600, trust_env=False) as http:
+def run(settings: Sequence[str], file: str, load: Load) -> None:
+    bodies = read_bodies(file)
 
-        async def plainly(some):
-            plain = {"speculation": False, "learn": False, "cache_salt": "plain"}
-            return await asyncio.gather(*(reply(http, body | plain, Counter()) for body in some))
+    async def soak_server(server: ServerProcess) -> Outcomes:
+        async with httpx.AsyncClient(base_url=server.url, timeout=600, trust_env=False) as http:
+            soak = Soak(server, http, bodies, load)
+            await soak.run()
+            return soak.outcomes
 
-        async def client():
-            while time.monotonic() < end:
-                at = rng.randrange(REPEATED)
-                body = next(fresh, repeated[at]) if rng.random() < 0.2 else repeated[at]
-                leave = rng.uniform(0, 20) if rng.random() < 0.15 else None
-                if (text := await reply(http, body, counts, leave)) is None:
-                    continue
-                if body is repeated[at]:
-                    counts["same" if text == expected[at] else "changed"] += 1
-                else:
-                    unchecked.append((body, text))
-
-        expected, end = await plainly(repeated), time.monotonic() + 60 * minutes
-        clients = asyncio.gather(*(client() for _ in range(CLIENTS)))
-        registry = await asyncio.to_thread(
-            Registry, None, server.home, model_of_home(server.home)[1]
-        )
-        for minute in range(1, minutes + 1):
-            await asyncio.sleep(end - 60 * (minutes - minute) - time.monotonic())
-            status, versions = (await http.get("/admin/status")).json(), registry.versions()
-            sizes = status["drafter"]["version"], status["traces"]["stored"], status["index"]
-            print(minute, memory(server), *sizes, dict(counts), flush=True)
-            others = [v.number for v in versions if v.number != status["drafter"]["version"]]
-            registry.set_alias(PINNED, rng.choice(others) if others and minute % 3 == 0 else None)
-        await clients
-        audit = rng.sample(unchecked, min(AUDITED, len(unchecked)))
-        for (_, text), plain in zip(audit, await plainly(b for b, _ in audit), strict=True):
-            counts["same" if text == plain else "changed"] += 1
-    status = server.status()
-    print(dict(counts), status["engine"], status["speculation"], status["parts"], sep="\n")
+    with ServerProcess(settings) as server:
+        server.wait_until_ready()
+        outcomes = asyncio.run(soak_server(server))
+        status = server.status()
+    print(dict(outcomes), status["engine"], status["speculation"], status["parts"], sep="\n")
+    TextMatch(outcomes["same"], outcomes["same"] + outcomes["changed"]).require_all("server")
 
 
-def main(minutes, file, *overrides):
-    settings = [*QUICK, *CAPS, "train.share=0.3", *DRAFTING, *overrides]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(SMALL, Path(folder, "home"), *settings) as server,
-    ):
-        asyncio.run(soak(server, int(minutes), bodies(file)))
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("minutes", type=positive_number, metavar="MINUTES")
+    parser.add_argument("file", metavar="LEARN.jsonl")
+    parser.add_argument("--clients", type=at_least(1), default=32)
+    parser.add_argument("--period", type=positive_number, default=60, help="in seconds")
+    options, settings, _ = parser.parse_with_config(argv, DEFAULTS)
+    run(settings, options.file, Load(options.clients, 60 * options.minutes, options.period))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_as_script(main)

@@ -8,7 +8,7 @@ import torch
 
 from conf.schema import Config, GateConfig, TrainConfig
 from datastore.records import Trace
-from pipeline.bench.drafters.recordings import offline
+from pipeline.bench.drafters.offline_trainer import offline_trainer
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import CheckedLLM, ask
 from tests.support.training import eagle3_recipe, workers_for
@@ -70,13 +70,13 @@ def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(tiny, 
     )
     other = CheckedLLM(tiny)
     other.run(*(ask(CHANCE.choices(range(60, 90), k=12), 8, learn=True) for _ in range(40)))
-    with offline(DrafterSpec(tiny, start=tmp_path), config) as trainer:
-        status = trainer.teach(examples(trained[0])[:300])
+    with offline_trainer(DrafterSpec(tiny, start=tmp_path), config) as trainer:
+        status = trainer.train_on(examples(trained[0])[:300])
         start, *others = status["candidates"]
         assert (start["step"], start["version"], trainer.drafter.version) == (0, 1, 1)
         assert others[0]["candidate_tokens_per_pass"] > 0.95 * others[0]["champion_tokens_per_pass"]
         assert status["asleep"] and status["steps"] <= 64 < status["steps_owed"]
-        after = trainer.teach(examples(other))
+        after = trainer.train_on(examples(other))
         assert after["shifts"] == 1 and after["steps"] > status["steps"]
 
 

@@ -1,0 +1,93 @@
+"""The benchmarks of trained drafters, at a tiny size."""
+
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+
+from conf.errors import UserError
+from conf.schema import Config
+from datastore.records import Trace
+from pipeline.bench.drafters import easyspec, learning, sources
+from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
+from pipeline.bench.model import BenchModel
+from serving.models.draft.drafter import DrafterWeights
+
+
+@pytest.mark.long
+def test_a_head_that_learning_saves_is_accepted_in_sources(
+    bench, easy_model, logs, quick_training, tmp_path
+):
+    settings = [f"model={easy_model}", *quick_training]
+    saved = tmp_path / "saved"
+    stage = f"{logs}/learn.jsonl:0-48"
+    trained, scored = bench(
+        learning, tmp_path, logs / "eval.jsonl", stage, f"out={saved}", *settings
+    )
+    assert re.match(r"\d+ s of training: .*'promoted': 1", trained)
+    pattern = r"learn.jsonl:0-48, on eval: first token (.+), tokens a pass of a chain (.+)"
+    first_token, chain = map(float, re.fullmatch(pattern, scored).groups())
+    assert 0.2 < first_token <= 1
+    assert 1 + first_token <= chain <= 5
+    assert len(SavedDrafter.load(saved).traces) == 48
+
+    files = [saved, logs / "eval.jsonl", logs / "learn.jsonl"]
+    lines = bench(sources, *files, *settings, "draft.tune=false", "limit=2")
+    found = dict(re.findall(r"temperature 0, (.+): (.+) tokens a pass", "\n".join(lines)))
+    assert list(found) == ["no head", "default", "head alone"]
+    assert all(float(tokens_per_pass) > 1.1 for tokens_per_pass in found.values())
+
+    lines = bench(sources, *files, *settings, "temperature=[0,0.7]", "limit=2", "eval_limit=2")
+    assert len(lines) == 6
+    assert "temperature 0.7, plain: 1.00 tokens a pass in 1.0 rows, 1.00 times" in lines[3]
+
+
+def test_learning_scores_a_draft_model_by_the_targets_tokens(
+    bench, model, easy_model, logs, tmp_path
+):
+    def untrained(draft_model):
+        settings = [f"model={model}", "method=osd", f"draft.model={draft_model}", "eval_limit=2"]
+        (line,) = bench(learning, tmp_path, logs / "eval.jsonl", *settings)
+        return float(line.removeprefix("untrained, direct, on eval: first token "))
+
+    assert untrained(model) > 0.8
+    assert untrained(easy_model) < 0.2
+
+
+def test_easyspec_shows_what_groups_and_calibration_change(bench, model, logs, tmp_path):
+    settings = [f"model={model}", "method=osd", f"draft.model={model}", "draft.group_error=1"]
+    pairs, fours, *lines = bench(easyspec, tmp_path, logs / "eval.jsonl", *settings)
+    assert re.fullmatch(r"2 \[\d.*\]", pairs)
+    assert re.fullmatch(r"4 \[\d.*\]", fours)
+    shares = {line.partition(":")[0]: float(line.rpartition("all ")[2]) for line in lines}
+    assert len(shares) == 5
+    exact = shares["groups of 1, calibrated True"]
+    assert exact > 0.7, "the target drafts for itself"
+    for size in (2, 4):
+        calibrated = shares[f"groups of {size}, calibrated True"]
+        assert shares[f"groups of {size}, calibrated False"] < calibrated < exact
+
+
+def test_traces_are_generated_only_once(model, logs, tmp_path):
+    def recorded(count):
+        bench_model = BenchModel(Config(model=str(model)))
+        examples = recorded_examples(bench_model, tmp_path, str(logs / "eval.jsonl"), count)
+        return [example.trace for example in examples]
+
+    first, more = recorded(2), recorded(4)
+    assert more[:2] == first
+    assert len({tuple(trace.prompt) for trace in more}) == 4
+
+
+def test_a_drafter_saved_by_release_0_1_loads_and_other_pickles_do_not(tmp_path):
+    saved = DrafterWeights(b"weights", "target"), [Trace("id", "default", 1, [1, 2], 1, 0, 0)]
+    today = f"{DrafterWeights.__module__}\nDrafterWeights".encode()
+    content = pickle.dumps(saved, protocol=3)  # which spells a class in two lines of text
+    assert today in content
+    file = tmp_path / "saved"
+    file.write_bytes(content.replace(today, b"serving.models.drafter\nDrafter"))
+    assert SavedDrafter.load(file) == saved
+    file.write_bytes(pickle.dumps((Path("elsewhere"), [])))
+    with pytest.raises(UserError, match="holds a pathlib"):
+        SavedDrafter.load(file)
