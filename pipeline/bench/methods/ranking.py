@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 FINALISTS = 3  # beside the default
 WARM_UP_SHARE = 1 / 4  # of the learning traffic. Drafters are trained on the rest
 SCREENING_SHARE = 1 / 3  # of the eval requests. The finalists are timed on the rest
+CHECKED_TOKENS = 64  # of one reply, which a replayed method also generates for real
 
 
 class Ranking:
@@ -88,6 +89,7 @@ class Ranking:
         replayed = runner.can_replay and same_text
         if replayed:
             run = runner.replay(self._screening_set)
+            self._check_real_run(name, runner, self._screening_set[0])
         else:
             run = runner.run(self._screening_set)
             if same_text:
@@ -172,6 +174,12 @@ class Ranking:
             for request, reply in zip(requests, replies, strict=True)
             for cached in range(len(request.prompt), len(request.prompt) + len(reply) - 1)
         )
+
+    def _check_real_run(self, name: str, runner: MethodRunner, request: Request) -> None:
+        """Check a method's text on the real target, since a replay only copies the recording."""
+        max_tokens = min(request.sampling.max_tokens, CHECKED_TOKENS)
+        request = replace(request, sampling=replace(request.sampling, max_tokens=max_tokens))
+        self._check_text(name, [request], runner.run([request]).replies)
 
     def _check_text(
         self, name: str, requests: Sequence[Request], replies: Sequence[list[int]]
