@@ -1,0 +1,7 @@
+"""The command of release 0.1."""
+
+from pipeline.bench.cli import run_as_script
+from pipeline.bench.system.overhead import main
+
+if __name__ == "__main__":
+    run_as_script(main)
