@@ -1,6 +1,7 @@
 """The parts that a drafting method is made of, by their names in the config.
 
 Each is given by its import path, so that only the parts that a method uses are ever imported.
+docs/extending.md shows how to add one.
 """
 
 from dataclasses import dataclass
@@ -43,8 +44,8 @@ POLICIES = {
     "fitted": f"{_BASELINES}.policies.static_trees:SequoiaPolicy",
     "confident": f"{_BASELINES}.policies.adaptive_length:SwiftPolicy",
     "beam_mass": f"{_BASELINES}.policies.adaptive_length:DynamicDepthPolicy",
-    "predicted_risk": f"{_BASELINES}.policies.adaptive_length:SpecDecPlusPlusPolicy",
-    "predicted_length": f"{_BASELINES}.policies.adaptive_length:AdaEaglePolicy",
+    "predicted_risk": f"{_BASELINES}.policies.learned_length:SpecDecPlusPlusPolicy",
+    "predicted_length": f"{_BASELINES}.policies.learned_length:AdaEaglePolicy",
     "first": f"{_BASELINES}.policies.multi_proposer:FallbackPolicy",
     "hierarchy": f"{_BASELINES}.policies.multi_proposer:HierarchyDraftingPolicy",
     "fused": f"{_BASELINES}.policies.multi_proposer:RasdPolicy",
@@ -53,7 +54,7 @@ POLICIES = {
     "sampled": f"{_BASELINES}.policies.sampled:SampledTreePolicy",
 }
 
-# The choices of draft.head, besides eagle3. Each is a LightHead.
+# The trained heads that keep no KV cache. Each is a LightHead.
 LIGHT_HEADS = {
     "medusa": f"{_BASELINES}.light_heads.networks:MedusaHead",
     "hydra": f"{_BASELINES}.light_heads.networks:HydraHead",
@@ -72,7 +73,6 @@ class DrafterKind:
     recipe: str  # trains, evaluates and exports it
 
 
-# `DrafterSpec.kind` chooses among these.
 DRAFTER_KINDS = {
     "eagle3": DrafterKind(
         shapes="serving.models.draft.eagle3:expected_shapes",
@@ -90,3 +90,6 @@ DRAFTER_KINDS = {
         recipe="training.recipes.light_head:LightHeadRecipe",
     ),
 }
+
+# The choices of draft.head, each with its kind. With draft.model, the kind is "draft_model".
+HEADS = {"eagle3": "eagle3", **dict.fromkeys(LIGHT_HEADS, "light_head")}

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from conf.errors import UserError
-from conf.registry import LIGHT_HEADS, POLICIES, PROPOSERS
+from conf.registry import HEADS, POLICIES, PROPOSERS
 
 # The names that conf/registry.py lists. A type checker cannot follow a computed Literal.
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
     SourceName = Literal[*PROPOSERS]
     PolicyName = Literal[*POLICIES]
-    HeadName = Literal["eagle3", *LIGHT_HEADS]
+    HeadName = Literal[*HEADS]
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 BackendName = Literal["auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "portable", "torch"]
 

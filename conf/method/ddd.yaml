@@ -1,5 +1,5 @@
 # @package _global_
-# DDD: EAGLE-2 with a depth that follows the beam's chance.
+# DDD: EAGLE-2 with a depth that follows the beam's probability.
 draft:
   sources: [head]
   policy: beam_mass

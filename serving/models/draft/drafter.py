@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from conf.registry import DRAFTER_KINDS, DrafterKind
+from conf.registry import DRAFTER_KINDS, HEADS, DrafterKind
 from serving.models.draft import eagle3, topic_router
 from serving.models.draft.vocab_mapper import VocabMapper
 from serving.models.loader.checkpoint import Checkpoint
@@ -53,7 +53,7 @@ class DrafterSpec:
 
     @property
     def head_kind(self) -> DrafterKind:
-        return DRAFTER_KINDS["eagle3" if self.head == "eagle3" else "light_head"]
+        return DRAFTER_KINDS[HEADS.get(self.head, "light_head")]  # 0.1 listed its own elsewhere
 
     @property
     def fingerprint(self) -> str:

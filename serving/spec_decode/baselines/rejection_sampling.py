@@ -1,9 +1,14 @@
-"""Verification by p/q rejection. It keeps the distribution of the text, but not a seed's text."""
+"""Verification by rejection sampling. It keeps the text's distribution, but not a seed's text.
+
+As in the papers, `p` is the target's distribution and `q` is the drafter's.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,50 +17,41 @@ from serving.sampling.base import PendingSample
 from serving.sampling.host import HostSamplerOutput, distribution, outputs_by_tree
 
 Probs = NDArray[np.float64]
-Scheme = Callable[[Probs, Probs, Sequence[int], np.random.Generator], int]
+# Given p, q and some tokens drawn from q, returns a token that is distributed as p.
+Scheme = Callable[[Probs, Probs, Sequence[int], Generator], int]
 
 
-def _excess(p: Probs, q: Probs) -> Probs:
-    left = np.maximum(p - q, 0)
-    return left / left.sum() if left.sum() > 0 else p
-
-
-def recursive(
-    p: Probs,
-    q: Probs,
-    drawn: Sequence[int],
-    random: np.random.Generator,
-    distinct: bool = False,
+def recursive_rejection(
+    p: Probs, q: Probs, drawn: Sequence[int], rng: Generator, *, with_replacement: bool = True
 ) -> int:
-    """Leviathan's rule for one draw, MCSD's for several, and RSD's for `distinct` ones."""
+    """Test each draw against the residual that the earlier rejections have left.
+
+    This is Leviathan's rule for one draw, MCSD's for several, and RSD's without replacement.
+    """
     for token in drawn:
-        if random.random() * q[token] < p[token]:
+        if rng.random() * q[token] < p[token]:
             return token
-        p = _excess(p, q)
-        if distinct:
-            q = np.where(np.arange(len(q)) == token, 0, q)
+        p = _residual(p, q)
+        if not with_replacement:
+            q = q.copy()
+            q[token] = 0
             q /= q.sum() or 1
-    return int(random.choice(len(p), p=p))
+    return int(rng.choice(len(p), p=p))
 
 
-def k_sequential(p: Probs, q: Probs, drawn: Sequence[int], random: np.random.Generator) -> int:
-    """SpecTr's K-SEQ: every draw faces the same test, made harder by one factor."""
-    support, low, high = np.flatnonzero(q), 1.0, float(len(drawn))
-    for _ in range(40):
-        factor = (low + high) / 2
-        each = np.minimum(q[support], p[support] / factor).sum()
-        low, high = (
-            (factor, high) if 1 - (1 - each) ** len(drawn) > factor * each else (low, factor)
-        )
+def k_sequential(p: Probs, q: Probs, drawn: Sequence[int], rng: Generator) -> int:
+    """Give every draw the same test, made harder by one factor (SpecTr's K-SEQ)."""
+    factor = _k_sequential_factor(p, q, len(drawn))
     for token in drawn:
-        if random.random() * high * q[token] < p[token]:
+        if rng.random() * factor * q[token] < p[token]:
             return token
-    return int(random.choice(len(p), p=_excess(p, high * q)))
+    return int(rng.choice(len(p), p=_residual(p, factor * q)))
 
 
+# By their names in draft.verifier.
 SCHEMES: dict[str, Scheme] = {
-    "rejection": recursive,
-    "distinct": lambda p, q, drawn, random: recursive(p, q, drawn, random, distinct=True),
+    "rejection": recursive_rejection,
+    "distinct": partial(recursive_rejection, with_replacement=False),
     "kseq": k_sequential,
 }
 
@@ -64,28 +60,56 @@ SCHEMES: dict[str, Scheme] = {
 class RejectionSamplerOutput(HostSamplerOutput):
     draws: Sequence[Draws | None]  # for each row
     scheme: Scheme
-    random: np.random.Generator
+    rng: Generator
 
     def token(self, row: int) -> int:
-        if not (draws := self.draws[row]):
+        draws = self.draws[row]
+        if draws is None:  # a leaf, or a greedy request
             return super().token(row)
         seq = self.seq
         p = distribution(self.allowed(row), seq.sampling, seq.tokens, seq.prompt_length)
-        (q := np.zeros_like(p))[list(draws.probs)] = list(draws.probs.values())
-        return self.scheme(p, q, draws.tokens, self.random)
+        q = np.zeros_like(p)
+        q[list(draws.probs)] = list(draws.probs.values())
+        return self.scheme(p, q, draws.tokens, self.rng)
 
 
 class RejectionSampler:
-    """On the host, whatever the device."""
+    """Samples by one of `SCHEMES`. It runs on the host, wherever the logits are."""
 
     def __init__(self, scheme: str) -> None:
-        self._scheme, self._random = SCHEMES[scheme], np.random.default_rng()
+        self._scheme = SCHEMES[scheme]
+        self._rng = np.random.default_rng()
 
     def launch(self, trees: Sequence[Tree], logits: Tensor) -> PendingSample:
         outputs = [
             RejectionSamplerOutput(
-                plain.seq, plain.logits, [n.draws for n in tree.rows], self._scheme, self._random
+                plain.seq,
+                plain.logits,
+                draws=[node.draws for node in tree.rows],
+                scheme=self._scheme,
+                rng=self._rng,
             )
             for tree, plain in zip(trees, outputs_by_tree(trees, logits.cpu()), strict=True)
         ]
         return PendingSample(wait=lambda: outputs)
+
+
+def _residual(p: Probs, q: Probs) -> Probs:
+    """Return the distribution to sample from after a rejection: max(p - q, 0), normalised."""
+    excess = np.maximum(p - q, 0)
+    return excess / excess.sum() if excess.sum() > 0 else p
+
+
+def _k_sequential_factor(p: Probs, q: Probs, count: int) -> float:
+    """Bisect for the least factor at which `count` draws accept no token more often than p does."""
+    support = np.flatnonzero(q)
+    low, high = 1.0, float(count)
+    for _ in range(40):
+        factor = (low + high) / 2
+        one_accepted = np.minimum(q[support], p[support] / factor).sum()
+        any_accepted = 1 - (1 - one_accepted) ** count
+        if any_accepted > factor * one_accepted:
+            low = factor
+        else:
+            high = factor
+    return high

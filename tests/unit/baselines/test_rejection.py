@@ -1,4 +1,4 @@
-"""The verifiers that keep the distribution and not the seeded text."""
+"""The verifiers that keep the text's distribution, but not a seed's text."""
 
 from collections import Counter
 
@@ -10,23 +10,30 @@ from conf.errors import UserError
 from conf.schema import DraftConfig
 from serving.spec_decode.baselines.rejection_sampling import SCHEMES
 from tests.support.engines import CheckedLLM, ask
-from tests.unit.baselines.test_policies import Scripted, make
+from tests.unit.baselines.scripted import ScriptedProposer, flat_costs, make_policy
 
-P, Q, TRIALS = np.array([0.1, 0.2, 0.3, 0.4]), np.array([0.4, 0.3, 0.2, 0.1]), 4000
+P = np.array([0.1, 0.2, 0.3, 0.4])
+Q = np.array([0.4, 0.3, 0.2, 0.1])
+TRIALS = 4000
 
 
-def trials(verifier, count, draw=None):
-    policy, random = make("sampled", verifier=verifier), np.random.default_rng(1)
-    policy._random, tokens, hits = random, Counter(), 0
+def run_trials(verifier, count, forced_draws=None):
+    """Return how often each token came out, and the share of trials that accepted a draw."""
+    policy = make_policy("sampled", verifier=verifier)
+    rng = policy._rng = np.random.default_rng(1)
+    histogram = np.zeros(len(P))
+    accepted = 0
     for _ in range(TRIALS):
-        drawn = draw or policy.draw(dict(enumerate(Q)), 1, count).tokens
-        tokens[token := SCHEMES[verifier](P, Q, drawn, random)] += 1
-        hits += token in drawn
-    return [tokens[token] for token in range(4)], hits
+        drawn = forced_draws or policy.draw(dict(enumerate(Q)), 1, count).tokens
+        token = SCHEMES[verifier](P, Q, drawn, rng)
+        histogram[token] += 1
+        if token in drawn:
+            accepted += 1
+    return histogram, accepted / TRIALS
 
 
 @pytest.mark.parametrize(
-    ("verifier", "count", "accepted"),
+    ("verifier", "count", "expected_acceptance"),
     [
         ("rejection", 1, 3 / 5),
         ("rejection", 2, 18 / 25),
@@ -35,31 +42,46 @@ def trials(verifier, count, draw=None):
     ],
 )
 def test_a_scheme_gives_the_targets_distribution_and_its_known_acceptance(
-    verifier, count, accepted
+    verifier, count, expected_acceptance
 ):
-    tokens, hits = trials(verifier, count)
-    assert stats.chisquare(tokens, P * TRIALS).pvalue > 0.001
-    assert hits / TRIALS == pytest.approx(accepted, abs=0.02)
+    histogram, acceptance = run_trials(verifier, count)
+    assert stats.chisquare(histogram, P * TRIALS).pvalue > 0.001
+    assert acceptance == pytest.approx(expected_acceptance, abs=0.02)
 
 
 def test_a_token_that_was_not_drawn_from_its_distribution_is_caught():
-    tokens, _ = trials("rejection", 1, draw=[0])
-    assert np.array(tokens) / TRIALS == pytest.approx([1 / 4, 0, 3 / 16, 9 / 16], abs=0.03)
+    histogram, _ = run_trials("rejection", 1, forced_draws=[0])
+    assert histogram / TRIALS == pytest.approx([1 / 4, 0, 3 / 16, 9 / 16], abs=0.03)
+
+
+def sampled_requests():
+    bias = dict.fromkeys([1, 2, 3], 30.0)
+    return [ask([5], 4, temperature=1.5, seed=seed, logit_bias=bias) for seed in range(500)]
+
+
+def count_pairs(replies):
+    """Count each pair of second and third tokens, which are the ones that get drafted."""
+    return Counter(tuple(reply.tokens[1:3]) for reply in replies)
+
+
+@pytest.fixture(scope="module")
+def plain_pairs(tiny):
+    llm = CheckedLLM(tiny, draft=DraftConfig(sources=()), costs=flat_costs())
+    return count_pairs(llm.run(*sampled_requests()))
 
 
 @pytest.mark.parametrize("verifier", SCHEMES)
-def test_the_engine_keeps_the_joint_distribution(tiny, verifier):
+def test_the_engine_keeps_the_joint_distribution(tiny, plain_pairs, verifier):
     draft = DraftConfig(policy="sampled", verifier=verifier, tune=False, width=2, depth=2)
-    llm, bias = CheckedLLM(tiny, draft=draft), dict.fromkeys([1, 2, 3], 30.0)
-    llm.use(Scripted({1: 0.7, 2: 0.2, 3: 0.05}))
-    asked = [ask([5], 4, temperature=1.5, seed=seed, logit_bias=bias) for seed in range(500)]
-    found, counts = llm.counted(*asked)
-    llm.use()
-    samples = [Counter(tuple(r.tokens[1:3]) for r in side) for side in (found, llm.run(*asked))]
-    table = [[sample[pair] for pair in samples[0] | samples[1]] for sample in samples]
-    assert counts["accepted"] > 200 and stats.chi2_contingency(table).pvalue > 1e-4
+    llm = CheckedLLM(tiny, draft=draft, costs=flat_costs())
+    llm.use(ScriptedProposer({1: 0.7, 2: 0.2, 3: 0.05}))
+    replies, counts = llm.counted(*sampled_requests())
+    pairs = count_pairs(replies)
+    table = [[pairs[pair], plain_pairs[pair]] for pair in pairs | plain_pairs]
+    assert counts["accepted"] > 200
+    assert stats.chi2_contingency(table).pvalue > 1e-4
 
 
-def test_draws_may_not_be_cut():
-    with pytest.raises(UserError, match="nothing cuts"):
+def test_the_tuner_may_not_prune_sampled_trees():
+    with pytest.raises(UserError, match=r"needs draws.*draft\.tune=false"):
         DraftConfig(policy="sampled", verifier="kseq")

@@ -1,7 +1,7 @@
-"""Heads that keep no cache. One definition of each serves and trains.
+"""Trained heads that keep no KV cache. One definition of each serves and trains.
 
-They start from the target's last states up to the one that gave the newest token. Step 0 takes that
-token and predicts the next, and each later step takes the token before its own.
+A head starts from the target's last hidden states, up to the one that gave the newest token. Step 0
+takes that token and predicts the next. Each later step takes the draft token before its own.
 """
 
 import math
@@ -19,136 +19,171 @@ from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.spec import ModelSpec
 from serving.ops.base import LinearMaker, RMSNorm
 
-DEPTH = 4
-
-
-def _unit(x: Tensor) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], eps=1e-6)
+DEPTH = 4  # the draft tokens in one branch
 
 
 class LightHead(ABC):
-    window = 1  # of the target's states
+    """A subclass gives its linear layers' shapes, and one step.
 
-    def __init__(self, tensors: Mapping[str, Tensor], spec: ModelSpec, make: LinearMaker) -> None:
-        self._tensors, self._spec, self.token_ids = tensors, spec, token_ids(tensors)
-        self._layer = {
-            name: make(tensors[f"{name}.weight"]) for name in self.layers(spec.hidden_size)
-        }
+    The *carry* is whatever one step passes to the next, with a row for each branch.
+    """
+
+    window = 1  # how many of the target's hidden states it starts from
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], spec: ModelSpec, make_linear: LinearMaker
+    ) -> None:
+        self._tensors = tensors
+        self._spec = spec
+        names = self.layers(spec.hidden_size)
+        self._layer = {name: make_linear(tensors[f"{name}.weight"]) for name in names}
         norm = RMSNorm(tensors["norm.weight"].float(), spec.eps)
-        self.logits = make(tensors["lm_head.weight"], norm=norm)
+        self.logits = make_linear(tensors["lm_head.weight"], norm=norm)
+        self.token_ids = token_ids(tensors)  # the target's token for each logit
 
     @classmethod
-    def shapes(cls, spec: ModelSpec, vocabulary: int) -> Shapes:
-        own = cls.layers(spec.hidden_size) | {"lm_head": (vocabulary, spec.hidden_size)}
-        own |= dict.fromkeys(("input", "norm"), (spec.hidden_size,))
-        return {f"{name}.weight": shape for name, shape in own.items()} | {"d2t": (vocabulary,)}
+    def shapes(cls, spec: ModelSpec, vocab_size: int) -> Shapes:
+        """Return the shape of every tensor in a version, given the head's own vocabulary size."""
+        hidden_size = spec.hidden_size
+        modules = cls.layers(hidden_size) | {
+            "lm_head": (vocab_size, hidden_size),
+            "input": (hidden_size,),
+            "norm": (hidden_size,),
+        }
+        return {f"{name}.weight": shape for name, shape in modules.items()} | {"d2t": (vocab_size,)}
 
     def start(self, states: Tensor) -> Tensor:
-        """From [row, window, width], a carry for each row."""
-        return _unit(states * self._tensors["input.weight"]).flatten(1)
+        """Make the first carry from the target's hidden states, given as [row, window, hidden]."""
+        return _normalise(states * self._tensors["input.weight"]).flatten(1)
 
     def step(self, carry: Tensor, embeddings: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """The next carry, and the state for `logits`."""
-        return self._step(carry, _unit(embeddings), depth)
+        """Take in one token for each row. Return the next carry, and the input to `logits`."""
+        return self._step(carry, _normalise(embeddings), depth)
 
     @staticmethod
     @abstractmethod
-    def layers(width: int) -> Shapes: ...
+    def layers(hidden_size: int) -> Shapes:
+        """Return each linear layer's (outputs, inputs), by its name in `self._layer`."""
 
     @abstractmethod
-    def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]: ...
+    def _step(self, carry: Tensor, embedding: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """Do `step`, given normalised embeddings."""
+
+    def _residual_block(self, name: str, x: Tensor) -> Tensor:
+        return x + functional.silu(self._layer[name](x))
 
 
 class MedusaHead(LightHead):
-    """A residual block for each depth. None of them sees a token."""
+    """Applies one residual block for each depth to the target's state, with no token (Medusa)."""
 
     @staticmethod
-    def layers(width: int) -> Shapes:
-        return {f"block.{depth}": (width, width) for depth in range(DEPTH)}
+    def layers(hidden_size: int) -> Shapes:
+        return {f"block.{depth}": (hidden_size, hidden_size) for depth in range(DEPTH)}
 
-    def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        return carry, carry + functional.silu(self._layer[f"block.{depth}"](carry))
+    def _step(self, carry: Tensor, embedding: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        return carry, self._residual_block(f"block.{depth}", carry)
 
 
 class HydraHead(LightHead):
-    """Each depth also sees every token on its path."""
+    """Gives each of Medusa's blocks every token on its branch too (Hydra)."""
 
     @staticmethod
-    def layers(width: int) -> Shapes:
-        inputs = {f"in.{depth}": (width, (depth + 2) * width) for depth in range(DEPTH)}
-        return inputs | MedusaHead.layers(width)
+    def layers(hidden_size: int) -> Shapes:
+        inputs = {f"in.{depth}": (hidden_size, (depth + 2) * hidden_size) for depth in range(DEPTH)}
+        return inputs | MedusaHead.layers(hidden_size)
 
-    def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        x = self._layer[f"in.{depth}"](carry := torch.cat([carry, token], 1))
-        return carry, x + functional.silu(self._layer[f"block.{depth}"](x))
+    def _step(self, carry: Tensor, embedding: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        carry = torch.cat([carry, embedding], 1)
+        return carry, self._residual_block(f"block.{depth}", self._layer[f"in.{depth}"](carry))
 
 
 class MlpSpeculatorHead(LightHead):
-    """Each depth mixes the last state with the last token, by weights of its own."""
+    """Mixes the last state with the last token, by weights for each depth (the MLP speculator)."""
 
-    KEPT = 0.5 ** (0.5 / DEPTH)  # so that half of the last state's variance is the target's
+    STATE_WEIGHT = 0.5 ** (0.5 / DEPTH)  # so that half of the last state's variance is the target's
+    TOKEN_WEIGHT = (1 - STATE_WEIGHT**2) ** 0.5
 
     @staticmethod
-    def layers(width: int) -> Shapes:
-        return {f"{part}.{d}": (width, width) for part in ("state", "token") for d in range(DEPTH)}
+    def layers(hidden_size: int) -> Shapes:
+        return {
+            f"{part}.{depth}": (hidden_size, hidden_size)
+            for part in ("state", "token")
+            for depth in range(DEPTH)
+        }
 
-    def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        mixed = self.KEPT * self._layer[f"state.{depth}"](carry)
-        mixed = mixed + (1 - self.KEPT**2) ** 0.5 * self._layer[f"token.{depth}"](token)
-        return (state := functional.gelu(functional.layer_norm(mixed, mixed.shape[1:]))), state
+    def _step(self, carry: Tensor, embedding: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        mixed = self.STATE_WEIGHT * self._layer[f"state.{depth}"](carry)
+        mixed = mixed + self.TOKEN_WEIGHT * self._layer[f"token.{depth}"](embedding)
+        state = functional.gelu(functional.layer_norm(mixed, mixed.shape[1:]))
+        return state, state
 
 
 class ReDrafterHead(LightHead):
-    """One recurrent cell follows the tokens. An MLP reads it beside the target's state."""
+    """Runs an RNN over the tokens, and an MLP over its state and the target's (ReDrafter)."""
 
     @staticmethod
-    def layers(width: int) -> Shapes:
-        return {"cell": (width, 2 * width), "in": (width, 2 * width), "block": (width, width)}
+    def layers(hidden_size: int) -> Shapes:
+        return {
+            "cell": (hidden_size, 2 * hidden_size),
+            "in": (hidden_size, 2 * hidden_size),
+            "block": (hidden_size, hidden_size),
+        }
 
-    def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        target, state = carry.tensor_split([self._spec.hidden_size], 1)
-        state = (
-            functional.silu(self._layer["cell"](torch.cat([state, token], 1))) if depth else token
-        )
-        x = self._layer["in"](carry := torch.cat([target, state], 1))
-        return carry, x + functional.silu(self._layer["block"](x))
+    def _step(self, carry: Tensor, embedding: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        target_state, rnn_state = carry.tensor_split([self._spec.hidden_size], 1)
+        if depth == 0:
+            rnn_state = embedding
+        else:
+            rnn_state = functional.silu(self._layer["cell"](torch.cat([rnn_state, embedding], 1)))
+        carry = torch.cat([target_state, rnn_state], 1)
+        return carry, self._residual_block("block", self._layer["in"](carry))
 
 
 class DFlashHead(LightHead):
-    """DFlash: one pass drafts every depth. The newest token and the masks after it attend to each
-    other, and to the target's states as further keys and values."""
+    """Drafts every depth in one pass of one transformer layer (DFlash).
+
+    The newest token and the mask tokens after it attend to each other, and to the target's hidden
+    states as further keys and values.
+    """
 
     window = 8
 
     @staticmethod
-    def layers(width: int) -> Shapes:
-        squares = dict.fromkeys(("in", "query", "out", "up", "down"), (width, width))
-        return squares | {"key_value": (2 * width, width)}
+    def layers(hidden_size: int) -> Shapes:
+        squares = dict.fromkeys(("in", "query", "out", "up", "down"), (hidden_size, hidden_size))
+        return squares | {"key_value": (2 * hidden_size, hidden_size)}
 
     @classmethod
-    def shapes(cls, spec: ModelSpec, vocabulary: int) -> Shapes:
-        return super().shapes(spec, vocabulary) | {"places": (cls.window + DEPTH, spec.hidden_size)}
+    def shapes(cls, spec: ModelSpec, vocab_size: int) -> Shapes:
+        position_embedding = {"places": (cls.window + DEPTH, spec.hidden_size)}
+        return super().shapes(spec, vocab_size) | position_embedding
 
-    def _step(self, carry: Tensor, token: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        carry = carry if depth else self._block(carry.unflatten(1, (self.window, -1)), token)
+    def _step(self, carry: Tensor, embedding: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        if depth == 0:  # from here on, the carry is the states of all depths
+            carry = self._draft_block(carry.unflatten(1, (self.window, -1)), embedding).flatten(1)
         return carry, carry.unflatten(1, (DEPTH, -1))[:, depth].contiguous()
 
-    def _block(self, context: Tensor, token: Tensor) -> Tensor:
-        def layer(name: str, x: Tensor) -> Tensor:
-            return self._layer[name](x.flatten(0, 1).contiguous()).unflatten(0, x.shape[:2])
+    def _draft_block(self, context: Tensor, embedding: Tensor) -> Tensor:
+        """Turn the target's states, as [row, window, hidden], into [row, depth, hidden]."""
+        block = functional.pad(embedding[:, None], (0, 0, 0, DEPTH - 1))  # a mask token is zeros
+        block = block + self._linear("in", context[:, -1:])
+        inputs = torch.cat([context, block], 1) + _normalise(self._tensors["places"].float())
+        x = inputs[:, self.window :]
+        keys, values = self._linear("key_value", _normalise(inputs)).chunk(2, 2)
+        queries = self._linear("query", _normalise(x))
+        attended = functional.scaled_dot_product_attention(
+            self._split_heads(queries), self._split_heads(keys), self._split_heads(values)
+        )
+        x = x + self._linear("out", attended.transpose(1, 2).flatten(2))
+        return x + self._linear("down", functional.silu(self._linear("up", _normalise(x))))
 
-        def heads(x: Tensor) -> Tensor:
-            count = math.gcd(x.shape[2], self._spec.heads)
-            return x.unflatten(2, (count, -1)).transpose(1, 2)
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        """Apply a layer, which takes only matrices, to [row, position, hidden]."""
+        return self._layer[name](x.flatten(0, 1).contiguous()).unflatten(0, x.shape[:2])
 
-        masked = functional.pad(token[:, None], (0, 0, 0, DEPTH - 1)) + layer("in", context[:, -1:])
-        rows = torch.cat([context, masked], 1) + _unit(self._tensors["places"].float())
-        x, (keys, values) = rows[:, self.window :], layer("key_value", _unit(rows)).chunk(2, 2)
-        queries = layer("query", _unit(x))
-        attend = functional.scaled_dot_product_attention
-        attended = attend(heads(queries), heads(keys), heads(values))
-        x = x + layer("out", attended.transpose(1, 2).flatten(2))
-        return (x + layer("down", functional.silu(layer("up", _unit(x))))).flatten(1)
+    def _split_heads(self, x: Tensor) -> Tensor:
+        heads = math.gcd(x.shape[2], self._spec.heads)
+        return x.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
 def light_head_class(name: str) -> type[LightHead]:
@@ -161,3 +196,7 @@ def light_head_class(name: str) -> type[LightHead]:
 def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -> Shapes:
     """Return the shapes that these tensors must have, given the sizes that they chose."""
     return light_head_class(head).shapes(spec, max(count_rows(tensors, "d2t"), 1))
+
+
+def _normalise(x: Tensor) -> Tensor:
+    return torch.rms_norm(x, x.shape[-1:], eps=1e-6)

@@ -1,4 +1,4 @@
-"""Drafts with a head that keeps no cache."""
+"""Drafts with a trained head that keeps no KV cache."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,15 @@ from serving.spec_decode.proposers.top_tokens import TopTokens
 
 
 class LightHeadProposer(TrainedProposer[LightHead | None]):
+    """Runs the `LightHead` that `draft.head` names, with one batched step for each depth."""
+
     name = "head"
 
     def __init__(self, ctx: ProposerContext) -> None:
-        self._ctx, self._top_tokens = ctx, TopTokens(ctx.config)
+        self._ctx = ctx
+        self._top_tokens = TopTokens(ctx.config)
         self._head: LightHead | None = None
-        self._carries: dict[Node | None, Tensor] = {}  # of this step
+        self._carries: dict[Node | None, Tensor] = {}  # after each node of this step
 
     @property
     def ready(self) -> bool:
@@ -29,42 +32,50 @@ class LightHeadProposer(TrainedProposer[LightHead | None]):
         if drafter is None:
             return None
         drafter_spec, target = self._ctx.drafter_spec, self._ctx.target
-        tensors = {
-            name: t.to(target.backend.device) for name, t in drafter_spec.open(drafter).items()
-        }
-        return light_head_class(drafter_spec.head)(
-            tensors, target.spec, target.backend.linears(int8=True)
-        )
+        device = target.backend.device
+        tensors = {name: tensor.to(device) for name, tensor in drafter_spec.open(drafter).items()}
+        head_class = light_head_class(drafter_spec.head)
+        return head_class(tensors, target.spec, target.backend.linears(int8=True))
 
     def swap(self, prepared: LightHead | None, version: int | None) -> None:
-        self._head, self.version = prepared, version
+        self._head = prepared
+        self.version = version
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        head = self._head
-        assert head is not None
+        assert self._head is not None
         if nodes[0].depth == 0:
             self._carries.clear()
-        found: dict[Node, Proposal | None] = {}
-        for depth in sorted({node.depth for node in nodes if node.depth < DEPTH}):
-            run = [
-                n for n in nodes if n.depth == depth and (not depth or n.parent in self._carries)
-            ]
-            if run:
-                embeddings = self._ctx.target.embed([node.token for node in run])
-                carries, states = head.step(self._carried(head, run), embeddings, depth)
-                self._carries.update(zip(run, carries, strict=True))
-                ids = head.token_ids.cpu().numpy()
-                found |= zip(
-                    run, self._top_tokens(run, run, head.logits(states), states, ids), strict=True
-                )
-        return [found.get(node) for node in nodes]
+        proposals: dict[Node, Proposal | None] = {}
+        for depth in range(DEPTH):
+            level = [node for node in nodes if node.depth == depth]
+            if depth > 0:
+                level = [node for node in level if node.parent in self._carries]
+            if level:
+                proposals.update(zip(level, self._step(self._head, level), strict=True))
+        return [proposals.get(node) for node in nodes]
 
-    def _carried(self, head: LightHead, nodes: list[Node]) -> Tensor:
-        if nodes[0].depth:
-            return torch.stack([self._carries[node.parent] for node in nodes])
-        places = [
-            (n.seq, max(n.seq.computed + i, 0)) for n in nodes for i in range(-head.window, 0)
-        ]
-        features = self._ctx.cache.features(*((seq, at, at + 1) for seq, at in places))
-        states = self._ctx.target.spec.last_hidden_state(features).float()
-        return head.start(states.unflatten(0, (len(nodes), -1)))
+    def _step(self, head: LightHead, level: list[Node]) -> list[Proposal | None]:
+        """Run nodes of one depth."""
+        depth = level[0].depth
+        if depth == 0:
+            carries = head.start(self._target_states(level, head.window))
+        else:
+            carries = torch.stack([self._carries[node.parent] for node in level])
+        embeddings = self._ctx.target.embed([node.token for node in level])
+        carries, states = head.step(carries, embeddings, depth)
+        self._carries.update(zip(level, carries, strict=True))
+        token_ids = head.token_ids.cpu().numpy()
+        return self._top_tokens(level, level, head.logits(states), states, token_ids)
+
+    def _target_states(self, roots: list[Node], window: int) -> Tensor:
+        """Return the target's last hidden states before each root, as [root, window, hidden].
+
+        A text that is shorter than the window repeats its first state.
+        """
+        spans = []
+        for root in roots:
+            for offset in range(-window, 0):
+                position = max(root.seq.computed + offset, 0)
+                spans.append((root.seq, position, position + 1))
+        states = self._ctx.target.spec.last_hidden_state(self._ctx.cache.features(*spans))
+        return states.float().unflatten(0, (len(roots), window))

@@ -1,4 +1,4 @@
-"""A small model that runs whichever nodes a policy asks about. A token must be one piece."""
+"""A draft model that runs whichever nodes a policy asks about, not just one chain."""
 
 from collections.abc import Sequence
 
@@ -13,42 +13,53 @@ from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 
 
 class DraftModelTreeProposer(DraftModelProposer):
+    """Runs the nodes with tree attention, as Staged Speculative Decoding and Ouroboros need.
+
+    A branch ends at any token that is not exactly one piece of the draft model's vocabulary.
+    """
+
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._draft_slots, self._draft_positions = (
-            scratch_slots(ctx.config),
-            min(ctx.config.depth, self._context // 2),
-        )
-        self._branches, self._top_tokens = DraftSlots(self._draft_slots), TopTokens(ctx.config)
+        self._draft_slots = scratch_slots(ctx.config)
+        self._draft_positions = min(ctx.config.depth, self._context // 2)
+        self._tree_slots = DraftSlots(self._draft_slots)
+        self._top_tokens = TopTokens(ctx.config)
+
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+        if nodes[0].depth == 0:
+            return self._propose_after_roots(nodes)
+        return self._propose_after_drafts(nodes)
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
-        self._branches.release(seq)
+        self._tree_slots.release(seq)
 
-    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+    def _propose_after_roots(self, roots: Sequence[Node]) -> list[Proposal | None]:
+        """Run the text that the draft model has not yet seen, in one exact pass."""
+        for root in roots:
+            self._tree_slots.release(root.seq)
+        scheduled = [root for root in roots if self._catch_up(root.seq)]
+        if not scheduled:
+            return [None] * len(roots)
+        draft_seqs = [self._draft_seqs[root.seq] for root in scheduled]
+        uncached = [(each, each.computed, each.tokens[each.computed :]) for each in draft_seqs]
+        logits, states = self._forward(uncached, 1)
+        self._commit(draft_seqs)
+        for root, draft_seq in zip(scheduled, draft_seqs, strict=True):
+            self._tree_slots.open(root.seq, draft_seq.pages, len(draft_seq.tokens))
+        return self._top_tokens(roots, scheduled, logits, states, self._vocab_mapper.direct)
+
+    def _propose_after_drafts(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         piece_of = self._vocab_mapper.piece_of
-        if nodes[0].depth == 0:
-            for node in nodes:
-                self._branches.release(node.seq)
-            if not (run := [node for node in nodes if self._catch_up(node.seq)]):
-                return [None] * len(nodes)
-            draft_seqs = {node.seq: self._draft_seqs[node.seq] for node in run}
-            results = self._forward(
-                [(s, s.computed, s.tokens[s.computed :]) for s in draft_seqs.values()], 1
-            )
-            self._commit(draft_seqs.values())
-            for seq, draft_seq in draft_seqs.items():
-                self._branches.open(seq, draft_seq.pages, len(draft_seq.tokens))
-        else:
-            known = [n for n in nodes if piece_of[n.token] >= 0 and n.depth < self._draft_positions]
-            run, segments = self._branches.place(known)
-            if not run:
-                return [None] * len(nodes)
-            pieces, groups = (
-                [int(piece_of[node.token]) for node in run],
-                self.groups[self.group_size],
-            )
-            results = self._loaded.model.forward(
-                ForwardBatch(pieces, segments, range(len(run))), groups
-            )
-        return self._top_tokens(nodes, run, *results, self._vocab_mapper.direct)
+        runnable = [
+            node
+            for node in nodes
+            if piece_of[node.token] >= 0 and node.depth < self._draft_positions
+        ]
+        scheduled, segments = self._tree_slots.place(runnable)
+        if not scheduled:
+            return [None] * len(nodes)
+        pieces = [int(piece_of[node.token]) for node in scheduled]
+        batch = ForwardBatch(pieces, segments, range(len(pieces)))
+        logits, states = self._loaded.model.forward(batch, self.groups[self.group_size])
+        return self._top_tokens(nodes, scheduled, logits, states, self._vocab_mapper.direct)

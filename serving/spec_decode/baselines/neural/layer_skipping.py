@@ -1,119 +1,172 @@
-"""Three ways to choose what the target leaves out when it drafts for itself."""
+"""Three published ways to choose the layers that the target skips when it drafts for itself."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from serving.core.batch import ForwardBatch, Segment
 from serving.core.sequence import SequenceState
-from serving.spec_decode.baselines.neural.partial_passes import every_exit, least_missed
+from serving.spec_decode.baselines.neural.partial_passes import (
+    early_exit_tokens,
+    plan_skipped_layers,
+)
 from serving.spec_decode.baselines.neural.self_draft import SPARE_PAGES, SelfDraftProposer
 from serving.spec_decode.context import ProposerContext
 
-SKIPPED_SHARE = 0.45
+SKIP_RATIO = 0.45  # of the layers, in SWIFT and CLaSp
 
-Mask = NDArray[np.bool]
-
-
-def _both_sublayers(layers: Any) -> frozenset[int]:
-    return frozenset(2 * int(layer) + part for layer in layers for part in (0, 1))
+Mask = NDArray[np.bool]  # whether each sublayer is skipped, between the first and last layers
 
 
 class SwiftProposer(SelfDraftProposer):
-    """SWIFT: each step scores one more set of sublayers, by how many recent tokens it would have
-    got right. Most are random, and now and then a Gaussian process proposes one."""
+    """Searches for sublayers to skip, with one trial in each step (SWIFT).
+
+    A set's score is the share of recent tokens that it would have predicted. Most sets are random,
+    and now and then Bayesian optimisation chooses one. The first and last layers always run.
+    """
 
     name = "searched_skips"
-    GOOD_ENOUGH, MOST_TRIALS, PATIENCE, BAYESIAN_EVERY = 0.93, 1000, 300, 25
+    SCORED_TOKENS = 32
+    TARGET_SCORE = 0.93
+    MAX_TRIALS = 1000
+    PATIENCE = 300  # trials with no better score
+    BAYESIAN_EVERY = 25  # trials
+    BAYESIAN_SAMPLES = 256  # the past trials that it fits, and the candidates that it compares
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._random, sublayers = np.random.default_rng(0), 2 * ctx.target.spec.num_layers
-        self._size = max(sublayers - 4, 1)  # the first layer and the last always run
-        count = min(round(SKIPPED_SHARE * sublayers), self._size)
-        self._first = np.zeros(self._size, bool)
-        self._first[np.linspace(0, self._size - 1, count).round().astype(int)] = True
-        self.masks: list[Mask] = []
-        self.scores: list[float] = []
-        self.skipped = self._sublayers(self._first)
+        sublayers = 2 * ctx.target.spec.num_layers
+        size = max(sublayers - 4, 1)
+        count = min(round(SKIP_RATIO * sublayers), size)
+        self._uniform_mask = np.zeros(size, bool)
+        self._uniform_mask[np.linspace(0, size - 1, count).round().astype(int)] = True
+        self._masks: list[Mask] = []
+        self._scores: list[float] = []
+        self._rng = np.random.default_rng(0)
+        self.skipped = _sublayers_of_mask(self._uniform_mask)
 
     def adapt(self, seq: SequenceState) -> None:
-        trials, best = len(self.scores), int(np.argmax(self.scores or [0]))
-        settled = trials >= min(self.MOST_TRIALS, best + self.PATIENCE)
-        if settled or max(self.scores, default=0) >= self.GOOD_ENOUGH or seq.generated < 32:
+        if seq.generated < self.SCORED_TOKENS or self._has_converged():
             return
-        mask = self._proposal() if trials else self._first
+        mask = self._next_mask()
+        self._masks.append(mask)
+        self._scores.append(self._score(mask, seq))
+        self.skipped = _sublayers_of_mask(self._masks[int(np.argmax(self._scores))])
+
+    def _has_converged(self) -> bool:
+        if not self._scores:
+            return False
+        best = int(np.argmax(self._scores))
+        out_of_trials = len(self._scores) >= min(self.MAX_TRIALS, best + self.PATIENCE)
+        return out_of_trials or self._scores[best] >= self.TARGET_SCORE
+
+    def _score(self, mask: Mask, seq: SequenceState) -> float:
         tokens, segment = self.recent(seq, SPARE_PAGES)
-        guesses = self.run(tokens, [segment], self._sublayers(mask))[0].argmax(1).cpu().numpy()
-        self.masks.append(mask)
-        self.scores.append(float(np.mean(guesses[-32:] == seq.tokens[-32:])))
-        self.skipped = self._sublayers(self.masks[int(np.argmax(self.scores))])
+        logits, _ = self.run(tokens, [segment], _sublayers_of_mask(mask))
+        predicted = logits[-self.SCORED_TOKENS :].argmax(1).cpu().numpy()
+        return float(np.mean(predicted == seq.tokens[-self.SCORED_TOKENS :]))
 
-    def _sublayers(self, mask: Mask) -> frozenset[int]:
-        return frozenset((np.flatnonzero(mask) + 2).tolist())
+    def _next_mask(self) -> Mask:
+        if not self._scores:
+            return self._uniform_mask
+        if len(self._scores) % self.BAYESIAN_EVERY == 0:
+            return self._bayesian_mask()
+        return self._rng.permutation(self._uniform_mask)
 
-    def _proposal(self) -> Mask:
-        if len(self.scores) % self.BAYESIAN_EVERY:
-            return self._random.permutation(self._first)
-        seen, scores = np.array(self.masks[-256:], float), np.array(self.scores[-256:])
-        others = self._random.permuted(np.tile(self._first, (256, 1)), axis=1)
+    def _bayesian_mask(self) -> Mask:
+        """Return the random mask with the highest upper bound under a Gaussian process."""
+        tried = np.array(self._masks[-self.BAYESIAN_SAMPLES :], float)
+        scores = np.array(self._scores[-self.BAYESIAN_SAMPLES :])
+        copies = np.tile(self._uniform_mask, (self.BAYESIAN_SAMPLES, 1))
+        candidates = self._rng.permuted(copies, axis=1)
 
-        def kernel(rows: Any) -> NDArray[np.float64]:
-            return np.exp(-4 * (self._first.sum() - rows @ seen.T) / self._size)
+        def kernel(masks: Mask | NDArray[np.float64]) -> NDArray[np.float64]:
+            """Compare each mask with each tried one, by the skips that they do not share."""
+            unshared = self._uniform_mask.sum() - masks @ tried.T
+            return np.exp(-4 * unshared / len(self._uniform_mask))
 
-        weights = np.linalg.solve(kernel(seen) + 0.2 * np.eye(len(seen)), kernel(others).T)
-        doubt = np.sqrt(np.maximum(1 - (kernel(others).T * weights).sum(0), 0))
-        return others[np.argmax((scores - scores.mean()) @ weights + scores.std() * doubt)]
+        covariance = kernel(candidates).T
+        weights = np.linalg.solve(kernel(tried) + 0.2 * np.eye(len(tried)), covariance)
+        mean = (scores - scores.mean()) @ weights
+        deviation = np.sqrt(np.maximum(1 - (covariance * weights).sum(0), 0))
+        return candidates[np.argmax(mean + scores.std() * deviation)]
 
 
 class ClaspProposer(SelfDraftProposer):
-    """CLaSp: every few steps, the layers that the newest token would miss the least."""
+    """Skips the layers that matter least to the newest token, planned every few steps (CLaSp)."""
 
     name = "planned_skips"
-    EVERY = 8
+    REPLAN_EVERY = 8  # steps
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        layers, self._steps = ctx.target.spec.num_layers, 0
-        self._count = min(round(SKIPPED_SHARE * layers), self.scratch_slots - 1)
-        self.skipped = _both_sublayers(np.linspace(1, layers - 2, self._count).round())
+        num_layers = ctx.target.spec.num_layers
+        self._steps = 0
+        self._num_skipped = min(round(SKIP_RATIO * num_layers), self.scratch_slots - 1)
+        evenly_spaced = np.linspace(1, num_layers - 2, self._num_skipped).round().astype(int)
+        self.skipped = _sublayers_of_layers(evenly_spaced.tolist())
 
     def adapt(self, seq: SequenceState) -> None:
-        if self._steps % self.EVERY == 0:
-            place = seq.tokens[-1], seq.pages, seq.computed, self._count
-            layers = self.model.executor.call(least_missed, self.model, self.ctx.cache.kv, *place)
-            self.skipped = _both_sublayers(layers)
+        if self._steps % self.REPLAN_EVERY == 0:
+            self.skipped = _sublayers_of_layers(self._plan(seq))
         self._steps += 1
+
+    def _plan(self, seq: SequenceState) -> list[int]:
+        rows, cached = self._num_skipped + 1, seq.computed
+        siblings = Segment(seq.pages, cached, rows, trunk=cached, parents=[cached - 1] * rows)
+        batch = ForwardBatch([seq.tokens[-1]] * rows, [siblings], logits_indices=())
+        return self.model.executor.call(plan_skipped_layers, self.model, self.ctx.cache.kv, batch)
 
 
 class DelProposer(SelfDraftProposer):
-    """DEL: the exit and the length that give the most tokens for each layer run, by how often each
-    layer has lately agreed with the last."""
+    """Exits early, at the layer and with the draft length that give the most tokens for each layer
+    run (Dynamic Exit Layer, DEL).
+
+    Both follow from how often each layer's top token has lately agreed with the last layer's.
+    """
 
     name = "early_exit"
-    EVERY, MEMORY = 32, 0.8
+    MEASURE_EVERY = 32  # steps
+    DECAY = 0.8  # of the earlier measurements, at each new one
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._layers, self._steps = ctx.target.spec.num_layers, 0
-        self._agreed, self._seen = np.zeros(max(self._layers - 1, 1)), 0.0
-        self.choose(np.linspace(0, 0.9, len(self._agreed)))
+        self._num_layers = ctx.target.spec.num_layers
+        self._num_exits = max(self._num_layers - 1, 1)
+        self._steps = 0
+        self._agreed_tokens = np.zeros(self._num_exits)
+        self._measured_tokens = 0.0
+        self._choose_exit(np.linspace(0, 0.9, self._num_exits))  # until the first measurement
 
     def adapt(self, seq: SequenceState) -> None:
-        if self._steps % self.EVERY == 0:
-            window = self.recent(seq, 1)
-            found = self.model.executor.call(
-                every_exit, self.model, self.ctx.cache.kv, *window
-            ).cpu()
-            agreed = (found[: len(self._agreed)] == found[-1]).sum(1).numpy()
-            self._agreed = self.MEMORY * self._agreed + agreed
-            self._seen = self.MEMORY * self._seen + found.shape[1]
-            self.choose(self._agreed / (self._seen + 1))
+        if self._steps % self.MEASURE_EVERY == 0:
+            self._measure(seq)
+            self._choose_exit(self._agreed_tokens / (self._measured_tokens + 1))
         self._steps += 1
 
-    def choose(self, agreement: NDArray[np.float64]) -> None:
-        lengths, exits = np.arange(1, self.ctx.config.depth + 1), np.arange(1, len(agreement) + 1)
-        tokens = 1 + np.cumsum(agreement[:, None] ** lengths, 1)
-        worth = tokens / (exits[:, None] * lengths + self._layers)
-        row, column = divmod(int(worth.argmax()), len(lengths))
-        self.skipped, self.depth = _both_sublayers(range(row + 1, self._layers)), column + 1
+    def _measure(self, seq: SequenceState) -> None:
+        tokens, segment = self.recent(seq, pages=1)
+        batch = ForwardBatch(tokens, [segment], logits_indices=())
+        cache = self.ctx.cache.kv
+        by_layer = self.model.executor.call(early_exit_tokens, self.model, cache, batch).cpu()
+        agreed = (by_layer[: self._num_exits] == by_layer[-1]).sum(1).numpy()
+        self._agreed_tokens = self.DECAY * self._agreed_tokens + agreed
+        self._measured_tokens = self.DECAY * self._measured_tokens + len(tokens)
+
+    def _choose_exit(self, acceptance_by_exit: NDArray[np.float64]) -> None:
+        exits = np.arange(1, self._num_exits + 1)  # each as the number of layers run
+        lengths = np.arange(1, self.ctx.config.depth + 1)
+        expected_tokens = 1 + np.cumsum(acceptance_by_exit[:, None] ** lengths, 1)
+        layers_run = exits[:, None] * lengths + self._num_layers
+        row, column = divmod(int((expected_tokens / layers_run).argmax()), len(lengths))
+        self.skipped = _sublayers_of_layers(range(exits[row], self._num_layers))
+        self.depth = int(lengths[column])
+
+
+def _sublayers_of_layers(layers: Iterable[int]) -> frozenset[int]:
+    return frozenset(2 * layer + part for layer in layers for part in (0, 1))
+
+
+def _sublayers_of_mask(mask: Mask) -> frozenset[int]:
+    return frozenset((np.flatnonzero(mask) + 2).tolist())

@@ -1,15 +1,17 @@
-"""Drafts on a second thread while the target verifies (PEARL, DuoDecoding)."""
+"""A draft model that drafts on a second thread while the target verifies."""
 
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from torch import Tensor
 
 from conf.schema import EngineConfig
 from serving.core.batch import ForwardBatch, Segment
 from serving.core.noise import SamplingNoise
+from serving.core.sampling_params import SamplingParams
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.distributed.executor import TensorParallelExecutor
@@ -28,135 +30,163 @@ from serving.spec_decode.proposers.token_trie import (
     top_pieces,
 )
 
-LEAST = 2  # pieces in a sequence, however quick the target is
-RIVAL = 0.4  # of the likeliest first piece's chance, from which another gets a sequence too
+MIN_CHAIN_LENGTH = 2  # pieces, however quick the target is
+# Another first piece gets a chain too, if it has this share of the likeliest one's probability.
+MIN_RELATIVE_PROB = 0.4
 
 
 @dataclass
-class Bet:
-    """That the target accepts all that it was offered, and then says how a sequence starts."""
+class AheadDraft:
+    """Chains for the next step, drafted on the assumption that all of this step's draft is
+    accepted. One is of use only if the target's next token is also its first."""
 
     draft_seq: DraftSequence
-    length: int  # of the job's tokens when it was made
-    offered: list[int]
-    sequences: list[list[int]] = field(default_factory=list)  # of pieces
-    parents: list[int] = field(default_factory=list)
+    sampling: SamplingParams
+    text_length: int  # the sequence's tokens at the start of this step
+    verifying: list[int]  # this step's draft tokens
+    chains: list[list[int]] = field(default_factory=list)  # of the draft model's pieces
+    parents: list[int] = field(default_factory=list)  # of the chains' rows, as in `Segment`
+
+    def next_segment(self) -> Segment:
+        """Give each chain's last piece a row in the draft model's cache."""
+        trunk = len(self.draft_seq.tokens) + len(self.verifying)
+        start, count = trunk + len(self.parents), len(self.chains)
+        self.parents += range(start - count, start) if self.parents else [trunk - 1] * count
+        return Segment(self.draft_seq.pages, start, count, trunk, self.parents)
 
 
 class ParallelDraftProposer(DraftModelProposer):
-    """After a bet is won, the rest of its sequence is offered at once (post-verify). After one is
-    lost nothing is, so the target checks only the first token of the next (pre-verify). Drafting
-    lasts as long as the target's pass, up to `depth` pieces in all."""
+    """Drafts for as long as the target's pass lasts, up to `depth` pieces (PEARL, DuoDecoding).
+
+    If the target's output matches a chain's start, the rest of it is proposed at once
+    (post-verify). If not, nothing is, so the next pass checks only the first token of the next
+    chains (pre-verify).
+    """
 
     def __init__(self, ctx: ProposerContext) -> None:
-        backend, config = ctx.target.backend, replace(ctx.config, layer_groups=(1,))
+        config = replace(ctx.config, layer_groups=(1,))
+        backend = ctx.target.backend
         if config.device == "cpu" and backend.device.type != "cpu":
             assert ctx.drafter_spec.small is not None
             backend = select_backend(EngineConfig("cpu"), ctx.drafter_spec.small.spec.head_dim)
         super().__init__(replace(ctx, config=config), TensorParallelExecutor(backend))
-        self._draft_slots, self._thread = (
-            2 * config.depth + LEAST * config.width,
-            ThreadPoolExecutor(1),
-        )
-        self._draft_positions = 2 * config.depth + LEAST
-        self._bets: dict[SequenceState, Bet] = {}
-        self._work: Future[None] | None = None
-        self._hurry = threading.Event()
-
-    def swap(self, prepared: LoadedDraftModel, version: int | None) -> None:
-        self._settle()
-        super().swap(prepared, version)
-
-    def erase(self, tenant: str) -> None:
-        self._settle()
-        super().erase(tenant)
-
-    def release(self, seq: SequenceState) -> None:
-        if seq in self._draft_seqs:
-            self._settle()
-        self._bets.pop(seq, None)
-        super().release(seq)
+        self._draft_slots = 2 * config.depth + MIN_CHAIN_LENGTH * config.width
+        self._draft_positions = 2 * config.depth + MIN_CHAIN_LENGTH
+        self._ahead: dict[SequenceState, AheadDraft] = {}
+        self._thread = ThreadPoolExecutor(1)
+        self._drafting: Future[None] | None = None
+        self._stop = threading.Event()
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         if nodes[0].depth == 0:
-            self._settle()
-            won = {node.seq: self._winnings(node.seq) for node in nodes}
-            self._bets = {
-                seq: Bet(self._draft_seqs[seq], len(seq.tokens), offered)
-                for seq, offered in won.items()
-                if self._draft_positions <= self._context // 2 and self._catch_up(seq)
-            }
-            self._work = self._thread.submit(self._draft_ahead, dict(self._bets))
+            self._finish_drafting()
+            self._start_drafting([node.seq for node in nodes])
         return [self._proposal(node) for node in nodes]
 
+    def swap(self, prepared: LoadedDraftModel, version: int | None) -> None:
+        self._finish_drafting()
+        super().swap(prepared, version)
+
+    def release(self, seq: SequenceState) -> None:
+        if seq in self._draft_seqs:
+            self._finish_drafting()
+        self._ahead.pop(seq, None)
+        super().release(seq)
+
+    def erase(self, tenant: str) -> None:
+        self._finish_drafting()
+        super().erase(tenant)
+
     def _proposal(self, node: Node) -> Proposal | None:
-        offered = bet.offered if (bet := self._bets.get(node.seq)) else []
-        on_chain = node.depth < len(offered) and [*node.branch] == offered[: node.depth]
-        return Proposal({offered[node.depth]: CONTINUATION_PROB}, node.depth) if on_chain else None
+        tokens = self._ahead[node.seq].verifying if node.seq in self._ahead else []
+        if node.depth >= len(tokens) or list(node.branch) != tokens[: node.depth]:
+            return None
+        return Proposal({tokens[node.depth]: CONTINUATION_PROB}, node.depth)
 
-    def _settle(self) -> None:
-        work, self._work = self._work, None
-        if work:
-            self._hurry.set()
-            try:
-                work.result()
-            finally:
-                self._hurry.clear()
+    def _start_drafting(self, seqs: list[SequenceState]) -> None:
+        drafts = {seq: self._matching_chain(seq) for seq in seqs}
+        fits_context = self._draft_positions <= self._context // 2
+        self._ahead = {
+            seq: AheadDraft(self._draft_seqs[seq], seq.sampling, len(seq.tokens), tokens)
+            for seq, tokens in drafts.items()
+            if fits_context and self._catch_up(seq)
+        }
+        self._drafting = self._thread.submit(self._draft_ahead, list(self._ahead.values()))
 
-    def _winnings(self, seq: SequenceState) -> list[int]:
-        for sequence in bet.sequences if (bet := self._bets.get(seq)) else ():
-            tokens = [int(self._vocab_mapper.direct[piece]) for piece in sequence]
-            if bet and seq.tokens[bet.length :] == [*bet.offered, tokens[0]]:
-                return tokens[1 : [*tokens, -1].index(-1)][: self._config.depth]
+    def _finish_drafting(self) -> None:
+        """Stop the second thread's drafting, and wait for it."""
+        drafting, self._drafting = self._drafting, None
+        if drafting is None:
+            return
+        self._stop.set()
+        try:
+            drafting.result()
+        finally:
+            self._stop.clear()
+
+    def _matching_chain(self, seq: SequenceState) -> list[int]:
+        """Return the rest of the chain, if any, whose start the target has just produced.
+
+        It ends before any piece that the target's vocabulary lacks.
+        """
+        ahead = self._ahead.get(seq)
+        if ahead is None:
+            return []
+        for chain in ahead.chains:
+            first, *rest = (int(self._vocab_mapper.direct[piece]) for piece in chain)
+            if seq.tokens[ahead.text_length :] == [*ahead.verifying, first]:
+                return list(takewhile(lambda token: token >= 0, rest))[: self._config.depth]
         return []
 
-    def _draft_ahead(self, bets: dict[SequenceState, Bet]) -> None:
-        """It reads no job's tokens, which the engine is adding to."""
-        if not bets:
+    def _draft_ahead(self, drafts: list[AheadDraft]) -> None:
+        """Fill in the chains, on the second thread.
+
+        This must read no sequence's tokens, since the engine is appending to them.
+        """
+        if not drafts:
             return
-        runs = []
-        for bet in bets.values():
-            missing = bet.draft_seq.tokens[bet.draft_seq.computed :]
-            runs.append(
-                (
-                    bet.draft_seq,
-                    bet.draft_seq.computed,
-                    missing + self._vocab_mapper.translate(bet.offered),
-                )
-            )
-        for (seq, bet), row in zip(bets.items(), self._forward(runs, 1)[0], strict=True):
-            step = self._step(seq, bet, row, 0)
-            rivals = [piece for piece in step if step[piece] >= RIVAL * max(step.values())]
-            firsts = dict.fromkeys([next(iter(step)), *rivals])
-            bet.sequences = [[piece] for piece in firsts][: self._config.width]
-        self._commit(bet.draft_seq for bet in bets.values())
-        for drafted in range(1, self._config.depth):
-            if drafted >= LEAST and self._hurry.is_set():
+        self._start_chains(drafts)
+        depth = self._config.depth
+        for length in range(1, depth):
+            if length >= MIN_CHAIN_LENGTH and self._stop.is_set():
                 return
-            most = self._config.depth
-            going = {
-                j: b for j, b in bets.items() if drafted < max(most // len(b.sequences), LEAST)
-            }
-            self._lengthen(going, drafted)
+            unfinished = [
+                draft
+                for draft in drafts
+                if length < max(depth // len(draft.chains), MIN_CHAIN_LENGTH)
+            ]
+            if unfinished:
+                self._extend_chains(unfinished, length)
 
-    def _lengthen(self, bets: dict[SequenceState, Bet], drafted: int) -> None:
-        segments, rows = [], [(j, b, each) for j, b in bets.items() for each in b.sequences]
-        for bet in bets.values():
-            trunk, count = len(bet.draft_seq.tokens) + len(bet.offered), len(bet.sequences)
-            start = trunk + len(bet.parents)
-            bet.parents += range(start - count, start) if bet.parents else [trunk - 1] * count
-            segments.append(Segment(bet.draft_seq.pages, start, count, trunk, bet.parents))
-        if rows:
-            pieces = [sequence[-1] for _, _, sequence in rows]
-            logits, _ = self._loaded.model.forward(
-                ForwardBatch(pieces, segments, range(len(rows))), self.groups[1]
-            )
-            for (seq, bet, sequence), row in zip(rows, logits, strict=True):
-                sequence.append(next(iter(self._step(seq, bet, row, drafted))))
+    def _start_chains(self, drafts: list[AheadDraft]) -> None:
+        """Run the text and the tokens under verification, and choose the chains' first pieces."""
+        inputs = []
+        for draft in drafts:
+            draft_seq = draft.draft_seq
+            uncached = draft_seq.tokens[draft_seq.computed :]
+            pieces = uncached + self._vocab_mapper.translate(draft.verifying)
+            inputs.append((draft_seq, draft_seq.computed, pieces))
+        logits, _ = self._forward(inputs, 1)
+        for draft, row in zip(drafts, logits, strict=True):
+            probs = self._next_pieces(draft, row, 0)
+            least = MIN_RELATIVE_PROB * max(probs.values())
+            first, *others = probs
+            starts = [first, *(piece for piece in others if probs[piece] >= least)]
+            draft.chains = [[piece] for piece in starts[: self._config.width]]
+        self._commit(draft.draft_seq for draft in drafts)
 
-    def _step(self, seq: SequenceState, bet: Bet, logits: Tensor, drafted: int) -> PieceProbs:
+    def _extend_chains(self, drafts: list[AheadDraft], length: int) -> None:
+        """Add one piece to every chain. Each has `length` so far."""
+        rows = [(draft, chain) for draft in drafts for chain in draft.chains]
+        pieces = [chain[-1] for _, chain in rows]
+        batch = ForwardBatch(pieces, [draft.next_segment() for draft in drafts], range(len(rows)))
+        logits, _ = self._loaded.model.forward(batch, self.groups[1])
+        for (draft, chain), row in zip(rows, logits, strict=True):
+            chain.append(next(iter(self._next_pieces(draft, row, length))))
+
+    def _next_pieces(self, draft: AheadDraft, logits: Tensor, length: int) -> PieceProbs:
+        """Rank the pieces that may follow a chain of this length."""
         probs, pieces = logits.softmax(0).nan_to_num_(0).topk(min(CANDIDATE_PIECES, len(logits)))
-        noise = seq.sampling.temperature, seq.sampling.seed, bet.length + len(bet.offered) + drafted
-        return top_pieces(
-            pieces.cpu().numpy(), probs.cpu().numpy(), self._vocab_mapper, SamplingNoise(*noise)
-        )
+        position = draft.text_length + len(draft.verifying) + length
+        noise = SamplingNoise(draft.sampling.temperature, draft.sampling.seed, position)
+        return top_pieces(pieces.cpu().numpy(), probs.cpu().numpy(), self._vocab_mapper, noise)

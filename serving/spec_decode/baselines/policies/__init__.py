@@ -1,1 +1,1 @@
-"""Ways to grow a draft tree from what the sources propose."""
+"""Published ways to shape a draft tree. `width`, `depth` and `threshold` are keys of `draft`."""

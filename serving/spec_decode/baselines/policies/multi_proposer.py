@@ -1,4 +1,4 @@
-"""Several sources in a set order, with no calibration between them."""
+"""Policies that use several proposers in a set order, with no calibration between them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,75 +9,85 @@ from serving.spec_decode.policy import top_nodes
 from serving.spec_decode.proposer import Proposer
 
 
-def _deepen(
-    builder: TreeBuilder, source: Proposer, nodes: list[Node], width: int, depth: int, budget: int
-) -> None:
-    """Goes on from the nodes that are still among their tree's heaviest."""
-
-    def choose(level: list[Node]) -> list[Node]:
-        best = set(top_nodes(builder.nodes(level[0]), budget - 1))
-        return [node for node in level if node in best]
-
-    builder.by_level(source, nodes, width, depth, choose)
-
-
 class FallbackPolicy(TreePolicy):
-    """SAM-Decoding and CodeSwift: the first source with a token as likely as `threshold` drafts the
-    whole tree, and the last one needs none."""
+    """Lets the first confident proposer draft the whole tree (SAM-Decoding, CodeSwift).
 
-    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        roots, config = builder.roots, self.config
-        for source in sources:
-            found, roots, tips = builder.offers(source, roots), [], []
-            for root, offers in found.items():
-                if source is sources[-1] or max(offers.values(), default=-1) >= config.threshold:
-                    first = [*offers.items()][: config.width]
-                    tips += [builder.add(root, *each, source) for each in first]
+    Confident means that it has a first token as likely as `threshold`. The last one need not be.
+    """
+
+    def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
+        width, depth = self.config.width, self.config.depth
+
+        def select(level: list[Node]) -> list[Node]:
+            """Keep the nodes that are still among their tree's likeliest."""
+            best = set(top_nodes(builder.nodes(level[0]), budget - 1))
+            return [node for node in level if node in best]
+
+        undrafted = builder.roots
+        for proposer in proposers:
+            proposed = builder.propose(proposer, undrafted)
+            undrafted = []
+            children = []
+            for root, ranked in proposed.items():
+                confident = any(prob >= self.config.threshold for prob in ranked.values())
+                if confident or proposer is proposers[-1]:
+                    children += builder.add_children(root, ranked, width, proposer)
                 else:
-                    roots.append(root)
-            _deepen(builder, source, tips, config.width, config.depth - 1, budget)
+                    undrafted.append(root)
+            builder.expand_levels(proposer, children, width=width, depth=depth - 1, select=select)
 
 
 class HierarchyDraftingPolicy(TreePolicy):
-    """Hierarchy Drafting: each source in turn adds sequences, until there are `width` of them."""
+    """Takes chains from each proposer in turn, until there are `width` (Hierarchy Drafting)."""
 
-    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        begun: dict[Node, set[int]] = {root: set() for root in builder.roots}
-        for source in sources:
-            hungry, tips = [root for root in begun if len(begun[root]) < self.config.width], []
-            for root, offers in builder.offers(source, hungry).items():
-                new = [token for token in offers if token not in begun[root]]
-                for token in new[: self.config.width - len(begun[root])]:
-                    begun[root].add(token)
-                    tips.append(builder.add(root, token, offers[token], source))
-            builder.by_level(source, tips, 1, self.config.depth - 1)
+    def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
+        width, depth = self.config.width, self.config.depth
+        first_tokens: dict[Node, set[int]] = {root: set() for root in builder.roots}
+        for proposer in proposers:
+            unfilled = [root for root, taken in first_tokens.items() if len(taken) < width]
+            chain_starts = []
+            for root, ranked in builder.propose(proposer, unfilled).items():
+                taken = first_tokens[root]
+                new = {token: prob for token, prob in ranked.items() if token not in taken}
+                children = builder.add_children(root, new, width - len(taken), proposer)
+                taken.update(child.token for child in children)
+                chain_starts += children
+            builder.expand_levels(proposer, chain_starts, width=1, depth=depth - 1)
 
 
 class RasdPolicy(TreePolicy):
-    """RASD: the first source drafts as EAGLE-2 does. The last one's tree loses the branches
-    that do not start with one of the drafter's tokens, and is merged in by longest prefix."""
+    """Fuses the first proposer's EAGLE-2 tree with the last one's retrieved tree (RASD).
 
-    RETRIEVED_SHARE, RETRIEVED_DEPTH = 1 / 3, 10
+    A retrieved branch is dropped unless it starts with one of the drafter's tokens. The rest are
+    merged in by their longest common prefix.
+    """
 
-    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        drafter, store, width = sources[0], sources[-1], self.config.width
-        builder.by_level(
-            drafter, builder.roots, width, self.config.depth, partial(top_nodes, count=width)
+    RETRIEVED_SHARE = 1 / 3  # of the budget
+    RETRIEVED_DEPTH = 10
+
+    def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
+        drafter, retriever = proposers[0], proposers[-1]
+        width = self.config.width
+        beam_search = partial(
+            builder.expand_levels, width=width, select=partial(top_nodes, count=width)
         )
-        own, likely = {}, {}
+
+        beam_search(drafter, builder.roots, depth=self.config.depth)
+        first_tokens = {}
+        drafted = {}
         for root in builder.roots:
-            likely[root] = {node.token for node in builder.nodes(root) if node.depth == 1}
-            own[root] = top_nodes(builder.nodes(root), round(budget * (1 - self.RETRIEVED_SHARE)))
-            builder.keep_only(root, own[root])
-        tips = [
-            builder.add(root, token, offers[token], store)
-            for root, offers in builder.offers(store, builder.roots).items()
-            for token in offers
-            if token in likely[root]
+            nodes = builder.nodes(root)
+            first_tokens[root] = {node.token for node in nodes if node.depth == 1}
+            drafted[root] = top_nodes(nodes, round(budget * (1 - self.RETRIEVED_SHARE)))
+            builder.keep_only(root, drafted[root])
+
+        branch_starts = [
+            builder.add(root, token, prob, retriever)
+            for root, ranked in builder.propose(retriever, builder.roots).items()
+            for token, prob in ranked.items()
+            if token in first_tokens[root]
         ]
-        builder.by_level(
-            store, tips, width, self.RETRIEVED_DEPTH - 1, partial(top_nodes, count=width)
-        )
-        for root, drafted in own.items():
-            retrieved = builder.nodes(root)[len(drafted) :]
-            builder.keep_only(root, drafted + top_nodes(retrieved, budget - len(drafted)))
+        beam_search(retriever, branch_starts, depth=self.RETRIEVED_DEPTH - 1)
+        for root, own in drafted.items():
+            retrieved = builder.nodes(root)[len(own) :]
+            builder.keep_only(root, own + top_nodes(retrieved, budget - len(own)))

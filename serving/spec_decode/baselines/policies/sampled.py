@@ -1,10 +1,10 @@
-"""Children that are really drawn from the drafter, as verification by rejection needs."""
+"""Trees whose tokens are sampled from the drafter, as verification by rejection sampling needs."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from serving.core.tree import Draws
+from serving.core.tree import Draws, Node
 from serving.spec_decode.baselines.policies.tree_builder import (
     RankedTokens,
     TreeBuilder,
@@ -15,34 +15,50 @@ from serving.spec_decode.proposer import Proposer
 
 
 class SampledTreePolicy(TreePolicy):
-    """The root gets `width` draws, and each level half as many as the last. No node is cut for its
-    own token, which would bias the draws: a level is added only if all of it fits."""
+    """Samples `width` children of the root, and half as many for each node at each further level
+    (speculative sampling, MCSD, RSD, SpecTr).
+
+    Pruning a node because of its own token would bias the draws. So a level is added only if all
+    of it fits the budget.
+    """
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._random = np.random.default_rng()
+        # Rejection sampling needs draws that are independent of the target's keyed noise.
+        self._rng = np.random.default_rng()
 
-    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        nodes, most = builder.roots, 1
+    def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
+        proposer = proposers[0]
+        frontier = builder.roots
+        level_size = 1  # at most, in one tree
         for depth in range(self.config.depth):
-            most *= (count := max(self.config.width >> depth, 1))
-            if (budget := budget - most) < 0:
+            count = max(self.config.width >> depth, 1)
+            level_size *= count
+            budget -= level_size
+            if budget < 0:
                 return
-            found, nodes = builder.offers(sources[0], nodes), []
-            for node, offers in filter(lambda pair: pair[1], found.items()):
-                tokens = list(offers)[:count]
-                if temperature := node.seq.sampling.temperature:
-                    node.draws = self.draw(offers, temperature, count)
-                    tokens = list(dict.fromkeys(node.draws.tokens))
-                nodes += [builder.add(node, token, offers[token], sources[0]) for token in tokens]
+            proposed = builder.propose(proposer, frontier)
+            frontier = []
+            for node, ranked in proposed.items():
+                chosen = self._choose_children(node, ranked, count)
+                frontier += builder.add_children(node, chosen, count, proposer)
 
-    def draw(self, offers: RankedTokens, temperature: float, count: int) -> Draws:
-        scores = np.log(list(offers.values())) / temperature
-        probs = np.exp(np.maximum(scores - scores.max(), -50))
+    def draw(self, ranked: RankedTokens, temperature: float, count: int) -> Draws:
+        """Sample `count` tokens: without replacement for the `distinct` verifier, else with."""
+        logits = np.log(list(ranked.values())) / temperature
+        probs = np.exp(np.maximum(logits - logits.max(), -50))
         probs /= probs.sum()
-        if self.config.verifier == "distinct":
-            drawn = np.argsort(-np.log(probs) - self._random.gumbel(size=len(probs)))[:count]
+        if self.config.verifier == "distinct":  # the Gumbel top-k trick
+            drawn = np.argsort(-np.log(probs) - self._rng.gumbel(size=len(probs)))[:count]
         else:
-            drawn = self._random.choice(len(probs), count, p=probs)
-        tokens = list(offers)
+            drawn = self._rng.choice(len(probs), count, p=probs)
+        tokens = list(ranked)
         return Draws(dict(zip(tokens, probs.tolist(), strict=True)), [tokens[i] for i in drawn])
+
+    def _choose_children(self, node: Node, ranked: RankedTokens, count: int) -> RankedTokens:
+        """Sample a node's children and record the draws. A greedy request keeps the ranking."""
+        temperature = node.seq.sampling.temperature
+        if not (ranked and temperature):
+            return ranked
+        node.draws = self.draw(ranked, temperature, count)
+        return {token: ranked[token] for token in node.draws.tokens}

@@ -1,4 +1,4 @@
-"""Trees of one shape for every step. A place in it is the ranks of the tokens that lead there."""
+"""Trees whose shape is set before drafting, whatever the proposer's probabilities are."""
 
 import heapq
 import time
@@ -11,86 +11,101 @@ from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
 from serving.spec_decode.proposer import Proposer
 
-Shape = dict[tuple[int, ...], float]  # each place's chance of being reached, the likeliest first
+RankPath = tuple[int, ...]  # a place in a tree: the ranks of the tokens that lead there
+Shape = dict[RankPath, float]  # each place's probability of acceptance, the likeliest first
 
 
-def best_shape(by_rank: Sequence[float], size: int, depth: int) -> Shape:
-    """Where a rank is accepted no more often than the one before it, the likeliest places are the
-    optimum of Sequoia's dynamic programme."""
-    by_rank, shape = sorted(by_rank, reverse=True), Shape()
-    heap: list[tuple[float, tuple[int, ...]]] = [(-1.0, ())]
+def best_shape(acceptance_by_rank: Sequence[float], size: int, depth: int) -> Shape:
+    """Return the `size` likeliest places, down to `depth`.
+
+    This is the optimum of Sequoia's dynamic programme, as long as no rank is accepted more often
+    than the one before it.
+    """
+    acceptance_by_rank = sorted(acceptance_by_rank, reverse=True)
+    shape: Shape = {}
+    heap: list[tuple[float, RankPath]] = [(-1.0, ())]
     while heap and len(shape) <= size:
-        minus_chance, place = heapq.heappop(heap)
-        shape[place] = -minus_chance
-        for rank, prob in enumerate(by_rank if len(place) < depth else ()):
-            heapq.heappush(heap, (minus_chance * prob, (*place, rank)))
-    del shape[()]
+        negated_prob, path = heapq.heappop(heap)
+        shape[path] = -negated_prob
+        if len(path) < depth:
+            for rank, prob in enumerate(acceptance_by_rank):
+                heapq.heappush(heap, (negated_prob * prob, (*path, rank)))
+    del shape[()]  # the root
     return shape
 
 
 class StaticTreePolicy(TreePolicy):
-    """Medusa, Hydra and Token Recycling: a shape made for typical acceptance by rank."""
+    """Fills one shape, made for typical acceptance rates (Medusa, Hydra, Token Recycling)."""
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self.by_rank = [0.6 / (rank + 1) ** 2.2 for rank in range(self.config.width)]
-        self.shape = best_shape(self.by_rank, self.config.max_rows - 1, self.config.depth)
+        self.typical_acceptance = [0.6 / (rank + 1) ** 2.2 for rank in range(self.config.width)]
+        self.shape = best_shape(
+            self.typical_acceptance, self.config.max_rows - 1, self.config.depth
+        )
 
-    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        places: dict[Node, tuple[int, ...]] = dict.fromkeys(builder.roots, ())
-        while places:
-            places = {
-                builder.add(node, token, prob, sources[0]): place
-                for node, offers in builder.offers(sources[0], list(places)).items()
-                for rank, (token, prob) in enumerate(offers.items())
-                if (place := (*places[node], rank)) in self.shape
-            }
-            places = {node: place for node, place in places.items() if (*place, 0) in self.shape}
+    def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
+        proposer = proposers[0]
+        frontier: dict[Node, RankPath] = dict.fromkeys(builder.roots, ())
+        while frontier:
+            parents, frontier = frontier, {}
+            for parent, ranked in builder.propose(proposer, list(parents)).items():
+                for rank, (token, prob) in enumerate(ranked.items()):
+                    path = (*parents[parent], rank)
+                    if path not in self.shape:
+                        continue
+                    child = builder.add(parent, token, prob, proposer)
+                    if (*path, 0) in self.shape:
+                        frontier[child] = path
 
 
 class SequoiaPolicy(StaticTreePolicy):
-    """Sequoia: the shape follows the measured acceptance by rank, and its size and depth follow
-    this machine's costs."""
+    """Fits the shape to measured acceptance, and its size and depth to the machine (Sequoia)."""
 
-    PRIOR, EVERY = 8, 32  # steps
+    PRIOR_STEPS = 8  # the typical acceptance rates count for this many observed steps
+    REFIT_EVERY = 32  # steps
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._steps, self._hits = 0, [self.PRIOR * prob for prob in self.by_rank]
-        self._level_seconds = 0.0
+        self._steps = 0
+        self._hits_by_rank = [self.PRIOR_STEPS * prob for prob in self.typical_acceptance]
+        self._level_seconds = 0.0  # a moving average of the time to draft one level of one tree
 
-    def explore(self, builder: TreeBuilder, sources: Sequence[Proposer], budget: int) -> None:
-        started = time.perf_counter()
-        super().explore(builder, sources, budget)
-        seconds = (time.perf_counter() - started) / max(map(len, self.shape), default=1)
-        self._level_seconds += (seconds / len(builder.roots) - self._level_seconds) / 8
+    def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
+        started_at = time.perf_counter()
+        super().explore(builder, proposers, budget)
+        levels = max(map(len, self.shape), default=1) * len(builder.roots)
+        seconds = (time.perf_counter() - started_at) / levels
+        self._level_seconds += (seconds - self._level_seconds) / 8
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
-        for guesses in tree.root_proposals.values():
+        for probs in tree.root_proposals.values():
             self._steps += 1
-            for rank, token in enumerate(sorted(guesses, key=lambda token: -guesses[token])):
-                if token == emitted[0] and rank < len(self._hits):
-                    self._hits[rank] += 1
-            if self._steps % self.EVERY == 0:
-                self._fit()
+            ranked = sorted(probs, key=probs.__getitem__, reverse=True)[: self.config.width]
+            if emitted[0] in ranked:
+                self._hits_by_rank[ranked.index(emitted[0])] += 1
+            if self._steps % self.REFIT_EVERY == 0:
+                self._refit()
 
-    def state(self) -> Any:
-        return [self._steps, self._hits]
+    def state(self) -> list[Any]:
+        return [self._steps, self._hits_by_rank]
 
-    def restore(self, state: Any) -> None:
-        if len(state[1]) == len(self._hits):
-            self._steps, self._hits = state
+    def restore(self, state: list[Any]) -> None:
+        steps, hits_by_rank = state
+        if len(hits_by_rank) == self.config.width:
+            self._steps = steps
+            self._hits_by_rank = hits_by_rank
 
-    def _fit(self) -> None:
-        self.by_rank = [hits / (self._steps + self.PRIOR) for hits in self._hits]
-        fastest = 0.0
+    def _refit(self) -> None:
+        """Choose the depth and the size that give the most expected tokens a second."""
+        acceptance = [hits / (self._steps + self.PRIOR_STEPS) for hits in self._hits_by_rank]
+        best_goodput = 0.0
         for depth in range(1, self.config.depth + 1):
-            places, tokens = (
-                list(best_shape(self.by_rank, self.config.max_rows - 1, depth).items()),
-                1.0,
-            )
+            places = list(best_shape(acceptance, self.config.max_rows - 1, depth).items())
+            expected_tokens = 1.0
             for size, (_, prob) in enumerate(places, 1):
-                tokens += prob
+                expected_tokens += prob
                 seconds = self.ctx.costs.seconds(Work(size + 1)) + depth * self._level_seconds
-                if tokens / seconds > fastest:
-                    fastest, self.shape = tokens / seconds, dict(places[:size])
+                if expected_tokens / seconds > best_goodput:
+                    best_goodput = expected_tokens / seconds
+                    self.shape = dict(places[:size])

@@ -2,7 +2,6 @@
 
 import random
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
 
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
@@ -10,56 +9,75 @@ from serving.sampling.base import SamplerOutput
 from serving.spec_decode.baselines.retrieval.base import Continuations, RetrievalProposer
 from serving.spec_decode.context import ProposerContext
 
-WINDOW, LEVELS, CANDIDATES = 5, 3, 5
+WINDOW_SIZE = 5  # future positions
+LEVELS = 3  # past iterations in the window, so an n-gram has LEVELS + 1 tokens
+MAX_CANDIDATES = 5  # n-grams in the pool that start with the same token
+
+Ngram = tuple[int, ...]
 
 
-@dataclass
-class Guesses:
-    levels: list[list[int]]  # the last few iterations, the oldest first
-    pool: defaultdict[int, deque[tuple[int, ...]]] = field(
-        default_factory=lambda: defaultdict(lambda: deque(maxlen=CANDIDATES))
-    )
+class LookaheadWindow:
+    """One sequence's last few Jacobi iterations, and the pool of n-grams that they have given."""
 
-    def note(self, first: int, rest: tuple[int, ...]) -> None:
-        if rest in (known := self.pool[first]):
-            known.remove(rest)
-        known.append(rest)
+    def __init__(self, tokens: list[int]) -> None:
+        rng = random.Random(0)
+        self.levels = [rng.choices(tokens, k=WINDOW_SIZE) for _ in range(LEVELS)]  # oldest first
+        # The rest of each n-gram, by its first token. The least recently seen is dropped first.
+        self.pool: defaultdict[int, deque[Ngram]] = defaultdict(
+            lambda: deque(maxlen=MAX_CANDIDATES)
+        )
 
-    def trails(self) -> list[list[int]]:
-        """For each column: the oldest level up to it, and then the column itself."""
+    def trajectories(self) -> list[list[int]]:
+        """Return a branch for each column: the oldest level up to it, and then the column."""
         oldest, *newer = self.levels
-        return [oldest[: at + 1] + [level[at] for level in newer] for at in range(WINDOW)]
+        return [
+            oldest[: column + 1] + [level[column] for level in newer]
+            for column in range(WINDOW_SIZE)
+        ]
+
+    def add_ngram(self, ngram: Ngram) -> None:
+        candidates, rest = self.pool[ngram[0]], ngram[1:]
+        if rest in candidates:
+            candidates.remove(rest)
+        candidates.append(rest)
 
 
 class LookaheadProposer(RetrievalProposer):
-    """The window's attention mask is a tree, so it travels as part of the draft. Each column's
-    trail is an n-gram for the pool, and those that start with the newest token are verified."""
+    """Proposes the pool's n-grams that start with the newest token (Lookahead Decoding).
+
+    The window's attention mask is a tree, so the window is sent to the target as part of the
+    draft. Each column, with the target's next token, gives the pool an n-gram.
+    """
 
     name = "lookahead"
 
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx)
-        self._guesses: dict[SequenceState, Guesses] = {}
+        self._windows: dict[SequenceState, LookaheadWindow] = {}
 
     def continuations(self, seq: SequenceState) -> Continuations:
-        if seq not in self._guesses:
-            rng = random.Random(0)
-            self._guesses[seq] = Guesses([rng.choices(seq.tokens, k=WINDOW) for _ in range(LEVELS)])
-        guesses = self._guesses[seq]
-        return [(tokens, 1) for tokens in (*guesses.trails(), *guesses.pool[seq.tokens[-1]])]
+        if seq not in self._windows:
+            self._windows[seq] = LookaheadWindow(seq.tokens)
+        window = self._windows[seq]
+        return [(tokens, 1) for tokens in (*window.trajectories(), *window.pool[seq.tokens[-1]])]
 
     def follow(self, tree: Tree, sampled: SamplerOutput) -> None:
-        if not (guesses := self._guesses.get(tree.seq)):
+        window = self._windows.get(tree.seq)
+        if window is None:
             return
-        rows, newest = {node.branch: row for row, node in enumerate(tree.rows)}, []
-        for trail in guesses.trails():
-            probs = sampled.likeliest(rows[tuple(trail)]) if tuple(trail) in rows else {}
-            newest.append(max(probs, key=probs.__getitem__, default=trail[-1]))
-            first, *rest = *trail[-LEVELS:], newest[-1]
+        row_of = {node.branch: row for row, node in enumerate(tree.rows)}
+        new_level = []
+        for trajectory in window.trajectories():
+            row = row_of.get(tuple(trajectory))
+            probs = {} if row is None else sampled.likeliest(row)
             if probs:
-                guesses.note(first, tuple(rest))
-        guesses.levels = [*guesses.levels[1:], newest]
+                token = max(probs, key=probs.__getitem__)
+                window.add_ngram((*trajectory[-LEVELS:], token))
+            else:  # the column was left out of the pass, so it keeps its token
+                token = trajectory[-1]
+            new_level.append(token)
+        window.levels = [*window.levels[1:], new_level]
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
-        self._guesses.pop(seq, None)
+        self._windows.pop(seq, None)

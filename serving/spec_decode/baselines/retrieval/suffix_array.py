@@ -1,39 +1,60 @@
-"""Finds a context in a fixed text, at eight bytes a token."""
+"""Finds the end of a sequence in a fixed corpus, at eight bytes a token."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from serving.spec_decode.context import Corpus
 
-LONGEST = 16  # tokens of a match
+MAX_MATCH = 16  # tokens
+
+
+class CorpusMatch(NamedTuple):
+    length: int  # of the longest suffix that was found
+    continuations: list[list[int]]  # what followed it
 
 
 class SuffixArray:
-    """The places are sorted by the tokens before them, nearest first. So a longer match is a
-    narrower run of a shorter one's."""
+    """The corpus's positions, sorted by the tokens before them, nearest first.
+
+    So the positions of a longer match are a narrower range within those of a shorter one.
+    """
 
     def __init__(self, text: Corpus) -> None:
-        ranks, span = np.roll(text, 1).astype(np.int64) + 1, 1
-        while span < LONGEST:
+        # Prefix doubling: each round ranks the positions by twice as many tokens.
+        ranks = np.roll(text, 1).astype(np.int64) + 1
+        span = 1
+        while span < MAX_MATCH:
             pairs = ranks * (int(ranks.max()) + 1) + np.roll(ranks, span)
-            ranks, span = np.unique(pairs, return_inverse=True)[1], 2 * span
-        places = np.argsort(ranks, kind="stable")
-        self._text, self._places = text, places[text[places] >= 0].astype(np.int32)
+            _, ranks = np.unique(pairs, return_inverse=True)
+            span *= 2
+        positions = np.argsort(ranks, kind="stable")
+        self._text = text
+        self._positions = positions[text[positions] >= 0].astype(np.int32)
 
-    def match(self, tokens: Sequence[int], most: int, size: int) -> tuple[int, list[list[int]]]:
-        """The length of the longest suffix found, and `size` tokens after a few of its places."""
-        text, places = self._text, self._places
-        low, high, length = 0, len(places), 0
-        for back, token in enumerate(reversed(tokens[-LONGEST:]), 1):
+    def match(self, tokens: Sequence[int], max_count: int, size: int) -> CorpusMatch:
+        """Find the longest suffix of `tokens`, and the `size` tokens after its occurrences.
 
-            def before(place: int, back: int = back) -> int:
-                return int(text[place - back])
-
-            start = bisect_left(places, token, low, high, key=before)
-            if start == (end := bisect_right(places, token, start, high, key=before)):
+        If there are more than `max_count` of those, an evenly spaced sample is returned.
+        """
+        low, high = 0, len(self._positions)
+        length = 0
+        for token in reversed(tokens[-MAX_MATCH:]):
+            key = partial(self._token_before, length + 1)
+            start = bisect_left(self._positions, token, low, high, key=key)
+            end = bisect_right(self._positions, token, start, high, key=key)
+            if start == end:
                 break
-            low, high, length = start, end, back
-        found = places[low : high : -(-(high - low) // most)] if length else ()
-        return length, [text[place : place + size].tolist() for place in found]
+            low, high = start, end
+            length += 1
+        if length == 0:
+            return CorpusMatch(0, [])
+        positions = self._positions[low : high : math.ceil((high - low) / max_count)]
+        return CorpusMatch(length, [self._text[at : at + size].tolist() for at in positions])
+
+    def _token_before(self, distance: int, position: int) -> int:
+        return int(self._text[position - distance])
