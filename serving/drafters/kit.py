@@ -1,4 +1,4 @@
-"""Names of release 0.1."""
+"""Release 0.1's name for `ProposerContext`."""
 
 from serving.spec_decode.context import ProposerContext as Kit
 

@@ -1,10 +1,16 @@
-"""Names of release 0.1."""
+"""Release 0.1's names for `Proposer` and `Proposal`."""
 
 from torch import Tensor
 
 from serving.spec_decode.proposer import Proposal, Proposer
 
-Source = Proposer
+
+class Source(Proposer):
+    replays = True  # `bench` may run it on recorded replies, unless a subclass says otherwise
+    mode = 1  # the one of its `modes` that this step uses
+
+    def begin_step(self, mode: int) -> None:
+        self.mode = mode
 
 
 class Opinion(Proposal):

@@ -1,5 +1,5 @@
-"""Names of release 0.1."""
+"""Release 0.1's path to the draft tree."""
 
-from serving.core.tree import Node, Tree
+from serving.core.tree import Draws, Node, Tree
 
-__all__ = ["Node", "Tree"]
+__all__ = ["Draws", "Node", "Tree"]

@@ -1,4 +1,4 @@
-"""Names of release 0.1."""
+"""Release 0.1's name for `SequenceState`."""
 
 from serving.core.sequence import SequenceState as Job
 

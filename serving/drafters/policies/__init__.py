@@ -1,1 +1,1 @@
-"""Names of release 0.1."""
+"""Where release 0.1 kept its policies."""
