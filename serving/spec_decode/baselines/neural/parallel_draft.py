@@ -168,7 +168,7 @@ class ParallelDraftProposer(DraftModelProposer):
             inputs.append((draft_seq, draft_seq.computed, pieces))
         logits, _ = self._forward(inputs, 1)
         for draft, row in zip(drafts, logits, strict=True):
-            probs = self._next_pieces(draft, row, 0)
+            probs = self._rank_pieces(draft, row, 0)
             least = MIN_RELATIVE_PROB * max(probs.values())
             first, *others = probs
             starts = [first, *(piece for piece in others if probs[piece] >= least)]
@@ -182,9 +182,9 @@ class ParallelDraftProposer(DraftModelProposer):
         batch = ForwardBatch(pieces, [draft.next_segment() for draft in drafts], range(len(rows)))
         logits, _ = self._loaded.model.forward(batch, self.groups[1])
         for (draft, chain), row in zip(rows, logits, strict=True):
-            chain.append(next(iter(self._next_pieces(draft, row, length))))
+            chain.append(next(iter(self._rank_pieces(draft, row, length))))
 
-    def _next_pieces(self, draft: AheadDraft, logits: Tensor, length: int) -> PieceProbs:
+    def _rank_pieces(self, draft: AheadDraft, logits: Tensor, length: int) -> PieceProbs:
         """Rank the pieces that may follow a chain of this length."""
         probs, pieces = logits.softmax(0).nan_to_num_(0).topk(min(CANDIDATE_PIECES, len(logits)))
         position = draft.text_length + len(draft.verifying) + length

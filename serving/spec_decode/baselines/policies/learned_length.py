@@ -108,7 +108,7 @@ class SpecDecPlusPlusPolicy(LearnedLengthPolicy):
         draft_prob = min(max(conditional_prob(node), 1e-3), 1 - 1e-3)
         logit = math.log(draft_prob / (1 - draft_prob))
         state = builder.proposals[node.parent].state
-        features = [] if state is None else _normalise(state.cpu().numpy())
+        features = np.empty(0) if state is None else _normalise(state.cpu().numpy())
         logit += self._predict(node, np.append(features, logit / 4).astype(np.float32))
         return 0.5 + math.tanh(logit / 2) / 2  # the sigmoid, with no overflow
 

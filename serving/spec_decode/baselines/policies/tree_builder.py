@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
+from typing import ClassVar
 
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
@@ -98,7 +99,7 @@ class TreeBuilder:
 class TreePolicy(Policy):
     """Adds nodes through a `TreeBuilder`. The likeliest of them are then verified."""
 
-    builder_class = TreeBuilder
+    builder_class: ClassVar[type[TreeBuilder]] = TreeBuilder
 
     def grow(
         self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
