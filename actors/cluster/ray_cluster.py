@@ -1,4 +1,7 @@
-"""Starts a private Ray that stays on loopback, or joins an existing cluster."""
+"""Starts a private Ray that stays on loopback, or joins an existing cluster.
+
+Ray reads some of its settings on import, so this module imports it only inside functions.
+"""
 
 import json
 import logging
@@ -10,13 +13,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from actors.cluster.resources import Resources
 from conf.errors import UserError
 
 OBJECT_STORE_BYTES = 1 << 30  # a limit, not an allocation; the largest object is a drafter
-JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the command of a Ray job
-PRIVATE = {
+JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the command of a Ray job
+PRIVATE_ENVIRONMENT = {
     # Otherwise Ray finds its address by opening a socket towards a public resolver, and listens
     # there. It reads this on import.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -30,56 +34,73 @@ PRIVATE = {
 }
 
 
+class FreeResources(NamedTuple):
+    nodes: dict[str, Resources]  # by node id
+    here: str  # the id of the caller's node
+
+
 def outside_address(configured: str | None) -> str | None:
-    """A Ray job runs on the cluster that it was submitted to."""
-    return configured or (os.environ.get("RAY_ADDRESS") if JOB in os.environ else None)
+    """Return the address of the cluster to join, or None to start a private Ray.
+
+    Unless another is configured, a Ray job joins the cluster that it was submitted to.
+    """
+    if configured:
+        return configured
+    return os.environ.get("RAY_ADDRESS") if JOB_CONFIG_VARIABLE in os.environ else None
 
 
-def free_resources(address: str | None) -> tuple[dict[str, Resources], str]:
-    """Of each node, and which of them this is. A private Ray need not be started to know."""
+def free_resources(address: str | None) -> FreeResources:
+    """Return what is free on each node. A private Ray is not started for this."""
     if address is None:
-        import torch
-
-        from serving.ops.select import usable_cores
-
-        return {"": {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}}, ""
+        return FreeResources({"local": _local_resources()}, "local")
     with ray_cluster(address):
         import ray
 
-        return (
-            ray._private.state.available_resources_per_node(),
-            ray.get_runtime_context().get_node_id(),
-        )
+        nodes = ray._private.state.available_resources_per_node()
+        return FreeResources(nodes, ray.get_runtime_context().get_node_id())
 
 
 @contextmanager
 def ray_cluster(address: str | None) -> Iterator[None]:
+    """Connect this process to the cluster at the address, or else to a new private Ray."""
     # Not under home, nor TMPDIR, as a socket's path is limited to 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as private:
+    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as folder:
         if address is None:
-            if "ray" in sys.modules and not PRIVATE.items() <= os.environ.items():
+            if "ray" in sys.modules and not PRIVATE_ENVIRONMENT.items() <= os.environ.items():
                 raise RuntimeError("ray was imported before it could be kept on loopback")
-            os.environ.update(PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32))
+            os.environ.update(PRIVATE_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
         import ray
 
         ray._private.utils.set_sigterm_handler = lambda handler: None  # the command has its own
         try:
-            # Workers put this folder first on their path, where a user's pipeline.py would
+            # Workers put the working folder first on their path, where a user's pipeline.py would
             # shadow ours.
-            with chdir(private):
-                _join(address) if address else _start(Path(private))
+            with chdir(folder):
+                if address:
+                    _join(address)
+                else:
+                    _start_private(Path(folder))
             yield
         finally:
             ray.shutdown(wait_for_processes=True)
 
 
+def _local_resources() -> Resources:
+    import torch
+
+    from serving.ops.select import usable_cores
+
+    return {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}
+
+
 def _join(address: str) -> None:
     import ray
 
-    if JOB in os.environ:  # its working folder is for the command, and could shadow our modules
-        job = json.loads(os.environ[JOB])
-        job["runtime_env"].pop("working_dir", None)
-        os.environ[JOB] = json.dumps(job)
+    if JOB_CONFIG_VARIABLE in os.environ:
+        # The job's working folder is for the command. In a worker it could shadow our modules.
+        job_config = json.loads(os.environ[JOB_CONFIG_VARIABLE])
+        job_config["runtime_env"].pop("working_dir", None)
+        os.environ[JOB_CONFIG_VARIABLE] = json.dumps(job_config)
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
@@ -87,39 +108,45 @@ def _join(address: str) -> None:
 
 
 @contextmanager
-def _signals_held() -> Iterator[None]:
-    """Until the end of the block. Raised in one of Python's hooks for a fork, one would be lost."""
-    held: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = [signal.signal(number, lambda number, _: held.append(number)) for number in numbers]
+def _defer_signals() -> Iterator[None]:
+    """Hold back SIGINT and SIGTERM until the end of the block.
+
+    Starting Ray forks, and an exception raised inside one of Python's fork hooks would be lost.
+    """
+    received: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield
     finally:
-        for number, handler in zip(numbers, before, strict=True):
+        for number, handler in handlers.items():
             signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])
+        if received:
+            signal.raise_signal(received[0])
 
 
-@_signals_held()
-def _start(private: Path) -> None:
+@_defer_signals()
+def _start_private(folder: Path) -> None:
     import ray
 
     # Even with usage statistics off, Ray asks cloud metadata addresses where it is running,
     # unless it finds this file in its HOME.
-    (private / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
     # With Ray's extras installed, its agents would collect metrics, and serve them on open ports.
     ray._private.utils.get_dashboard_dependency_error = ImportError
-    real_home, os.environ["HOME"] = str(Path.home()), str(private)
+    user_home = str(Path.home())
+    os.environ["HOME"] = str(folder)
     try:
         ray.init(
             "local",
             num_cpus=2,  # how many workers start early; our actors set their own threads
-            num_gpus=free_resources(None)[0][""]["GPU"],
+            num_gpus=_local_resources()["GPU"],
             object_store_memory=OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.ERROR,
-            _temp_dir=str(private / "ray"),
+            _temp_dir=str(folder / "ray"),
         )
     finally:
-        os.environ["HOME"] = real_home
+        os.environ["HOME"] = user_home

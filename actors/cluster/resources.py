@@ -1,4 +1,8 @@
-"""What each actor is to reserve, and whether the nodes have it. Ray itself would wait for ever."""
+"""Plans what each actor reserves, and refuses a plan that the nodes cannot hold.
+
+Ray itself would wait for the missing resources for ever. Here a device is what one rank, or one
+training worker that shares nothing, needs on a single node: a GPU, some cores, or both.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,20 +10,20 @@ from dataclasses import dataclass
 from conf.errors import UserError
 from conf.schema import Config
 
-Resources = dict[str, float]
+Resources = dict[str, float]  # by Ray's names: "CPU" and "GPU"
 
-SHARED_GPU = 0.1  # what a trainer reserves of an engine's GPU; Ray does not enforce it
+TRAINER_GPU_SHARE = 0.1  # what a trainer reserves of an engine's GPU; Ray does not enforce it
 NOMINAL_CPU = 0.001  # in a private Ray there is nobody to reserve cores against
 
 
 @dataclass(frozen=True)
 class ResourcePlan:
-    ranks: int
-    rank: Resources  # for each rank of each replica
-    trainer: Resources  # for each training worker
-    cores: int  # that a rank may use, and a worker with a device of its own
-    anywhere: bool  # otherwise all is on the command's node
-    own_trainer: bool
+    ranks: int  # of each engine
+    rank: Resources  # reserved for each rank of each replica
+    trainer: Resources  # reserved for each training worker
+    cores: int  # that a rank may use, or a training worker with a device of its own
+    anywhere: bool  # otherwise everything runs on the command's node
+    own_trainer: bool  # the training workers have devices of their own
     gpu_sharers: int = 1  # engines on one GPU
 
     @property
@@ -30,33 +34,64 @@ class ResourcePlan:
 def plan_resources(
     config: Config, nodes: Mapping[str, Resources], here: str, private: bool, servers: int = 1
 ) -> ResourcePlan:
-    """`nodes` has what is free on each. Of several `servers`, only one works at a time."""
-    placement, ranks = config.placement, config.tensor_parallel
+    """Divide the free resources among the ranks and the training workers, or raise UserError.
+
+    `nodes` has what is free on each node, and `here` names the command's. `private` means that
+    the Ray is ours alone. Several `servers` take turns, so they share a device where they can.
+    """
+    placement, train = config.placement, config.train
     anywhere = placement.nodes == "any"
-    free = [node for name, node in nodes.items() if anywhere or name == here]
-    own = placement.trainer == "own" and config.train.enabled
-    workers, engines = config.train.workers * own, (placement.replicas or 1) * ranks
-    if _wants_gpus(config, free):
-        if config.train.enabled and config.train.workers > 1 and not own:
+    free = [resources for node, resources in nodes.items() if anywhere or node == here]
+    own_trainer = placement.trainer == "own" and train.enabled
+    workers = train.workers if own_trainer else 0
+    server_ranks = (placement.replicas or 1) * config.tensor_parallel
+
+    device: Resources = {}
+    rank: Resources = {}
+    trainer: Resources = {}
+    gpu_sharers = 1
+    if _uses_gpus(config, free):
+        if train.enabled and train.workers > 1 and not own_trainer:
             raise UserError("on GPUs, train.workers above 1 needs placement.trainer=own")
-        sharers = servers if engines == 1 else 1
-        cores, seat = config.engine.threads or 1, {"GPU": 1.0}
-        rank = {"GPU": (1 if own else 1 - SHARED_GPU) / sharers}
-        trainer = {"GPU": 1 if own else SHARED_GPU} if config.train.enabled else {}
-        copies = servers // sharers
+        if server_ranks == 1:
+            gpu_sharers = servers
+        separate_servers = servers // gpu_sharers
+        cores = config.engine.threads or 1
+        device["GPU"] = 1
+        rank["GPU"] = (1 if own_trainer else 1 - TRAINER_GPU_SHARE) / gpu_sharers
+        if train.enabled:
+            trainer["GPU"] = 1 if own_trainer else TRAINER_GPU_SHARE
     else:
-        sharers, copies, seat, rank, trainer = 1, 1 if private else servers, {}, {}, {}
-        most = (placement.max_replicas or placement.replicas or 1) * ranks * copies + workers
-        cores = config.engine.threads or _most_cores(free, most)
+        separate_servers = 1 if private else servers
+        max_replicas = placement.max_replicas or placement.replicas or 1
+        max_devices = max_replicas * config.tensor_parallel * separate_servers + workers
+        cores = config.engine.threads or _cores_per_device(free, max_devices)
+
+    reserved_cpus = NOMINAL_CPU if private else cores
+    rank["CPU"] = reserved_cpus / gpu_sharers
+    if own_trainer:
+        trainer["CPU"] = reserved_cpus
     if not private:
-        seat["CPU"] = cores
-    _check(seat, engines * copies + workers, free, _purpose(config, copies, workers), anywhere)
-    cpu = {"CPU": NOMINAL_CPU if private else cores}
-    rank |= {"CPU": cpu["CPU"] / sharers}
-    return ResourcePlan(ranks, rank, trainer | (cpu if own else {}), cores, anywhere, own, sharers)
+        device["CPU"] = cores
+    _check_capacity(
+        device,
+        server_ranks * separate_servers + workers,
+        free,
+        purpose=_describe_placement(config, separate_servers, workers),
+        where="the cluster" if anywhere else "this node",
+    )
+    return ResourcePlan(
+        ranks=config.tensor_parallel,
+        rank=rank,
+        trainer=trainer,
+        cores=cores,
+        anywhere=anywhere,
+        own_trainer=own_trainer,
+        gpu_sharers=gpu_sharers,
+    )
 
 
-def _wants_gpus(config: Config, free: list[Resources]) -> bool:
+def _uses_gpus(config: Config, free: list[Resources]) -> bool:
     device, backend = config.placement.device, config.engine.backend
     if device == "auto":
         return backend == "cuda" or (backend == "auto" and any(node.get("GPU") for node in free))
@@ -65,39 +100,55 @@ def _wants_gpus(config: Config, free: list[Resources]) -> bool:
     return device == "gpu"
 
 
-def _seats(seat: Resources, free: list[Resources]) -> int:
-    return sum(int(min(node.get(kind, 0) / n for kind, n in seat.items())) for node in free)
-
-
-def _most_cores(free: list[Resources], seats: int) -> int:
-    sizes = range(int(max((node.get("CPU", 0) for node in free), default=0)), 1, -1)
-    return next((cores for cores in sizes if _seats({"CPU": cores}, free) >= seats), 1)
-
-
-def _purpose(config: Config, copies: int, workers: int) -> str:
-    engines = f"{_some(config.placement.replicas or 1, 'replica')} of "
-    engines += _some(config.tensor_parallel, "rank") + f", for each of {copies} servers" * (
-        copies > 1
+def _capacity(device: Resources, free: list[Resources]) -> int:
+    """Return how many such devices fit on the nodes."""
+    return sum(
+        int(min(node.get(kind, 0) / amount for kind, amount in device.items())) for node in free
     )
-    return engines + f", and {_some(workers, 'training worker')}" * bool(workers)
 
 
-def _check(seat: Resources, count: int, free: list[Resources], why: str, anywhere: bool) -> None:
-    if not seat or (room := _seats(seat, free)) >= count:
+def _cores_per_device(free: list[Resources], devices: int) -> int:
+    """Return the most cores that each of this many devices can have, and at least 1."""
+    largest_node = int(max((node.get("CPU", 0) for node in free), default=0))
+    for cores in range(largest_node, 1, -1):
+        if _capacity({"CPU": cores}, free) >= devices:
+            return cores
+    return 1
+
+
+def _check_capacity(
+    device: Resources, count: int, free: list[Resources], *, purpose: str, where: str
+) -> None:
+    """Raise a UserError that says what is missing, unless `count` such devices fit."""
+    if not device:
         return
-    place = "the cluster" if anywhere else "this node"
-    for kind, each in seat.items():
-        if (held := int(sum(node.get(kind, 0) for node in free))) < (needed := int(each * count)):
+    capacity = _capacity(device, free)
+    if capacity >= count:
+        return
+    for kind, amount in device.items():
+        available = int(sum(node.get(kind, 0) for node in free))
+        needed = int(amount * count)
+        if available < needed:
             raise UserError(
-                f"the placement needs {_some(needed, kind)} ({why}), and {place} has {held} free:"
-                f" {needed - held} missing"
+                f"the placement needs {_plural(needed, kind)} ({purpose}), and {where} has"
+                f" {available} free: {needed - available} missing"
             )
-    wanted = " and ".join(_some(int(each), kind) for kind, each in seat.items())
+    each = " and ".join(_plural(int(amount), kind) for kind, amount in device.items())
     raise UserError(
-        f"the placement needs {count} places with {wanted} on one node ({why}), and {place} has"
-        f" room for {room}"
+        f"the placement needs {count} places with {each} on one node ({purpose}), and {where} has"
+        f" room for {capacity}"
     )
 
 
-def _some(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _describe_placement(config: Config, servers: int, workers: int) -> str:
+    replicas = _plural(config.placement.replicas or 1, "replica")
+    text = f"{replicas} of {_plural(config.tensor_parallel, 'rank')}"
+    if servers > 1:
+        text += f", for each of {servers} servers"
+    if workers:
+        text += f", and {_plural(workers, 'training worker')}"
+    return text
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,13 +1,12 @@
 """Steps an engine on its own thread. Other threads reach it only between steps."""
 
-import contextlib
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from serving.core.outputs import RequestOutput
 from serving.distributed.executor import RanksOutOfSyncError
@@ -17,64 +16,82 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PULSE_SECONDS = 1
-MOST_FAILURES = 3  # in a row; a device that has faulted fails every step until its process ends
+HEARTBEAT_SECONDS = 1
+MAX_FAILURES = 3  # in a row; a device that has faulted fails every step until its process ends
 
 
 class EngineLoop:
-    """`emit` is called at least every PULSE_SECONDS, with no events if need be, unless a step is
-    stuck or they keep failing."""
+    """Passes each step's outputs to `emit`. The thread ends if the steps keep failing.
+
+    `emit` is also the heartbeat: unless a step is stuck, it is called about every
+    HEARTBEAT_SECONDS, with no outputs if need be.
+    """
 
     def __init__(self, engine: Engine, emit: Callable[[list[RequestOutput]], None]) -> None:
-        self._engine, self._emit = engine, emit
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._last_step, self._failures = time.monotonic(), 0
+        self._engine = engine
+        self._emit = emit
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._last_step_at = time.monotonic()
+        self._failures = 0
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
-    def between_steps(self, call: Callable[[], T]) -> T:
+    def between_steps(self, function: Callable[[], T]) -> T:
+        """Run a function on the engine's thread before the next step, and return its result."""
         result: Future[T] = Future()
-        self._calls.put((call, result))
-        return result.result()
 
-    def idle_seconds(self) -> float:
-        return 0.0 if self._engine.seqs else time.monotonic() - self._last_step
-
-    def _run(self) -> None:
-        pulse = 0.0
-        while self._failures < MOST_FAILURES:
-            events = []
-            if self._engine.seqs and self._calls.empty():
-                events = self._step()
-                self._last_step = time.monotonic()
-            else:
-                self._answer_call()
-            if events or time.monotonic() >= pulse:
-                self._emit(events)
-                pulse = time.monotonic() + PULSE_SECONDS
-
-    def _answer_call(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            call, result = self._calls.get(timeout=PULSE_SECONDS)
+        def call() -> None:
             try:
-                result.set_result(call())
+                result.set_result(function())
             except Exception as error:
                 result.set_exception(error)
 
-    def _step(self) -> list[RequestOutput]:
-        before = list(self._engine.seqs)
+        self._calls.put(call)
+        return result.result()
+
+    def idle_seconds(self) -> float:
+        """Return the time since the last step, which is 0 while there are requests."""
+        return 0.0 if self._engine.seqs else time.monotonic() - self._last_step_at
+
+    def _run(self) -> None:
+        next_heartbeat = 0.0
+        while self._failures < MAX_FAILURES:
+            outputs = []
+            if self._engine.seqs and self._calls.empty():
+                outputs = self._step()
+                self._last_step_at = time.monotonic()
+            else:
+                self._run_next_call()
+            if outputs or time.monotonic() >= next_heartbeat:
+                self._emit(outputs)
+                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+
+    def _run_next_call(self) -> None:
         try:
-            events, self._failures = self._engine.step(), 0
-            return events
+            call = self._calls.get(timeout=HEARTBEAT_SECONDS)
+        except queue.Empty:
+            return
+        call()
+
+    def _step(self) -> list[RequestOutput]:
+        request_ids = list(self._engine.seqs)
+        try:
+            outputs = self._engine.step()
         except RanksOutOfSyncError as error:
             log.warning("The ranks are out of step: %s", error)
-            self._failures = MOST_FAILURES
+            self._failures = MAX_FAILURES
             return []
-        except Exception as error:  # fail the requests in this step, and serve the next ones
-            self._failures += 1
+        except Exception as error:
             log.exception("A step failed")
-            queued = {seq.request.id for seq in self._engine.scheduler.waiting}
-            failed = [id_ for id_ in before if id_ not in queued] or before
-            for id_ in failed:
-                self._engine.abort(id_)
-            return [RequestOutput(id_, finish="error", error=repr(error)) for id_ in failed]
+            self._failures += 1
+            return self._fail_step(request_ids, error)
+        self._failures = 0
+        return outputs
+
+    def _fail_step(self, request_ids: list[str], error: Exception) -> list[RequestOutput]:
+        """Fail the requests that were in the step, or all of them if none had left the queue."""
+        waiting = {seq.request.id for seq in self._engine.scheduler.waiting}
+        failed = [id_ for id_ in request_ids if id_ not in waiting] or request_ids
+        for id_ in failed:
+            self._engine.abort(id_)
+        return [RequestOutput(id_, finish="error", error=repr(error)) for id_ in failed]

@@ -4,62 +4,99 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
 
-from serving.api.body import Json
 from serving.api.engine_client import EngineClient, UnavailableError
+from serving.core.status import EngineStatus
 
 SAMPLE_SECONDS = 5
-MOST_SPANS = 240
-TOTALS = ("seconds", "plain_seconds", "passes", "tokens")
+MAX_SPANS = 240
+
+
+class Point(TypedDict):
+    """One item of /admin/timeline."""
+
+    time: float
+    version: int | None
+    speed_up: float
+    tokens_per_pass: float
+
+
+class _Totals(NamedTuple):
+    """The counters of the same names in `SpeculationStatus`."""
+
+    seconds: float = 0
+    plain_seconds: float = 0
+    passes: float = 0
+    tokens: float = 0
+
+    def plus(self, other: "_Totals") -> "_Totals":
+        return _Totals(*(a + b for a, b in zip(self, other, strict=True)))
+
+    def minus(self, other: "_Totals") -> "_Totals":
+        return _Totals(*(a - b for a, b in zip(self, other, strict=True)))
 
 
 @dataclass
-class Span:
-    time: float
-    version: int | None
-    sums: list[float]
+class _Span:
+    time: float  # of its first sample
+    version: int | None  # of the drafter at its last
+    totals: _Totals
 
-    def take(self, later: "Span") -> None:
+    def merge(self, later: "_Span") -> None:
         self.version = later.version
-        self.sums = [a + b for a, b in zip(self.sums, later.sums, strict=True)]
+        self.totals = self.totals.plus(later.totals)
 
 
 class Timeline:
-    """Spans without traffic are left out. When there are too many, they double in length."""
+    """Sums samples of the engine's counters into spans of time, leaving out those with no traffic.
 
-    def __init__(self, service: EngineClient) -> None:
-        self._service, self._length = service, SAMPLE_SECONDS * 0.9
-        self._spans: list[Span] = []
-        self._totals = [0.0] * len(TOTALS)
+    When there are too many spans, neighbours are merged, and new ones are twice as long.
+    """
+
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._span_seconds = 0.9 * SAMPLE_SECONDS  # so that at first each sample starts a span
+        self._spans: list[_Span] = []
+        self._last_totals = _Totals()
 
     async def run(self) -> None:
+        """Take samples until the engine has stopped for good."""
         with contextlib.suppress(UnavailableError):
             while True:
                 await asyncio.sleep(SAMPLE_SECONDS)
-                self.add(await self._service.engine_status(), time.time())
+                self.add(await self._client.engine_status(), time.time())
 
-    def add(self, status: Json, now: float) -> None:
-        before, self._totals = self._totals, [status["speculation"][key] for key in TOTALS]
-        sums = [new - old for new, old in zip(self._totals, before, strict=True)]
-        if min(sums) <= 0:  # idle, or a new engine has started its counts afresh
+    def add(self, status: EngineStatus, now: float) -> None:
+        counters = status["speculation"]
+        totals = _Totals(
+            counters["seconds"], counters["plain_seconds"], counters["passes"], counters["tokens"]
+        )
+        gained = totals.minus(self._last_totals)
+        self._last_totals = totals
+        if min(gained) <= 0:  # idle, or a new engine has started its counts afresh
             return
-        span = Span(now, status["drafter"]["version"], sums)
-        if self._spans and now - self._spans[-1].time < self._length:
-            self._spans[-1].take(span)
+        span = _Span(now, status["drafter"]["version"], gained)
+        if self._spans and now - self._spans[-1].time < self._span_seconds:
+            self._spans[-1].merge(span)
             return
-        if len(self._spans) == MOST_SPANS:
-            for first, second in zip(self._spans[::2], self._spans[1::2], strict=True):
-                first.take(second)
-            self._spans, self._length = self._spans[::2], 2 * self._length
+        if len(self._spans) == MAX_SPANS:
+            self._merge_neighbours()
         self._spans.append(span)
 
-    def points(self) -> list[Json]:
+    def points(self) -> list[Point]:
         return [
-            {
-                "time": span.time,
-                "version": span.version,
-                "speed_up": span.sums[1] / span.sums[0],
-                "tokens_per_pass": span.sums[3] / span.sums[2],
-            }
+            Point(
+                time=span.time,
+                version=span.version,
+                speed_up=span.totals.plain_seconds / span.totals.seconds,
+                tokens_per_pass=span.totals.tokens / span.totals.passes,
+            )
             for span in self._spans
         ]
+
+    def _merge_neighbours(self) -> None:
+        for first, second in zip(self._spans[::2], self._spans[1::2], strict=True):
+            first.merge(second)
+        self._spans = self._spans[::2]
+        self._span_seconds *= 2

@@ -5,35 +5,46 @@ from conf.errors import UserError
 from pipeline.cli.config import load_config
 
 SERVICES = "redis.url=redis://r mlflow.uri=http://m"
-CPUS, GPUS = {"CPU": 16}, {"CPU": 64, "GPU": 8}
+CPUS = {"CPU": 16}
+GPUS = {"CPU": 64, "GPU": 8}
 
 
-def layout(settings, *nodes, private=False, servers=1):
-    return plan_resources(
-        load_config(settings.split()), dict(enumerate(nodes)), 0, private, servers
-    )
+def plan(settings, *nodes, private=False, servers=1):
+    """Plan for a command that runs on the first of the nodes."""
+    config = load_config(settings.split())
+    return plan_resources(config, dict(enumerate(nodes)), here=0, private=private, servers=servers)
 
 
 def test_each_profile_reserves_what_it_says():
-    assert (found := layout("placement=cpu", GPUS)).rank == {"CPU": 64} and not found.trainer
-    assert layout("", GPUS) == (found := layout("placement=gpu", GPUS))
-    assert found.rank["GPU"] + found.trainer["GPU"] == 1
-    assert (found := layout("placement=node8", GPUS)).ranks == 4 and not found.anywhere
-    found = layout(f"placement=cluster {SERVICES}", {}, GPUS)
-    assert found.anywhere and found.rank == found.trainer == {"GPU": 1, "CPU": 1}
+    cpu = plan("placement=cpu", GPUS)
+    assert cpu.rank == {"CPU": 64}
+    assert not cpu.trainer
+
+    gpu = plan("placement=gpu", GPUS)
+    assert gpu.rank["GPU"] + gpu.trainer["GPU"] == 1
+    assert plan("", GPUS) == gpu
+
+    node8 = plan("placement=node8", GPUS)
+    assert node8.ranks == 4
+    assert not node8.anywhere
+
+    cluster = plan(f"placement=cluster {SERVICES}", {}, GPUS)
+    assert cluster.rank == cluster.trainer == {"GPU": 1, "CPU": 1}
+    assert cluster.anywhere
 
 
 def test_cores_are_divided_between_all_that_may_run():
-    assert layout("tensor_parallel=2 placement.trainer=own", CPUS).cores == 5
-    assert layout("placement.replicas=2 placement.max_replicas=4", CPUS).cores == 4
-    assert layout(f"placement=cluster {SERVICES}", CPUS, CPUS).cores == 8
-    assert layout("", CPUS, private=True, servers=2).cores == 16, "they take turns"
-    assert layout("tensor_parallel=4", {"CPU": 2}, private=True).cores == 1
+    assert plan("tensor_parallel=2 placement.trainer=own", CPUS).cores == 5
+    assert plan("placement.replicas=2 placement.max_replicas=4", CPUS).cores == 4
+    assert plan(f"placement=cluster {SERVICES}", CPUS, CPUS).cores == 8
+    assert plan("", CPUS, private=True, servers=2).cores == 16, "they take turns"
+    assert plan("tensor_parallel=4", {"CPU": 2}, private=True).cores == 1
 
 
 def test_a_benchmarks_two_servers_share_one_gpu():
-    found = layout("", {"CPU": 8, "GPU": 1}, servers=2)
-    assert 2 * found.rank["GPU"] + found.trainer["GPU"] == 1 and found.gpu_sharers == 2
+    shared = plan("", {"CPU": 8, "GPU": 1}, servers=2)
+    assert 2 * shared.rank["GPU"] + shared.trainer["GPU"] == 1
+    assert shared.gpu_sharers == 2
 
 
 @pytest.mark.parametrize(
@@ -58,4 +69,4 @@ def test_a_benchmarks_two_servers_share_one_gpu():
 )
 def test_what_cannot_be_placed_is_refused(settings, nodes, message):
     with pytest.raises(UserError, match=message):
-        layout(settings, *nodes)
+        plan(settings, *nodes)
