@@ -1,4 +1,4 @@
-"""Thin Ray shells: placement, lifetime and messages."""
+"""Runs the engine and the trainer on Ray: their placement, their lifetime and the calls to them."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""Erases tenants from every part in turn, and goes on trying until each has answered."""
+"""Erases tenants from every part of the server, and retries until each part has confirmed it."""
 
 import asyncio
 import logging
@@ -6,7 +6,9 @@ import logging
 from ray.exceptions import RayError
 
 from actors.engine.client import RayEngineClient
-from actors.trainer.supervisor import TrainerSupervisor, reason
+from actors.engine.control import EngineControl
+from actors.rpc import describe_error
+from actors.trainer.supervisor import TrainerSupervisor
 from conf.schema import DEFAULT_TENANT
 from datastore.home import Home
 from serving.api.engine_client import UnavailableError
@@ -17,49 +19,64 @@ RETRY_SECONDS = 5
 
 
 class TenantEraser:
-    """It is what starts the trainer, as none may run while there are traces to erase."""
+    """Records each erasure in home before it begins, so that one survives a restart.
 
-    def __init__(self, home: Home, engine: RayEngineClient, trainer: TrainerSupervisor) -> None:
-        self._home, self._engine, self._trainer = home, engine, trainer
-        self._tenants, self._stage = home.read_erasures(), ""
-        self._work = asyncio.create_task(self._erase())
-        if not self._tenants:
+    It also starts the trainer, because none may run while there are traces left to erase.
+    """
+
+    def __init__(
+        self, home: Home, engine: RayEngineClient[EngineControl], trainer: TrainerSupervisor
+    ) -> None:
+        self._home = home
+        self._engine = engine
+        self._trainer = trainer
+        self._pending = home.read_erasures()
+        self._stage = ""
+        self._task = asyncio.create_task(self._erase_pending())
+        if not self._pending:
             trainer.start()
 
     @property
     def progress(self) -> str | None:
-        return f"erasing {', '.join(self._tenants)}: {self._stage}" if self._tenants else None
+        """What an unfinished erasure is waiting for, or None if there is none."""
+        if not self._pending:
+            return None
+        return f"erasing {', '.join(self._pending)}: {self._stage}"
 
     async def erase(self, tenant: str, seconds: float) -> bool:
-        tenants = sorted({*self._tenants, tenant})
+        """Start erasing a tenant, and return whether that has finished within the time."""
+        pending = sorted({*self._pending, tenant})
         try:
-            self._home.write_erasures(tenants)
+            self._home.write_erasures(pending)
         except OSError as error:
             raise UnavailableError(f"the erasure cannot be recorded: {error.strerror}") from None
-        self.stop()
-        self._tenants, self._work = tenants, asyncio.create_task(self._erase())
-        await asyncio.wait([self._work], timeout=seconds)
-        return not self._tenants
+        self._task.cancel()
+        self._pending = pending
+        self._task = asyncio.create_task(self._erase_pending())
+        await asyncio.wait([self._task], timeout=seconds)
+        return not self._pending
 
-    async def finish(self) -> None:
-        await asyncio.wait([self._work])
+    async def wait(self) -> None:
+        """Wait for the erasure under way, if there is one."""
+        await asyncio.wait([self._task])
 
     def stop(self) -> None:
-        self._work.cancel()
+        self._task.cancel()
 
-    async def _erase(self) -> None:
-        while self._tenants:
+    async def _erase_pending(self) -> None:
+        """Run the stages in order. Each may be repeated, so a failure starts them over."""
+        while self._pending:
             try:
                 self._trainer.kill()
                 self._stage = "waiting for the traces and indexes"
-                await self._engine.ask("erase", self._tenants)
+                await self._engine.call(EngineControl.erase, self._pending)
                 self._stage = "waiting for the trainer and the registry"
-                await self._trainer.start_by_retiring(self._tenants)
-                if DEFAULT_TENANT in self._tenants:
+                await self._trainer.start_after_erasing(self._pending)
+                if DEFAULT_TENANT in self._pending:
                     self._home.log_cursors.unlink(missing_ok=True)
                 self._home.write_erasures([])
-                self._tenants = []
+                self._pending = []
             except (RayError, OSError) as error:
-                self._stage = reason(error)
+                self._stage = describe_error(error)
                 log.warning("An erasure will be tried again: %s", self._stage)
                 await asyncio.sleep(RETRY_SECONDS)

@@ -1,140 +1,131 @@
-"""An engine and its trainer, as the HTTP layer and the workflows see them."""
+"""Starts an engine and its trainer, keeps them running, and stops them."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
 
-import ray
+from ray.exceptions import RayError
 
 from actors.cluster.placement import reserve
 from actors.engine import output_channel
 from actors.engine.actor import EngineSetup
 from actors.engine.client import RayEngineClient
+from actors.engine.control import EngineControl
 from actors.engine.local_client import LocalEngineClient
 from actors.erasure import TenantEraser
-from actors.status_monitor import SharedPoll
+from actors.status_monitor import STATUS_SECONDS, StatusMonitor
 from actors.trainer.actor import RemoteEngine, TrainerSetup
-from actors.trainer.supervisor import TrainerSupervisor, briefly
+from actors.trainer.supervisor import TrainerSupervisor
 from conf.schema import PlacementConfig
+from serving.core.outputs import RequestOutput
+from serving.core.request import Request
+from serving.core.status import EngineStatus, ServerStatus, TrainingStatus
 
-CHAMPION_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
-RESEAT_SECONDS = 5  # and for a running one to give it to a new engine
+log = logging.getLogger(__name__)
+
+FIRST_DEPLOY_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
+REDEPLOY_SECONDS = 5  # and for a running one to give it to a new engine
+SAVE_SECONDS = 8  # for the engine's last save
 
 
 class ServingRuntime:
+    """An engine and its trainer, as the commands see them. It is the HTTP layer's EngineClient."""
+
     def __init__(
-        self, engine: RayEngineClient, trainer: TrainerSupervisor, eraser: TenantEraser
+        self,
+        engine: RayEngineClient[EngineControl],
+        trainer: TrainerSupervisor,
+        eraser: TenantEraser,
     ) -> None:
-        self._engine, self._trainer, self._eraser = engine, trainer, eraser
-        self.generate, self.fail_all, self.erase = engine.generate, engine.fail_all, eraser.erase
-        self._known: dict[str, Any] = {}
-        self._engine_poll = SharedPoll()
-        self._storage_poll = SharedPoll()
-        self.running = asyncio.create_task(self._run())  # ends if there is no engine to be had
+        self._engine = engine
+        self._trainer = trainer
+        self._eraser = eraser
+        self._monitor = StatusMonitor(engine, trainer, eraser)
+        self.running = asyncio.create_task(self._run())  # fails if no new engine will start
 
     @property
     def unavailable_reason(self) -> str | None:
         return self._engine.unavailable_reason
 
-    async def engine_status(self) -> dict[str, Any]:
-        """A new hub knows nothing of the replicas at first, and then the last figures stand."""
-        status = await self._engine.ask("status")
-        self._known |= status
-        return dict(self._known)
+    def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
+        return self._engine.generate(requests)
+
+    def fail_all(self, reason: str) -> None:
+        self._engine.fail_all(reason)
+
+    async def erase(self, tenant: str, seconds: float) -> bool:
+        return await self._eraser.erase(tenant, seconds)
+
+    async def status(self, seconds: float | None = None) -> ServerStatus:
+        return await self._monitor.status(seconds)
+
+    async def engine_status(self) -> EngineStatus:
+        return await self._monitor.engine_status()
+
+    async def trainer_status(self) -> TrainingStatus:
+        return await self._trainer.status(STATUS_SECONDS)
 
     async def engine_pid(self) -> int | None:
-        return await self._engine.ask("pid")
-
-    async def trainer_status(self, seconds: float = 5) -> dict[str, Any]:
-        return await self._trainer.status(seconds)
-
-    async def status(self, seconds: float | None = None) -> dict[str, Any]:
-        engine_seconds = min(seconds, self._engine.report_seconds) if seconds else 5
-        seconds = seconds or 5
-        trainer, _ = await asyncio.gather(
-            self.trainer_status(seconds), self._refresh(seconds, engine_seconds)
-        )
-        status = {"traces": {"stored": None, "error": None}, **self._known, "trainer": trainer}
-        status["engine"] = {"restarts": self._engine.restarts} | status["engine"]
-        status["parts"] = {
-            "engine": self.unavailable_reason,
-            **({"replicas": status.pop("shortage")} if "shortage" in status else {}),
-            "traces": status["traces"]["error"],
-            "home": status.pop("save_error", None),
-            "trainer": trainer["error"],
-            "registry": trainer.get("registry_error"),
-            "erasure": self._eraser.progress,
-        }
-        return status
-
-    async def _refresh(self, seconds: float, engine_seconds: float) -> None:
-        async def read_storage() -> None:
-            storage = await self._engine.ask("storage", seconds / 2)
-            self._known |= storage
-
-        if self._engine.can_report:
-            self._engine_poll.start(self.engine_status)
-            self._storage_poll.start(read_storage)
-            if await self._engine_poll.wait(engine_seconds):
-                await self._storage_poll.wait(seconds)
+        return await self._engine.call(EngineControl.pid)
 
     async def catch_up(self) -> None:
-        """Returns once the trainer has learned what it can from the requests so far."""
-        await self._engine.ask("save")
-        await self._eraser.finish()
+        """Wait until the trainer has learned what it can from the requests so far."""
+        await self._engine.call(EngineControl.save)
+        await self._eraser.wait()
         await self._trainer.catch_up()
 
     async def stop_trainer(self) -> None:
-        """Ends learning, and frees the trainer's memory. The engine serves on."""
+        """End learning and free the trainer's memory. The engine serves on."""
         self._eraser.stop()
         await self._trainer.stop()
 
     async def stop(self) -> None:
         await self.stop_trainer()
         if not self.unavailable_reason:
-            await briefly("engine", self._engine.actor.save)
+            try:
+                await asyncio.wait_for(self._engine.actor.call(EngineControl.save), SAVE_SECONDS)
+            except (RayError, TimeoutError) as error:
+                log.warning("The engine did not stop cleanly (%s)", type(error).__name__)
         self.running.cancel()
 
     async def _run(self) -> None:
         try:
             while True:
-                await self._engine.listen()
+                await self._engine.run()
                 await self._engine.restart()
-                await self._trainer.wait_for("reseat", RESEAT_SECONDS)
+                await self._trainer.redeploy(REDEPLOY_SECONDS)
         finally:
-            self._engine.end()
+            self._engine.close()
 
 
 @contextlib.asynccontextmanager
 async def start_runtime(
-    serving: EngineSetup, learning: TrainerSetup, placement: PlacementConfig
+    engine_setup: EngineSetup, trainer_setup: TrainerSetup, placement: PlacementConfig
 ) -> AsyncIterator[ServingRuntime]:
-    assert serving.home is not None
-    async with contextlib.AsyncExitStack() as ending:
-        engine: RayEngineClient
+    """Run one engine, or replicas if the placement has them, and a trainer. Needs Ray."""
+    assert engine_setup.home is not None
+    async with contextlib.AsyncExitStack() as stack:
+        engine: RayEngineClient[EngineControl]
         if placement.replicas:
-            from actors.replicas.serve_client import start_replicas  # needs Ray Serve
+            from actors.replicas.deployment import open_replicas  # Ray Serve is optional
 
-            fleet = start_replicas(serving, learning, placement)
-            engine, learning = await ending.enter_async_context(fleet)
+            replicas = open_replicas(engine_setup, trainer_setup, placement)
+            engine, trainer_setup = await stack.enter_async_context(replicas)
+            # Before the trainer is placed, or its device could split a replica across nodes.
+            await engine.start()
         else:
-            group = ending.enter_context(reserve(serving.resources))
-            engine = LocalEngineClient(
-                serving, group, ending.enter_context(output_channel.listen())
-            )
-            ending.callback(ray.kill, engine.actor)
-        trainer = TrainerSupervisor(RemoteEngine(engine.actor), learning)
-        ending.callback(trainer.kill)
-        if placement.replicas:  # first, or the trainer's device could split one across nodes
-            await engine.start()
-        eraser = TenantEraser(serving.home, engine, trainer)
-        ending.callback(eraser.stop)
+            group = stack.enter_context(reserve(engine_setup.resources))
+            listener = stack.enter_context(output_channel.listen())
+            engine = LocalEngineClient(engine_setup, group, listener, restart=True)
+            stack.callback(engine.actor.kill)
+        trainer = TrainerSupervisor(RemoteEngine(engine.actor), trainer_setup)
+        stack.callback(trainer.kill)
+        eraser = TenantEraser(engine_setup.home, engine, trainer)
+        stack.callback(eraser.stop)
         if not placement.replicas:
-            await engine.start()
-        await trainer.wait_for("ready", CHAMPION_SECONDS)
+            await engine.start()  # while the trainer starts
+        await trainer.wait_until_ready(FIRST_DEPLOY_SECONDS)
         runtime = ServingRuntime(engine, trainer, eraser)
-        try:
-            yield runtime
-        finally:
-            await runtime.stop()
+        stack.push_async_callback(runtime.stop)
+        yield runtime

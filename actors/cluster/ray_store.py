@@ -1,45 +1,69 @@
-"""torch.distributed's store, on Ray. Its own needs a shared disk, or else an open port and DNS."""
+"""A torch.distributed store that is held by a Ray actor.
 
+The stores that come with torch need a shared disk, or else an open port and DNS.
+"""
+
+import os
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, Self
 
+import psutil
 import ray
 from torch._C._distributed_c10d import Store
 
-from actors.cluster.placement import here, spawn, use_rays_network
+from actors.cluster.placement import here
 from actors.cluster.store_actor import StoreActor
+from actors.rpc import ActorHandle, spawn
 
-SECONDS = 600
+JOIN_SECONDS = 600
 
 
 class RayStore(Store):
-    """Making or unpickling one also puts the process on the network where the others are."""
+    """Where the processes of a group exchange their addresses.
 
-    def __init__(self, board: Any) -> None:
+    Making or unpickling one also points this process's gloo and NCCL at Ray's network.
+    """
+
+    def __init__(self, actor: ActorHandle[StoreActor]) -> None:
         super().__init__()
-        use_rays_network()
-        self._board = board
+        _select_network_interface()
+        self._actor = actor
 
     @classmethod
-    def of(cls, size: int) -> "RayStore":
-        return cls(spawn(StoreActor, here(), threads=2 * size))
+    def create(cls, world_size: int) -> Self:
+        """Start an empty store, with enough threads for every process to wait on it at once."""
+        return cls(spawn(StoreActor, replace(here(), max_concurrency=2 * world_size)))
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return RayStore, (self._board,)
+    def __reduce__(self) -> tuple[type, tuple[ActorHandle[StoreActor]]]:
+        return RayStore, (self._actor,)
 
     def set(self, key: str, value: Any) -> None:
-        ray.get(self._board.post.remote(key, value))
+        self._actor.call(StoreActor.put, key, value).result()
 
     def get(self, key: str) -> bytes:
-        return self._read([key])[0]
+        return self._wait_for_values([key])[0]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._read(keys)
+        self._wait_for_values(keys)
 
     def check(self, keys: list[str]) -> bool:
-        return ray.get(self._board.read.remote(keys, 0)) is not None
+        return self._actor.call(StoreActor.get, keys, timeout=0).result() is not None
 
-    def _read(self, keys: list[str]) -> list[bytes]:
-        if (found := ray.get(self._board.read.remote(keys, SECONDS))) is None:
-            raise TimeoutError(f"a process has not joined its group after {SECONDS} s")
-        return found
+    def _wait_for_values(self, keys: list[str]) -> list[bytes]:
+        values = self._actor.call(StoreActor.get, keys, timeout=JOIN_SECONDS).result()
+        if values is None:
+            raise TimeoutError(f"a process has not joined its group after {JOIN_SECONDS} s")
+        return values
+
+
+def _select_network_interface() -> None:
+    """Make gloo and NCCL use the interface that Ray does, which in a private Ray is loopback.
+
+    By themselves they would go by the host's name.
+    """
+    node_address = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == node_address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)

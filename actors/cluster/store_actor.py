@@ -1,20 +1,21 @@
-"""Where the processes of a group post their addresses. It needs no torch, so it starts quickly."""
+"""The actor behind a RayStore. It has its own module so that it starts without importing torch."""
 
 import threading
 
 
 class StoreActor:
     def __init__(self) -> None:
-        self._posts: dict[str, bytes] = {}
+        self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
 
-    def post(self, key: str, value: bytes) -> None:
+    def put(self, key: str, value: bytes) -> None:
         with self._changed:
-            self._posts[key] = value
+            self._values[key] = value
             self._changed.notify_all()
 
-    def read(self, keys: list[str], seconds: float) -> list[bytes] | None:
+    def get(self, keys: list[str], timeout: float) -> list[bytes] | None:
+        """Return the values once every key has one, or None if the time runs out."""
         with self._changed:
-            if self._changed.wait_for(lambda: self._posts.keys() >= set(keys), seconds):
-                return [self._posts[key] for key in keys]
+            if self._changed.wait_for(lambda: self._values.keys() >= set(keys), timeout):
+                return [self._values[key] for key in keys]
         return None

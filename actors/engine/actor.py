@@ -1,5 +1,4 @@
-"""The process that holds the target, or its first rank. Ray may replace it under the same handle,
-and it is then started again, so calls that arrive meanwhile wait for that."""
+"""The process that holds the target model, or its first rank."""
 
 import os
 import threading
@@ -7,14 +6,15 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, cast
 
+from ray.util.placement_group import PlacementGroup
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from actors.cluster.resources import ResourcePlan
-from actors.engine.output_channel import Sender
-from actors.engine.state_saver import SAVE_SECONDS, StateSaver
+from actors.engine.output_channel import OutputSender
+from actors.engine.state_saver import EngineState, StateSaver
 from actors.engine.tensor_parallel import start_ranks
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
@@ -22,21 +22,28 @@ from datastore.records import Acceptance, Trace
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
 from serving.core.request import Request
-from serving.core.status import EngineStatus
+from serving.core.status import EngineReport, EngineStatus, StorageStatus, TraceStoreStatus
 from serving.engine.builder import build_engine
+from serving.engine.core import EngineCore
 from serving.engine.loop import EngineLoop
-from serving.engine.replica_delta import MOST_REPLIES, ReplicaDelta
+from serving.engine.replica_delta import MAX_REPLIES, ReplicaDelta
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.ops.memory import release_freed_memory
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 
+EXPIRY_SECONDS = 30  # between two sweeps of the indexes for replies past their retention
+FLUSH_SECONDS = 5
+ERASE_SECONDS = 300
+
 
 @dataclass(frozen=True)
 class EngineSetup:
+    """All that a new process needs to build an engine."""
+
     drafter_spec: DrafterSpec
-    tokenizer: str
+    tokenizer: str  # serialised
     eos: tuple[int, ...]
     int8: bool
     config: EngineConfig
@@ -44,54 +51,74 @@ class EngineSetup:
     corpora: Sequence[Corpus]
     resources: ResourcePlan
     store_address: StoreAddress
-    home: Home | None  # a replica has none: the hub looks after it and the stores
+    home: Home | None  # None for a replica: the coordinator saves its state and prunes the stores
+
+
+class _Progress(NamedTuple):
+    """Counts that change whenever the engine's state may have."""
+
+    generated_tokens: int
+    indexed_tokens: int
 
 
 class EngineActor:
-    def __init__(self) -> None:
-        self._started, self._life = threading.Event(), -1
-        self._saver: StateSaver | None = None
-        self._given = (0, 0)
-        self._untold: deque[Trace] = deque(maxlen=0)
+    """Runs an engine on its own thread, and follows `EngineControl`.
 
-    def start(self, setup: EngineSetup, group: Any, channel: str, life: int) -> None:
+    Ray may replace the process under the same handle. The client then calls `start` again, and
+    calls that arrive meanwhile wait for it.
+    """
+
+    def __init__(self) -> None:
+        self._started = threading.Event()
+        self._generation: int | None = None
+        self._saver: StateSaver | None = None
+        self._saved_progress = _Progress(0, 0)
+        self._unshared_traces: deque[Trace] = deque(maxlen=0)  # only a replica keeps any
+
+    def start(
+        self, setup: EngineSetup, group: PlacementGroup, output_path: str, generation: int
+    ) -> None:
+        """Load the model and start stepping.
+
+        Outputs go to the Unix socket at `output_path`. `generation` counts the earlier processes.
+        """
         self._retention = setup.store_address.config.seconds
-        self._writer = TraceWriter(TraceStore(setup.store_address), expires=bool(setup.home))
-        spec = (checkpoint := setup.drafter_spec.target).spec
-        ranks = start_ranks(setup.config, spec.head_dim, setup.resources, group)
-        self._core = build_engine(
-            ranks.build(CausalLM, checkpoint, ranks.backend, setup.int8, ranks),
-            setup.config,
-            setup.draft,
-            drafter_spec=setup.drafter_spec,
-            decode=Tokenizer.from_str(setup.tokenizer).decode,
-            on_trace=self._trace,
-            grammars=GrammarCompiler(setup.tokenizer, spec.vocab_size, setup.eos),
-            retention=self._retention,
-            corpora=setup.corpora,
-        )
+        self._writer = TraceWriter(TraceStore(setup.store_address), expires=setup.home is not None)
+        self._core = self._build_engine(setup, group)
         if setup.home:
             self._core.restore(setup.home.read_engine_state() or {})
-            self._given, self._saver = self._progress(), StateSaver(setup.home, self.state)
+            self._saved_progress = self._progress()
+            self._saver = StateSaver(setup.home, self.state)
         else:
-            self._untold = deque(maxlen=MOST_REPLIES)
+            self._unshared_traces = deque(maxlen=MAX_REPLIES)
         release_freed_memory()
-        self._loop, self._life = EngineLoop(self._core.engine, Sender(channel)), life
-        threading.Thread(target=self._keep_house, name="housekeeper", daemon=True).start()
-        threading.Thread(target=self._end_with_loop, name="ender", daemon=True).start()
+        self._loop = EngineLoop(self._core.engine, OutputSender(output_path).send)
+        self._generation = generation
+        threading.Thread(target=self._expire_periodically, name="expiry", daemon=True).start()
+        threading.Thread(target=self._exit_with_loop, name="loop-watcher", daemon=True).start()
         self._started.set()
 
-    def submit(self, requests: list[Request], life: int) -> bool:
-        """False if they were meant for an earlier process."""
-        if life != self._life:
+    def submit(self, requests: list[Request], generation: int) -> bool:
+        """Queue the requests. Return False, and queue none, if they are for another process."""
+        if generation != self._generation:
             return False
-        seqs = list(map(self._core.engine.prepare, requests))
-        self._loop.between_steps(lambda: list(map(self._core.engine.add, seqs)))
+        engine = self._core.engine
+        seqs = [engine.prepare(request) for request in requests]
+
+        def add_all() -> None:
+            for seq in seqs:
+                engine.add(seq)
+
+        self._loop.between_steps(add_all)
         return True
 
-    def abort(self, ids: list[str]) -> None:
+    def abort(self, request_ids: list[str]) -> None:
+        def abort_all() -> None:
+            for request_id in request_ids:
+                self._core.engine.abort(request_id)
+
         if self._started.is_set():
-            self._loop.between_steps(lambda: list(map(self._core.engine.abort, ids)))
+            self._loop.between_steps(abort_all)
 
     def pid(self) -> int:
         return os.getpid()
@@ -101,9 +128,10 @@ class EngineActor:
         return self._loop.idle_seconds()
 
     def swap(self, drafter: DrafterWeights | None) -> int | None:
+        """Draft with this version from now on, and return its number."""
         self._started.wait()
         version = drafter.version if drafter else None
-        if version != self._core.trained.version:  # a restarted trainer does not know
+        if version != self._core.trained.version:  # a restarted trainer sends the same one again
             prepared = self._core.trained.prepare(drafter)
             self._loop.between_steps(lambda: self._core.swap(prepared, version))
         return version
@@ -112,68 +140,92 @@ class EngineActor:
         self._started.wait()
         return self._loop.between_steps(self._core.status)
 
-    def storage(self, seconds: float) -> dict[str, Any]:
+    def report(self) -> EngineReport:
+        return EngineReport(self.status())
+
+    def storage_status(self, timeout: float) -> StorageStatus:
         self._started.wait()
-        error = self._saver.error if self._saver else None
-        return {"traces": self._writer.status(seconds), "save_error": error}
+        save_error = self._saver.error if self._saver else None
+        return StorageStatus(cast(TraceStoreStatus, self._writer.status(timeout)), save_error)
 
     def save(self) -> None:
-        """Writes out the queued traces, the index and the tuner's state."""
         self._started.wait()
-        self._writer.flush(seconds=5)
+        self._writer.flush(FLUSH_SECONDS)
         if self._saver:
             self._saver.save()
 
-    def state(self, anyway: bool) -> dict[str, Any] | None:
-        """None if it has not changed since the last time."""
+    def state(self, force: bool) -> EngineState | None:
+        """Return the state to save. Unless forced, return None if it is as it was last time."""
 
-        def changed() -> dict[str, Any] | None:
-            before, self._given = self._given, self._progress()
-            return self._core.state() if anyway or before != self._given else None
+        def state_if_changed() -> EngineState | None:
+            progress = self._progress()
+            changed = progress != self._saved_progress
+            self._saved_progress = progress
+            return self._core.state() if changed or force else None
 
         self._started.wait()
-        return self._loop.between_steps(changed)
+        return self._loop.between_steps(state_if_changed)
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: EngineState) -> None:
         self._loop.between_steps(lambda: self._core.restore(state))
 
-    def exchange(self, others: list[ReplicaDelta], replicas: int) -> ReplicaDelta:
-        """Takes in what the other replicas have learned, and returns what this one has."""
+    def exchange_deltas(self, others: list[ReplicaDelta], num_replicas: int) -> ReplicaDelta:
+        """Apply what the other replicas have learned, and return what this one has."""
 
-        def trade() -> ReplicaDelta:
-            for news in others:
-                self._core.apply_delta(news)
-            replies = [self._untold.popleft() for _ in range(len(self._untold))]
+        def exchange() -> ReplicaDelta:
+            for delta in others:
+                self._core.apply_delta(delta)
+            replies = list(self._unshared_traces)
+            self._unshared_traces.clear()
             return ReplicaDelta(replies, self._core.engine.speculator.tuner.take_delta())
 
-        self._writer.rate_limit.replicas = replicas
-        return self._loop.between_steps(trade)
+        self._writer.rate_limit.replicas = num_replicas
+        return self._loop.between_steps(exchange)
 
     def erase(self, tenants: list[str]) -> None:
-        """The trainer brings a drafter back, once it knows which ones may stay."""
+        def erase_all() -> None:
+            for tenant in tenants:
+                self._core.erase(tenant)
+            self._unshared_traces.clear()
+
         self.swap(None)
-        self._loop.between_steps(lambda: list(map(self._core.erase, tenants)))
-        self._untold.clear()
+        self._loop.between_steps(erase_all)
         if self._saver:
-            erased = self._writer.erase(tenants)
+            traces_erased = self._writer.erase(tenants)
             self._saver.save_or_raise()
-            erased.result(timeout=300)
-        elif not self._writer.flush(seconds=300):
+            traces_erased.result(ERASE_SECONDS)
+        elif not self._writer.flush(ERASE_SECONDS):  # the coordinator then erases the store
             raise TimeoutError("a replica's traces are still waiting to be written")
 
-    def _trace(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
+    def _build_engine(self, setup: EngineSetup, group: PlacementGroup) -> EngineCore:
+        checkpoint = setup.drafter_spec.target
+        executor = start_ranks(setup.config, checkpoint.spec.head_dim, setup.resources, group)
+        return build_engine(
+            executor.build(CausalLM, checkpoint, executor.backend, setup.int8, executor),
+            setup.config,
+            setup.draft,
+            drafter_spec=setup.drafter_spec,
+            decode=Tokenizer.from_str(setup.tokenizer).decode,
+            on_trace=self._on_trace,
+            grammars=GrammarCompiler(setup.tokenizer, checkpoint.spec.vocab_size, setup.eos),
+            retention=self._retention,
+            corpora=setup.corpora,
+        )
+
+    def _on_trace(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
         if self._writer.offer(trace, acceptance, features):
-            self._untold.append(trace)
+            self._unshared_traces.append(trace)
 
-    def _progress(self) -> tuple[int, int]:
-        return self._core.engine.counts["generated_tokens"], self._core.history.tokens
+    def _progress(self) -> _Progress:
+        return _Progress(self._core.engine.counts["generated_tokens"], self._core.history.tokens)
 
-    def _keep_house(self) -> None:
+    def _expire_periodically(self) -> None:
         while True:
             self._loop.between_steps(lambda: self._core.expire(time.time() - self._retention))
-            time.sleep(SAVE_SECONDS)
+            time.sleep(EXPIRY_SECONDS)
             release_freed_memory()
 
-    def _end_with_loop(self) -> None:
+    def _exit_with_loop(self) -> None:
+        """End the process if the loop gives up, so that a new one takes over."""
         self._loop.thread.join()
         os._exit(1)

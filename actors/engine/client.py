@@ -1,106 +1,127 @@
-"""The requests under way, and what the HTTP layer hears of them."""
+"""What the clients of one engine and of several replicas share: streaming, and retried calls."""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from ray.exceptions import RayError, RayTaskError
 
+from actors.engine.control import EngineControl
+from actors.rpc import ActorHandle
 from serving.api.engine_client import UnavailableError
 from serving.core.outputs import FinishReason, RequestOutput
 from serving.core.request import Request
 
-PAUSE_SECONDS = 0.5
+Actor = TypeVar("Actor", bound=EngineControl, covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RETRY_SECONDS = 0.5  # before calling an actor again whose process has ended
 
 
 class RequestStream:
-    """The requests of one call."""
+    """The requests of one `generate` call, and the queue of their outputs."""
 
     def __init__(self, requests: list[Request]) -> None:
-        self.requests, self.open = requests, {request.id for request in requests}
-        self.inbox: asyncio.Queue[RequestOutput] = asyncio.Queue()
-        self.taken = False  # by an engine, after which no other may have them
+        self.requests = requests
+        self.unfinished = {request.id for request in requests}
+        self.outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
+        self.accepted = False  # by an engine, after which no other may have them
 
     def fail(self, finish: FinishReason, error: str) -> None:
-        for id_ in self.open:
-            self.inbox.put_nowait(RequestOutput(id_, finish=finish, error=error))
+        for request_id in self.unfinished:
+            self.outputs.put_nowait(RequestOutput(request_id, finish=finish, error=error))
 
 
-class RayEngineClient(ABC):
-    """One engine or several. `actor` has the methods of an EngineActor that concern them all."""
+class RayEngineClient(ABC, Generic[Actor]):
+    """Sends requests to one engine or several, and streams their outputs back.
 
-    actor: Any
-    report_seconds: float  # how long a monitor waits for fresh figures
+    Its owner calls `start`, then `run` and `restart` in turn, and at last `close`.
+    """
 
-    def __init__(self) -> None:
-        self._flights: dict[str, RequestStream] = {}
-        self._chores: set[asyncio.Task[None]] = set()
-        self._settled, self.ended = asyncio.Event(), False  # the actor is up, or will never be
-        self._down: str | None = "the engine is starting"
+    report_seconds: float  # how long a scrape of the status waits for the actor's report
+
+    def __init__(self, actor: ActorHandle[Actor]) -> None:
+        self.actor = actor
         self.restarts = 0
+        self.closed = False
+        self._streams: dict[str, RequestStream] = {}  # by request id
+        self._abort_tasks: set[asyncio.Task[None]] = set()
+        self._up_or_closed = asyncio.Event()
+        self._down_reason: str | None = "the engine is starting"
 
     @property
     def unavailable_reason(self) -> str | None:
-        return self._down
+        return self._down_reason
 
     @property
     def can_report(self) -> bool:
         """Whether the actor is worth asking for its status."""
-        return self._settled.is_set() and not self.ended
+        return self._up_or_closed.is_set() and not self.closed
 
     @abstractmethod
     async def start(self) -> None:
-        """Loads the model. `listen` must follow."""
+        """Load the model."""
 
     @abstractmethod
-    async def listen(self) -> None:
-        """Serves until the actor's process has ended."""
+    async def run(self) -> None:
+        """Serve until the actor's process has ended."""
 
     @abstractmethod
     async def restart(self) -> None:
-        """Afterwards it needs the drafter again."""
+        """Bring up the actor's next process, which needs to be given the drafter again."""
 
-    def fail_all(self, why: str) -> None:
-        for flight in set(self._flights.values()):
-            flight.fail("lost", why)
+    def close(self) -> None:
+        """Fail every open request, and every later one."""
+        self.closed = True
+        self._down_reason = "the engine has stopped"
+        self._up_or_closed.set()
+        self.fail_all(self._down_reason)
 
-    def end(self) -> None:
-        self._down, self.ended = "the engine has stopped", True
-        self._settled.set()
-        self.fail_all(self._down)
+    def fail_all(self, reason: str) -> None:
+        for stream in set(self._streams.values()):
+            stream.fail("lost", reason)
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        """Of this process or the next."""
-        while await self._settled.wait() and not self.ended:
+    async def call(
+        self, method: Callable[Concatenate[Actor, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call the actor, retrying across restarts. Raises UnavailableError once closed."""
+        while True:
+            await self._up_or_closed.wait()
+            if self.closed:
+                raise UnavailableError(self._down_reason)
             try:
-                return await getattr(self.actor, method).remote(*arguments)
-            except RayTaskError:
+                return await self.actor.call(method, *args, **kwargs)
+            except RayTaskError:  # the method itself raised
                 raise
             except RayError:
-                await asyncio.sleep(PAUSE_SECONDS)
-        raise UnavailableError(self._down)
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
-        flight = RequestStream(requests)
-        self._flights |= dict.fromkeys(flight.open, flight)
-        submitted = asyncio.create_task(self._submit(flight))
+        """Yield outputs until every request has finished. Closing it early aborts the rest."""
+        stream = RequestStream(requests)
+        self._streams.update(dict.fromkeys(stream.unfinished, stream))
+        submission = asyncio.create_task(self._submit(stream))
         try:
-            while flight.open:
-                event = await flight.inbox.get()
-                if event.finish:
-                    flight.open.discard(event.id)
-                yield event
+            while stream.unfinished:
+                output = await stream.outputs.get()
+                if output.finish:
+                    stream.unfinished.discard(output.id)
+                yield output
         finally:
             for request in requests:
-                del self._flights[request.id]
-            if unfinished := list(flight.open):
-                flight.open.clear()
-                self._chores.add(task := asyncio.create_task(self._abort(submitted, unfinished)))
-                task.add_done_callback(self._chores.discard)
+                del self._streams[request.id]
+            if stream.unfinished:
+                task = asyncio.create_task(self._abort(submission, list(stream.unfinished)))
+                stream.unfinished.clear()
+                self._abort_tasks.add(task)  # the event loop holds only a weak reference
+                task.add_done_callback(self._abort_tasks.discard)
 
     @abstractmethod
-    async def _submit(self, flight: RequestStream) -> None: ...
+    async def _submit(self, stream: RequestStream) -> None:
+        """Give the requests to an engine, or else fail the stream."""
 
     @abstractmethod
-    async def _abort(self, submitted: "asyncio.Task[None]", ids: list[str]) -> None: ...
+    async def _abort(self, submission: asyncio.Task[None], request_ids: list[str]) -> None:
+        """Stop the work on requests whose `_submit` may still be running."""

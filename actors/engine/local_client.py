@@ -1,4 +1,4 @@
-"""Keeps an engine running, and carries requests to it. One that ends or sticks is replaced."""
+"""The client of one engine, which also replaces it when it ends or hangs."""
 
 import asyncio
 import contextlib
@@ -6,120 +6,148 @@ import logging
 import select
 import socket
 import time
-from typing import Any
+from dataclasses import replace
 
-import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
 
-from actors.cluster.placement import for_rank, spawn
+from actors.cluster.placement import for_rank
 from actors.engine import output_channel
 from actors.engine.actor import EngineActor, EngineSetup
-from actors.engine.client import PAUSE_SECONDS, RayEngineClient, RequestStream
-from actors.trainer.supervisor import reason
+from actors.engine.client import RETRY_SECONDS, RayEngineClient, RequestStream
+from actors.rpc import describe_error, spawn
 from conf.errors import UserError
 from serving.api.engine_client import UnavailableError
 
 log = logging.getLogger(__name__)
 
-TRIES = 3  # to start a new engine
+START_ATTEMPTS = 3
+START_RETRY_SECONDS = 5
 
 
-class LocalEngineClient(RayEngineClient):
-    """Requests that an engine had not taken wait for the next. Those that it had are lost with it,
-    as one of them may have been the cause."""
+class LocalEngineClient(RayEngineClient[EngineActor]):
+    """Spawns an EngineActor on this node, and reads its outputs from a Unix socket.
+
+    When the engine is replaced, the requests that it had not accepted wait for the next one. Those
+    that it had accepted are lost with it, as one of them may have been the cause.
+    """
 
     report_seconds = 0.5
 
     def __init__(
-        self, setup: EngineSetup, group: Any, listener: socket.socket, restarted: bool = True
+        self, setup: EngineSetup, group: PlacementGroup, listener: socket.socket, *, restart: bool
     ) -> None:
-        super().__init__()
-        self.actor = spawn(EngineActor, for_rank(setup.resources, group, 0), restarted=restarted)
-        self._setup, self._group, self._listener = setup, group, listener
-        self._heard = time.monotonic()
+        options = replace(for_rank(setup.resources, group, 0), restart=restart)
+        super().__init__(spawn(EngineActor, options))
+        self._setup = setup
+        self._group = group
+        self._listener = listener
+        self._last_heartbeat = time.monotonic()
 
     @property
     def unavailable_reason(self) -> str | None:
-        silence = time.monotonic() - self._heard
-        slow = silence > self._setup.config.stuck_seconds / 2
-        return self._down or (f"the engine has been stuck for {silence:.0f} s" if slow else None)
+        if self._down_reason:
+            return self._down_reason
+        silence = time.monotonic() - self._last_heartbeat
+        if silence > self._setup.config.stuck_seconds / 2:
+            return f"the engine has been stuck for {silence:.0f} s"
+        return None
 
     @property
     def can_report(self) -> bool:
-        return not self.unavailable_reason
+        return self.unavailable_reason is None
 
     async def start(self) -> None:
         path = self._listener.getsockname()
         try:
-            await self.actor.start.remote(self._setup, self._group, path, self.restarts)
+            await self.actor.call(EngineActor.start, self._setup, self._group, path, self.restarts)
         except RayError as error:
-            raise UserError(f"the engine could not start: {reason(error)}") from None
+            raise UserError(f"the engine could not start: {describe_error(error)}") from None
 
-    async def listen(self) -> None:
-        connection, _ = self._listener.accept()
-        while select.select([self._listener], [], [], 0)[0]:  # that was a failed start's
-            connection.close()
-            connection, _ = self._listener.accept()
-        self._down, self._heard = None, time.monotonic()
-        self._settled.set()
-        watch = asyncio.create_task(self._watch())
-        reader, writer = await asyncio.open_unix_connection(sock=connection)
+    async def run(self) -> None:
+        connection = self._accept_newest()
+        self._down_reason = None
+        self._last_heartbeat = time.monotonic()
+        self._up_or_closed.set()
+        watchdog = asyncio.create_task(self._kill_when_stuck())
         try:
-            async for events in output_channel.read_frames(reader):
-                self._heard = time.monotonic()
-                for event in events:
-                    if flight := self._flights.get(event.id):
-                        flight.taken = True
-                        flight.inbox.put_nowait(event)
+            await self._receive_outputs(connection)
         finally:
-            watch.cancel()
-            writer.close()
-        self._down = self._down or "the engine's process ended"
-        self._settled.clear()
+            watchdog.cancel()
+        self._down_reason = self._down_reason or "the engine's process ended"
+        self._up_or_closed.clear()
         self.restarts += 1
-        log.warning("The engine is being restarted: %s", self._down)
-        for flight in {flight for flight in self._flights.values() if flight.taken}:
-            flight.fail("lost", f"{self._down} during this request; it is being restarted")
+        log.warning("The engine is being restarted: %s", self._down_reason)
+        error = f"{self._down_reason} during this request; it is being restarted"
+        for stream in set(self._streams.values()):
+            if stream.accepted:
+                stream.fail("lost", error)
 
     async def restart(self) -> None:
-        for left in reversed(range(TRIES)):
+        for attempt in range(1, START_ATTEMPTS + 1):
             try:
-                await self.actor.pid.options(max_task_retries=-1).remote()  # the new process is up
-                return await self.start()
+                await self.actor.with_retries().call(EngineActor.pid)  # waits for the new process
+                await self.start()
+                return
             except (UserError, RayError) as error:
-                if not left:
-                    raise UserError(f"after {TRIES} tries, {error}") from None
-                ray.kill(self.actor, no_restart=False)
-                await asyncio.sleep(10 * PAUSE_SECONDS)
-        return None
+                if attempt == START_ATTEMPTS:
+                    raise UserError(f"after {START_ATTEMPTS} tries, {error}") from None
+            self.actor.kill(restart=True)
+            await asyncio.sleep(START_RETRY_SECONDS)
 
-    async def _submit(self, flight: RequestStream) -> None:
-        first = None
-        while await self._settled.wait() and flight.open and not flight.taken:
-            life = self.restarts
-            first = life if first is None else first
-            if self.ended or life > first + 1:  # two engines have ended as they were given it
-                return flight.fail("lost", "the engine has stopped")
+    def _accept_newest(self) -> socket.socket:
+        """Return the running engine's connection. Any earlier ones are from failed starts."""
+        while True:
+            connection, _ = self._listener.accept()
+            more_waiting, _, _ = select.select([self._listener], [], [], 0)
+            if not more_waiting:
+                return connection
+            connection.close()
+
+    async def _receive_outputs(self, connection: socket.socket) -> None:
+        """Pass outputs to their streams until the engine's process ends."""
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        with contextlib.closing(writer):
+            async for outputs in output_channel.read_frames(reader):
+                self._last_heartbeat = time.monotonic()
+                for output in outputs:
+                    if stream := self._streams.get(output.id):
+                        stream.accepted = True
+                        stream.outputs.put_nowait(output)
+
+    async def _kill_when_stuck(self) -> None:
+        limit = self._setup.config.stuck_seconds
+        while time.monotonic() - self._last_heartbeat < limit:
+            await asyncio.sleep(limit / 8)
+        self._down_reason = f"the engine was stuck for {limit:g} s"
+        self.actor.kill(restart=True)
+
+    async def _submit(self, stream: RequestStream) -> None:
+        await self._up_or_closed.wait()
+        first_generation = self.restarts
+        while stream.unfinished and not stream.accepted:
+            generation = self.restarts
+            # If two engines have ended as they were given these requests, spare the third.
+            if self.closed or generation > first_generation + 1:
+                stream.fail("lost", "the engine has stopped")
+                return
             try:
-                taken = await self.actor.submit.remote(flight.requests, life)
+                accepted = await self.actor.call(EngineActor.submit, stream.requests, generation)
             except RayTaskError as error:
-                return flight.fail("error", reason(error))
+                stream.fail("error", describe_error(error))
+                return
             except RayError:
-                taken = False
-            if taken and life != self.restarts:
-                return flight.fail("lost", "the engine's process ended during this request")
-            flight.taken |= taken
-            await asyncio.sleep(0 if taken else PAUSE_SECONDS)
-        return None
+                accepted = False
+            if not accepted:
+                await asyncio.sleep(RETRY_SECONDS)
+                await self._up_or_closed.wait()
+            elif generation == self.restarts:
+                stream.accepted = True
+            else:
+                stream.fail("lost", "the engine's process ended during this request")
+                return
 
-    async def _abort(self, submitted: "asyncio.Task[None]", ids: list[str]) -> None:
-        await asyncio.wait([submitted])  # the actor's threads keep no order of their own
+    async def _abort(self, submission: asyncio.Task[None], request_ids: list[str]) -> None:
+        await asyncio.wait([submission])  # or the actor's threads could run the abort first
         with contextlib.suppress(UnavailableError):
-            await self.ask("abort", ids)
-
-    async def _watch(self) -> None:
-        seconds = self._setup.config.stuck_seconds
-        while time.monotonic() - self._heard < seconds:
-            await asyncio.sleep(seconds / 8)
-        self._down = f"the engine was stuck for {seconds:g} s"
-        ray.kill(self.actor, no_restart=False)
+            await self.call(EngineActor.abort, request_ids)

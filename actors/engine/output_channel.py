@@ -1,6 +1,7 @@
-"""Carries the engine's events to the HTTP process over a Unix socket.
+"""Carries the engine's outputs to its client over a Unix socket, a step's worth in each frame.
 
-A Ray call for every step wakes several threads in both processes, on cores that the kernels need.
+A Ray call for every step would wake several threads in both processes, on cores that the kernels
+need.
 """
 
 import asyncio
@@ -13,39 +14,41 @@ from collections.abc import AsyncIterator, Iterator
 
 from serving.core.outputs import RequestOutput
 
-LENGTH = struct.Struct("<I")
+FRAME_LENGTH = struct.Struct("<I")
 
 
 @contextlib.contextmanager
 def listen() -> Iterator[socket.socket]:
-    """In a folder that only this user can enter, since what arrives is unpickled."""
+    """Listen in a folder that only this user can enter, since what arrives is unpickled."""
     with (
-        tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as private,
-        socket.create_server(f"{private}/events", family=socket.AF_UNIX) as listener,
+        tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as folder,
+        socket.create_server(f"{folder}/outputs", family=socket.AF_UNIX) as listener,
     ):
         yield listener
 
 
-def frame(events: list[RequestOutput]) -> bytes:
-    message = pickle.dumps(events)
-    return LENGTH.pack(len(message)) + message
+def encode_frame(outputs: list[RequestOutput]) -> bytes:
+    payload = pickle.dumps(outputs)
+    return FRAME_LENGTH.pack(len(payload)) + payload
 
 
 async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[list[RequestOutput]]:
-    """Ends when the sender's process does."""
+    """Yield the outputs in each frame, until the sender's process ends."""
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+            (length,) = FRAME_LENGTH.unpack(await reader.readexactly(FRAME_LENGTH.size))
             yield pickle.loads(await reader.readexactly(length))
 
 
-class Sender:
+class OutputSender:
+    """The engine's end of the channel."""
+
     def __init__(self, path: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(path)
 
-    def __call__(self, events: list[RequestOutput]) -> None:
+    def send(self, outputs: list[RequestOutput]) -> None:
         try:
-            self._socket.sendall(frame(events))
+            self._socket.sendall(encode_frame(outputs))
         except ConnectionError:
             raise SystemExit from None  # nobody is left to serve, so the engine's thread ends

@@ -1,4 +1,4 @@
-"""Keeps an engine's index and tuner in home."""
+"""Saves an engine's indexes and tuner to home, periodically and on request."""
 
 import logging
 import threading
@@ -11,21 +11,26 @@ from datastore.home import Home
 
 log = logging.getLogger(__name__)
 
+EngineState = dict[str, Any]  # JSON, as `EngineCore.state` returns it
+
 SAVE_SECONDS = 30
 
 
 class StateSaver:
-    """`fetch(anyway)` gives the state, or None if it has not changed since it was last given."""
+    def __init__(self, home: Home, get_state: Callable[[bool], EngineState | None]) -> None:
+        """`get_state(force)` may return None, unless forced, if nothing has changed."""
+        self.error: str | None = None  # of the last save
+        self._home = home
+        self._get_state = get_state
+        self._lock = threading.Lock()
+        threading.Thread(target=self._save_periodically, name="state-saver", daemon=True).start()
 
-    def __init__(self, home: Home, fetch: Callable[[bool], dict[str, Any] | None]) -> None:
-        self._home, self._fetch, self._saving = home, fetch, threading.Lock()
-        self.error: str | None = None
-        threading.Thread(target=self._keep_saving, name="saver", daemon=True).start()
-
-    def save(self, anyway: bool = False) -> None:
-        with self._saving:
+    def save(self, force: bool = False) -> None:
+        """Save the state if it has changed or the last save failed. A failure sets `error`."""
+        with self._lock:
             try:
-                if state := self._fetch(anyway or bool(self.error)):
+                state = self._get_state(force or self.error is not None)
+                if state:
                     self._home.write_engine_state(state)
                 self.error = None
             except OSError as error:
@@ -34,11 +39,12 @@ class StateSaver:
                 self.error = summary(error)
 
     def save_or_raise(self) -> None:
-        self.save(anyway=True)
+        """Save the state even if it seems unchanged, and raise OSError if that fails."""
+        self.save(force=True)
         if self.error:
             raise OSError(self.error)
 
-    def _keep_saving(self) -> None:
+    def _save_periodically(self) -> None:
         while True:
             time.sleep(SAVE_SECONDS)
             self.save()

@@ -1,18 +1,19 @@
-"""An engine's ranks after the first, which is the engine's own process. They end together."""
+"""Starts an engine's tensor-parallel ranks. If one of them ends, they all do."""
 
 import logging
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-import ray
+from ray.util.placement_group import PlacementGroup
 
-from actors.cluster.placement import for_rank, spawn
+from actors import rpc
+from actors.cluster.placement import for_rank
 from actors.cluster.ray_store import RayStore
 from actors.cluster.resources import ResourcePlan
+from actors.rpc import ActorHandle, RemoteCall
 from conf.schema import EngineConfig
 from serving.distributed.executor import TensorParallelExecutor
 from serving.distributed.group import RankGroup
@@ -22,59 +23,77 @@ from serving.ops.select import select_backend, usable_cores
 log = logging.getLogger(__name__)
 
 
-class RankActor:
-    def join(self, *settings: Any) -> None:
-        self._ranks = _join(*settings)
+@dataclass(frozen=True)
+class RankSetup:
+    config: EngineConfig
+    head_dim: int
+    plan: ResourcePlan
+    store: RayStore | None  # None if there is one rank
 
-    def copy(self, key: int, order: bytes) -> None:
-        self._ranks.build_local(key, order)
+
+class RankActor:
+    """A rank after the first, which is the engine's own process."""
+
+    def join(self, setup: RankSetup, rank: int) -> None:
+        self._executor = _join_group(setup, rank)
+
+    def build_local(self, key: int, message: bytes) -> None:
+        self._executor.build_local(key, message)
         release_freed_memory()
 
-    def follow(self) -> None:
+    def worker_loop(self) -> None:
         try:
-            self._ranks.worker_loop()
+            self._executor.worker_loop()
         except Exception as error:
             log.warning("A rank has ended: %s", str(error).partition("\n")[0])
         os._exit(1)  # so that the others fail now, and do not wait for it
 
 
 def start_ranks(
-    config: EngineConfig, head_dim: int, layout: ResourcePlan, group: Any
+    config: EngineConfig, head_dim: int, plan: ResourcePlan, group: PlacementGroup
 ) -> TensorParallelExecutor:
-    """Makes this process the first rank of a placement group. It ends as soon as another does."""
-    rendezvous = RayStore.of(layout.ranks) if layout.ranks > 1 else None
-    others = {n: spawn(RankActor, for_rank(layout, group, n)) for n in range(1, layout.ranks)}
-    joins = [
-        actor.join.remote(config, head_dim, layout, n, rendezvous) for n, actor in others.items()
-    ]
-    if others:
-        threading.Thread(target=_watch, args=(list(others.values()), joins), daemon=True).start()
-    ranks = _join(config, head_dim, layout, 0, rendezvous)
-    ray.get(joins)
-    ranks.remote_builders = [partial(_send, actor) for actor in others.values()]
-    return ranks
+    """Make this process the first rank of the placement group, and spawn the others.
+
+    This process then exits as soon as any of them does.
+    """
+    store = RayStore.create(plan.ranks) if plan.ranks > 1 else None
+    setup = RankSetup(config, head_dim, plan, store)
+    actors = [rpc.spawn(RankActor, for_rank(plan, group, rank)) for rank in range(1, plan.ranks)]
+    joins = [actor.call(RankActor.join, setup, rank) for rank, actor in enumerate(actors, 1)]
+    if actors:
+        watch = partial(_run_until_one_ends, actors, joins)
+        threading.Thread(target=watch, name="rank-watcher", daemon=True).start()
+    executor = _join_group(setup, 0)
+    rpc.gather(joins)
+    executor.remote_builders = [partial(_build_on, actor) for actor in actors]
+    return executor
 
 
-def _join(
-    config: EngineConfig, head_dim: int, layout: ResourcePlan, rank: int, rendezvous: Any
-) -> TensorParallelExecutor:
-    # A GPU that turns out to be too old leaves the work to all the cores.
-    threads = config.threads or (None if layout.on_gpu else min(layout.cores, usable_cores()))
-    name = "cpu" if config.backend == "auto" and not layout.on_gpu else config.backend
-    backend = select_backend(replace(config, backend=name, threads=threads), head_dim)
-    return TensorParallelExecutor(
-        backend, RankGroup(rendezvous, rank, layout.ranks, backend.device)
-    )
+def _join_group(setup: RankSetup, rank: int) -> TensorParallelExecutor:
+    config, plan = setup.config, setup.plan
+    # With a GPU the threads stay unset: if it turns out to be too old, all the cores take over.
+    if not plan.on_gpu:
+        config = replace(
+            config,
+            backend="cpu" if config.backend == "auto" else config.backend,
+            threads=config.threads or min(plan.cores, usable_cores()),
+        )
+    backend = select_backend(config, setup.head_dim)
+    return TensorParallelExecutor(backend, RankGroup(setup.store, rank, plan.ranks, backend.device))
 
 
-def _send(actor: Any, key: int, order: bytes) -> Callable[[], object]:
-    return partial(ray.get, actor.copy.remote(key, order))
+def _build_on(actor: ActorHandle[RankActor], key: int, message: bytes) -> Callable[[], object]:
+    """Start building an object on another rank, and return a function that waits for it."""
+    return actor.call(RankActor.build_local, key, message).result
 
 
-def _watch(actors: list[Any], joins: list[Any]) -> None:
+def _run_until_one_ends(
+    actors: list[ActorHandle[RankActor]], joins: list[RemoteCall[None]]
+) -> None:
+    """Run the other ranks' loops once they have joined, and exit this process if one fails."""
     try:
-        ray.get(joins)
-        ray.get(ray.wait([actor.follow.remote() for actor in actors])[0])
+        rpc.gather(joins)
+        rpc.first_result([actor.call(RankActor.worker_loop) for actor in actors])
     except Exception as error:
         log.warning("A rank is lost: %s", getattr(error, "cause", None) or type(error).__name__)
     os._exit(1)

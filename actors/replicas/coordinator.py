@@ -1,205 +1,241 @@
-"""Makes the replicas look like one engine to the trainer and the command, and passes news between
-them. It runs beside home. No request goes through it, so they are served while it restarts."""
+"""Makes the replicas look like one engine to the trainer and the command."""
 
 import contextlib
 import math
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, cast
 
-import ray
 from ray.exceptions import RayError
 
-from actors.engine.state_saver import StateSaver
+from actors import rpc
+from actors.engine.actor import ERASE_SECONDS, FLUSH_SECONDS, EngineActor
+from actors.engine.state_saver import EngineState, StateSaver
 from actors.replicas.file_server import FileServer
 from actors.replicas.handle import ReplicaHandle
+from actors.rpc import ActorHandle, RemoteCall
 from conf.errors import summary
 from conf.schema import PlacementConfig
 from datastore.home import Home
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
-from serving.engine.replica_delta import Status, add, combine, counters
+from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus, TraceStoreStatus
+from serving.engine.replica_totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
 from training.release.rollout import Rollout
 from training.state_store import TrainerStateStore
 
-ROUND_SECONDS = 2
-ANSWER_SECONDS = 0.7  # after which a replica's last answer stands
-WORK_SECONDS = 300
+P = ParamSpec("P")
+
+SYNC_SECONDS = 2  # between two rounds of rolling out drafters and exchanging deltas
+POLL_SECONDS = 0.7  # after which a replica's last answer stands
+TRANSFER_SECONDS = 20  # for a drafter to reach a replica, or a replica's state to arrive
+LONG_POLL_SECONDS = 10
+UNKNOWN_VERSION = -1
 
 
 class ReplicaCoordinator(FileServer):
+    """Rolls drafters out to the replicas, passes on what each has learned, and sums their figures.
+
+    It follows `EngineControl`, and runs on the node that has home. No request goes through it, so
+    the replicas serve on while it restarts.
+    """
+
     def __init__(
         self,
         home: Home,
-        address: StoreAddress,
+        store_address: StoreAddress,
         state_store: TrainerStateStore,
         config: PlacementConfig,
     ) -> None:
-        store = TraceStore(address)
-        super().__init__(features=store.features, state_store=state_store)
-        self._home, self._writer, self._least = home, TraceWriter(store), config.replicas or 1
-        self._rollout, self._saver = Rollout(config.trial_seconds), StateSaver(home, self._state)
-        self._members: dict[str, ReplicaHandle] = {}  # the first is the one that tries new drafters
-        self._roster = threading.Condition()  # over the members; never held for long
-        self._changing = threading.RLock()  # over what they hold
-        self._gone: Status = {}
-        self._like: Status = {}
-        self._deaths, self._closed = 0, threading.Event()
-        threading.Thread(target=self._keep_up, name="hub", daemon=True).start()
+        store = TraceStore(store_address)
+        super().__init__(store.features, state_store)
+        self._home = home
+        self._min_replicas = config.replicas or 1
+        self._writer = TraceWriter(store)
+        self._rollout = Rollout(config.trial_seconds)
+        self._totals = ReplicaTotals()
+        self._restarts = 0
+        # Oldest first. The oldest is the canary for new drafters, and its state is the one saved.
+        self._replicas: dict[str, ReplicaHandle] = {}
+        self._membership = threading.Condition()  # guards the handles; never held for long
+        self._update_lock = threading.RLock()  # held while changing what the replicas hold
+        self._closed = threading.Event()
+        self._saver = StateSaver(home, self._oldest_state)
+        threading.Thread(target=self._sync_periodically, name="replica-sync", daemon=True).start()
 
-    def enlist(self, name: str, engine: Any, node: str, new: bool) -> None:
-        """A new one first gets the drafter, the index and the tuner."""
-        with self._changing:
+    def register(self, name: str, engine: ActorHandle[EngineActor], node: str, new: bool) -> None:
+        """Add a replica and give it the drafter. A `new` one also gets the indexes and tuner."""
+        with self._update_lock:
             if self._rollout.started:
-                ray.get(engine.swap.remote(self._rollout.drafter_for(not self._members)))
+                drafter = self._rollout.drafter_for(not self._replicas)
+                engine.call(EngineActor.swap, drafter).result()
             if new:
                 self._saver.save()
-                ray.get(engine.restore.remote(self._home.read_engine_state() or {}))
-            member = ReplicaHandle(engine, node, ray.get(engine.status.remote()))
-            with self._roster:
-                self._members[name] = member
-                self._roster.notify_all()
+                engine.call(EngineActor.restore, self._home.read_engine_state() or {}).result()
+            replica = ReplicaHandle(name, engine, node, engine.call(EngineActor.status).result())
+            with self._membership:
+                self._replicas[name] = replica
+                self._membership.notify_all()
 
-    def dismiss(self, name: str) -> None:
-        with self._roster:
-            if member := self._members.pop(name, None):
-                self._gone = add(self._gone, counters(member.status))
-                self._deaths += member.dead
-                self._roster.notify_all()
+    def unregister(self, name: str) -> None:
+        with self._membership:
+            replica = self._replicas.pop(name, None)
+            if replica is None:
+                return
+            self._totals.retire(replica.status)
+            if replica.dead:
+                self._restarts += 1
+            self._membership.notify_all()
 
-    def count(self, known: int = -1) -> int:
-        """Returns once it is not the known one, or after a while."""
-        with self._roster:
-            self._roster.wait_for(lambda: len(self._members) != known, 10)
-            return len(self._members)
+    def wait_for_count(self, known: int | None) -> int:
+        """Return the number of replicas once it differs from the known one, or after a while."""
+        with self._membership:
+            self._membership.wait_for(lambda: len(self._replicas) != known, LONG_POLL_SECONDS)
+            return len(self._replicas)
 
-    def live(self) -> None:
-        """Fails when this process ends, and returns when the command is stopping."""
+    def wait_until_closed(self) -> None:
+        """Return when the command is stopping. The call fails if this process ends first."""
         self._closed.wait()
 
     def close(self) -> None:
         self._closed.set()
 
-    def pid(self) -> None:
-        """No one process holds the model."""
+    def pid(self) -> int | None:
+        return None
 
     def swap(self, drafter: DrafterWeights | None) -> None:
-        with self._changing:
+        with self._update_lock:
             self._rollout.serve(drafter)
-            calls = self._hand_out()
-        if calls:  # the next rounds see to any that are slow or fail
-            ray.wait(calls, num_returns=len(calls), timeout=20)
+            swaps = self._start_swaps()
+        rpc.wait(swaps, TRANSFER_SECONDS)  # the next rounds see to any that are slow or fail
 
     def idle_seconds(self) -> float:
-        members = self._poll("idle_seconds").values()
-        return min((each.answers.get("idle_seconds", 0) for each in members), default=math.inf)
+        replicas = self._poll(POLL_SECONDS, EngineActor.idle_seconds)
+        idle = [replica.last_result(EngineActor.idle_seconds, 0.0) for replica in replicas]
+        return min(idle, default=math.inf)
 
-    def status(self) -> Status:
-        members = self._poll("status")
-        with self._roster:
-            live = [each.status for each in self._members.values()]
-            self._like = live[0] if live else self._like
-            status = combine(live, self._gone, self._like) if self._like else {"engine": {}}
-        status["engine"] |= {"restarts": self._deaths, "replicas": len(members)}
-        status["replicas"] = [_brief(*each) for each in members.items()]
-        shortage = f"{len(members)} of {self._least} are serving"
-        return status | {"shortage": shortage if len(members) < self._least else None}
+    def report(self) -> EngineReport:
+        self._poll(POLL_SECONDS, EngineActor.status)
+        with self._membership:
+            replicas = list(self._replicas.values())
+            totals = self._totals.combine([replica.status for replica in replicas])
+            summaries = [replica.summary() for replica in replicas]
+        shortage = None
+        if len(replicas) < self._min_replicas:
+            shortage = f"{len(replicas)} of {self._min_replicas} are serving"
+        return EngineReport(totals, ReplicaSetStatus(summaries, self._restarts, shortage))
 
-    def storage(self, seconds: float) -> Status:
-        found = [m.answers.get("storage") for m in self._poll("storage", seconds / 4).values()]
-        theirs = [each["traces"] for each in found if each]
-        traces = self._writer.status(seconds / 2)
-        for name in ("dropped", "unsampled"):
-            traces[name] = sum(each[name] for each in theirs)
-        traces["error"] = next((each["error"] for each in (traces, *theirs) if each["error"]), None)
-        return {"traces": traces, "save_error": self._saver.error}
+    def storage_status(self, timeout: float) -> StorageStatus:
+        replicas = self._poll(POLL_SECONDS, EngineActor.storage_status, timeout / 4)
+        traces = cast(TraceStoreStatus, self._writer.status(timeout / 2))
+        for replica in replicas:  # only they write traces, so only they drop any
+            if storage := replica.last_result(EngineActor.storage_status, None):
+                traces["dropped"] += storage.traces["dropped"]
+                traces["unsampled"] += storage.traces["unsampled"]
+                traces["error"] = traces["error"] or storage.traces["error"]
+        return StorageStatus(traces, self._saver.error)
 
     def save(self) -> None:
-        self._poll("save", patience=6)
+        self._poll(FLUSH_SECONDS + 1, EngineActor.save)
         self._saver.save()
 
     def erase(self, tenants: list[str]) -> None:
-        """Fails unless every replica has answered, and is then tried again."""
-        with self._changing:
+        """Erase the tenants from every replica, then from the store. Fails unless all answer."""
+        with self._update_lock:
             self._rollout.serve(None)
-            with self._roster:
-                members = list(self._members.values())
-                calls = [call for each in members for call in each.pending.values()]
-            if not members:
+            with self._membership:
+                replicas = list(self._replicas.values())
+                in_flight = [call for replica in replicas for call in replica.pending_calls()]
+            if not replicas:
                 raise OSError("no replica is serving")
-            ray.get(calls, timeout=WORK_SECONDS)  # news and drafters that are on their way
-            ray.get([each.engine.erase.remote(tenants) for each in members], timeout=WORK_SECONDS)
-            with self._roster:
-                for member in members:
-                    member.is_busy("exchange")
-                    member.is_busy("swap")
-                    member.answers = {"status": member.status}
-                    member.mail.clear()
-            erased = self._writer.erase(tenants)
+            rpc.gather(in_flight, ERASE_SECONDS)  # a delta or a drafter could undo the erasure
+            erasures = [replica.engine.call(EngineActor.erase, tenants) for replica in replicas]
+            rpc.gather(erasures, ERASE_SECONDS)
+            with self._membership:
+                for replica in replicas:
+                    replica.discard_result(EngineActor.exchange_deltas)
+                    replica.discard_result(EngineActor.swap)
+                    replica.unsent_deltas.clear()
+            traces_erased = self._writer.erase(tenants)
             self._saver.save_or_raise()
-            erased.result(WORK_SECONDS)
+            traces_erased.result(ERASE_SECONDS)
 
     def _poll(
-        self, method: str, *arguments: Any, patience: float = ANSWER_SECONDS
-    ) -> dict[str, ReplicaHandle]:
-        with self._roster:
-            calls = [member.ask(method, *arguments) for member in self._members.values()]
-        if calls:
-            ray.wait(calls, num_returns=len(calls), timeout=patience)
-        with self._roster:
-            for name, member in list(self._members.items()):
-                if not member.is_busy(method) and member.dead:
-                    self.dismiss(name)
-            return dict(self._members)
+        self,
+        timeout: float,
+        method: Callable[Concatenate[EngineActor, P], object],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[ReplicaHandle]:
+        """Call every replica, wait for the answers, and return the replicas that are not dead.
 
-    def _state(self, anyway: bool) -> Status | None:
-        with self._roster:
-            first = next(iter(self._members.values()), None)
+        A replica that has let an earlier call run past the timeout is not waited for again.
+        """
+        calls = []
+        with self._membership:
+            for replica in self._replicas.values():
+                call = replica.call(method, *args, **kwargs)
+                if replica.pending_seconds(method) < timeout:
+                    calls.append(call)
+        rpc.wait(calls, timeout)
+        with self._membership:
+            for name, replica in list(self._replicas.items()):
+                if not replica.is_pending(method) and replica.dead:
+                    self.unregister(name)
+            return list(self._replicas.values())
+
+    def _oldest_state(self, force: bool) -> EngineState | None:
+        with self._membership:
+            oldest = next(iter(self._replicas.values()), None)
+        if oldest is None:
+            return None
         try:
-            return ray.get(first.engine.state.remote(anyway), timeout=20) if first else None
+            return oldest.engine.call(EngineActor.state, force).result(TRANSFER_SECONDS)
         except RayError as error:
             raise OSError(summary(error)) from None
 
-    def _hand_out(self) -> list[Any]:
-        calls = []
-        with self._roster:
-            for place, member in enumerate(self._members.values() if self._rollout.started else ()):
-                wanted = self._rollout.drafter_for(place == 0)
-                version = wanted and wanted.version
-                if not member.is_busy("swap") and member.answers.get("swap", -1) != version:
-                    calls.append(member.ask("swap", wanted))
-        return calls
+    def _start_swaps(self) -> list[RemoteCall[int | None]]:
+        """Send each replica the drafter that the rollout assigns to it, unless it has that one."""
+        if not self._rollout.started:
+            return []
+        swaps = []
+        with self._membership:
+            for index, replica in enumerate(self._replicas.values()):
+                if replica.is_pending(EngineActor.swap):
+                    continue
+                drafter = self._rollout.drafter_for(index == 0)
+                version = drafter.version if drafter else None
+                if replica.last_result(EngineActor.swap, UNKNOWN_VERSION) != version:
+                    swaps.append(replica.call(EngineActor.swap, drafter))
+        return swaps
 
-    def _pass_news(self) -> None:
-        with self._roster:
-            members = list(self._members.values())
-            for member in (each for each in members if not each.is_busy("exchange")):
-                if news := member.answers.pop("exchange", None):
-                    for other in members:
-                        other.mail += [news] * (other is not member)
-                member.ask("exchange", list(member.mail), len(members))
-                member.mail.clear()
+    def _exchange_deltas(self) -> None:
+        """Queue each replica's last delta for the others, and start its next exchange."""
+        with self._membership:
+            replicas = list(self._replicas.values())
+            for replica in replicas:
+                if replica.is_pending(EngineActor.exchange_deltas):
+                    continue
+                if delta := replica.last_result(EngineActor.exchange_deltas, None):
+                    replica.discard_result(EngineActor.exchange_deltas)
+                    for other in replicas:
+                        if other is not replica:
+                            other.unsent_deltas.append(delta)
+                deltas = list(replica.unsent_deltas)
+                replica.call(EngineActor.exchange_deltas, deltas, len(replicas))
+                replica.unsent_deltas.clear()
 
-    def _keep_up(self) -> None:
+    def _sync_periodically(self) -> None:
         while True:
-            time.sleep(ROUND_SECONDS)
+            time.sleep(SYNC_SECONDS)
             with contextlib.suppress(RayError):
-                first = next(iter(self._poll("status").values()), None)
-                with self._changing:
-                    if first:
-                        drafter = first.status["drafter"]
-                        self._rollout.review(drafter["version"], drafter["asked"])
-                    self._hand_out()
-                    self._pass_news()
-
-
-def _brief(name: str, member: ReplicaHandle) -> Status:
-    engine = member.status["engine"]
-    return {
-        "name": name,
-        "node": member.node,
-        "drafter": member.status["drafter"]["version"],
-        "index_tokens": member.status["index"]["tokens"],
-        **{key: engine[key] for key in ("running", "waiting", "generated_tokens")},
-    }
+                replicas = self._poll(POLL_SECONDS, EngineActor.status)
+                with self._update_lock:
+                    if replicas:
+                        canary = replicas[0].status["drafter"]
+                        self._rollout.review(canary["version"], canary["asked"])
+                    self._start_swaps()
+                    self._exchange_deltas()

@@ -1,49 +1,81 @@
-"""Lends the files of the command's node to the other nodes, since they share no disk."""
+"""Gives other nodes access to the files on the command's node, since they share no disk."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from operator import methodcaller
+from typing import Any, TypeVar, cast
 
-import ray
 from ray.exceptions import RayTaskError
+from torch import Tensor
 
+from actors.rpc import ActorHandle, RemoteCall
+from datastore.traces.features import FeatureStore
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint
+from training.state_store import TrainerStateStore
+
+Store = TypeVar("Store", FeatureStore, TrainerStateStore)
+T = TypeVar("T")
 
 
 class FileServer:
-    """The part of an actor that runs calls for a `Remote`."""
+    """The part of an actor that reads and writes its node's files for other nodes."""
 
-    def __init__(self, **parts: Any) -> None:
-        self._lent = parts | {"checkpoint": Checkpoint}
+    def __init__(self, features: FeatureStore, state_store: TrainerStateStore) -> None:
+        self._stores = {FeatureStore: features, TrainerStateStore: state_store}
 
-    def use(self, part: str, method: str, *arguments: Any) -> Any:
-        return getattr(self._lent[part], method)(*arguments)
+    def call_store(self, store_class: type, call: Callable[[Any], object]) -> object:
+        return call(self._stores[store_class])
 
-
-class Remote:
-    """Stands in for one of a depot's parts."""
-
-    def __init__(self, depot: Any, part: str) -> None:
-        self._depot, self._part = depot, part
-
-    def __getattr__(self, method: str) -> Any:
-        if method.startswith("_"):
-            raise AttributeError(method)
-        return partial(self._call, method)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        try:
-            return ray.get(self._depot.use.remote(self._part, method, *arguments))
-        except RayTaskError as error:
-            raise error.cause from None
+    def read_tensor(self, checkpoint: Checkpoint, name: str, part: tuple[slice, ...]) -> Tensor:
+        return checkpoint.tensor(name, part)
 
 
-def lend(drafter_spec: DrafterSpec, depot: Any) -> DrafterSpec:
-    """A node that has the same weights at the same path reads its own."""
-    remote_reader, small = Remote(depot, "checkpoint").tensor, drafter_spec.small
-    return replace(
-        drafter_spec,
-        target=replace(drafter_spec.target, remote_reader=remote_reader),
-        small=small and replace(small, remote_reader=remote_reader),
-    )
+def remote_store(server: ActorHandle[FileServer], store_class: type[Store]) -> Store:
+    """Return a proxy that runs each method on the server's store of this class.
+
+    The proxy has the store's type, so its users' calls are checked like local ones.
+    """
+    return cast(Store, _StoreProxy(server, store_class))
+
+
+def with_remote_weights(drafter_spec: DrafterSpec, server: ActorHandle[FileServer]) -> DrafterSpec:
+    """Return a spec whose checkpoints read their tensors through the server.
+
+    A node that has the same weights at the same path still reads its own.
+    """
+    reader = partial(_read_tensor, server)
+    target = replace(drafter_spec.target, remote_reader=reader)
+    small = replace(drafter_spec.small, remote_reader=reader) if drafter_spec.small else None
+    return replace(drafter_spec, target=target, small=small)
+
+
+class _StoreProxy:
+    def __init__(self, server: ActorHandle[FileServer], store_class: type) -> None:
+        self._server = server
+        self._store_class = store_class
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        if name.startswith("_"):  # pickle looks for its hooks before there are any attributes
+            raise AttributeError(name)
+
+        def method(*args: object, **kwargs: object) -> object:
+            call = methodcaller(name, *args, **kwargs)
+            return _local_result(self._server.call(FileServer.call_store, self._store_class, call))
+
+        return method
+
+
+def _read_tensor(
+    server: ActorHandle[FileServer], checkpoint: Checkpoint, name: str, part: tuple[slice, ...]
+) -> Tensor:
+    return _local_result(server.call(FileServer.read_tensor, checkpoint, name, part))
+
+
+def _local_result(call: RemoteCall[T]) -> T:
+    """Return the call's result, or raise the error that a local call would have."""
+    try:
+        return call.result()
+    except RayTaskError as error:
+        raise error.cause from None

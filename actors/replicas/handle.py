@@ -1,42 +1,102 @@
-"""A replica's engine as the hub knows it. One that is frozen must hold up nothing else."""
+"""The coordinator's handle to one replica's engine."""
 
+import time
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-import ray
 from ray.exceptions import ActorDiedError, RayError
 
+from actors.engine.actor import EngineActor
+from actors.rpc import ActorHandle, RemoteCall
+from serving.core.status import EngineStatus, ReplicaStatus
 from serving.engine.replica_delta import ReplicaDelta
 
-MOST_MAIL = 256
+P = ParamSpec("P")
+T = TypeVar("T")
+Default = TypeVar("Default")
+Method = Callable[Concatenate[EngineActor, ...], T]
+
+MAX_UNSENT_DELTAS = 256
+
+
+class _PendingCall(NamedTuple):
+    call: RemoteCall[Any]
+    started_at: float
 
 
 class ReplicaHandle:
-    def __init__(self, engine: Any, node: str, status: dict[str, Any]) -> None:
-        self.engine, self.node, self.dead = engine, node, False
-        self.mail: deque[ReplicaDelta] = deque(maxlen=MOST_MAIL)
-        self.answers: dict[str, Any] = {"status": status}  # the last of each method
-        self.pending: dict[str, Any] = {}
+    """Calls an engine without ever blocking, so that a frozen replica holds up nothing else.
+
+    Each method has at most one call pending, and its last result is kept. Not thread-safe.
+    """
+
+    def __init__(
+        self, name: str, engine: ActorHandle[EngineActor], node: str, status: EngineStatus
+    ) -> None:
+        self.engine = engine
+        self.dead = False
+        self.unsent_deltas: deque[ReplicaDelta] = deque(maxlen=MAX_UNSENT_DELTAS)
+        self._name = name
+        self._node = node
+        self._first_status = status
+        self._pending: dict[Method[Any], _PendingCall] = {}
+        self._results: dict[Method[Any], Any] = {}
 
     @property
-    def status(self) -> dict[str, Any]:
-        return self.answers["status"]
+    def status(self) -> EngineStatus:
+        return self.last_result(EngineActor.status, self._first_status)
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        """Unless the last such call is still under way."""
-        if not self.is_busy(method):
-            self.pending[method] = getattr(self.engine, method).remote(*arguments)
-        return self.pending[method]
+    def summary(self) -> ReplicaStatus:
+        status = self.status
+        return {
+            "name": self._name,
+            "node": self._node,
+            "drafter": status["drafter"]["version"],
+            "index_tokens": status["index"]["tokens"],
+            "running": status["engine"]["running"],
+            "waiting": status["engine"]["waiting"],
+            "generated_tokens": status["engine"]["generated_tokens"],
+        }
 
-    def is_busy(self, method: str) -> bool:
-        """Also takes in an answer that has come."""
-        if (call := self.pending.get(method)) is None:
-            return False
-        if not ray.wait([call], timeout=0)[0]:
-            return True
-        del self.pending[method]
+    def call(
+        self, method: Callable[Concatenate[EngineActor, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> RemoteCall[T]:
+        """Start the call unless one to this method is pending, and return whichever is."""
+        if not self.is_pending(method):
+            call = self.engine.call(method, *args, **kwargs)
+            self._pending[method] = _PendingCall(call, time.monotonic())
+        return self._pending[method].call
+
+    def is_pending(self, method: Method[object]) -> bool:
+        """Return whether a call to the method is under way. If one has ended, keep its result."""
+        self._collect(method)
+        return method in self._pending
+
+    def pending_seconds(self, method: Method[object]) -> float:
+        """Return the age of the call that `call` last returned."""
+        return time.monotonic() - self._pending[method].started_at
+
+    def pending_calls(self) -> list[RemoteCall[object]]:
+        return [pending.call for pending in self._pending.values()]
+
+    def last_result(self, method: Method[T], default: Default) -> T | Default:
+        """Return the result of the last call that `is_pending` has seen succeed."""
+        return self._results.get(method, default)
+
+    def discard_result(self, method: Method[object]) -> None:
+        """Forget the method's last result, including one that has only just arrived."""
+        self._collect(method)
+        self._results.pop(method, None)
+
+    def _collect(self, method: Method[object]) -> None:
+        pending = self._pending.get(method)
+        if pending is None or not pending.call.done():
+            return
+        del self._pending[method]
         try:
-            self.answers[method] = ray.get(call)
-        except RayError as error:
-            self.dead |= isinstance(error, ActorDiedError)
-        return False
+            self._results[method] = pending.call.result()
+        except ActorDiedError:
+            self.dead = True
+        except RayError:
+            pass  # the last result stands

@@ -1,4 +1,4 @@
-"""Carries the replicas' events to the HTTP process over TCP, a step's worth at a time.
+"""Carries the replicas' outputs to the HTTP process over TCP, a step's worth in each frame.
 
 Through Ray Serve, each chunk of each request would cost milliseconds in both processes.
 """
@@ -8,11 +8,12 @@ import contextlib
 import secrets
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from typing import Self
 
-from actors.engine.output_channel import frame, read_frames
+from actors.engine.output_channel import encode_frame, read_frames
 from serving.core.outputs import RequestOutput
 
-GREETING_SECONDS = 30
+HANDSHAKE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -24,43 +25,56 @@ class RelayAddress:
 
 @contextlib.asynccontextmanager
 async def listen(
-    host: str, deliver: Callable[[RequestOutput], None]
+    host: str, on_output: Callable[[RequestOutput], None]
 ) -> AsyncIterator[RelayAddress]:
-    secret, writers = secrets.token_bytes(32), set[asyncio.StreamWriter]()
+    """Accept outputs on a free port, from any sender that begins with the address's secret."""
+    secret = secrets.token_bytes(32)
+    connections: set[asyncio.StreamWriter] = set()
 
-    async def hear(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writers.add(writer)
+    async def receive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connections.add(writer)
         with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
-            greeting = await asyncio.wait_for(reader.readexactly(len(secret)), GREETING_SECONDS)
-            if secrets.compare_digest(greeting, secret):
-                async for events in read_frames(reader):
-                    for event in events:
-                        deliver(event)
-        writers.discard(writer)
+            offered = await asyncio.wait_for(reader.readexactly(len(secret)), HANDSHAKE_SECONDS)
+            if secrets.compare_digest(offered, secret):
+                async for outputs in read_frames(reader):
+                    for output in outputs:
+                        on_output(output)
+        connections.discard(writer)
 
-    with contextlib.closing(await asyncio.start_server(hear, host, 0)) as server:
-        try:
-            yield RelayAddress(host, server.sockets[0].getsockname()[1], secret)
-        finally:
-            for writer in writers:
-                writer.close()
+    server = await asyncio.start_server(receive, host, 0)
+    try:
+        yield RelayAddress(host, server.sockets[0].getsockname()[1], secret)
+    finally:
+        for writer in connections:
+            writer.close()
+        server.close()
 
 
-class Relay:
-    async def connect(self, address: RelayAddress) -> None:
-        self._reader, self._writer = await asyncio.open_connection(address.host, address.port)
-        self._writer.write(address.secret)
-        self._waiting: list[RequestOutput] = []
+class RelaySender:
+    """A replica's end of the relay."""
 
-    def send(self, event: RequestOutput) -> None:
-        if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._flush)  # after the rest of its step's
-        self._waiting.append(event)
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._buffer: list[RequestOutput] = []
 
-    async def closed(self) -> None:
+    @classmethod
+    async def connect(cls, address: RelayAddress) -> Self:
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        writer.write(address.secret)
+        return cls(reader, writer)
+
+    def send(self, output: RequestOutput) -> None:
+        """Queue an output, to leave in one frame with the rest of its step's."""
+        if not self._buffer:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._buffer.append(output)
+
+    async def wait_closed(self) -> None:
+        """Wait until the other end has hung up."""
         with contextlib.suppress(OSError):
             await self._reader.read()
 
     def _flush(self) -> None:
-        events, self._waiting = self._waiting, []
-        self._writer.write(frame(events))
+        outputs, self._buffer = self._buffer, []
+        self._writer.write(encode_frame(outputs))

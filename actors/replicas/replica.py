@@ -1,76 +1,99 @@
-"""One of Ray Serve's replicas. It carries requests to an engine in its placement group, and ends
-with that engine, so that Serve stops routing to it and starts another."""
+"""One of Ray Serve's replicas, which passes requests to an engine in its placement group."""
 
 import asyncio
 import contextlib
 import os
-from typing import Any, Literal
+from typing import Literal
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
 
 from actors.engine import output_channel
-from actors.engine.actor import EngineSetup
-from actors.engine.client import PAUSE_SECONDS
+from actors.engine.actor import EngineActor, EngineSetup
+from actors.engine.client import RETRY_SECONDS
 from actors.engine.local_client import LocalEngineClient
-from actors.replicas.output_relay import Relay, RelayAddress
+from actors.replicas.coordinator import ReplicaCoordinator
+from actors.replicas.output_relay import RelayAddress, RelaySender
+from actors.rpc import ActorHandle
 from serving.core.request import Request
 
-Outcome = Literal["answered", "lost", "not taken"]
+Outcome = Literal["answered", "lost", "rejected"]
+
+STOP_SECONDS = 5
+DRAIN_SECONDS = 0.5  # for the last outputs to leave before the process exits
 
 
 class Replica:
-    async def __init__(self, setup: EngineSetup, hub: Any, relay: RelayAddress) -> None:  # type: ignore[misc]
-        self._hub, self._name = hub, serve.get_replica_context().replica_id.unique_id
-        self._open, self._chores = contextlib.ExitStack(), list[asyncio.Task[None]]()
-        listener = self._open.enter_context(output_channel.listen())
-        self._relay = Relay()
-        await self._relay.connect(relay)
-        self._keeper = LocalEngineClient(
-            setup, ray.util.get_current_placement_group(), listener, False
-        )
-        await self._keeper.start()
-        self._chores.append(asyncio.create_task(self._serve()))
-        await self._enlist(new=True)
-        self._chores.append(asyncio.create_task(self._stay_enlisted()))
+    """Exits with its engine, so that Serve stops routing to it and starts another.
+
+    The engine has a process of its own, so Serve's threads never take its GIL.
+    """
+
+    async def __init__(  # type: ignore[misc]  # Serve awaits a constructor
+        self,
+        setup: EngineSetup,
+        coordinator: ActorHandle[ReplicaCoordinator],
+        relay_address: RelayAddress,
+    ) -> None:
+        self._coordinator = coordinator
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._tasks: list[asyncio.Task[None]] = []
+        self._exit_stack = contextlib.ExitStack()
+        listener = self._exit_stack.enter_context(output_channel.listen())
+        self._relay = await RelaySender.connect(relay_address)
+        group = ray.util.get_current_placement_group()
+        self._engine = LocalEngineClient(setup, group, listener, restart=False)
+        await self._engine.start()
+        self._tasks.append(asyncio.create_task(self._run_until_disconnected()))
+        await self._register(new=True)
+        self._tasks.append(asyncio.create_task(self._stay_registered()))
 
     async def generate(self, requests: list[Request]) -> Outcome:
-        """The events go by the relay. The call lasts as long, for Serve to count and to cancel."""
-        if self._keeper.ended:
-            return "not taken"
-        async with contextlib.aclosing(self._keeper.generate(requests)) as events:
-            async for event in events:
-                if event.finish == "lost":
+        """Serve the requests, and send their outputs by the relay.
+
+        The call lasts as long as they do, so that Serve can count it and cancel it.
+        """
+        if self._engine.closed:
+            return "rejected"
+        async with contextlib.aclosing(self._engine.generate(requests)) as outputs:
+            async for output in outputs:
+                if output.finish == "lost":
                     return "lost"
-                self._relay.send(event)
+                self._relay.send(output)
         return "answered"
 
     async def __del__(self) -> None:
-        """Serve calls this once the replica has answered its requests."""
-        for chore in self._chores:
-            chore.cancel()
-        with contextlib.suppress(RayError, TimeoutError), self._open:
-            async with asyncio.timeout(5):
-                await self._hub.dismiss.remote(self._name)
-                await self._keeper.actor.save.remote()
+        """Unregister and flush the traces. Serve calls this once the requests are answered."""
+        for task in self._tasks:
+            task.cancel()
+        with contextlib.suppress(RayError, TimeoutError), self._exit_stack:
+            async with asyncio.timeout(STOP_SECONDS):
+                await self._coordinator.call(ReplicaCoordinator.unregister, self._name)
+                await self._engine.actor.call(EngineActor.save)
 
-    async def _enlist(self, new: bool) -> None:
-        node, enlist = ray.util.get_node_ip_address(), self._hub.enlist.options(max_task_retries=-1)
-        await enlist.remote(self._name, self._keeper.actor, node, new)
+    async def _register(self, new: bool) -> None:
+        node = ray.util.get_node_ip_address()
+        await self._coordinator.with_retries().call(
+            ReplicaCoordinator.register, self._name, self._engine.actor, node, new=new
+        )
 
-    async def _stay_enlisted(self) -> None:
+    async def _stay_registered(self) -> None:
+        """Register again whenever the coordinator's process is replaced."""
         while True:
             with contextlib.suppress(RayError):
-                return await self._hub.live.remote()
-            await asyncio.sleep(PAUSE_SECONDS)
+                await self._coordinator.call(ReplicaCoordinator.wait_until_closed)
+                return
+            await asyncio.sleep(RETRY_SECONDS)
             with contextlib.suppress(RayError):
-                await self._enlist(new=False)
+                await self._register(new=False)
 
-    async def _serve(self) -> None:
-        ends = [asyncio.create_task(each) for each in (self._keeper.listen(), self._relay.closed())]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        self._keeper.end()
-        self._open.close()
-        await asyncio.sleep(PAUSE_SECONDS)  # for the last events to leave
+    async def _run_until_disconnected(self) -> None:
+        """Exit the process once the engine or the HTTP process has gone."""
+        engine_ended = asyncio.create_task(self._engine.run())
+        relay_closed = asyncio.create_task(self._relay.wait_closed())
+        await asyncio.wait([engine_ended, relay_closed], return_when=asyncio.FIRST_COMPLETED)
+        self._engine.close()
+        self._exit_stack.close()
+        await asyncio.sleep(DRAIN_SECONDS)
         os._exit(1)

@@ -1,4 +1,4 @@
-"""The process that learns. It talks to MLflow for the engine, which never does."""
+"""The process that trains drafters. It is the only one that talks to MLflow."""
 
 import logging
 import os
@@ -6,17 +6,16 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import ray
 
 from actors.cluster.placement import for_trainer
 from actors.cluster.resources import ResourcePlan
+from actors.engine.control import EngineControl
+from actors.rpc import ActorHandle
 from actors.trainer.worker import spawn_workers
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
-from serving.core.status import DrafterStatus
+from serving.core.status import DrafterStatus, TrainingStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
 from training.release.erasure import erase_tenants
@@ -25,9 +24,13 @@ from training.trainer import RETRY_SECONDS, OnlineTrainer
 
 log = logging.getLogger(__name__)
 
+ENGINE_RETRIES = 2
+
 
 @dataclass(frozen=True)
 class TrainerSetup:
+    """All that a new process needs to build a trainer."""
+
     drafter_spec: DrafterSpec
     store_address: StoreAddress
     mlflow_uri: str | None
@@ -38,102 +41,128 @@ class TrainerSetup:
 
 
 class RemoteEngine:
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    """The engine as the trainer calls it. If its process ends, a call goes to the next one."""
+
+    def __init__(self, actor: ActorHandle[EngineControl]) -> None:
+        self._actor = actor.with_retries(ENGINE_RETRIES)
 
     def serve(self, drafter: DrafterWeights | None) -> None:
-        self._ask(self._actor.swap, drafter)
+        self._actor.call(EngineControl.swap, drafter).result()
 
     def drafter_status(self) -> DrafterStatus:
-        """Waits out a restart, which would otherwise be reported as the registry's fault."""
-        return self._ask(self._actor.status, retries=-1)["drafter"]
+        """Return the live counts of the drafter in service.
+
+        This waits out any number of restarts, which would otherwise show as the registry's fault.
+        """
+        status = self._actor.with_retries().call(EngineControl.report).result().status
+        return status["drafter"] if status else {"version": None, "asked": 0, "right": 0}
 
     def idle_seconds(self) -> float:
-        return self._ask(self._actor.idle_seconds)
-
-    def _ask(self, method: Any, *arguments: Any, retries: int = 2) -> Any:
-        """Of this engine or the next."""
-        return ray.get(method.options(max_task_retries=retries).remote(*arguments))
+        return self._actor.call(EngineControl.idle_seconds).result()
 
 
 class TrainerActor:
-    def __init__(self, user_home: Path, user_folder: Path) -> None:
-        # Ray's are a private folder, but MLflow's credentials and relative URIs are the user's.
+    """Runs an OnlineTrainer. While MLflow or Redis is out of reach, it retries making one."""
+
+    def __init__(self, user_home: Path, working_folder: Path) -> None:
+        # Ray's workers start in a private folder, but MLflow's credentials and relative URIs are
+        # the user's.
         if user_home.is_dir():
             os.environ["HOME"] = str(user_home)
-        if user_folder.is_dir():
-            os.chdir(user_folder)
+        if working_folder.is_dir():
+            os.chdir(working_folder)
         self._trainer: OnlineTrainer | None = None
-        self._error: str | None = None
-        self._tried_at = time.monotonic()
-        self._tried, self._retired, self._stop, self._ended = (threading.Event() for _ in range(4))
+        self._start_error: str | None = None
+        self._last_attempt_at = time.monotonic()
+        self._attempted = threading.Event()
+        self._started = threading.Event()
+        self._stopping = threading.Event()
+        self._stopped = threading.Event()
 
-    def run(self, engine: RemoteEngine, setup: TrainerSetup, retiring: list[str]) -> None:
-        """Until `stop`. If it raises, only a new process can go on."""
-        drafter_spec, address, uri = setup.drafter_spec, setup.store_address, setup.mlflow_uri
-        layout, gpu = setup.resources, "GPU" in setup.resources.trainer
-        peers = spawn_workers((setup.train.workers - 1) * setup.train.enabled, for_trainer(layout))
-        cores = layout.cores if layout.own_trainer and not gpu else None
-        post = TrainerContext(
-            setup.state_store, peers, "cuda" if gpu else "cpu", layout.own_trainer, cores
-        )
-        while self._trainer is None and not self._stop.is_set():
-            self._tried_at = time.monotonic()
+    def run(self, engine: RemoteEngine, setup: TrainerSetup, tenants_to_erase: list[str]) -> None:
+        """Erase the tenants, then train until `stop`. If this raises, the process must go."""
+        context = _make_context(setup)
+        while not self._stopping.is_set():
+            self._last_attempt_at = time.monotonic()
             try:
-                if retiring:
-                    setup.state_store.clear()
-                    erase_tenants(retiring, uri, address.home, address.fingerprint)
-                self._trainer = OnlineTrainer(
-                    drafter_spec,
-                    address=address,
-                    mlflow_uri=uri,
-                    config=setup.train,
-                    gate=setup.gate,
-                    engine=engine,
-                    context=post,
-                )
-                self._retired.set()
+                self._trainer = _make_trainer(engine, setup, context, tenants_to_erase)
+                self._started.set()
+                break
             except Exception as error:  # serving does not wait for MLflow or Redis
-                if summary(error) != self._error:
+                if summary(error) != self._start_error:
                     log.warning("The trainer cannot start, and will try again: %s", summary(error))
-                self._error = summary(error)
-            self._tried.set()
-            self._stop.wait(0 if self._trainer else RETRY_SECONDS)
+                self._start_error = summary(error)
+            finally:
+                self._attempted.set()
+            self._stopping.wait(RETRY_SECONDS)
         try:
             if self._trainer:
                 self._trainer.run()
         finally:
-            self._ended.set()
+            self._stopped.set()
 
-    def ready(self) -> None:
-        """Returns once the champion is being served, or the first try at that has failed."""
-        self._tried.wait()
+    def wait_for_first_attempt(self) -> None:
+        """Wait until the engine has the active drafter, or the first try at that has failed."""
+        self._attempted.wait()
 
-    def retired(self) -> None:
-        self._retired.wait()
+    def wait_until_started(self) -> None:
+        """Wait until there is a trainer, which means that the tenants have been erased."""
+        self._started.wait()
 
-    def reseat(self) -> None:
-        self._tried.wait()
+    def redeploy(self) -> None:
+        self._attempted.wait()
         if self._trainer:
             self._trainer.redeploy()
 
-    def status(self) -> dict[str, Any]:
-        if self._trainer:
-            return self._trainer.status()
-        return {
-            "state": "failing" if self._error else "starting",
-            "error": self._error,
-            "steps": 0,
-            "silent_seconds": time.monotonic() - self._tried_at if self._error else None,
-        }
-
     def catch_up(self) -> None:
-        self._tried.wait()
+        self._attempted.wait()
         if self._trainer:
             self._trainer.catch_up()
 
+    def status(self) -> TrainingStatus:
+        if self._trainer:
+            return self._trainer.status()
+        if self._start_error:
+            silence = time.monotonic() - self._last_attempt_at
+            error = self._start_error
+            return {"state": "failing", "error": error, "steps": 0, "silent_seconds": silence}
+        return {"state": "starting", "error": None, "steps": 0, "silent_seconds": None}
+
     def stop(self) -> None:
-        self._stop.set()
+        """Stop training, and wait for the last checkpoint."""
+        self._stopping.set()
         if self._trainer:
             self._trainer.stop()
-            self._ended.wait()
+            self._stopped.wait()
+
+
+def _make_context(setup: TrainerSetup) -> TrainerContext:
+    """Spawn the other training workers, and describe the device that each has."""
+    plan = setup.resources
+    on_gpu = "GPU" in plan.trainer
+    num_remote = setup.train.workers - 1 if setup.train.enabled else 0
+    return TrainerContext(
+        state_store=setup.state_store,
+        remote_workers=spawn_workers(num_remote, for_trainer(plan)),
+        device="cuda" if on_gpu else "cpu",
+        own_device=plan.own_trainer,
+        cores=plan.cores if plan.own_trainer and not on_gpu else None,
+    )
+
+
+def _make_trainer(
+    engine: RemoteEngine, setup: TrainerSetup, context: TrainerContext, tenants_to_erase: list[str]
+) -> OnlineTrainer:
+    address = setup.store_address
+    if tenants_to_erase:
+        setup.state_store.clear()
+        erase_tenants(tenants_to_erase, setup.mlflow_uri, address.home, address.fingerprint)
+    return OnlineTrainer(
+        setup.drafter_spec,
+        address=address,
+        mlflow_uri=setup.mlflow_uri,
+        config=setup.train,
+        gate=setup.gate,
+        engine=engine,
+        context=context,
+    )

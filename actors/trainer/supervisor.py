@@ -1,148 +1,169 @@
-"""Keeps a trainer running: one that ends or sticks is replaced, and goes on from its checkpoint."""
+"""Keeps a trainer running: one that ends or hangs is replaced, and goes on from its checkpoint."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import ray
 from ray.exceptions import RayError
 
-from actors.cluster.placement import for_trainer, spawn
+from actors.cluster.placement import for_trainer
+from actors.rpc import ActorHandle, describe_error, spawn
 from actors.trainer.actor import RemoteEngine, TrainerActor, TrainerSetup
-from conf.errors import UserError, summary
+from conf.errors import UserError
+from serving.core.status import TrainingStatus
 
 log = logging.getLogger(__name__)
 
+MIN_BACKOFF_SECONDS = 1  # before a restart
+MAX_BACKOFF_SECONDS = 300  # it doubles up to this, while each trainer ends sooner than this
+IMPORT_SECONDS = 120  # a new process answers nothing while it imports
+HEALTH_CHECK_SECONDS = 5
+LAST_STATUS_SECONDS = 2
 STOP_SECONDS = 8
-LONGEST_PAUSE = 300  # before a restart; it doubles up to this while trainers keep dying young
-BIRTH_SECONDS = 120  # a new process answers nothing while it imports
-TRIES = 3
+CATCH_UP_ATTEMPTS = 3
 
 
 class TrainerSupervisor:
     def __init__(self, engine: RemoteEngine, setup: TrainerSetup) -> None:
-        self._engine, self._setup, self._restarts = engine, setup, 0
-        self._actor: Any = None
-        self._why_none = "it waits for an erasure"
-        self._retiring: list[str] = []
-        self._replaced = asyncio.Event()
-        self._stopped_at: dict[str, Any] | None = None
-        self._watching: asyncio.Task[None] | None = None
+        self.restarts = 0
+        self._engine = engine
+        self._setup = setup
+        self._actor: ActorHandle[TrainerActor] | None = None
+        self._down_reason = "it waits for an erasure"  # why there is no actor
+        self._tenants_to_erase: list[str] = []
+        self._next_spawn = asyncio.Event()
+        self._final_status: TrainingStatus | None = None  # once stopped
+        self._supervision: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        self._watching = asyncio.create_task(self._watch(self._spawn()))
+        self._supervision = asyncio.create_task(self._supervise(self._spawn()))
 
-    async def start_by_retiring(self, tenants: list[str]) -> None:
-        """Returns once nothing that the trainer or the registry holds comes from these."""
-        self._retiring = tenants
+    async def start_after_erasing(self, tenants: list[str]) -> None:
+        """Start, and wait until nothing in the trainer or the registry comes from these tenants."""
+        self._tenants_to_erase = tenants
         self.start()
-        while not await self._call("retired"):
+        while not await self._call_or_await_restart(TrainerActor.wait_until_started):
             pass
-        self._retiring = []
+        self._tenants_to_erase = []
 
-    async def wait_for(self, method: str, seconds: float) -> None:
-        with contextlib.suppress(RayError, TimeoutError):
-            if self._actor:
-                await asyncio.wait_for(getattr(self._actor, method).remote(), seconds)
+    async def wait_until_ready(self, timeout: float) -> None:
+        """Wait until the engine has the active drafter, or the first try at that has failed."""
+        await self._call_if_up(TrainerActor.wait_for_first_attempt, timeout)
 
-    async def status(self, seconds: float = 5) -> dict[str, Any]:
-        if self._stopped_at:
-            return self._stopped_at
-        status = {"state": "unreachable", "error": self._why_none, "steps": None}
+    async def redeploy(self, timeout: float) -> None:
+        """Have the trainer give the active drafter to a new engine."""
+        await self._call_if_up(TrainerActor.redeploy, timeout)
+
+    async def status(self, timeout: float) -> TrainingStatus:
+        if self._final_status:
+            return self._final_status
+        if self._actor is None:
+            return _unreachable(self._down_reason)
         try:
-            if self._actor:
-                status = await asyncio.wait_for(self._actor.status.remote(), seconds)
+            return await asyncio.wait_for(self._actor.call(TrainerActor.status), timeout)
         except TimeoutError:
-            status["error"] = "it does not answer"
+            return _unreachable("it does not answer")
         except RayError as error:
-            status["error"] = reason(error)
-        return {**status, "restarts": self._restarts}
+            return _unreachable(describe_error(error))
 
     async def catch_up(self) -> None:
-        for _ in range(TRIES):
-            if await self._call("catch_up"):
+        """Wait until every stored trace has had its training, or a round has failed."""
+        for _ in range(CATCH_UP_ATTEMPTS):
+            if await self._call_or_await_restart(TrainerActor.catch_up):
                 return
         raise UserError("the trainer's process keeps ending; is there enough memory?")
 
     async def stop(self) -> None:
-        if self._stopped_at is None:
-            if self._watching:
-                self._watching.cancel()
-            self._stopped_at = await self.status(2)
-            if self._actor:
-                await briefly("trainer", self._actor.stop)
+        """Let the trainer save its checkpoint, and end it. Its last status stays available."""
+        if self._final_status is None:
+            self._stop_supervising()
+            self._final_status = await self.status(LAST_STATUS_SECONDS)
+            try:
+                if self._actor:
+                    await asyncio.wait_for(self._actor.call(TrainerActor.stop), STOP_SECONDS)
+            except (RayError, TimeoutError) as error:
+                log.warning("The trainer did not stop cleanly (%s)", type(error).__name__)
         self.kill()
 
     def kill(self) -> None:
-        if self._watching:
-            self._watching.cancel()
-        self._drop("it has been stopped")
+        """End the trainer at once, and start no other until `start`."""
+        self._stop_supervising()
+        self._kill_actor("it has been stopped")
 
-    def _drop(self, why: str) -> None:
+    def _stop_supervising(self) -> None:
+        if self._supervision:
+            self._supervision.cancel()
+
+    def _kill_actor(self, reason: str) -> None:
         if self._actor:
-            ray.kill(self._actor)
-        self._actor, self._why_none = None, why
+            self._actor.kill()
+        self._actor = None
+        self._down_reason = reason
 
-    def _spawn(self) -> "asyncio.Future[None]":
-        self._actor = spawn(
-            TrainerActor, for_trainer(self._setup.resources), Path.home(), Path.cwd()
-        )
-        self._replaced.set()
-        self._replaced = asyncio.Event()
-        running = asyncio.ensure_future(
-            self._actor.run.remote(self._engine, self._setup, self._retiring)
-        )
-        running.add_done_callback(lambda _: running.cancelled() or running.exception())
-        return running
+    def _spawn(self) -> asyncio.Future[None]:
+        """Start a trainer, and return its `run` call."""
+        options = for_trainer(self._setup.resources)
+        self._actor = spawn(TrainerActor, options, Path.home(), Path.cwd())
+        self._next_spawn.set()
+        self._next_spawn = asyncio.Event()
+        call = self._actor.call(TrainerActor.run, self._engine, self._setup, self._tenants_to_erase)
+        run = asyncio.ensure_future(call)
+        run.add_done_callback(_retrieve_exception)
+        return run
 
-    async def _call(self, method: str) -> bool:
-        """False once the process that was called has been replaced."""
-        replaced = self._replaced
-        with contextlib.suppress(RayError):
-            if self._actor:
-                await getattr(self._actor, method).remote()
+    async def _call_if_up(self, method: Callable[[TrainerActor], None], timeout: float) -> None:
+        """Call the trainer and wait for it, but go on if it is absent, slow or failing."""
+        if self._actor:
+            with contextlib.suppress(RayError, TimeoutError):
+                await asyncio.wait_for(self._actor.call(method), timeout)
+
+    async def _call_or_await_restart(self, method: Callable[[TrainerActor], None]) -> bool:
+        """Call the trainer and return True. If that fails, wait for the next and return False."""
+        next_spawn = self._next_spawn
+        if self._actor:
+            with contextlib.suppress(RayError):
+                await self._actor.call(method)
                 return True
-        await replaced.wait()
+        await next_spawn.wait()
         return False
 
-    async def _watch(self, running: "asyncio.Future[None]") -> None:
-        pause = 0.5
+    async def _supervise(self, run: asyncio.Future[None]) -> None:
+        backoff = MIN_BACKOFF_SECONDS
         while True:
-            started = time.monotonic()
-            self._drop(cause := await self._failure(running))
-            log.warning("The trainer is being restarted: %s", cause)
-            pause = (
-                1 if time.monotonic() - started > LONGEST_PAUSE else min(2 * pause, LONGEST_PAUSE)
-            )
-            await asyncio.sleep(pause)
-            running, self._restarts = self._spawn(), self._restarts + 1
+            started_at = time.monotonic()
+            reason = await self._wait_for_failure(run)
+            self._kill_actor(reason)
+            log.warning("The trainer is being restarted: %s", reason)
+            if time.monotonic() - started_at > MAX_BACKOFF_SECONDS:
+                backoff = MIN_BACKOFF_SECONDS
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
+            run = self._spawn()
+            self.restarts += 1
 
-    async def _failure(self, running: "asyncio.Future[None]") -> str:
-        patience = self._setup.train.stuck_seconds
-        deadline = time.monotonic() + patience + BIRTH_SECONDS
+    async def _wait_for_failure(self, run: asyncio.Future[None]) -> str:
+        """Wait until the trainer has ended or has been silent for too long, and say which."""
+        limit = self._setup.train.stuck_seconds
+        deadline = time.monotonic() + limit + IMPORT_SECONDS
         while time.monotonic() < deadline:
-            await asyncio.wait([running], timeout=patience / 8)
-            if running.done():
-                return reason(running.exception() or RayError())
-            if (silence := (await self.status()).get("silent_seconds")) is not None:
-                deadline = time.monotonic() + patience - silence
-        return f"it was stuck for {patience:g} s"
+            await asyncio.wait([run], timeout=limit / 8)
+            if run.done():
+                return describe_error(run.exception() or RayError())
+            status = await self.status(HEALTH_CHECK_SECONDS)
+            silence = status.get("silent_seconds")
+            if silence is not None:
+                deadline = time.monotonic() + limit - silence
+        return f"it was stuck for {limit:g} s"
 
 
-def reason(error: BaseException) -> str:
-    if not isinstance(error, RayError):
-        return summary(error)
-    cause = getattr(error, "cause", None)
-    if isinstance(cause, UserError):
-        return str(cause)
-    return summary(cause) if cause else "its process ended; is there enough memory?"
+def _unreachable(reason: str) -> TrainingStatus:
+    return {"state": "unreachable", "error": reason, "steps": None}
 
 
-async def briefly(actor: str, method: Any) -> None:
-    try:
-        await asyncio.wait_for(method.remote(), STOP_SECONDS)
-    except (RayError, TimeoutError) as error:
-        log.warning("The %s did not stop cleanly (%s)", actor, type(error).__name__)
+def _retrieve_exception(run: asyncio.Future[None]) -> None:
+    """Keep asyncio from logging the failure of a trainer that was killed on purpose."""
+    if not run.cancelled():
+        run.exception()

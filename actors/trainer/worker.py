@@ -4,13 +4,11 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import Concatenate, ParamSpec
 
-import ray
-
-from actors.cluster.placement import Place, spawn
 from actors.cluster.ray_store import RayStore
+from actors.rpc import ActorOptions, spawn
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from training.recipes.base import build_recipe
@@ -28,26 +26,29 @@ class WorkerActor:
         with _exit_on_failure():
             self._worker = TrainWorker(build_recipe(drafter_spec, config, device))
 
-    def execute(self, method: WorkerMethod[P], *args: P.args, **kwargs: P.kwargs) -> None:
+    def execute(
+        self, method: WorkerMethod[...], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
+        """Run a call that `RayWorkerHandle.submit` has had checked."""
         with _exit_on_failure():
             method(self._worker, *args, **kwargs)
 
 
 class RayWorkerHandle(WorkerHandle):
-    def __init__(self, place: Place) -> None:
-        self._actor = spawn(WorkerActor, place, threads=1)
+    def __init__(self, options: ActorOptions) -> None:
+        self._actor = spawn(WorkerActor, replace(options, max_concurrency=1))
 
     def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> Wait:
-        return partial(ray.get, self._actor.create.remote(drafter_spec, config, device))
+        return self._actor.call(WorkerActor.create, drafter_spec, config, device).result
 
     def submit(self, method: WorkerMethod[P], /, *args: P.args, **kwargs: P.kwargs) -> Wait:
-        return partial(ray.get, self._actor.execute.remote(method, *args, **kwargs))
+        return self._actor.call(WorkerActor.execute, method, args, kwargs).result
 
 
-def spawn_workers(count: int, place: Place) -> RemoteWorkers:
+def spawn_workers(count: int, options: ActorOptions) -> RemoteWorkers:
     """Start this many workers. They end with the process that started them."""
-    handles = [RayWorkerHandle(place) for _ in range(count)]
-    return RemoteWorkers(handles, RayStore.of(count + 1) if count else None)
+    handles = [RayWorkerHandle(options) for _ in range(count)]
+    return RemoteWorkers(handles, RayStore.create(count + 1) if count else None)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from pipeline.progress import ProgressBar
 from pipeline.traffic.http_client import RefusedError, connect, send
 from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.request_log import LoggedRequest, OnSkip
+from serving.core.status import ServerStatus
 
 
 class Load(NamedTuple):
@@ -36,7 +37,7 @@ async def replay_and_train(
     config: Config,
     on_skip: OnSkip,
     cursor: LogCursor | None = None,
-) -> dict[str, Any]:
+) -> ServerStatus:
     """Serve `count` requests in rounds, train after each round, and return the server's status."""
     trainer = await server.runtime.trainer_status()
     if trainer["state"] == "failing":
@@ -129,7 +130,7 @@ async def _wait_for_training(server: RunningServer) -> None:
         raise UserError(f"training failed: {error}")
 
 
-def describe_learning(status: dict[str, Any]) -> str:
+def describe_learning(status: ServerStatus) -> str:
     """Summarise a server's status: each candidate's result at the gate, and what now drafts."""
     trainer = status["trainer"]
     version = status["drafter"]["version"]

@@ -1,32 +1,39 @@
 """What the HTTP layer needs from whoever runs the engine."""
 
 from collections.abc import AsyncGenerator
-from typing import Any, Protocol
+from typing import Protocol
 
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
+from serving.core.status import EngineStatus, ServerStatus
 
 
 class UnavailableError(Exception):
-    pass
+    """The server cannot do this just now. The HTTP layer answers 503."""
 
 
 class EngineClient(Protocol):
     @property
     def unavailable_reason(self) -> str | None:
-        """Why requests cannot be served just now."""
+        """Why requests cannot be served just now, or None if they can."""
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
-        """Events until every request has finished. Closing it early aborts the rest."""
+        """Yield outputs until every request has finished. Closing it early aborts the rest."""
 
     def fail_all(self, reason: str) -> None:
-        """Ends every open request as lost."""
+        """End every open request as lost."""
 
-    async def engine_status(self) -> dict[str, Any]:
-        """The part of `status` that comes from the engine's thread. It waits for an engine."""
+    async def engine_status(self) -> EngineStatus:
+        """Return the engine's own part of the status, waiting out a long step or a restart."""
 
-    async def status(self, seconds: float) -> dict[str, Any]:
-        """A part that takes longer is reported as such, with its last known figures."""
+    async def status(self, seconds: float) -> ServerStatus:
+        """Return the status of every part, within the time.
+
+        An engine that is dead, hung or in a long step is not waited for: its last figures stand.
+        """
 
     async def erase(self, tenant: str, seconds: float) -> bool:
-        """False if it takes longer. It then goes on by itself, across restarts too."""
+        """Erase a tenant, and return whether that has finished within the time.
+
+        If not, it goes on by itself, across restarts too.
+        """

@@ -1,6 +1,10 @@
-"""The parts of /admin/status. Their keys are public, so they keep their names."""
+"""The types of /admin/status, from each part's own figures up to `ServerStatus`.
 
-from typing import Any, TypedDict
+The keys of the TypedDicts are public, so they keep their names.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NotRequired, Required, TypedDict
 
 
 class SchedulerStatus(TypedDict):
@@ -14,6 +18,7 @@ class SchedulerStatus(TypedDict):
     reused_tokens: int
     prompt_tokens: int
     generated_tokens: int
+    replicas: NotRequired[int]  # that are serving, if these are their totals
 
 
 class SpeculationStatus(TypedDict):
@@ -44,11 +49,13 @@ class IndexStatus(TypedDict):
 
 
 class TunerStatus(TypedDict):
-    pass_seconds: dict[int, float]  # by the number of rows
-    arms: dict[str, Any]
+    pass_seconds: dict[int, float]  # by the number of tokens in the pass
+    arms: dict[str, Any]  # the tuner's saved state
 
 
 class EngineStatus(TypedDict):
+    """What an engine reports between two steps, or the totals of several replicas."""
+
     engine: SchedulerStatus
     speculation: SpeculationStatus
     drafter: DrafterStatus
@@ -56,19 +63,58 @@ class EngineStatus(TypedDict):
     tuner: TunerStatus
 
 
+class ReplicaStatus(TypedDict):
+    name: str
+    node: str
+    drafter: int | None  # its version
+    index_tokens: int
+    running: int
+    waiting: int
+    generated_tokens: int
+
+
+@dataclass(frozen=True)
+class ReplicaSetStatus:
+    replicas: list[ReplicaStatus]  # those that are serving
+    restarts: int
+    shortage: str | None  # set if fewer are serving than were asked for
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    """The answer of one engine, or of the replicas' coordinator."""
+
+    status: EngineStatus | None  # None until a new coordinator has heard from a replica
+    replica_set: ReplicaSetStatus | None = None
+
+
+class TraceStoreStatus(TypedDict):
+    stored: int | None  # None while the store does not answer
+    bytes: int | None
+    dropped: int
+    unsampled: int
+    error: str | None
+
+
+@dataclass(frozen=True)
+class StorageStatus:
+    traces: TraceStoreStatus
+    save_error: str | None = None  # of the last attempt to save the engine's state to home
+
+
 class GateDecisions(TypedDict):
     promoted: int
     declined: int
 
 
-class TrainingStatus(TypedDict):
-    """What a running trainer reports of itself."""
+class TrainingStatus(TypedDict, total=False):
+    """What a trainer reports. Unless it is running, most of the keys are absent."""
 
-    state: str
-    error: str | None
+    state: Required[str]
+    error: Required[str | None]
+    steps: Required[int | None]  # None while it is unreachable
     registry_error: str | None
-    silent_seconds: float
-    steps: int
+    silent_seconds: float | None  # since its last sign of life; None while it starts
     steps_owed: int
     asleep: bool
     drift: float
@@ -78,3 +124,37 @@ class TrainingStatus(TypedDict):
     decisions: GateDecisions
     rollbacks: int
     candidates: list[dict[str, Any]]
+
+
+class SupervisedTrainerStatus(TrainingStatus):
+    restarts: int
+
+
+class SupervisedEngineStatus(SchedulerStatus):
+    restarts: int
+
+
+class PartsStatus(TypedDict):
+    """What is wrong with each part, or None if it is well."""
+
+    engine: str | None
+    traces: str | None
+    home: str | None
+    trainer: str | None
+    registry: str | None
+    erasure: str | None
+    replicas: NotRequired[str | None]
+    keys: NotRequired[str | None]  # added by the HTTP layer, if it requires API keys
+
+
+class ServerStatus(TypedDict):
+    model: NotRequired[str]  # added by the HTTP layer
+    parts: PartsStatus
+    engine: SupervisedEngineStatus
+    speculation: SpeculationStatus
+    drafter: DrafterStatus
+    index: IndexStatus
+    tuner: TunerStatus
+    traces: TraceStoreStatus
+    trainer: SupervisedTrainerStatus
+    replicas: NotRequired[list[ReplicaStatus]]

@@ -1,7 +1,7 @@
 """Chooses a replica by its load, and by how much of the prompt it is likely to have cached."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Hashable, Mapping, Set
 from typing import Generic, TypeVar
 
 from serving.core.batch import PAGE_SIZE
@@ -9,42 +9,52 @@ from serving.core.request import Request
 
 Replica = TypeVar("Replica", bound=Hashable)
 
-BLOCK = 2 * PAGE_SIZE
-MOST_BLOCKS = 8192  # remembered for each replica
-# A replica with the whole prompt is preferred until it has this many more requests than another,
-# and this share more.
-SLACK, SLACK_SHARE = 1.5, 0.25
-
-
-def _blocks(request: Request) -> Iterator[int]:
-    """A hash for each prefix of whole blocks. Tenants and salts share no cache."""
-    digest = hash((request.tenant, request.cache_salt))
-    for end in range(BLOCK, len(request.prompt), BLOCK):
-        yield (digest := hash((digest, *request.prompt[end - BLOCK : end])))
+BLOCK_SIZE = 2 * PAGE_SIZE
+MAX_BLOCKS = 8192  # remembered for each replica
+# A replica that has the whole prompt is preferred until its load exceeds the lowest by this many
+# requests, plus this share of the lowest.
+ABSOLUTE_SLACK = 1.5
+RELATIVE_SLACK = 0.25
 
 
 class PrefixAwareRouter(Generic[Replica]):
+    """Estimates each replica's prefix cache from the prompts that were sent to it."""
+
     def __init__(self) -> None:
-        self._seen: dict[Replica, OrderedDict[int, None]] = {}
+        self._blocks: dict[Replica, OrderedDict[int, None]] = {}  # least recently used first
 
     def rank(self, request: Request, loads: Mapping[Replica, int]) -> list[Replica]:
-        """The best first. Of equals, the one that has been sent the least."""
-        blocks, slack = list(_blocks(request)), SLACK + SLACK_SHARE * min(loads.values(), default=0)
+        """Order the replicas, the best first. A tie goes to the one that has been sent least."""
+        hashes = _block_hashes(request)
+        slack = ABSOLUTE_SLACK + RELATIVE_SLACK * min(loads.values(), default=0)
 
         def cost(replica: Replica) -> tuple[float, int]:
-            seen = self._seen.get(replica, ())
-            shared = next((i for i, block in enumerate(blocks) if block not in seen), len(blocks))
-            return loads[replica] - slack * shared * BLOCK / len(request.prompt), len(seen)
+            cached = self._blocks.get(replica, ())
+            hits = next((i for i, block in enumerate(hashes) if block not in cached), len(hashes))
+            hit_rate = hits * BLOCK_SIZE / len(request.prompt)
+            return loads[replica] - slack * hit_rate, len(cached)
 
         return sorted(loads, key=cost)
 
-    def note(self, request: Request, replica: Replica) -> None:
-        seen = self._seen.setdefault(replica, OrderedDict())
-        for block in reversed(list(_blocks(request))):  # so that a prefix is forgotten from its end
-            seen[block] = None
-            seen.move_to_end(block)
-        while len(seen) > MOST_BLOCKS:
-            seen.popitem(last=False)
+    def record(self, request: Request, replica: Replica) -> None:
+        """Remember that the request's prompt went to this replica."""
+        cached = self._blocks.setdefault(replica, OrderedDict())
+        for block in reversed(_block_hashes(request)):  # so that a prefix is evicted from its end
+            cached[block] = None
+            cached.move_to_end(block)
+        while len(cached) > MAX_BLOCKS:
+            cached.popitem(last=False)
 
     def keep_only(self, replicas: Set[Replica]) -> None:
-        self._seen = {each: seen for each, seen in self._seen.items() if each in replicas}
+        for replica in self._blocks.keys() - replicas:
+            del self._blocks[replica]
+
+
+def _block_hashes(request: Request) -> list[int]:
+    """Return a hash of each prefix of whole blocks. Tenants and salts share no cache."""
+    digest = hash((request.tenant, request.cache_salt))
+    hashes = []
+    for end in range(BLOCK_SIZE, len(request.prompt), BLOCK_SIZE):
+        digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))
+        hashes.append(digest)
+    return hashes

@@ -78,7 +78,7 @@ class InProcessEngineClient:
         return {
             **status,
             "engine": {"restarts": 0, **status["engine"]},
-            "traces": {"stored": len(self.traces), "error": None},
+            "traces": {"stored": len(self.traces), "dropped": 0, "unsampled": 0, "error": None},
             "trainer": {"state": "off", "error": None, "steps": None, "restarts": 0},
             "parts": dict.fromkeys(PARTS),
         }

@@ -9,7 +9,6 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from conf.errors import UserError, summary
 from conf.schema import DEFAULT_TENANT, Config
@@ -32,6 +31,7 @@ from pipeline.launch.storage import Storage, home_path, open_storage
 from pipeline.learning.playback import describe_learning, replay_and_train, with_temperatures
 from pipeline.traffic.http_client import connect
 from pipeline.traffic.request_log import LoggedRequest, OnSkip, RequestLog
+from serving.core.status import ServerStatus
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Progress:
     """What a benchmark has finished. It is kept in the home, so that the command can resume."""
 
     command: str  # its whole config
-    status: dict[str, Any]  # the learned server's, after the learning
+    status: ServerStatus  # the learned server's, after the learning
     cells: list[CellFigures]
 
     @classmethod

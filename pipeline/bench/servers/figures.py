@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from pipeline.bench.harness import Measurement, PassCounts, TextMatch
 from pipeline.bench.servers.timing import RoundResult
 from pipeline.bench.stats import Interval, Quartiles, quartiles, speed_up
+from serving.core.status import ServerStatus
 
 MIN_LOOP_LENGTH = 8  # characters
 
@@ -41,7 +42,7 @@ class Report(TypedDict):
     name: str
     settings: dict[str, object]
     cells: list[CellFigures]
-    status: dict[str, Any]  # the learned server's
+    status: ServerStatus  # the learned server's
 
 
 def loops(text: str) -> bool:

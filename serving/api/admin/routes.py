@@ -10,33 +10,44 @@ from conf.keys import TENANT_NAME
 from serving.api import openapi
 from serving.api.admin.timeline import Timeline
 from serving.api.auth import AccessControl
-from serving.api.body import Json
 from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
+from serving.core.status import ServerStatus
 
-ERASURE_SECONDS = 60
-PAGE = {"": "text/html", "status.js": "text/javascript", "status.css": "text/css"}
-POLICY = "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+STATUS_SECONDS = 5
+ERASURE_SECONDS = 60  # after which the answer is 202, and the erasure goes on
+PAGE_MEDIA_TYPES = {"": "text/html", "status.js": "text/javascript", "status.css": "text/css"}
+CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+)
 
 
 class Admin:
-    def __init__(self, service: EngineClient, model: str, access: AccessControl) -> None:
-        self._service, self._model, self._access = service, model, access
-        self.timeline = Timeline(service)
+    """The status, the timeline, tenant erasure and the status page, all under /admin."""
 
-    async def status(self, seconds: float) -> Json:
-        status, keys = await self._service.status(seconds), self._access.keys
+    def __init__(self, client: EngineClient, model: str, access: AccessControl) -> None:
+        self.timeline = Timeline(client)
+        self._client = client
+        self._model = model
+        self._access = access
+
+    async def status(self, seconds: float) -> ServerStatus:
+        """Return the client's status, with the two entries that only the HTTP layer knows."""
+        status = await self._client.status(seconds)
+        status["model"] = self._model
+        keys = self._access.keys
         if keys and keys.required:
             status["parts"]["keys"] = keys.error
-        return {"model": self._model, **status}
+        return status
 
     def router(self) -> APIRouter:
-        router, keyed = APIRouter(prefix="/admin"), openapi.takes(keyed=True)
+        router = APIRouter(prefix="/admin")
+        keyed = openapi.takes(keyed=True)
 
         @router.get("/status", openapi_extra=keyed)
         async def status(request: Request) -> Response:
             self._access.check_admin(request)
-            return JSONResponse(await self.status(5))
+            return JSONResponse(await self.status(STATUS_SECONDS))
 
         @router.get("/timeline", openapi_extra=keyed)
         async def timeline(request: Request) -> Response:
@@ -48,8 +59,8 @@ class Admin:
             self._access.check_admin(request)
             if not re.fullmatch(TENANT_NAME, name):
                 raise ApiError("this is not a tenant's name", "name")
-            done = await self._service.erase(name, ERASURE_SECONDS)
-            return JSONResponse({"tenant": name, "erased": done}, 200 if done else 202)
+            erased = await self._client.erase(name, ERASURE_SECONDS)
+            return JSONResponse({"tenant": name, "erased": erased}, 200 if erased else 202)
 
         @router.get("", include_in_schema=False)
         async def add_slash() -> Response:
@@ -57,12 +68,14 @@ class Admin:
 
         @router.get("/{file:path}", include_in_schema=False)
         async def page(file: str) -> Response:
-            """It holds no data, so it needs no key: it asks for one."""
-            if file not in PAGE:
+            """Serve the status page. It holds no data, so it needs no key: it asks for one."""
+            if file not in PAGE_MEDIA_TYPES:
                 raise ApiError("Not Found", status=404)
-            content = (
-                resources.files("serving.api.admin") / "page" / (file or "index.html")
-            ).read_bytes()
-            return Response(content, 200, {"content-security-policy": POLICY}, PAGE[file])
+            path = resources.files("serving.api.admin") / "page" / (file or "index.html")
+            return Response(
+                path.read_bytes(),
+                headers={"content-security-policy": CONTENT_SECURITY_POLICY},
+                media_type=PAGE_MEDIA_TYPES[file],
+            )
 
         return router

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from conf.schema import DraftConfig
 from serving.engine.prefix_routing import PrefixAwareRouter
-from serving.engine.replica_delta import ReplicaDelta, combine, counters
+from serving.engine.replica_delta import ReplicaDelta
+from serving.engine.replica_totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
 from tests.support.engines import CheckedLLM, ask
 from training.release.canary import CANARY_TOKENS
@@ -13,60 +14,99 @@ from training.release.rollout import Rollout
 
 
 def test_a_conversation_stays_with_its_replica_until_that_is_much_the_busier():
-    routes, first = PrefixAwareRouter(), ask(range(200))
-    routes.note(first, "a")
-    later = ask([*range(200), 7, 7, 7])
-    assert routes.rank(later, {"b": 0, "a": 1}) == ["a", "b"]
-    assert routes.rank(later, {"b": 0, "a": 2}) == ["b", "a"]
-    assert routes.rank(later, {"b": 20, "a": 24}) == ["a", "b"]
-    for other in (ask(range(1, 200)), replace(later, tenant="t"), replace(later, cache_salt="s")):
-        assert routes.rank(other, {"a": 0, "b": 0}) == ["b", "a"]
-    routes.keep_only({"b"})
-    assert routes.rank(later, {"b": 0, "a": 1}) == ["b", "a"]
+    router = PrefixAwareRouter()
+    router.record(ask(range(200)), "a")
+    next_turn = ask([*range(200), 7, 7, 7])
+    assert router.rank(next_turn, {"b": 0, "a": 1}) == ["a", "b"]
+    assert router.rank(next_turn, {"b": 0, "a": 2}) == ["b", "a"]
+    assert router.rank(next_turn, {"b": 20, "a": 24}) == ["a", "b"]
+
+    misses = [
+        ask(range(1, 200)),
+        replace(next_turn, tenant="t"),
+        replace(next_turn, cache_salt="s"),
+    ]
+    for request in misses:
+        assert router.rank(request, {"a": 0, "b": 0}) == ["b", "a"]
+
+    router.keep_only({"b"})
+    assert router.rank(next_turn, {"b": 0, "a": 1}) == ["b", "a"]
 
 
 def test_one_system_prompt_does_not_draw_all_the_load():
-    routes, loads = PrefixAwareRouter(), Counter(a=0, b=0, c=0)
-    for number in range(30):
-        request = ask([*range(400), number])
-        routes.note(request, best := routes.rank(request, loads)[0])
+    router = PrefixAwareRouter()
+    loads = Counter(a=0, b=0, c=0)
+    for last_token in range(30):
+        request = ask([*range(400), last_token])
+        best = router.rank(request, loads)[0]
+        router.record(request, best)
         loads[best] += 1
     assert max(loads.values()) - min(loads.values()) <= 1
 
 
 def test_a_replica_drafts_from_anothers_replies_and_takes_over_its_tuners_record(tiny):
-    one, other = (CheckedLLM(tiny, draft=DraftConfig(("history",))) for _ in range(2))
+    sender = CheckedLLM(tiny, draft=DraftConfig(("history",)))
+    receiver = CheckedLLM(tiny, draft=DraftConfig(("history",)))
+    senders_tuner = sender.engine.speculator.tuner
+    receivers_tuner = receiver.engine.speculator.tuner
     request = ask([3, 1, 4], 48, learn=True, temperature=1)
-    replies, tuner = one.run(request), one.engine.speculator.tuner
-    other.core.apply_delta(ReplicaDelta([trace for trace, _, _ in one.traces], tuner.take_delta()))
-    heard = other.engine.speculator.tuner
-    assert heard.state()["1"].keys() == tuner.state()["1"].keys() >= {"plain"}
-    assert not tuner.take_delta() and not heard.take_delta(), "news is told once, and not passed on"
-    other.engine.speculator.config = DraftConfig(("history",), tune=False)
-    found, counts = other.counted(replace(request, learn=False))
-    assert found == replies and counts["tokens"] > 3 * counts["passes"]
+    expected = sender.run(request)
+
+    traces = [trace for trace, _, _ in sender.traces]
+    receiver.core.apply_delta(ReplicaDelta(traces, senders_tuner.take_delta()))
+    assert receivers_tuner.state()["1"].keys() == senders_tuner.state()["1"].keys() >= {"plain"}
+    assert not senders_tuner.take_delta(), "a delta is taken once"
+    assert not receivers_tuner.take_delta(), "and is not passed on"
+
+    receiver.engine.speculator.config = DraftConfig(("history",), tune=False)
+    replies, counts = receiver.counted(replace(request, learn=False))
+    assert replies == expected
+    assert counts["tokens"] > 3 * counts["passes"]
 
 
 def test_totals_outlast_a_replica(tiny):
-    (llm := CheckedLLM(tiny)).run(ask([1, 2], 8))
+    llm = CheckedLLM(tiny)
+    llm.run(ask([1, 2] * 4, 8))
     status = llm.core.status()
-    both, one = combine([status] * 2, {}, status), combine([status], counters(status), status)
-    assert counters(both) == counters(one) and both["engine"]["generated_tokens"] == 16
+    totals = ReplicaTotals()
+    assert totals.combine([]) is None
+
+    both = totals.combine([status, status])
+    assert both["engine"]["generated_tokens"] == 16
+    assert both["speculation"]["drafted_by_source"]
+    for source, count in status["speculation"]["drafted_by_source"].items():
+        assert both["speculation"]["drafted_by_source"][source] == 2 * count
+
+    totals.retire(status)
+    assert totals.combine([status]) == both
+    totals.retire(status)
+    none_left = totals.combine([])
+    assert none_left["speculation"] == both["speculation"]
+    assert none_left["engine"]["generated_tokens"] == 16
 
 
 def test_only_a_new_drafter_goes_on_trial():
     rollout = Rollout(seconds=300)
 
-    def serving(version=...):
-        if version is not ...:
-            rollout.serve(version and DrafterWeights(b"", "", version))
-        return [each and each.version for each in map(rollout.drafter_for, (True, False))]
+    def versions():
+        """Return the versions for the canary and for the other replicas."""
+        drafters = [rollout.drafter_for(True), rollout.drafter_for(False)]
+        return [drafter.version if drafter else None for drafter in drafters]
 
-    assert serving(3) == [3, 3], "the champion at start-up"
-    assert serving(4) == serving(4) == [4, 3]
-    rollout.review(3, CANARY_TOKENS), rollout.review(4, CANARY_TOKENS - 1)
-    assert serving() == [4, 3]
-    assert serving(3) == [3, 3], "a rollback"
-    assert (serving(5), serving(6)) == ([5, 3], [6, 5])
+    def serve(version):
+        rollout.serve(DrafterWeights(b"", "", version) if version else None)
+        return versions()
+
+    assert serve(3) == [3, 3], "the active version at start-up"
+    assert serve(4) == [4, 3]
+    assert serve(4) == [4, 3], "a restarted trainer sends it again"
+    rollout.review(3, CANARY_TOKENS)
+    rollout.review(4, CANARY_TOKENS - 1)
+    assert versions() == [4, 3]
+    assert serve(3) == [3, 3], "a rollback"
+    assert serve(5) == [5, 3]
+    assert serve(6) == [6, 5]
     rollout.review(6, CANARY_TOKENS)
-    assert (serving(), serving(None), serving(5)) == ([6, 6], [None, None], [5, 5])
+    assert versions() == [6, 6]
+    assert serve(None) == [None, None]
+    assert serve(5) == [5, 5]
