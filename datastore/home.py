@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -15,19 +15,28 @@ FORMAT = 1
 ENGINE_STATE_FORMAT = 1
 ERASURES_FORMAT = 1
 MANIFEST = "home.json"
-NOT_CONTENT = {"lock", f"{MANIFEST}.partial", "lost+found"}
+ALLOWED_IN_NEW_HOME = {"lock", f"{MANIFEST}.partial", "lost+found"}
 
 StoreKind = Literal["redis", "sqlite"]
 
 
+class HomeModel(NamedTuple):
+    """The model that a home was made for."""
+
+    name: str
+    fingerprint: str
+
+
 @dataclass(frozen=True)
 class Home:
+    """A home that this command has locked, and the small documents in it."""
+
     path: Path
     store: StoreKind  # where traces go when there is no redis.url
 
     @property
     def log_cursors(self) -> Path:
-        """How far `learn` has got in each log. Logs are the default tenant's."""
+        """The file that says how far `learn` has read each log. Logs are the default tenant's."""
         return self.path / "logs.json"
 
     def read_engine_state(self) -> dict[str, Any] | None:
@@ -37,10 +46,9 @@ class Home:
         write_document(self.path / "engine.json", ENGINE_STATE_FORMAT, state)
 
     def read_erasures(self) -> list[str]:
-        """The tenants whose erasure was asked for and has not finished."""
-        return (read_document(self.path / "erasures.json", ERASURES_FORMAT) or {}).get(
-            "tenants", []
-        )
+        """Return the tenants whose erasure was asked for and has not finished."""
+        document = read_document(self.path / "erasures.json", ERASURES_FORMAT) or {}
+        return document.get("tenants", [])
 
     def write_erasures(self, tenants: list[str]) -> None:
         if tenants:
@@ -51,18 +59,8 @@ class Home:
 
 @contextmanager
 def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Iterator[Home]:
-    """Locks a home, making it if it is new. `store` applies only to a new one."""
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        names = {entry.name for entry in path.iterdir()} - NOT_CONTENT
-        if names and MANIFEST not in names:
-            raise UserError(f"home {path} holds other files; choose a new or empty folder")
-        lock = FileLock(path / "lock")
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"home {path} is in use by another draftloop") from None
-    except OSError as error:
-        raise UserError(f"cannot use {path} as home: {error.strerror}") from None
+    """Lock a model's home, and make it if it is new. `store` applies only to a new one."""
+    lock = _lock(path)
     try:
         manifest = read_document(path / MANIFEST, FORMAT)
         if manifest is None:
@@ -74,18 +72,34 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
                 f" differ from those of {model}); choose another home"
             )
         home = Home(path, manifest["store"])
-        home.read_engine_state()  # refuse damaged ones before anything starts
+        home.read_engine_state()  # refuse damaged files before anything starts
         home.read_erasures()
         yield home
     finally:
         lock.release()
 
 
-def model_of_home(path: Path) -> tuple[str, str]:
-    """The model's name and fingerprint. Takes no lock, so the home may be in use."""
+def model_of_home(path: Path) -> HomeModel:
+    """Read which model a home is for. This takes no lock, so the home may be in use."""
     manifest = read_document(path / MANIFEST, FORMAT) if path.is_dir() else None
     if manifest is None:
         raise UserError(
             f"{path} is not a draftloop home; name the home or the model that was served"
         )
-    return manifest["model"], manifest["fingerprint"]
+    return HomeModel(manifest["model"], manifest["fingerprint"])
+
+
+def _lock(path: Path) -> FileLock:
+    """Take the folder's lock, unless it holds something other than a home."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        names = {entry.name for entry in path.iterdir()} - ALLOWED_IN_NEW_HOME
+        if names and MANIFEST not in names:
+            raise UserError(f"home {path} holds other files; choose a new or empty folder")
+        lock = FileLock(path / "lock")
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"home {path} is in use by another draftloop") from None
+    except OSError as error:
+        raise UserError(f"cannot use {path} as home: {error.strerror}") from None
+    return lock

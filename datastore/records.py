@@ -1,4 +1,4 @@
-"""What the engine reports about a finished request."""
+"""The records that the engine makes of a finished request, and their stored form."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -10,12 +10,15 @@ FORMAT = 1
 
 
 def check_format(found: object, supported: int, what: str) -> None:
+    """Raise UserError unless `what` is stored in the supported format."""
     if str(found) != str(supported):
         raise UserError(f"{what} has format {found}, and this draftloop reads format {supported}")
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A finished request: its text, and what is needed to reproduce its sampling."""
+
     id: str  # also names its features
     tenant: str
     conversation: int  # equal for all turns and repeats of one conversation
@@ -24,7 +27,7 @@ class Trace:
     temperature: float
     seed: int
     finished: float = 0.0  # seconds since 1970
-    shared: bool = True  # otherwise only its tenant's own adapter may learn from it
+    shared: bool = True  # otherwise only its tenant's own topic adapter may learn from it
 
     @property
     def prompt(self) -> list[int]:
@@ -33,22 +36,28 @@ class Trace:
 
 @dataclass
 class Acceptance:
-    """Counts for the passes after a request's first token. Discarded tokens are left out."""
+    """How well a request was drafted, over the forward passes after its first token.
+
+    Tokens that were discarded are left out.
+    """
 
     passes: int = 0
     tokens: int = 0
     drafts: int = 0  # passes that had a draft
     drafted: int = 0
     accepted: int = 0
-    by_source: dict[str, int] = field(default_factory=dict)  # who was surest of an accepted token
-    drafter_version: int | None = None
+    # Accepted tokens, by the proposer that gave each the highest probability.
+    by_source: dict[str, int] = field(default_factory=dict)
+    drafter_version: int | None = None  # the one being served when the request finished
 
 
 def encode(record: Trace | Acceptance, **extra: object) -> bytes:
+    """Serialise a record and some extra fields as compact JSON."""
     return json.dumps({"format": FORMAT, **extra, **asdict(record)}, separators=(",", ":")).encode()
 
 
 def decode(payload: bytes) -> dict[str, Any]:
+    """Return the fields that `encode` wrote. Raise UserError if they are in another format."""
     fields = json.loads(payload)
     check_format(fields.pop("format", None), FORMAT, "a stored trace")
     return fields

@@ -1,7 +1,7 @@
-"""MLflow's SQLite file under home.
+"""Creates and migrates MLflow's SQLite file under home.
 
-MLflow makes and migrates its tables in many transactions, and could never open what a kill left.
-So both are done on a copy. The file's `user_version` tells which MLflow did that last.
+MLflow does both in many transactions, and could never open what a kill between two had left. So
+they are done on a copy. The file's `user_version` tells which MLflow did that last.
 """
 
 import sqlite3
@@ -16,38 +16,39 @@ from filelock import FileLock
 from conf.errors import UserError, summary
 
 
-def own_database(folder: Path) -> str:
-    """Its URI."""
+def local_database(folder: Path) -> str:
+    """Bring the database in this folder up to date with the installed MLflow. Return its URI."""
     from mlflow.version import VERSION
 
     folder.mkdir(exist_ok=True)
-    database, stamp = folder / "mlflow.db", zlib.crc32(VERSION.encode()) >> 1
+    file = folder / "mlflow.db"
+    stamp = zlib.crc32(VERSION.encode()) >> 1  # `user_version` is a signed 32-bit number
     try:
-        with FileLock(folder / "lock"), closing(sqlite3.connect(database, timeout=20)) as own:
-            if own.execute("PRAGMA user_version").fetchone() != (stamp,):
-                _migrate(own, folder, stamp)
+        with FileLock(folder / "lock"), closing(sqlite3.connect(file, timeout=20)) as database:
+            if database.execute("PRAGMA user_version").fetchone() != (stamp,):
+                _migrate(database, folder, stamp)
     except sqlite3.Error as error:
-        raise OSError(f"{database}: {error}") from None
-    return _uri(database)
+        raise OSError(f"{file}: {error}") from None
+    return _uri(file)
 
 
-def _migrate(own: sqlite3.Connection, folder: Path, stamp: int) -> None:
+def _migrate(database: sqlite3.Connection, folder: Path, stamp: int) -> None:
     from alembic.util import CommandError
     from mlflow.db import upgrade
 
     for stale in folder.glob("new-*"):
         stale.unlink()
-    new = folder / f"new-{uuid.uuid4().hex}.db"
+    scratch = folder / f"new-{uuid.uuid4().hex}.db"
     try:
-        with closing(sqlite3.connect(new)) as copy:
-            own.backup(copy)
-            upgrade.callback(_uri(new))
+        with closing(sqlite3.connect(scratch)) as copy:
+            database.backup(copy)
+            upgrade.callback(_uri(scratch))
             copy.execute(f"PRAGMA user_version = {stamp}")
-            copy.backup(own)  # in one transaction
+            copy.backup(database)  # in one transaction
     except CommandError as error:
         raise UserError(f"{folder} needs a later MLflow ({summary(error)})") from None
     finally:
-        new.unlink(missing_ok=True)
+        scratch.unlink(missing_ok=True)
 
 
 def _uri(file: Path) -> str:

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from conf.schema import DEFAULT_TENANT, is_tracking_server
-from datastore.registry.mlflow_database import own_database
-from datastore.registry.weight_files import MISSING, WeightFiles
+from datastore.registry.mlflow_database import local_database
+from datastore.registry.weight_files import NOT_FOUND, Artifact, WeightFiles
 
-CHAMPION, PINNED = "champion", "pinned"  # aliases: the second, where it exists, is the one served
+CHAMPION = "champion"  # the alias of the last version to pass the gate
+PINNED = "pinned"  # the alias of an operator's choice, which is served in place of the champion
 REJECTED = "rejected"  # a version's tag, holding the reason
+# Keeps MLflow off the network and the terminal.
 MLFLOW_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
@@ -28,35 +30,47 @@ MLFLOW_ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Version:
+    """One registered drafter."""
+
     number: int
     run_id: str
-    created: float
+    created: float  # seconds since 1970
     tags: dict[str, str]
 
     @property
     def tenants(self) -> set[str]:
-        """Those that it or any of its ancestors learned from or was judged on."""
+        """The tenants whose traces it or any of its ancestors was trained or evaluated on."""
         return set(self.tags.get("tenants", DEFAULT_TENANT).split(",")) - {""}
 
 
+class ServedVersion(NamedTuple):
+    alias: str  # the one that decides what is served
+    number: int | None
+
+
 class Registry:
-    """One experiment and one registered model for each blueprint. A run is one trainer's life."""
+    """One `DrafterSpec`'s experiment and registered model. Each trainer process has its own run.
+
+    With no `uri`, MLflow's database is a file under home.
+    """
 
     def __init__(
         self, uri: str | None, home: Path, fingerprint: str, experiment: str | None = None
     ) -> None:
         os.environ.update(MLFLOW_ENVIRONMENT)  # read on import
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # of silence; its own is 120
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # its own default is 120 s
         from mlflow import MlflowClient
 
-        folder, served = home / "mlflow", is_tracking_server(uri)
-        uri = uri or own_database(folder)
+        folder = home / "mlflow"
+        artifacts = None if is_tracking_server(uri) else folder / "artifacts"
+        uri = uri or local_database(folder)
         self._client = MlflowClient(uri, uri)
-        self._files = WeightFiles(self._client, uri, None if served else folder / "artifacts")
+        self._files = WeightFiles(self._client, uri, artifacts)
         self.name = f"draftloop-{fingerprint}"
         self._experiment_name = experiment or self.name
 
     def start_run(self, name: str, params: Mapping[str, Any]) -> str:
+        """Start a run, and return its id."""
         from mlflow.entities import Param
 
         run = self._client.create_run(self._experiment, run_name=name).info.run_id
@@ -74,66 +88,73 @@ class Registry:
         )
 
     def attach(self, run: str, file: Path) -> None:
+        """Store a file among a run's artifacts."""
         self._client.log_artifact(run, str(file))
 
     def end_run(self, run: str) -> None:
         self._client.set_terminated(run)
 
     def has_run(self, run: str) -> bool:
-        return bool(run) and _unless_missing(self._client.get_run, run) is not None
+        return bool(run) and _get_or_none(self._client.get_run, run) is not None
 
     def register(self, run: str, step: int, weights: bytes, tags: Mapping[str, object]) -> Version:
+        """Store weights as a new version, which has no alias yet. Tags of None are left out."""
         path = self._files.put(run, step, weights)
-        if not self._registered():
+        if not self._registered_model():
             self._client.create_registered_model(self.name)
         source = f"{self._client.get_run(run).info.artifact_uri}/{path}"
-        text = {key: str(value) for key, value in tags.items() if value is not None}
-        text["artifact"] = path
-        return _version(self._client.create_model_version(self.name, source, run, text))
+        text_tags = {key: str(value) for key, value in tags.items() if value is not None}
+        text_tags["artifact"] = path
+        return _to_version(self._client.create_model_version(self.name, source, run, text_tags))
 
     def aliases(self) -> dict[str, int]:
-        model = self._registered()
+        model = self._registered_model()
         return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
 
     def set_alias(self, alias: str, number: int | None) -> None:
+        """Point an alias at a version, or with None, remove it."""
         if number is not None:
             self._client.set_registered_model_alias(self.name, alias, str(number))
         elif alias in self.aliases():
             self._client.delete_registered_model_alias(self.name, alias)
 
-    def serving(self) -> tuple[str, int | None]:
-        """The alias that decides what is served, and its version."""
+    def serving(self) -> ServedVersion:
+        """Return the version that should be served: the pinned one, or else the champion."""
         aliases = self.aliases()
         alias = PINNED if PINNED in aliases else CHAMPION
-        return alias, aliases.get(alias)
+        return ServedVersion(alias, aliases.get(alias))
 
     def previous_version(self, number: int) -> int | None:
-        """The newest earlier version that has not been rejected."""
+        """Return the newest earlier version that has not been rejected."""
         sound = [version.number for version in self.versions() if REJECTED not in version.tags]
         return max((each for each in sound if each < number), default=None)
 
     def reject(self, number: int, reason: str, successor: int | None) -> None:
-        """Takes a version out of service. If it is the champion, `successor` becomes that."""
+        """Take a version out of service. If it is the champion, `successor` takes its place."""
         self._client.set_model_version_tag(self.name, str(number), REJECTED, reason[:1000])
-        aliases, held = self.aliases(), [version.number for version in self.versions()]
+        aliases = self.aliases()
+        existing = [version.number for version in self.versions()]
         if aliases.get(CHAMPION) == number:
-            self.set_champion(successor if successor in held else None)
+            self.set_champion(successor if successor in existing else None)
         if aliases.get(PINNED) == number:
             self.set_alias(PINNED, None)
 
     def set_champion(self, number: int | None) -> None:
-        """Makes a version the champion, even one that was rejected."""
+        """Make a version the champion, even one that was rejected."""
         if number and REJECTED in self.version(number).tags:
             self._client.delete_model_version_tag(self.name, str(number), REJECTED)
         self.set_alias(CHAMPION, number)
 
     def prune(self, keep: int) -> None:
-        """Deletes all but the newest versions, those with any alias and the champion's parent."""
-        versions, aliases = self.versions(), self.aliases()
-        spared = {str(number) for number in aliases.values()}
-        spared |= {v.tags.get("parent", "") for v in versions if v.number == aliases.get(CHAMPION)}
+        """Delete all but the newest versions, those with any alias and the champion's parent."""
+        versions = self.versions()
+        aliases = self.aliases()
+        protected = {str(number) for number in aliases.values()}
+        for version in versions:
+            if version.number == aliases.get(CHAMPION):
+                protected.add(version.tags.get("parent", ""))
         for version in versions[:-keep]:
-            if str(version.number) not in spared and "artifact" in version.tags:
+            if str(version.number) not in protected and "artifact" in version.tags:
                 self.delete(version)
 
     def delete(self, version: Version) -> None:
@@ -142,41 +163,45 @@ class Registry:
             self._files.delete(version.run_id, version.tags["artifact"])
 
     def delete_weights_except(self, versions: Iterable[Version]) -> None:
-        spared = {(version.run_id, version.tags.get("artifact")) for version in versions}
-        self._files.delete_except(self._experiment, spared)
+        """Delete the stored weights that none of these versions names."""
+        keep = {Artifact(version.run_id, version.tags.get("artifact", "")) for version in versions}
+        self._files.delete_except(self._experiment, keep)
 
     def discard(self) -> None:
-        """Every version, and the experiment."""
+        """Delete every version, the registered model and the experiment."""
         for version in self.versions():
             self.delete(version)
-        if self._registered():
+        if self._registered_model():
             self._client.delete_registered_model(self.name)
         if found := self._client.get_experiment_by_name(self._experiment_name):
             self._client.delete_experiment(found.experiment_id)
 
-    def family(self) -> list["Registry"]:
-        """This one, and those of the small models that have drafted for its target."""
-        found = self._client.search_registered_models(f"name LIKE '{self.name}-%'", 1000)
-        others = [copy.copy(self) for _ in found]
-        for registry, model in zip(others, found, strict=True):
+    def for_all_drafters(self) -> list["Registry"]:
+        """Return this registry of a target's head, and those of the target's other drafters."""
+        registries = [self]
+        for model in self._client.search_registered_models(f"name LIKE '{self.name}-%'", 1000):
+            registry = copy.copy(self)
             registry.name = model.name
-        return [self, *others]
+            registries.append(registry)
+        return registries
 
     def version(self, number: int) -> Version:
-        return _version(self._client.get_model_version(self.name, str(number)))
+        return _to_version(self._client.get_model_version(self.name, str(number)))
 
     def versions(self) -> list[Version]:
+        """Return every version, oldest first."""
         found = self._client.search_model_versions(f"name = '{self.name}'")
-        return sorted(map(_version, found), key=lambda version: version.number)
+        return sorted(map(_to_version, found), key=lambda version: version.number)
 
     def weights(self, version: Version) -> bytes:
         return self._files.get(version.run_id, version.tags["artifact"])
 
     @cached_property
     def _experiment(self) -> str:
+        """The experiment's id. If its name is taken by an unusable one, a number is appended."""
         location = self._files.local.as_uri() if self._files.local else None
         for attempt in count(1):
-            name = self._experiment_name + f"-{attempt}" * (attempt > 1)
+            name = self._experiment_name if attempt == 1 else f"{self._experiment_name}-{attempt}"
             found = self._client.get_experiment_by_name(name)
             if found is None:
                 break
@@ -185,30 +210,33 @@ class Registry:
                 return found.experiment_id
         return self._client.create_experiment(name, location)
 
-    def _registered(self) -> Any:
-        return _unless_missing(self._client.get_registered_model, self.name)
+    def _registered_model(self) -> Any:
+        return _get_or_none(self._client.get_registered_model, self.name)
 
 
-def _unless_missing(get: Callable[[str], Any], key: str) -> Any:
+def _get_or_none(get: Callable[[str], Any], key: str) -> Any:
     from mlflow.exceptions import MlflowException
 
     try:
         return get(key)
     except MlflowException as error:
-        if error.error_code == MISSING:
+        if error.error_code == NOT_FOUND:
             return None
         raise
 
 
 def registry_errors() -> tuple[type[Exception], ...]:
-    """What a registry raises when MLflow, its database or its files fail."""
+    """Return the types that a registry raises when MLflow, its database or its files fail."""
     from mlflow.exceptions import MlflowException
     from sqlalchemy.exc import SQLAlchemyError
 
     return MlflowException, SQLAlchemyError, OSError
 
 
-def _version(found: Any) -> Version:
+def _to_version(found: Any) -> Version:
     return Version(
-        int(found.version), found.run_id, found.creation_timestamp / 1000, dict(found.tags)
+        number=int(found.version),
+        run_id=found.run_id,
+        created=found.creation_timestamp / 1000,
+        tags=dict(found.tags),
     )

@@ -1,30 +1,39 @@
-"""The drafters' files, as artifacts of MLflow runs. Each is known by its run and its path there."""
+"""Stores drafters' weights as artifacts of MLflow runs."""
 
 import shutil
 import tempfile
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-FILE, STEP = "model.safetensors", "step-"
-MISSING = "RESOURCE_DOES_NOT_EXIST"
+FILE = "model.safetensors"
+PATH_PREFIX = "step-"
+NOT_FOUND = "RESOURCE_DOES_NOT_EXIST"  # MLflow's error code
+
+
+class Artifact(NamedTuple):
+    run: str
+    path: str
 
 
 class WeightFiles:
-    """`local` is the artifacts' folder, unless a tracking server stores them."""
+    """Keeps the files in the folder `local`, or if that is None, on the tracking server."""
 
     def __init__(self, client: Any, uri: str, local: Path | None) -> None:
-        self._client, self._uri, self.local = client, uri, local
+        self._client = client
+        self._uri = uri
+        self.local = local
 
     def put(self, run: str, step: int, weights: bytes) -> str:
-        """Returns the path."""
+        """Store a run's weights at a step, and return their path."""
+        path = f"{PATH_PREFIX}{step}"
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, FILE).write_bytes(weights)
-            self._client.log_artifacts(run, folder, path := f"{STEP}{step}")
+            self._client.log_artifacts(run, folder, path)
         return path
 
     def get(self, run: str, path: str) -> bytes:
-        """FileNotFoundError means that they are gone, and not that MLflow is out of reach."""
+        """Read weights. Raise FileNotFoundError if they are gone, not if MLflow is unreachable."""
         from mlflow.exceptions import MlflowException
 
         if local := self._local_folder(run, path):
@@ -33,7 +42,7 @@ class WeightFiles:
             try:
                 file = self._client.download_artifacts(run, f"{path}/{FILE}", folder)
             except MlflowException as error:
-                if error.error_code == MISSING:
+                if error.error_code == NOT_FOUND:
                     raise FileNotFoundError(path) from error
                 raise
             return Path(file).read_bytes()
@@ -44,17 +53,23 @@ class WeightFiles:
         else:
             self._repository(run).delete_artifacts(path)
 
-    def delete_except(self, experiment: str, spared: Container[tuple[str, str | None]]) -> None:
+    def delete_except(self, experiment: str, keep: Container[Artifact]) -> None:
+        """Delete all other weights, whether or not a version names them."""
+        for artifact in self._artifacts(experiment):
+            if artifact.path.startswith(PATH_PREFIX) and artifact not in keep:
+                self.delete(artifact.run, artifact.path)
+
+    def _artifacts(self, experiment: str) -> list[Artifact]:
+        """List every artifact in the local folder, or the experiment's on the tracking server."""
         if self.local:
-            found = [(f.parents[1].name, f.name) for f in self.local.glob("*/artifacts/*")]
-        else:
-            runs = [
-                r.info.run_id for r in self._client.search_runs([experiment], max_results=50000)
-            ]
-            found = [(run, f.path) for run in runs for f in self._repository(run).list_artifacts()]
-        for run, path in found:
-            if path.startswith(STEP) and (run, path) not in spared:
-                self.delete(run, path)
+            folders = self.local.glob("*/artifacts/*")
+            return [Artifact(folder.parents[1].name, folder.name) for folder in folders]
+        runs = self._client.search_runs([experiment], max_results=50000)
+        return [
+            Artifact(run.info.run_id, file.path)
+            for run in runs
+            for file in self._repository(run.info.run_id).list_artifacts()
+        ]
 
     def _repository(self, run: str) -> Any:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -62,7 +77,7 @@ class WeightFiles:
         return get_artifact_repository(self._client.get_run(run).info.artifact_uri, self._uri)
 
     def _local_folder(self, run: str, path: str) -> Path | None:
-        """MLflow records absolute paths, which moving a home would break."""
+        """Find an artifact under `local`. MLflow records absolute paths, which a move breaks."""
         if self.local is None:
             return None
         folder = self.local / run / "artifacts" / path

@@ -1,9 +1,10 @@
-"""The target's features for recent traces: too large for Redis, so files beside it."""
+"""Stores the target's features for recent traces, as files: they are too large for Redis."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -14,59 +15,70 @@ from datastore.files import write_atomically
 SUFFIX = ".v1.safetensors"
 
 
+class _File(NamedTuple):
+    path: Path
+    size: int
+
+
 class FeatureStore:
-    """One process writes and any may read. The oldest files go first."""
+    """A file for each trace, up to a size in all. One process writes, and any may read."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self._folder, self._max_bytes = folder, max_bytes
-        self._files: deque[tuple[Path, int]] | None = None
-        self._held, self._writing = 0, threading.Lock()
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._write_lock = threading.Lock()
+        self._files: deque[_File] = deque()  # oldest first; a write scans the folder if it is empty
+        self._total_bytes = 0
 
-    def put(self, key: str, features: Tensor) -> None:
+    def put(self, trace_id: str, features: Tensor) -> None:
+        """Store a trace's features, evicting the oldest to make room. Skip any that cannot fit."""
         content = save({"features": features.cpu()})
         if len(content) > self._max_bytes:
             return
-        with self._writing:
-            files = self._files = self._files or self._scan()
-            while self._held + len(content) > self._max_bytes:
-                oldest, size = files.popleft()
-                oldest.unlink(missing_ok=True)
-                self._held -= size
-            write_atomically(self._path(key), content, durable=False)
-            files.append((self._path(key), len(content)))
-            self._held += len(content)
+        with self._write_lock:
+            if not self._files:
+                self._files.extend(self._scan())
+                self._total_bytes = sum(file.size for file in self._files)
+            while self._total_bytes + len(content) > self._max_bytes:
+                oldest = self._files.popleft()
+                oldest.path.unlink(missing_ok=True)
+                self._total_bytes -= oldest.size
+            path = self._path(trace_id)
+            write_atomically(path, content, durable=False)
+            self._files.append(_File(path, len(content)))
+            self._total_bytes += len(content)
 
-    def get(self, key: str) -> Tensor | None:
-        """None once evicted, or if a power cut took the file's content."""
+    def get(self, trace_id: str) -> Tensor | None:
+        """Read a trace's features, unless they were evicted or a power cut emptied their file."""
         try:
-            return load(self._path(key).read_bytes())["features"]
+            return load(self._path(trace_id).read_bytes())["features"]
         except (FileNotFoundError, SafetensorError):
             return None
 
-    def has(self, key: str) -> bool:
-        return self._path(key).exists()
+    def has(self, trace_id: str) -> bool:
+        return self._path(trace_id).exists()
 
-    def keep_only(self, keys: Collection[str]) -> None:
-        self._remove(lambda path: path.name.removesuffix(SUFFIX) not in keys)
+    def keep_only(self, trace_ids: Collection[str]) -> None:
+        self._remove_if(lambda path: path.name.removesuffix(SUFFIX) not in trace_ids)
 
     def expire(self, before: float) -> None:
-        self._remove(lambda path: path.stat().st_mtime < before)
+        """Delete the features that were written before this time."""
+        self._remove_if(lambda path: path.stat().st_mtime < before)
 
-    def _remove(self, doomed: Callable[[Path], bool]) -> None:
-        with self._writing:
-            self._files = None
-            for path, _ in self._scan():
-                if doomed(path):
-                    path.unlink()
+    def _remove_if(self, condition: Callable[[Path], bool]) -> None:
+        with self._write_lock:
+            self._files.clear()
+            for file in self._scan():
+                if condition(file.path):
+                    file.path.unlink()
 
-    def _path(self, key: str) -> Path:
-        if not key.isalnum():
-            raise ValueError(f"{key!r} is not a trace id")
-        return self._folder / (key + SUFFIX)
+    def _path(self, trace_id: str) -> Path:
+        if not trace_id.isalnum():
+            raise ValueError(f"{trace_id!r} is not a trace id")
+        return self._folder / (trace_id + SUFFIX)
 
-    def _scan(self) -> deque[tuple[Path, int]]:
+    def _scan(self) -> list[_File]:
+        """List the folder, oldest file first."""
         self._folder.mkdir(exist_ok=True)
-        found = sorted((path.stat().st_mtime_ns, path) for path in self._folder.iterdir())
-        files = deque((path, path.stat().st_size) for _, path in found)
-        self._held = sum(size for _, size in files)
-        return files
+        paths = sorted(self._folder.iterdir(), key=lambda path: (path.stat().st_mtime_ns, path))
+        return [_File(path, path.stat().st_size) for path in paths]

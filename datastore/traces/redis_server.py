@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote
 
 import redis
@@ -25,6 +26,8 @@ PR_SET_PDEATHSIG = 1
 START_SECONDS = 30
 STUCK_SECONDS = 60
 POLL_SECONDS = 2
+STARTING_POLL_SECONDS = 0.05
+MAX_BACKOFF_SECONDS = 10
 OPTIONS = {
     "port": "0",
     "save": "",
@@ -35,12 +38,13 @@ OPTIONS = {
 
 
 def find_server() -> str | None:
+    """Return the path of an installed Redis or Valkey server."""
     return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
 @contextmanager
 def private_redis(folder: Path) -> Iterator[str]:
-    """Yields its URL. One that ends or sticks is replaced."""
+    """Run a server on `folder`, and yield its URL. It is restarted if it ends or hangs."""
     program = find_server()
     if program is None:
         raise UserError(
@@ -48,54 +52,74 @@ def private_redis(folder: Path) -> Iterator[str]:
         )
     folder.mkdir(exist_ok=True)
     # Not under home, nor TMPDIR, as a socket's path is limited to 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as run:
-        socket, tried, stop = f"{run}/redis.sock", threading.Event(), threading.Event()
-        keeper = threading.Thread(target=_keep, args=(program, folder, socket, tried, stop))
-        keeper.start()
+    with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as socket_folder:
+        socket = f"{socket_folder}/redis.sock"
+        supervisor = _Supervisor(program, folder, socket)
+        thread = threading.Thread(target=supervisor.run)
+        thread.start()
         try:
-            tried.wait(START_SECONDS)
+            supervisor.first_attempt_over.wait(START_SECONDS)
             yield f"unix://{quote(socket)}"
         finally:
-            stop.set()
-            keeper.join()
+            supervisor.stop.set()
+            thread.join()
 
 
-def _keep(
-    program: str, folder: Path, socket: str, tried: threading.Event, stop: threading.Event
-) -> None:
-    failures = 0
-    while not stop.is_set():
-        try:
-            with _running(program, folder, socket) as server:
-                answered = time.monotonic()
-                while server.poll() is None and time.monotonic() - answered < STUCK_SECONDS:
-                    if (ready := _is_ready(socket)) is not None:
-                        answered = time.monotonic()
-                    if ready:
-                        failures = 0
-                        tried.set()
-                    if stop.wait(POLL_SECONDS if ready else 0.05):
-                        return
-            cause = f"see {folder / 'server.log'}"
-        except OSError as error:
-            cause = str(error)
-        if not failures:
-            log.warning("The private Redis is being restarted: %s", cause)
-        tried.set()
-        stop.wait(min(failures := failures + 1, 10))
+class _Supervisor:
+    """Keeps one server running until `stop` is set."""
+
+    def __init__(self, program: str, folder: Path, socket: str) -> None:
+        self._program = program
+        self._folder = folder
+        self._socket = socket
+        self._failures = 0  # since the server was last ready
+        self.first_attempt_over = threading.Event()
+        self.stop = threading.Event()
+
+    def run(self) -> None:
+        while not self.stop.is_set():
+            try:
+                with _server_process(self._program, self._folder, self._socket) as server:
+                    self._watch(server)
+                cause = f"see {self._folder / 'server.log'}"
+            except OSError as error:
+                cause = str(error)
+            if self.stop.is_set():
+                return
+            if not self._failures:
+                log.warning("The private Redis is being restarted: %s", cause)
+            self.first_attempt_over.set()
+            self._failures += 1
+            self.stop.wait(min(self._failures, MAX_BACKOFF_SECONDS))
+
+    def _watch(self, server: "subprocess.Popen[bytes]") -> None:
+        """Return once the server has ended or hung, or `stop` is set."""
+        last_answer = time.monotonic()
+        while server.poll() is None and time.monotonic() - last_answer < STUCK_SECONDS:
+            health = _probe(self._socket)
+            if health != "silent":
+                last_answer = time.monotonic()
+            if health == "ready":
+                self._failures = 0
+                self.first_attempt_over.set()
+            if self.stop.wait(POLL_SECONDS if health == "ready" else STARTING_POLL_SECONDS):
+                return
 
 
 @contextmanager
-def _running(program: str, folder: Path, socket: str) -> Iterator["subprocess.Popen[bytes]"]:
-    """The server also ends if the calling thread does."""
-    prctl, options = ctypes.CDLL(None).prctl, OPTIONS | {"unixsocket": socket}
-    with (folder / "server.log").open("w") as out:
+def _server_process(program: str, folder: Path, socket: str) -> Iterator["subprocess.Popen[bytes]"]:
+    """Run the server. It also ends if the calling thread does."""
+    command = [program]
+    for key, value in {**OPTIONS, "unixsocket": socket}.items():
+        command += [f"--{key}", value]
+    prctl = ctypes.CDLL(None).prctl
+    with (folder / "server.log").open("w") as server_log:
         server = subprocess.Popen(
-            [program, *(word for key, value in options.items() for word in (f"--{key}", value))],
+            command,
             cwd=folder,
             stdin=subprocess.DEVNULL,
-            stdout=out,
-            stderr=out,
+            stdout=server_log,
+            stderr=server_log,
             process_group=0,  # Ctrl-C must not stop it before the last traces are written
             preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
         )
@@ -110,15 +134,15 @@ def _running(program: str, folder: Path, socket: str) -> Iterator["subprocess.Po
             server.wait()
 
 
-def _is_ready(socket: str) -> bool | None:
-    """False while it loads its data or is busy, and None if it does not answer."""
+def _probe(socket: str) -> Literal["ready", "busy", "silent"]:
+    """Send the server a command. It is busy while it loads its data or runs a long script."""
     try:
         with redis.Redis(
             unix_socket_path=socket, socket_timeout=2, retry=Retry(NoBackoff(), 0)
         ) as client:
             client.dbsize()
     except (redis.BusyLoadingError, redis.ResponseError):
-        return False
+        return "busy"
     except redis.RedisError:
-        return None
-    return True
+        return "silent"
+    return "ready"

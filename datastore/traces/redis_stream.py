@@ -1,4 +1,4 @@
-"""A stream on Redis Streams."""
+"""A `Stream` on Redis Streams, and the connection to the server."""
 
 import re
 import time
@@ -10,6 +10,7 @@ import redis
 
 from conf.documents import read_text
 from conf.errors import UserError, redact
+from datastore.traces.stream import Stream, StreamEntry, StreamSize
 
 CERTIFICATE = r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----"
 # MAXLEN counts entries, so the bytes are counted in a second key, in the same atomic step.
@@ -31,7 +32,7 @@ for _, entry in ipairs(redis.call('XRANGE', KEYS[1], '-', ARGV[1])) do
     redis.call('DECRBY', KEYS[2], #entry[2][2])
 end
 """
-# XDEL only flags an entry, and its bytes would be in every dump. So the others are copied.
+# XDEL only flags an entry, whose bytes would stay in every dump. So the stream is rebuilt.
 PURGE = """
 local entries, held = redis.call('XRANGE', KEYS[1], '-', '+'), 0
 redis.call('DEL', KEYS[1])
@@ -50,10 +51,11 @@ def connect(url: str) -> Any:
 
 
 def inline_certificates(url: str) -> str:
-    """With the certificate that it names written into it, for nodes that lack the file."""
+    """Replace a URL's certificate file with its content, for nodes that lack the file."""
     base, _, query = url.partition("?")
     options = dict(parse_qsl(query))
-    if not (file := options.pop("ssl_ca_certs", None)):
+    file = options.pop("ssl_ca_certs", None)
+    if not file:
         return url
     certificates = re.findall(CERTIFICATE, read_text(Path(file), "redis.url"))
     if not certificates:
@@ -63,6 +65,7 @@ def inline_certificates(url: str) -> str:
 
 
 def check_reachable(url: str) -> None:
+    """Raise UserError unless the server answers."""
     try:
         with connect(url) as client:
             client.ping()
@@ -71,42 +74,48 @@ def check_reachable(url: str) -> None:
 
 
 def compact(url: str) -> None:
-    """Rewrites a server's log of commands, which holds all that was ever added."""
-
-    def settle() -> dict[str, Any]:
-        while (state := client.info("persistence"))["aof_rewrite_in_progress"]:
-            time.sleep(0.05)
-        return state
-
+    """Rewrite a server's append-only file, which otherwise holds all that was ever added."""
     with connect(url) as client:
-        settle()
+        _wait_for_rewrite(client)
         client.bgrewriteaof()
-        if settle()["aof_last_bgrewrite_status"] != "ok":
+        if _wait_for_rewrite(client)["aof_last_bgrewrite_status"] != "ok":
             raise OSError("the private Redis could not rewrite its file")
 
 
-class RedisStream:
+def _wait_for_rewrite(client: Any) -> dict[str, Any]:
+    """Wait until no rewrite is under way, and return the server's persistence status."""
+    while True:
+        status = client.info("persistence")
+        if not status["aof_rewrite_in_progress"]:
+            return status
+        time.sleep(0.05)
+
+
+class RedisStream(Stream):
     def __init__(self, url: str, name: str, max_bytes: int) -> None:
-        self._client, self._max_bytes = connect(url), max_bytes
-        self._keys = [f"draftloop:{name}", f"draftloop:{name}:bytes"]
+        self._client = connect(url)
+        self._max_bytes = max_bytes
+        self._key = f"draftloop:{name}"
+        self._bytes_key = f"draftloop:{name}:bytes"
         self._append = self._client.register_script(APPEND)
 
     def append(self, payload: bytes) -> None:
-        self._append(keys=self._keys, args=[payload, self._max_bytes])
+        self._append(keys=[self._key, self._bytes_key], args=[payload, self._max_bytes])
 
-    def read(self, after: str | None, limit: int) -> list[tuple[str, bytes]]:
-        entries = self._client.xrange(self._keys[0], f"({after}" if after else "-", "+", limit)
-        return [(cursor.decode(), fields[b"data"]) for cursor, fields in entries]
+    def read(self, after: str | None, limit: int) -> list[StreamEntry]:
+        start = f"({after}" if after else "-"  # the bracket leaves `after` itself out
+        entries = self._client.xrange(self._key, start, "+", limit)
+        return [StreamEntry(cursor.decode(), fields[b"data"]) for cursor, fields in entries]
 
     def newest(self, limit: int) -> list[bytes]:
-        return [fields[b"data"] for _, fields in self._client.xrevrange(self._keys[0], count=limit)]
+        return [fields[b"data"] for _, fields in self._client.xrevrange(self._key, count=limit)]
 
     def trim(self, cursor: str) -> None:
-        self._client.eval(TRIM, 2, *self._keys, cursor)
+        self._client.eval(TRIM, 2, self._key, self._bytes_key, cursor)
 
-    def purge(self, mark: bytes) -> None:
-        self._client.eval(PURGE, 2, *self._keys, mark)
+    def purge(self, marker: bytes) -> None:
+        self._client.eval(PURGE, 2, self._key, self._bytes_key, marker)
 
-    def size(self) -> tuple[int, int]:
-        entries, held = self._client.pipeline().xlen(self._keys[0]).get(self._keys[1]).execute()
-        return entries, int(held or 0)
+    def size(self) -> StreamSize:
+        entries, held = self._client.pipeline().xlen(self._key).get(self._bytes_key).execute()
+        return StreamSize(entries, int(held or 0))

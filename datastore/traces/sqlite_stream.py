@@ -1,30 +1,35 @@
-"""A stream in a SQLite file, for one machine without Redis."""
+"""A `Stream` in a SQLite file, for one machine without Redis."""
 
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-# `upto` is the total of bytes ever appended, up to and including an entry: both cursor and ruler.
-SCHEMA = """CREATE TABLE IF NOT EXISTS entries (
+from datastore.traces.stream import Stream, StreamEntry, StreamSize
+
+# `upto` is the total of bytes ever appended to a stream, up to and including an entry. It is the
+# entry's cursor, and measures how far behind it is. `heads` has each stream's newest value.
+ENTRIES = """CREATE TABLE IF NOT EXISTS entries (
     stream TEXT NOT NULL, upto INTEGER NOT NULL, payload BLOB NOT NULL, PRIMARY KEY (stream, upto)
 )"""
 HEADS = "CREATE TABLE IF NOT EXISTS heads (stream TEXT PRIMARY KEY, upto INTEGER NOT NULL)"
 
 
-class SqliteStream:
+class SqliteStream(Stream):
     def __init__(self, path: Path, name: str, max_bytes: int) -> None:
-        self._path, self._name, self._max_bytes = path, name, max_bytes
+        self._path = path
+        self._name = name
+        self._max_bytes = max_bytes
 
     def append(self, payload: bytes) -> None:
         with self._transaction() as db:
             db.execute("INSERT OR IGNORE INTO heads VALUES (?, 0)", (self._name,))
             advance = "UPDATE heads SET upto = upto + ? WHERE stream = ?"
             db.execute(advance, (len(payload), self._name))
-            (upto,) = db.execute(
-                "SELECT upto FROM heads WHERE stream = ?", (self._name,)
-            ).fetchone()
+            head = db.execute("SELECT upto FROM heads WHERE stream = ?", (self._name,))
+            (upto,) = head.fetchone()
             db.execute("INSERT INTO entries VALUES (?, ?, ?)", (self._name, upto, payload))
+            # Drop the entries that start before the edge. The subquery spares a scan of the rest.
             db.execute(
                 "DELETE FROM entries WHERE stream = :name"
                 " AND upto - length(payload) < :edge AND upto <= ("
@@ -32,14 +37,14 @@ class SqliteStream:
                 {"name": self._name, "edge": upto - self._max_bytes},
             )
 
-    def read(self, after: str | None, limit: int) -> list[tuple[str, bytes]]:
+    def read(self, after: str | None, limit: int) -> list[StreamEntry]:
         with self._transaction() as db:
             rows = db.execute(
                 "SELECT upto, payload FROM entries WHERE stream = ? AND upto > ?"
                 " ORDER BY upto LIMIT ?",
                 (self._name, int(after or 0), limit),
             )
-            return [(str(upto), payload) for upto, payload in rows]
+            return [StreamEntry(str(upto), payload) for upto, payload in rows]
 
     def newest(self, limit: int) -> list[bytes]:
         with self._transaction() as db:
@@ -51,20 +56,20 @@ class SqliteStream:
             query = "DELETE FROM entries WHERE stream = ? AND upto <= ?"
             db.execute(query, (self._name, int(cursor)))
 
-    def purge(self, mark: bytes) -> None:
+    def purge(self, marker: bytes) -> None:
         with self._transaction() as db:
             query = "DELETE FROM entries WHERE stream = ? AND instr(payload, ?)"
-            db.execute(query, (self._name, mark))
+            db.execute(query, (self._name, marker))
 
-    def size(self) -> tuple[int, int]:
+    def size(self) -> StreamSize:
         with self._transaction() as db:
             query = "SELECT count(*), total(length(payload)) FROM entries WHERE stream = ?"
             entries, held = db.execute(query, (self._name,)).fetchone()
-        return entries, int(held)
+        return StreamSize(entries, int(held))
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """A connection each time, so any thread or process may call."""
+        """Open a connection for one transaction, so that any thread or process may call."""
         with closing(sqlite3.connect(self._path, timeout=10)) as db, db:
-            db.executescript(f"PRAGMA secure_delete = ON; {SCHEMA}; {HEADS}")
+            db.executescript(f"PRAGMA secure_delete = ON; {ENTRIES}; {HEADS}")
             yield db

@@ -1,10 +1,11 @@
-"""Traces, their acceptance statistics and their features, as one store."""
+"""The trace store: finished requests' traces, their acceptance statistics and their features."""
 
 import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,75 +17,110 @@ from datastore.traces.sqlite_stream import SqliteStream
 from datastore.traces.stream import Stream
 
 STATS_SHARE = 0.2  # of store.trace_mb
-PAGE = 256
+READ_LIMIT = 256  # entries in one read
 
 
 @dataclass(frozen=True)
 class StoreAddress:
+    """All that a process needs to open the store."""
+
     home: Path
-    redis_url: str | None  # None: the embedded store
+    redis_url: str | None  # None for the embedded SQLite store
     fingerprint: str  # keeps models apart in a shared Redis
     config: StoreConfig
     private: bool = False  # the Redis is ours, and so are its files
     scope: str = ""  # keeps a benchmark's streams and drafters apart from a server's
-    features: FeatureStore | None = None  # stands in for home's, on another node
+    features: FeatureStore | None = None  # on another node, a proxy for home's
+
+
+class TraceEntry(NamedTuple):
+    cursor: str
+    trace: Trace
+
+
+class StatsEntry(NamedTuple):
+    cursor: str
+    finished: float  # as in the request's trace
+    acceptance: Acceptance
 
 
 class TraceStore:
-    def __init__(self, address: StoreAddress) -> None:
-        def stream(kind: str, share: float) -> Stream:
-            name, size = (
-                f"{address.scope}{address.fingerprint}:{kind}",
-                int(address.config.trace_mb * 1e6 * share),
-            )
-            if address.redis_url:
-                return RedisStream(address.redis_url, name, size)
-            return SqliteStream(address.home / "traces.db", name, size)
+    """Two streams, `traces` and `stats`, and the files of features. Each is bounded in bytes."""
 
-        self._address, self.retention = address, address.config.seconds
-        self.traces, self.stats = stream("traces", 1 - STATS_SHARE), stream("stats", STATS_SHARE)
-        self.tokens_per_second = address.config.tokens_per_second
+    def __init__(self, address: StoreAddress) -> None:
+        self._address = address
+        self.config = address.config
+        self.traces = _open_stream(address, "traces", 1 - STATS_SHARE)
+        self.stats = _open_stream(address, "stats", STATS_SHARE)
         self.features = address.features or FeatureStore(
             address.home / "features", int(address.config.feature_mb * 1e6)
         )
 
     def add(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
         self.features.put(trace.id, features)  # first, so that no reader finds a trace without them
-        about = {"trace": trace.id, "tenant": trace.tenant, "finished": trace.finished}
-        self.stats.append(encode(acceptance, **about))
+        stats = encode(acceptance, trace=trace.id, tenant=trace.tenant, finished=trace.finished)
+        self.stats.append(stats)
         self.traces.append(encode(trace))
 
-    def read(self, after: str | None, limit: int = PAGE) -> list[tuple[str, Trace]]:
-        return [(at, Trace(**decode(payload))) for at, payload in self.traces.read(after, limit)]
+    def read(self, after: str | None, limit: int = READ_LIMIT) -> list[TraceEntry]:
+        """Return traces, oldest first, from after a cursor or from the start."""
+        entries = self.traces.read(after, limit)
+        return [TraceEntry(cursor, Trace(**decode(payload))) for cursor, payload in entries]
+
+    def read_stats(self, after: str | None, limit: int = READ_LIMIT) -> list[StatsEntry]:
+        """Return acceptance statistics, as `read` does traces. The two have separate cursors."""
+        entries = []
+        for cursor, payload in self.stats.read(after, limit):
+            fields = decode(payload)
+            del fields["trace"], fields["tenant"]
+            finished = fields.pop("finished", 0.0)
+            entries.append(StatsEntry(cursor, finished, Acceptance(**fields)))
+        return entries
 
     def newest(self, limit: int) -> list[Trace]:
+        """Return the last traces, newest first."""
         return [Trace(**decode(payload)) for payload in self.traces.newest(limit)]
 
     def expire(self) -> None:
-        before = time.time() - self.retention
+        """Delete everything that is older than store.days."""
+        before = time.time() - self.config.seconds
         self.features.expire(before)
         for stream in (self.traces, self.stats):
-            while entries := stream.read(None, PAGE):
-                old = [at for at, payload in entries if decode(payload).get("finished", 0) < before]
-                if not old:
-                    break
-                stream.trim(old[-1])
-        self._compact()  # in any case, for those that the bound on bytes has dropped
+            _trim_older(stream, before)
+        self._compact()  # in any case, for the entries that the bound on bytes has dropped
 
     def erase(self, tenants: list[str]) -> None:
+        """Delete these tenants' traces, statistics and features."""
         for tenant in tenants:
             for stream in (self.traces, self.stats):
                 stream.purge(f'"tenant":{json.dumps(tenant)}'.encode())
         # Features whose trace has gone, or never arrived, may be anyone's.
-        self.features.keep_only({trace.id for trace in self._all()})
+        self.features.keep_only({trace.id for trace in self._all_traces()})
         self._compact()
 
-    def _all(self) -> Iterator[Trace]:
+    def _all_traces(self) -> Iterator[Trace]:
         cursor = None
         while entries := self.read(cursor):
-            cursor = entries[-1][0]
-            yield from (trace for _, trace in entries)
+            cursor = entries[-1].cursor
+            yield from (entry.trace for entry in entries)
 
     def _compact(self) -> None:
+        """Remove deleted entries from the Redis server's files, if those are ours."""
         if self._address.redis_url and self._address.private:
             compact(self._address.redis_url)
+
+
+def _open_stream(address: StoreAddress, kind: str, share: float) -> Stream:
+    name = f"{address.scope}{address.fingerprint}:{kind}"
+    max_bytes = int(address.config.trace_mb * 1e6 * share)
+    if address.redis_url:
+        return RedisStream(address.redis_url, name, max_bytes)
+    return SqliteStream(address.home / "traces.db", name, max_bytes)
+
+
+def _trim_older(stream: Stream, before: float) -> None:
+    while entries := stream.read(None, READ_LIMIT):
+        old = [entry for entry in entries if decode(entry.payload).get("finished", 0) < before]
+        if not old:
+            return
+        stream.trim(old[-1].cursor)

@@ -1,22 +1,32 @@
-"""An append-only stream that keeps its newest entries within a number of bytes."""
+"""The interface of an append-only stream that keeps its newest entries, up to a size in bytes."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+
+class StreamEntry(NamedTuple):
+    cursor: str
+    payload: bytes
+
+
+class StreamSize(NamedTuple):
+    entries: int
+    payload_bytes: int
 
 
 class Stream(Protocol):
-    def append(self, payload: bytes) -> None: ...
+    def append(self, payload: bytes) -> None:
+        """Add an entry, and drop the oldest ones that no longer fit."""
 
-    def read(self, after: str | None, limit: int) -> list[tuple[str, bytes]]:
-        """(cursor, payload) pairs, oldest first, from after a cursor or from the start."""
+    def read(self, after: str | None, limit: int) -> list[StreamEntry]:
+        """Return entries, oldest first, from after a cursor or from the start."""
 
     def newest(self, limit: int) -> list[bytes]:
-        """The newest first."""
+        """Return the last payloads, newest first."""
 
     def trim(self, cursor: str) -> None:
-        """Drops the entries up to and including this one."""
+        """Drop the entries up to and including this one."""
 
-    def purge(self, mark: bytes) -> None:
-        """Drops the entries that hold these bytes. Cursors stay valid."""
+    def purge(self, marker: bytes) -> None:
+        """Drop the entries that contain these bytes. Cursors stay valid."""
 
-    def size(self) -> tuple[int, int]:
-        """Entries held, and the bytes of their payloads."""
+    def size(self) -> StreamSize: ...

@@ -4,8 +4,10 @@ import os
 import random
 import signal
 import time
+from typing import NamedTuple
 
 import psutil
+import pytest
 import torch
 
 from conf.schema import StoreConfig
@@ -16,22 +18,36 @@ from datastore.traces.redis_server import private_redis
 from datastore.traces.store import StoreAddress, TraceStore
 from tests.support.servers import wait_for
 
+WEIGHTS = b"weights" * 9999
+STATE_LENGTH = 99999
+OPENED, FAILED = b"1", b"0"
 
-def use(path, rounds, opened=lambda: None):
-    """Checks what is there, then writes. Returns how many traces and versions it found."""
-    with open_home(path, "m", "f", "redis") as home, private_redis(path / "redis") as url:
-        stores = [TraceStore(StoreAddress(path, u, "f", StoreConfig(), True)) for u in (url, None)]
+
+class Found(NamedTuple):
+    traces: list  # how many, in each store
+    champion: int | None
+
+
+def check_and_write(path, rounds, on_open=lambda: None):
+    """Check what a home holds, and then write to every part of it. Return what it held."""
+    with open_home(path, "m", "f", "redis") as home, private_redis(path / "redis") as redis_url:
+        stores = [
+            TraceStore(StoreAddress(path, url, "f", StoreConfig(), private=True))
+            for url in (redis_url, None)
+        ]
         registry = Registry(None, path, "f")
-        state, champion = home.read_engine_state(), registry.serving()[1]
-        assert state is None or len(state["filler"]) == 99999
-        assert not champion or registry.weights(registry.version(champion)) == b"weights" * 9999
-        found = [len(store.read(None)) for store in stores], champion
-        opened()
+        state = home.read_engine_state()
+        assert state is None or len(state["filler"]) == STATE_LENGTH
+        champion = registry.serving().number
+        assert not champion or registry.weights(registry.version(champion)) == WEIGHTS
+        found = Found([len(store.read(None)) for store in stores], champion)
+        on_open()
+
         for step in range(rounds):
             run = registry.start_run("drafter", {})
-            registry.set_champion(registry.register(run, step, b"weights" * 9999, {}).number)
+            registry.set_champion(registry.register(run, step, WEIGHTS, {}).number)
             registry.prune(1)
-            home.write_engine_state({"filler": [step] * 99999})
+            home.write_engine_state({"filler": [step] * STATE_LENGTH})
             for store in stores:
                 for tenant in "ab":
                     trace = Trace(os.urandom(8).hex(), tenant, 0, [1] * 99, 5, 0, 0)
@@ -40,28 +56,43 @@ def use(path, rounds, opened=lambda: None):
         return found
 
 
-def redis_of(path):
-    return any(p.info["cwd"] == str(path / "redis") for p in psutil.process_iter(["cwd"]))
-
-
-def test_a_home_opens_after_a_kill_at_any_moment(tmp_path):
-    use(tmp_path / "warm", 1)  # the imports, which every child then has
-    started = time.monotonic()
-    use(tmp_path / "timed", 0)
-    making, rng, home = time.monotonic() - started, random.Random(0), tmp_path / "home"
+def kill_a_writer(path, seconds, once_open):
+    """Fork a writer, and kill it `seconds` after it starts, or after it has opened the home."""
     reading, writing = os.pipe()
-    for delay in [making * share for share in (0.02, 0.3, 0.6)] + [None] * 8:
-        if not (child := os.fork()):
-            try:
-                use(home, 10**6, lambda delay=delay: delay or os.write(writing, b"1"))
-            finally:
-                os.write(writing, b"0")
-                os._exit(1)
-        if delay is None:
-            assert os.read(reading, 99).endswith(b"1"), "the home did not open"
-        time.sleep(delay or rng.uniform(0.1, 0.8))
-        os.kill(child, signal.SIGKILL)
-        assert os.waitpid(child, 0)[1] == signal.SIGKILL
-        wait_for(lambda: not redis_of(home), 20, "its Redis to end")
-    traces, champion = use(home, 1)
-    assert all(traces) and champion
+    child = os.fork()
+    if not child:
+        try:
+            check_and_write(path, 10**6, on_open=lambda: os.write(writing, OPENED))
+        finally:
+            os.write(writing, FAILED)
+            os._exit(1)
+    if once_open:
+        assert os.read(reading, 1) == OPENED, "the home did not open"
+    time.sleep(seconds)
+    os.kill(child, signal.SIGKILL)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    os.close(reading)
+    os.close(writing)
+    wait_for(lambda: not has_redis(path), 20, "its Redis to end")
+
+
+def has_redis(path):
+    return any(each.info["cwd"] == str(path / "redis") for each in psutil.process_iter(["cwd"]))
+
+
+@pytest.mark.long
+def test_a_home_opens_after_a_kill_at_any_moment(tmp_path):
+    check_and_write(tmp_path / "warm", 1)  # for the imports, which every child then has
+    started = time.monotonic()
+    check_and_write(tmp_path / "timed", 0)
+    seconds_to_create = time.monotonic() - started
+
+    home = tmp_path / "home"
+    for share in (0.02, 0.3, 0.6):
+        kill_a_writer(home, seconds_to_create * share, once_open=False)
+    rng = random.Random(0)
+    for _ in range(8):
+        kill_a_writer(home, rng.uniform(0.1, 0.8), once_open=True)
+    found = check_and_write(home, 1)
+    assert all(found.traces)
+    assert found.champion

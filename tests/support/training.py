@@ -1,16 +1,23 @@
-"""Traffic that a head for the tiny model can learn."""
+"""Traffic that a head for the tiny model can learn, and short ways to train one on it."""
 
 import random
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
 
 from conf.schema import DraftConfig, TrainConfig
+from datastore.registry.model_registry import Registry
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
 from tests.support.engines import ask
 from training.data.replay_buffer import ReplayBuffer
 from training.recipes.eagle3 import Eagle3Recipe
+from training.worker import FROZEN, TRAINABLE
 from training.worker_group import WorkerGroup
 
 HEAD_ONLY = DraftConfig(("head",), tune=False)
+NO_DRAFTS = DraftConfig(())
 
 
 def traffic(count, seed, **options):
@@ -19,28 +26,41 @@ def traffic(count, seed, **options):
 
 
 def replay_of(llm, hold_out):
-    features = {trace.id: rows for trace, _, rows in llm.traces}
-    replay = ReplayBuffer(TargetHead(llm.checkpoint), features.get, hold_out)
+    """Return a buffer of the engine's traces, and the dict from which it reads their features."""
+    features_by_id = {trace.id: features for trace, _, features in llm.traces}
+    replay = ReplayBuffer(TargetHead(llm.checkpoint), features_by_id.get, hold_out)
     for trace, _, _ in llm.traces:
         replay.add(trace)
-    return replay, features
+    return replay, features_by_id
+
+
+def eagle3_recipe(checkpoint, **settings):
+    config = TrainConfig(**{"learning_rate": 1e-2, "vocabulary": 96, **settings})
+    return Eagle3Recipe(DrafterSpec(checkpoint), config)
 
 
 def workers_for(recipe, replay, start=None):
-    trained, fixed = recipe.init_tensors(start, replay)
-    (workers := WorkerGroup(recipe)).load_state_dict(
-        {"trained": trained, "fixed": recipe.refresh_frozen(fixed, replay)}
-    )
+    trainable, frozen = recipe.init_tensors(start, replay)
+    workers = WorkerGroup(recipe)
+    workers.load_state_dict({TRAINABLE: trainable, FROZEN: recipe.refresh_frozen(frozen, replay)})
     return workers
 
 
 def distil(recipe, replay, steps, start=None):
+    """Train for some steps, and return the candidate's weights."""
     workers = workers_for(recipe, replay, start)
     for _ in range(steps):
         workers.train_step([recipe.batch(workers.rank0.frozen, replay, 128)])
     return workers.rank0.candidate()
 
 
-def eagle3_recipe(checkpoint, **settings):
-    config = TrainConfig(**{"learning_rate": 1e-2, "vocabulary": 96, **settings})
-    return Eagle3Recipe(DrafterSpec(checkpoint), config)
+def with_empty_registry(home):
+    """Copy an empty MLflow database into a home, as making its tables anew takes seconds."""
+    return Path(shutil.copytree(_empty_registry().name, home, dirs_exist_ok=True))
+
+
+@cache
+def _empty_registry():
+    folder = tempfile.TemporaryDirectory()
+    Registry(None, Path(folder.name), "none").aliases()
+    return folder

@@ -6,13 +6,14 @@ import pytest
 from conf.errors import UserError
 from datastore.home import open_home
 from datastore.registry.model_registry import Registry
+from tests.support.training import with_empty_registry
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "lock"}
 
 
-def refused(folder, message, fingerprint="f1"):
+def assert_refused(folder, message, fingerprint="f1"):
     before = contents(folder)
     with pytest.raises(UserError, match=message), open_home(folder, "second", fingerprint, "redis"):
         pass
@@ -28,16 +29,17 @@ def test_a_home_remembers_its_store_and_its_state(tmp_path):
 
 def test_a_home_that_cannot_be_used_is_left_as_it_was(tmp_path):
     with open_home(tmp_path, "first", "f1", "redis"):
-        refused(tmp_path, "in use")
-    refused(tmp_path, r"another model \(first", "f2")
+        assert_refused(tmp_path, "in use")
+    assert_refused(tmp_path, r"another model \(first", "f2")
     (tmp_path / "engine.json").write_text('{"format": 2}')
-    refused(tmp_path, "engine.json has format 2")
+    assert_refused(tmp_path, "engine.json has format 2")
     (tmp_path / "engine.json").write_text("{")
-    refused(tmp_path, "engine.json is damaged")
+    assert_refused(tmp_path, "engine.json is damaged")
     (tmp_path / "home.json").unlink()
-    refused(tmp_path, "holds other files")
+    assert_refused(tmp_path, "holds other files")
 
 
+@pytest.mark.long
 def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
     home = tmp_path / "Données (mai) 100%?#"
     home.mkdir()
@@ -50,14 +52,15 @@ def test_the_registry_keeps_its_champion_when_its_home_moves(tmp_path):
     assert Registry(None, home, "f1")._experiment == registry._experiment
     assert [path.name for path in tmp_path.iterdir()] == [home.name]
     moved = Registry(None, home.rename(tmp_path / "moved"), "f1")
-    assert (moved.serving()[1], moved.weights(moved.version(1))) == (1, b"one")
+    assert (moved.serving().number, moved.weights(moved.version(1))) == (1, b"one")
     run = moved.start_run("head", {})
     assert moved.weights(moved.register(run, 30, b"three", {})) == b"three"
     assert not home.exists()
 
 
+@pytest.mark.long
 def test_a_registry_from_an_earlier_mlflow_is_migrated(tmp_path):
-    (old := tmp_path / "old").mkdir()
+    old = with_empty_registry(tmp_path / "old")
     registry = Registry(None, old, "f1")
     registry.set_champion(registry.register(registry.start_run("head", {}), 1, b"one", {}).number)
     from alembic.command import downgrade
@@ -65,23 +68,24 @@ def test_a_registry_from_an_earlier_mlflow_is_migrated(tmp_path):
 
     downgrade(_get_alembic_config(f"sqlite:///{old}/mlflow/mlflow.db"), "-2")
 
-    def edit(script):
+    def stamp_as_another_mlflows(script=""):
         with closing(sqlite3.connect(next(tmp_path.rglob("mlflow.db")))) as database:
             database.executescript(f"PRAGMA user_version = 1; {script}")
 
-    edit("")
+    stamp_as_another_mlflows()
     later = Registry(None, old.rename(tmp_path / "new"), "f1")
-    assert (later.serving()[1], later.weights(later.version(1))) == (1, b"one")
+    assert (later.serving().number, later.weights(later.version(1))) == (1, b"one")
     assert later.register(later.start_run("head", {}), 2, b"two", {}).number == 2
-    edit("UPDATE alembic_version SET version_num = 'unknown'")
+    stamp_as_another_mlflows("UPDATE alembic_version SET version_num = 'unknown'")
     with pytest.raises(UserError, match="needs a later MLflow"):
         Registry(None, tmp_path / "new", "f1")
-    assert later.weights(later.version(2)) == b"two" and not list(tmp_path.rglob("new-*"))
+    assert later.weights(later.version(2)) == b"two"
+    assert not list(tmp_path.rglob("new-*"))
 
 
 def test_with_a_bare_database_the_heads_stay_under_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    uri = f"sqlite:///{tmp_path}/outside.db"
+    uri = f"sqlite:///{with_empty_registry(tmp_path / 'outside')}/mlflow/mlflow.db"
     registry = Registry(uri, tmp_path / "home", "f1")
     registry.register(registry.start_run("head", {}), 1, b"one", {})
     assert len(list((tmp_path / "home").rglob("model.safetensors"))) == 1
@@ -90,7 +94,7 @@ def test_with_a_bare_database_the_heads_stay_under_home(tmp_path, monkeypatch):
 
 
 def test_pruning_spares_the_newest_the_aliased_and_the_way_back(tmp_path):
-    registry = Registry(None, tmp_path, "f1")
+    registry = Registry(None, with_empty_registry(tmp_path), "f1")
     run = registry.start_run("head", {})
     for number in range(1, 9):
         registry.register(run, number, b"head", {"parent": number - 1})
@@ -100,8 +104,6 @@ def test_pruning_spares_the_newest_the_aliased_and_the_way_back(tmp_path):
     assert [version.number for version in registry.versions()] == [1, 4, 5, 7, 8]
     assert len(list(tmp_path.rglob("model.safetensors"))) == 5
     registry.reject(7, "bad", 1)
-    assert (registry.previous_version(8), registry.previous_version(1), registry.serving()[1]) == (
-        5,
-        None,
-        5,
-    )
+    assert registry.previous_version(8) == 5
+    assert registry.previous_version(1) is None
+    assert registry.serving().number == 5
