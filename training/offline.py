@@ -1,4 +1,4 @@
-"""Trains one candidate for a set time, so that drafters can be compared."""
+"""Trains one candidate on given traces for a set time, so that kinds of drafter can be compared."""
 
 import time
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from datastore.records import Trace
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.data.replay_buffer import ReplayBuffer
 from training.recipes.base import build_recipe
-from training.release.gate import judge
+from training.release.gate import run_gate
+from training.worker import FROZEN, TRAINABLE
 from training.worker_group import WorkerGroup
 
 
@@ -23,20 +24,29 @@ def train_offline(
     traces: Sequence[tuple[Trace, Tensor]],
     device: str,
 ) -> DrafterWeights | None:
-    """None if the gate declines it, or there is too little to learn from."""
+    """Train a drafter on traces and their features, for this many seconds of steps.
+
+    Return None if there is nothing to learn from, or the gate declines the result.
+    """
     recipe = build_recipe(drafter_spec, config, device)
-    features = {trace.id: rows for trace, rows in traces}
-    replay = ReplayBuffer(recipe.target_head_on_device, features.get, gate.hold_out)
-    if not sum(replay.add(trace) for trace, _ in traces):
+    features_by_id = {trace.id: features for trace, features in traces}
+    replay = ReplayBuffer(recipe.target_head_on_device, features_by_id.get, gate.hold_out)
+    for trace, _ in traces:
+        replay.add(trace)
+    if not replay.training:
         return None
-    trained, fixed = recipe.init_tensors(None, replay)
-    fixed, workers = recipe.refresh_frozen(fixed, replay), WorkerGroup(recipe)
-    workers.load_state_dict({"trained": trained, "fixed": fixed})
-    while seconds > 0:  # of steps alone: the labels cost every drafter the same
-        batch, started = recipe.batch(fixed, replay, config.batch_tokens), time.monotonic()
+
+    trainable, frozen = recipe.init_tensors(None, replay)
+    frozen = recipe.refresh_frozen(frozen, replay)
+    workers = WorkerGroup(recipe)
+    workers.load_state_dict({TRAINABLE: trainable, FROZEN: frozen})
+    while seconds > 0:
+        batch = recipe.batch(frozen, replay, config.batch_tokens)
+        started = time.monotonic()  # after the labels, which cost every drafter the same
         workers.train_step([batch])
         seconds -= time.monotonic() - started
-    weights = workers.rank0.candidate()
-    candidate, untrained = map(recipe.evaluator, (weights, None))
-    verdict = judge(candidate, untrained, replay.held_out_examples(), gate)
-    return DrafterWeights.of(weights, drafter_spec.fingerprint) if verdict.promote else None
+
+    candidate = workers.rank0.candidate()
+    eval_set = replay.held_out_examples()
+    result = run_gate(recipe.evaluator(candidate), recipe.evaluator(None), eval_set, gate)
+    return DrafterWeights.of(candidate, drafter_spec.fingerprint) if result.passed else None

@@ -1,8 +1,8 @@
-"""The trainer's files under home. A trainer on another node works through a stand-in for this."""
+"""Reads and writes the trainer's files under home: its progress and its checkpoint."""
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -15,7 +15,14 @@ from training.recipes.eagle3_folder import read_head
 PROGRESS_FORMAT = 1
 
 
+class CheckpointFile(NamedTuple):
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+
 class TrainerStateStore:
+    """All of the trainer's access to files, so that one on another node can go through a proxy."""
+
     def __init__(self, home: Path, fingerprint: str) -> None:
         self._folder = home / "trainer"
         self._progress = self._folder / f"{fingerprint}.json"
@@ -28,21 +35,25 @@ class TrainerStateStore:
         self._folder.mkdir(exist_ok=True)
         write_document(self._progress, PROGRESS_FORMAT, progress)
 
-    def read_checkpoint(self, origin: str) -> tuple[dict[str, Tensor], dict[str, str]] | None:
-        """None unless there is one that is `of` that origin."""
+    def read_checkpoint(self, origin: str) -> CheckpointFile | None:
+        """Read the checkpoint, if there is one whose metadata has this origin under "of"."""
         try:
             with safe_open(self._checkpoint, "pt") as file:
-                if (about := file.metadata() or {}).get("of") != origin:
+                metadata = file.metadata() or {}
+                if metadata.get("of") != origin:
                     return None
-                return {key: file.get_tensor(key).clone() for key in file.keys()}, about  # noqa: SIM118
+                names = file.keys()
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+                return CheckpointFile(tensors, metadata)
         except FileNotFoundError:
             return None
 
-    def write_checkpoint(self, tensors: dict[str, Tensor], about: dict[str, str]) -> None:
+    def write_checkpoint(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        """Replace the checkpoint atomically."""
         self._folder.mkdir(exist_ok=True)
         partial = self._checkpoint.with_suffix(".partial")
         try:
-            save_file(tensors, partial, about)
+            save_file(tensors, partial, metadata)
             partial.replace(self._checkpoint)
         finally:
             partial.unlink(missing_ok=True)
@@ -51,9 +62,10 @@ class TrainerStateStore:
         self._checkpoint.unlink(missing_ok=True)
 
     def read_start(self, drafter_spec: DrafterSpec) -> dict[str, Tensor]:
+        """Read the head that train.start names."""
         return read_head(drafter_spec)
 
     def clear(self) -> None:
-        """For every kind of drafter that the target has had."""
+        """Delete the progress and checkpoints of every kind of drafter that the target has had."""
         if self._folder.exists():
             shutil.rmtree(self._folder)

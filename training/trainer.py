@@ -1,4 +1,4 @@
-"""The learning loop: read traces, train for a round, ask the gate, promote."""
+"""The online training loop: read traces, train for a round, evaluate, and promote what passes."""
 
 import json
 import logging
@@ -14,26 +14,37 @@ from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import StoreAddress, TraceStore
+from serving.core.status import TrainingStatus
 from serving.models.draft.drafter import DrafterSpec
 from serving.ops.memory import release_freed_memory
 from training.budget import TrainingBudget
-from training.checkpoint import CheckpointManager
+from training.checkpoint import CheckpointManager, TrainState
 from training.context import Engine, TrainerContext
 from training.data.replay_buffer import Example, ReplayBuffer
+from training.metrics import MetricsLogger
 from training.recipes.base import Tensors, build_recipe
 from training.release.canary import CanaryMonitor
 from training.release.deployment import ActiveVersion, DeploymentManager
-from training.release.gate import judge
+from training.release.gate import run_gate
 from training.throttle import StoppedError, Throttle
+from training.worker import FROZEN, TRAINABLE
 from training.worker_group import WorkerGroup, WorkerGroupError
 
 log = logging.getLogger(__name__)
 
-LOG_EVERY = 8
+LOG_EVERY = 8  # steps
+POLL_SECONDS = 1
 RETRY_SECONDS = 10
+CANDIDATES_IN_STATUS = 32
 
 
 class OnlineTrainer:
+    """Trains a drafter on the traffic, and keeps the engine serving the registry's champion.
+
+    Training goes in rounds. Each ends with a candidate, which becomes the champion if it passes
+    the gate. One thread calls `run`, and any other may call the remaining public methods.
+    """
+
     def __init__(
         self,
         drafter_spec: DrafterSpec,
@@ -45,47 +56,84 @@ class OnlineTrainer:
         engine: Engine,
         context: TrainerContext,
     ) -> None:
-        self._config, self._gate, self._post = config, gate, context
-        self._recipe, self._store = (
-            build_recipe(drafter_spec, config, context.device),
-            TraceStore(address),
-        )
-        self._registry = Registry(
-            mlflow_uri, address.home, address.scope + drafter_spec.fingerprint
-        )
-        self._champion = DeploymentManager(self._registry, drafter_spec, engine.serve)
+        self._config = config
+        self._gate_config = gate
+        self._context = context
+        self._versions_to_keep = address.config.versions
+
+        self._stop = threading.Event()
+        self._catching_up = threading.Event()
+        self._caught_up = threading.Event()
+        self._state = "waiting"
+        self._error: str | None = None
+        self._candidates: deque[dict[str, Any]] = deque(maxlen=CANDIDATES_IN_STATUS)
+
+        self._recipe = build_recipe(drafter_spec, config, context.device)
+        self._store = TraceStore(address)
+        self._cursor: str | None = None
         self._replay = ReplayBuffer(
             self._recipe.target_head_on_device, self._store.features.get, gate.hold_out
         )
-        self._stop, self._hurry, self._caught_up = (threading.Event() for _ in range(3))
-        idle = (lambda: math.inf) if context.own_device else engine.idle_seconds
-        self._throttle = Throttle(idle, config.share, self._stop, context.cores)
-        self._budget, self._checkpoints = (
-            TrainingBudget(context.state_store, config),
-            CheckpointManager(context.state_store, config),
-        )
-        self._cursor: str | None = None
+        self._budget = TrainingBudget(context.state_store, config)
+        self._checkpoints = CheckpointManager(context.state_store, config)
         self._workers: WorkerGroup | None = None
-        self._student_of: ActiveVersion | None = None  # None until the crew has a drafter to train
-        self._run: str | None = None
-        self._candidates: deque[dict[str, Any]] = deque(maxlen=32)
-        self._state, self._error = "waiting", ""
-        self._kept_versions = address.config.versions
-        self._registry.aliases()  # fails now if MLflow is out of reach
-        self._canary = CanaryMonitor(
-            self._champion, self._recipe, self._store, engine.drafter_status
-        )
-        self._known = self._champion.active
-        if not self._known.version and not self._canary.error:
-            engine.serve(None)  # an earlier trainer may have left one there
+        self._parent: ActiveVersion | None = None  # what the workers' weights descend from
 
-    def status(self) -> dict[str, Any]:
+        fingerprint = address.scope + drafter_spec.fingerprint
+        self._registry = Registry(mlflow_uri, address.home, fingerprint)
+        self._registry.aliases()  # fails now if MLflow is out of reach
+        self._metrics = MetricsLogger(self._registry, self._store, config)
+        self._deployment = DeploymentManager(self._registry, drafter_spec, engine.serve)
+        self._canary = CanaryMonitor(
+            self._deployment, self._recipe, self._store, engine.drafter_status
+        )
+        self._last_active = self._deployment.active
+        if not self._last_active.version and not self._canary.error:
+            engine.serve(None)  # an earlier trainer may have left a drafter there
+
+        idle_seconds = (lambda: math.inf) if context.own_device else engine.idle_seconds
+        self._throttle = Throttle(idle_seconds, config.share, self._stop, context.cores)
+
+    def run(self) -> None:
+        """Train until `stop` is called. Raise WorkerGroupError if a worker fails."""
+        threading.Thread(target=self._canary.run, args=[self._stop], daemon=True).start()
+        threading.Thread(
+            target=self._metrics.follow_served,
+            args=[self._stop, lambda: self._budget.progress.steps],
+            daemon=True,
+        ).start()
+        try:
+            while not self._stop.is_set():
+                catching_up = self._catching_up.is_set()
+                pause = self._iterate(catching_up)
+                if pause and catching_up:
+                    self._catching_up.clear()
+                    self._caught_up.set()
+                self._stop.wait(pause)
+            self._caught_up.set()
+        finally:
+            self._metrics.end_run()
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def catch_up(self) -> None:
+        """Block until every stored trace has had its training, or a round has failed."""
+        self._caught_up.clear()
+        self._catching_up.set()
+        self._caught_up.wait()
+
+    def redeploy(self) -> None:
+        """Send the active version to an engine that has restarted."""
+        self._deployment.redeploy()
+
+    def status(self) -> TrainingStatus:
         progress = self._budget.progress
         return {
             "state": self._state if self._config.enabled else "off",
-            "error": self._error or None,
+            "error": self._error,
             "registry_error": self._canary.error,
-            "silent_seconds": time.monotonic() - self._throttle.last_seen,
+            "silent_seconds": time.monotonic() - self._throttle.heartbeat,
             "steps": progress.steps,
             "steps_owed": int(progress.owed),
             "asleep": self._budget.asleep,
@@ -94,176 +142,182 @@ class OnlineTrainer:
             "training_traces": len(self._replay.training),
             "held_out_traces": len(self._replay.held_out),
             "decisions": {"promoted": progress.promoted, "declined": progress.declined},
-            "rollbacks": self._champion.rollbacks,
+            "rollbacks": self._deployment.rollbacks,
             "candidates": list(self._candidates),
         }
 
-    def catch_up(self) -> None:
-        """Returns once every stored trace has had its training, or a round has failed."""
-        self._caught_up.clear()
-        self._hurry.set()
-        self._caught_up.wait()
-
-    def redeploy(self) -> None:
-        self._champion.redeploy()
-
-    def stop(self) -> None:
-        self._stop.set()
-
-    def run(self) -> None:
-        """Until it is stopped, or raises CrewLostError."""
-        threading.Thread(target=self._canary.run, args=[self._stop], daemon=True).start()
+    def _iterate(self, catching_up: bool) -> float:
+        """Read new traces, and do the work that is due, if any. Return the seconds to pause."""
         try:
-            while not self._stop.is_set():
-                hurry = self._hurry.is_set()
-                if (rest := self._turn(hurry)) and hurry:
-                    self._hurry.clear()
-                    self._caught_up.set()
-                self._stop.wait(rest)
-            self._caught_up.set()
-        finally:
-            if self._run:
-                self._registry.end_run(self._run)
-
-    def _turn(self, hurry: bool) -> float:
-        """Returns the seconds to rest."""
-        try:
-            self._throttle.restart()
+            self._throttle.reset()
             self._read_traces()
-            if self._known is not self._champion.active:  # a rollback leaves something to win back
-                self._known = self._champion.active
-                self._budget.wake()
-            work = self._due(hurry)
-            self._state = "training" if work else "pinned" if self._champion.pinned else "waiting"
-            if work:
-                self._throttle.restart()
+            if self._last_active is not self._deployment.active:
+                self._last_active = self._deployment.active
+                self._budget.wake()  # a rollback leaves something to win back
+            task = self._next_task(catching_up)
+            if task:
+                self._state = "training"
+                self._throttle.reset()
                 self._throttle.wait()
-                self._run = self._run or self._registry.start_run("drafter", asdict(self._config))
-                work(self._run)
+                self._metrics.start_run()
+                task()
                 release_freed_memory()
-            self._error = ""
-            return 0 if work else 1
+            else:
+                self._state = "pinned" if self._deployment.pinned else "waiting"
+            self._error = None
+            return 0 if task else POLL_SECONDS
         except StoppedError:
             return 0
         except WorkerGroupError:
             raise
-        except Exception as error:  # whatever failed, start again from the checkpoint
-            if summary(error) != self._error:
-                log.warning("Learning failed, and will be tried again: %s", summary(error))
-            self._state, self._error = "failing", summary(error)
-            if isinstance(error, FloatingPointError):
-                self._post.state_store.discard_checkpoint()
-            self._student_of = None
+        except Exception as error:
+            self._recover(error)
             return RETRY_SECONDS
+
+    def _recover(self, error: Exception) -> None:
+        """Report a failure, and have the next round start from the checkpoint, whatever failed."""
+        if summary(error) != self._error:
+            log.warning("Learning failed, and will be tried again: %s", summary(error))
+        self._state = "failing"
+        self._error = summary(error)
+        if isinstance(error, FloatingPointError):
+            self._context.state_store.discard_checkpoint()
+        self._parent = None
 
     def _read_traces(self) -> None:
         while self._config.enabled and (entries := self._store.read(self._cursor)):
-            for self._cursor, trace in entries:
+            for cursor, trace in entries:
+                self._cursor = cursor
                 usable = trace.shared or self._config.adapters
-                self._budget.add(trace, self._replay.add(trace) if usable else 0)
+                positions = self._replay.add(trace) if usable else 0
+                self._budget.add_trace(trace, positions)
             self._replay.forget_evicted(self._store.features.has)
 
-    def _due(self, hurry: bool) -> Callable[[str], None] | None:
-        progress, start = self._budget.progress, self._recipe.drafter_spec.start
+    def _next_task(self, catching_up: bool) -> Callable[[], None] | None:
         held_out = {entry.trace.conversation for entry in self._replay.held_out}
-        if self._champion.pinned or len(held_out) < self._gate.min_conversations:
+        if self._deployment.pinned or len(held_out) < self._gate_config.min_conversations:
             return None
-        if start and progress.start_tried != str(start):
-            return self._try_start
-        enough = len(self._replay.shared) >= self._config.min_traces
-        return self._round if enough and self._budget.has_work(hurry) else None
+        start = self._recipe.drafter_spec.start
+        if start and self._budget.progress.start_tried != str(start):
+            return self._try_start_head
+        enough_traces = len(self._replay.shared) >= self._config.min_traces
+        if enough_traces and self._budget.has_work(catching_up):
+            return self._train_round
+        return None
 
-    def _try_start(self, run: str) -> None:
+    def _try_start_head(self) -> None:
+        """Put the head that train.start names to the gate, once."""
         drafter_spec = self._recipe.drafter_spec
-        weights, exam = (
-            self._post.state_store.read_start(drafter_spec),
-            self._replay.held_out_examples(),
-        )
-        self._put_to_gate(weights, exam, self._champion.active, run, origin="train.start")
+        weights = self._context.state_store.read_start(drafter_spec)
+        eval_set = self._replay.held_out_examples()
+        self._evaluate_and_promote(weights, self._deployment.active, eval_set, origin="train.start")
         self._budget.progress.start_tried = str(drafter_spec.start)
         self._budget.save()
 
-    def _round(self, run: str) -> None:
-        workers = self._workers = self._workers or WorkerGroup(
-            self._recipe, self._post.remote_workers
-        )
-        active = self._champion.active
-        if self._student_of is not active:  # after a rollback, what came of that version goes too
-            if (saved := self._checkpoints.load(active.version)) is None:
-                trained, fixed = self._recipe.init_tensors(active.weights, self._replay)
-                saved = {"trained": trained, "fixed": fixed}, 0, []
-            state, steps, tenants = saved
-            self._replay.tenants.update(tenants)
-            workers.load_state_dict(state, steps, self._config.zero)
-            self._student_of = active
+    def _train_round(self) -> None:
+        """Train, put the candidate to the gate, and save a checkpoint."""
+        if self._workers is None:
+            self._workers = WorkerGroup(self._recipe, self._context.remote_workers)
+        workers = self._workers
+        champion = self._deployment.active
+        if self._parent is not champion:  # after a rollback, what came of that version goes too
+            self._resume_from(champion, workers)
         workers.set_frozen(self._recipe.refresh_frozen(workers.rank0.frozen, self._replay))
         try:
-            if not self._train(workers, run):
+            if not self._train_steps(workers):
                 return
             candidate = workers.rank0.candidate()
-            exam = self._recipe.tune(candidate, self._replay, self._throttle.wait)
-            self._student_of = self._put_to_gate(candidate, exam, active, run) or active
+            eval_set = self._recipe.tune(candidate, self._replay, self._throttle.wait)
+            promoted = self._evaluate_and_promote(candidate, champion, eval_set)
+            self._parent = promoted or champion
         except StoppedError:
             pass
-        self._save(workers)
+        self._save_checkpoint(workers)
 
-    def _train(self, workers: WorkerGroup, run: str) -> bool:
-        """False if the champion has changed meanwhile."""
-        config, progress, losses = self._config, self._budget.progress, []
-        share = -(-config.batch_tokens // workers.world_size)
+    def _resume_from(self, champion: ActiveVersion, workers: WorkerGroup) -> None:
+        """Load the checkpoint that descends from the champion, or else the champion itself."""
+        state = self._checkpoints.load(champion.version)
+        if state is None:
+            trainable, frozen = self._recipe.init_tensors(champion.weights, self._replay)
+            state = TrainState({TRAINABLE: trainable, FROZEN: frozen}, steps=0, tenants=[])
+        self._replay.tenants.update(state.tenants)
+        workers.load_state_dict(state.tensors, state.steps, self._config.zero)
+        self._parent = champion
+
+    def _train_steps(self, workers: WorkerGroup) -> bool:
+        """Take a round's steps. Return False if the champion is replaced or pinned meanwhile."""
+        positions_per_rank = math.ceil(self._config.batch_tokens / workers.world_size)
+        losses = []
         for _ in range(self._budget.round_steps()):
             self._throttle.wait()
             self._read_traces()
-            if self._champion.pinned or self._student_of is not self._champion.active:
+            if self._deployment.pinned or self._parent is not self._deployment.active:
                 return False
-            fixed = workers.rank0.frozen
             batches = [
-                self._recipe.batch(fixed, self._replay, share) for _ in range(workers.world_size)
+                self._recipe.batch(workers.rank0.frozen, self._replay, positions_per_rank)
+                for _ in range(workers.world_size)
             ]
-            if progress.owed < 1 or not all(batches):
+            if self._budget.progress.owed < 1 or not all(batches):
                 break
             losses.append(workers.train_step(batches))
-            self._budget.stepped()
+            self._budget.record_step()
             if len(losses) == LOG_EVERY:
-                self._registry.log(run, progress.steps, {"loss": sum(losses) / LOG_EVERY})
+                self._metrics.log(self._budget.progress.steps, {"loss": sum(losses) / LOG_EVERY})
                 losses.clear()
                 release_freed_memory()
             if self._checkpoints.due:
-                self._save(workers)
+                self._save_checkpoint(workers)
         return True
 
-    def _save(self, workers: WorkerGroup) -> None:
-        if self._student_of and workers.rank0.steps:
-            steps, version = workers.rank0.steps, self._student_of.version
-            self._checkpoints.save(workers.state_dict, steps, version, self._replay.tenants)
+    def _save_checkpoint(self, workers: WorkerGroup) -> None:
+        if self._parent and workers.rank0.steps:
+            self._checkpoints.save(
+                workers, champion=self._parent.version, tenants=self._replay.tenants
+            )
         self._budget.save()
 
-    def _put_to_gate(
+    def _evaluate_and_promote(
         self,
         candidate: Tensors,
-        exam: Iterable[Example],
-        rival: ActiveVersion,
-        run: str,
-        **tags: str,
+        champion: ActiveVersion,
+        eval_set: Iterable[Example],
+        origin: str | None = None,
     ) -> ActiveVersion | None:
-        new, old = map(self._recipe.evaluator, (candidate, rival.weights))
-        verdict = judge(new, old, self._paced(exam), self._gate)
-        step, scores, active = self._budget.progress.steps, verdict.scores(), None
-        self._registry.log(run, step, {**scores, "drift": self._budget.drift.score})
-        if verdict.promote:
-            settings = json.dumps({"train": asdict(self._config), "gate": asdict(self._gate)})
-            about = {**scores, **(tags or self._replay.window()), "config": settings}
-            active = self._champion.promote(
-                candidate, rival, run, step, about, self._replay.tenants
-            )
-        outcome = {"time": time.time(), "step": step, "version": active and active.version}
-        self._candidates.append(outcome | scores)
-        self._budget.judged(promoted=active is not None)
-        if active:
-            self._registry.prune(self._kept_versions)
-        return active
+        """Put a candidate to the gate. Return its new version, or None if it was not promoted.
 
-    def _paced(self, examples: Iterable[Example]) -> Iterator[Example]:
+        `origin` says where a candidate came from that was not trained here.
+        """
+        result = run_gate(
+            self._recipe.evaluator(candidate),
+            self._recipe.evaluator(champion.weights),
+            self._throttled(eval_set),
+            self._gate_config,
+        )
+        step = self._budget.progress.steps
+        scores = result.metrics()
+        self._metrics.log(step, {**scores, "drift": self._budget.drift.score})
+        promoted = None
+        if result.passed:
+            provenance = {"origin": origin} if origin else self._replay.describe()
+            settings = json.dumps(
+                {"train": asdict(self._config), "gate": asdict(self._gate_config)}
+            )
+            promoted = self._deployment.promote(
+                candidate,
+                parent=champion,
+                run=self._metrics.start_run(),
+                step=step,
+                tags={**scores, **provenance, "config": settings},
+                tenants=self._replay.tenants,
+            )
+        version = promoted.version if promoted else None
+        self._candidates.append({"time": time.time(), "step": step, "version": version, **scores})
+        self._budget.record_candidate(promoted=promoted is not None)
+        if promoted:
+            self._registry.prune(self._versions_to_keep)
+        return promoted
+
+    def _throttled(self, examples: Iterable[Example]) -> Iterator[Example]:
         for example in examples:
             self._throttle.wait()
             yield example

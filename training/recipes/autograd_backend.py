@@ -1,27 +1,45 @@
-"""A back end that takes gradients, so that the networks that serve are the ones that train."""
+"""A differentiable back end, so that the networks that serve are also the ones that train."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from serving.core.batch import Segment
-from serving.ops.base import AttentionLayer, Backend, KeyValueCache, LinearMaker, RMSNorm
+from serving.ops.base import (
+    AttentionLayer,
+    AttentionMetadata,
+    Backend,
+    KeyValueCache,
+    LinearMaker,
+    RMSNorm,
+)
 from serving.ops.reference import split_heads
 
-LowRank = Mapping[Tensor, tuple[Tensor, Tensor]]  # a frozen matrix -> LoRA's up and down
+PAD_TOKENS_TO = 32  # under autocast, a CPU compiles a matrix product for each new shape
+
+
+class LoraFactors(NamedTuple):
+    up: Tensor
+    down: Tensor
+
+
+LoraByWeight = Mapping[Tensor, LoraFactors]  # keyed by the frozen matrix itself
 
 
 def mixed_precision(device: str) -> torch.autocast:
+    """Return a context that autocasts to bfloat16, if the device has instructions for it."""
     if device == "cuda":
         return torch.autocast(device, torch.bfloat16)
     return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
 
 
-class PlainLinear:
-    """On weights that stay the caller's."""
+class AutogradLinear:
+    """The layer that `LinearMaker` describes. It packs no weight, so gradients reach them all."""
 
     def __init__(
         self,
@@ -29,79 +47,97 @@ class PlainLinear:
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
-        low_rank: LowRank | None = None,
+        lora: LoraByWeight | None = None,
     ) -> None:
         assert bias is None or not gated
-        self._weights, self._bias, self._norm, self._gated = weights, bias, norm, gated
-        self._low_rank = low_rank or {}
+        self._weights = weights
+        self._bias = bias
+        self._norm = norm
+        self._gated = gated
+        self._lora = lora or {}
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows, x = len(x), self._norm(x) if self._norm else x
-        if torch.is_autocast_enabled("cpu"):  # it compiles a product for each new shape
-            x = functional.pad(x, (0, 0, 0, -rows % 32))
-        parts = [self._multiply(x, weight)[:rows] for weight in self._weights]
+        num_tokens = len(x)
+        if self._norm:
+            x = self._norm(x)
+        if torch.is_autocast_enabled("cpu"):
+            x = functional.pad(x, (0, 0, 0, -num_tokens % PAD_TOKENS_TO))
+        parts = [self._multiply(x, weight)[:num_tokens] for weight in self._weights]
         if self._gated:
-            return functional.silu(parts[0]) * parts[1]
+            gate, up = parts
+            return functional.silu(gate) * up
         out = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).float()
-        out = out if self._bias is None else out + self._bias
+        if self._bias is not None:
+            out = out + self._bias
         return out if residual is None else residual + out
 
     def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         out = functional.linear(x, weight)
-        if factors := self._low_rank.get(weight):
-            out = out + functional.linear(functional.linear(x, factors[1]), factors[0])
+        if factors := self._lora.get(weight):
+            out = out + functional.linear(functional.linear(x, factors.down), factors.up)
         return out
 
 
-class WholeTexts(KeyValueCache):
-    """Caches nothing: each segment is a text from its start."""
+@dataclass(frozen=True)
+class PackedSequences(AttentionMetadata):
+    lengths: list[int]
+
+
+class CachelessAttention(KeyValueCache[PackedSequences]):
+    """Causal attention that stores nothing, so each segment must be a sequence from its start."""
 
     def __init__(self, layers: Sequence[AttentionLayer]) -> None:
         self._layers = layers
 
-    def build_metadata(self, segments: Sequence[Segment]) -> list[int]:
-        return [segment.count for segment in segments]
+    def build_metadata(self, segments: Sequence[Segment]) -> PackedSequences:
+        return PackedSequences([segment.count for segment in segments])
 
-    def attend(self, layer: int, qkv: Tensor, metadata: list[int]) -> Tensor:
-        spec, attended = self._layers[layer], []
-        for text in qkv.split(metadata):
-            at = torch.arange(len(text))
-            queries, keys, values = split_heads(spec, text, at)
-            behind = at[:, None] - at
-            visible = (behind >= 0) & (behind < (spec.window or len(text)))
-            attended.append(attend(queries, keys, values, visible))
-        return torch.cat(attended)
+    def attend(self, layer: int, qkv: Tensor, metadata: PackedSequences) -> Tensor:
+        spec = self._layers[layer]
+        outputs = []
+        for sequence in qkv.split(metadata.lengths):
+            positions = torch.arange(len(sequence))
+            queries, keys, values = split_heads(spec, sequence, positions)
+            distance = positions[:, None] - positions
+            mask = (distance >= 0) & (distance < (spec.window or len(sequence)))
+            outputs.append(attend(queries, keys, values, mask))
+        return torch.cat(outputs)
 
-    def store(self, layer: int, qkv: Tensor, metadata: list[int]) -> None:
-        raise NotImplementedError
+    def store(self, layer: int, qkv: Tensor, metadata: PackedSequences) -> None:
+        raise NotImplementedError("training keeps no KV cache")
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
-        raise NotImplementedError
+        raise NotImplementedError("training keeps no KV cache")
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    """Written out, as torch's fused attention is several times slower backwards on a CPU."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Run grouped-query attention, in which each query sees the keys that `mask` marks.
+
+    It is written out, as the backward pass of torch's fused one is several times slower on a CPU.
+    """
     with torch.autocast("cpu", enabled=False):  # too small and varied to gain from bfloat16
         grouped = queries.unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
         scores = torch.einsum("qhgd,khd->hgqk", grouped, keys)
-        weights = (scores + visible.float().log()).softmax(-1)
+        weights = (scores + mask.float().log()).softmax(-1)
         return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
 
 
-class TrainingBackend(Backend):
+class AutogradBackend(Backend):
     name = "training"
 
-    def __init__(self, low_rank: LowRank, device: str) -> None:
-        self._low_rank, self.device = low_rank, torch.device(device)
+    def __init__(self, lora: LoraByWeight, device: str) -> None:
+        self.device = torch.device(device)
+        self._lora = lora
 
     def upload(self, numbers: Sequence[int]) -> Tensor:
         return super().upload(numbers).to(self.device)
 
-    def hold(self, tensor: Tensor) -> Tensor:
+    def load_weight(self, tensor: Tensor) -> Tensor:
+        """Use the tensor itself: it is already on the device."""
         return tensor
 
     def linears(self, *, int8: bool = False) -> LinearMaker:
-        return partial(PlainLinear, low_rank=self._low_rank)
+        return partial(AutogradLinear, lora=self._lora)
 
-    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> WholeTexts:
-        return WholeTexts(layers)
+    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> CachelessAttention:
+        return CachelessAttention(layers)

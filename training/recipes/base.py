@@ -1,10 +1,11 @@
-"""What the trainer, the gate and the rollback need to know of one kind of drafter."""
+"""The interface between the trainer and one kind of drafter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,59 +14,72 @@ from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
 from training.data.replay_buffer import Example, ReplayBuffer
+from training.evaluation import AcceptanceEvaluator
 
 Tensors = Mapping[str, Tensor]
-# For an example and a depth: the drafted tokens that would be accepted, summed over chains of that
-# depth from every position.
-AcceptanceEvaluator = Callable[[Example, int], int]
+
+
+class DrafterTensors(NamedTuple):
+    """A drafter in training."""
+
+    trainable: Tensors  # in float32
+    frozen: Tensors  # these take no gradients, and change only between rounds
 
 
 class Recipe(ABC):
-    """A drafter in training is two sets of tensors: those `trained` by gradients, in float32, and
-    those `fixed` for a round. Only `loss` runs on every worker. It and the replays run on the
-    device, and all else stays on the host."""
+    """Initialises, trains, evaluates and exports one kind of drafter.
+
+    Only `loss` runs on every worker. It and the evaluators run on the device, and all else stays
+    on the host.
+    """
 
     def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
-        self.drafter_spec, self.config, self.device = drafter_spec, config, device
+        self.drafter_spec = drafter_spec
+        self.config = config
+        self.device = device
         self.target_head = TargetHead(drafter_spec.target)
         self.target_head_on_device = self.target_head.to(device)
 
     def on_device(self) -> AbstractContextManager[object]:
-        """Within it, new tensors are made there."""
+        """Return a context in which new tensors are made on the device."""
         return nullcontext() if self.device == "cpu" else torch.device(self.device)
 
     @abstractmethod
-    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
-        """The trained and the fixed tensors, from a version's weights or from nothing."""
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> DrafterTensors:
+        """Make the tensors to train, from a version's weights or from scratch."""
 
-    def refresh_frozen(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
-        """Before each round."""
-        return fixed
+    def refresh_frozen(self, frozen: Tensors, replay: ReplayBuffer) -> Tensors:
+        """Fit the frozen tensors to the current traffic, before each round."""
+        return frozen
 
-    def batch(self, fixed: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
+    def batch(self, frozen: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
+        """Draw one rank's batch."""
         return replay.batch(positions)
 
     @abstractmethod
-    def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
-        """Summed over the positions."""
+    def loss(self, trainable: Tensors, frozen: Tensors, examples: Sequence[Example]) -> Tensor:
+        """Return the loss, summed over the examples' positions."""
 
     @abstractmethod
-    def weights(self, trained: Tensors, fixed: Tensors) -> dict[str, Tensor]:
-        """As a version holds them."""
+    def weights(self, trainable: Tensors, frozen: Tensors) -> dict[str, Tensor]:
+        """Convert the tensors in training into the weights that a version holds."""
 
     def tune(
-        self, candidate: dict[str, Tensor], replay: ReplayBuffer, pace: Callable[[], None]
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, throttle: Callable[[], None]
     ) -> Iterable[Example]:
-        """May adjust a candidate on some held-out examples. Returns the others, for the gate."""
+        """Adjust a candidate in place on some held-out examples. Return the others, for the gate.
+
+        Call `throttle` before each short piece of work.
+        """
         return replay.held_out_examples()
 
     @abstractmethod
     def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
-        """None is what drafts before there is any version."""
+        """Make the evaluator of these weights, or with None, of what drafts before any version."""
 
     @abstractmethod
-    def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
-        """Fills an empty folder with what other servers load."""
+    def export(self, weights: Tensors, folder: Path, topic_adapter: int | None) -> None:
+        """Fill an empty folder with the files that other servers load."""
 
 
 def build_recipe(drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> Recipe:
@@ -77,12 +91,12 @@ def to_device(tensors: Tensors, device: str) -> dict[str, Tensor]:
     return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
-def as_stored(tensors: Tensors) -> dict[str, Tensor]:
-    return {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
-
-
-def in_float32(tensors: Tensors) -> dict[str, Tensor]:
-    return {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
+def cast_floats(tensors: Tensors, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Cast the floating-point tensors, and leave the integer ones as they are."""
+    return {
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def zero_loss(tensors: Tensors) -> Tensor:

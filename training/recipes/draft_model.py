@@ -1,5 +1,9 @@
-"""Distils a small language model (OSD), which may have another vocabulary (OmniDraft)."""
+"""Distils a small language model (OSD), which may have another vocabulary (OmniDraft).
 
+The small model's tokens are called *pieces*, to tell them from the target's.
+"""
+
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -8,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
@@ -26,154 +31,205 @@ from serving.models.draft.draft_model import (
     layer_shapes,
 )
 from serving.models.draft.drafter import DrafterSpec
+from serving.models.loader.hub import SMALL_FILES
 from serving.spec_decode.proposers.token_trie import CANDIDATE_PIECES, top_pieces
-from training.data.replay_buffer import Example, ReplayBuffer
-from training.recipes.autograd_backend import TrainingBackend, mixed_precision
-from training.recipes.base import (
-    AcceptanceEvaluator,
-    Recipe,
-    Tensors,
-    as_stored,
-    in_float32,
-    to_device,
-)
+from training.data.replay_buffer import Example, Labels, ReplayBuffer
+from training.evaluation import AcceptanceEvaluator
+from training.recipes.autograd_backend import AutogradBackend, LoraFactors, mixed_precision
+from training.recipes.base import DrafterTensors, Recipe, Tensors, cast_floats, to_device
 from training.recipes.losses import divergence, sharpen
-from training.recipes.model_folder import write_model
 
-MERGED_WEIGHT = 0.2  # OmniDraft's, of the loss on a token that takes several pieces
+MULTI_PIECE_WEIGHT = 0.2  # OmniDraft's, of the loss on a token that takes several pieces
 
 
 @dataclass(frozen=True)
-class Spelled:
-    """An example in the small model's pieces."""
+class TranslatedExample:
+    """An example in the small model's vocabulary."""
 
     inputs: list[int]
-    answers: list[int]  # the pieces that follow the last inputs
-    lengths: list[int]  # of each position's token, in answers
+    targets: list[int]  # the piece that follows each of the last inputs
+    pieces_per_token: list[int]  # how `targets` divides into the positions' tokens
 
 
 class DraftModelRecipe(Recipe):
+    """Fine-tunes the small model's layers, in full or with LoRA, and its acceptance head."""
+
     def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
         super().__init__(drafter_spec, config, device)
         assert drafter_spec.small is not None
-        self._small, self._vocab_mapper = drafter_spec.small, drafter_spec.vocab_mapper
+        self._small = drafter_spec.small
+        self._vocab_mapper = drafter_spec.vocab_mapper
         self._piece_of = torch.tensor(self._vocab_mapper.piece_of, device=device)
-        self._frozen = cache(lambda name: self._small.tensor(name).to(device).float())
+        self._base_tensor = cache(lambda name: self._small.tensor(name).to(device).float())
 
-    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
-        """A version of another rank is merged into the weights, if they are trained in full."""
-        shapes, start = change_shapes(self._small.spec, self.config.lora_rank), start or {}
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> DrafterTensors:
+        """Make the tensors to train, from `start` if it has the configured LoRA rank.
+
+        A version of another rank is merged into the weights, if they are trained in full.
+        """
+        start = start or {}
+        shapes = change_shapes(self._small.spec, self.config.lora_rank)
         if {name: tensor.shape for name, tensor in start.items()} == shapes:
-            return in_float32(start), {}
-        trained = {ACCEPTANCE: torch.zeros(shapes.pop(ACCEPTANCE))}
-        generator, merged = torch.Generator().manual_seed(0), FineTunedWeights(self._small, start)
+            return DrafterTensors(cast_floats(start, torch.float32), frozen={})
+        generator = torch.Generator().manual_seed(0)
+        merged = FineTunedWeights(self._small, start)
+        trainable = {}
         for name, shape in shapes.items():
             if name.endswith(DOWN):
-                trained[name] = torch.randn(shape, generator=generator) * shape[1] ** -0.5
+                trainable[name] = torch.randn(shape, generator=generator) * shape[1] ** -0.5
+            elif name.endswith(UP) or name == ACCEPTANCE:
+                trainable[name] = torch.zeros(shape)
             else:
-                trained[name] = torch.zeros(shape) if name.endswith(UP) else merged.tensor(name)
-        return in_float32(trained), {}
+                trainable[name] = merged.tensor(name)
+        return DrafterTensors(cast_floats(trainable, torch.float32), frozen={})
 
-    def batch(self, fixed: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
-        return replay.batch(positions, whole=True)  # a part of a reply costs its whole prompt
+    def batch(self, frozen: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
+        """Draw whole replies, since even a part of one costs its whole prompt."""
+        return replay.batch(positions, whole_replies=True)
 
-    def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
-        """OmniDraft's hybrid: the chosen divergence where a token is one piece, and the pieces'
-        likelihood where it is several. With one vocabulary, only the first is left."""
-        texts = [self._spell(example) for example in examples]
+    def loss(self, trainable: Tensors, frozen: Tensors, examples: Sequence[Example]) -> Tensor:
+        """Return OmniDraft's hybrid loss, plus the acceptance head's.
+
+        The hybrid is the configured divergence where a token is one piece, and the pieces'
+        likelihood where it is several. With one vocabulary, only the divergence is left.
+        """
+        texts = [self._translate(example) for example in examples]
         with mixed_precision(self.device):
-            logits, states = self._forward(trained, texts)
-        answers = torch.tensor([piece for text in texts for piece in text.answers])
-        lengths = torch.tensor([length for text in texts for length in text.lengths])
-        whole, single = lengths == 1, (lengths == 1).repeat_interleave(lengths)
+            logits, states = self._forward(trainable, texts)
+        targets = torch.tensor([piece for text in texts for piece in text.targets])
+        pieces_per_token = torch.tensor([n for text in texts for n in text.pieces_per_token])
+        is_one_piece = pieces_per_token == 1  # for each token
+        is_whole_token = is_one_piece.repeat_interleave(pieces_per_token)  # for each piece
 
-        labels = [
-            [part[len(part) - len(text.lengths) :] for part in example.labels or ()]
-            for example, text in zip(examples, texts, strict=True)
-        ]
-        ids, probs = (torch.cat(parts)[whole] for parts in zip(*labels, strict=True))
-        outputs = self._piece_of[ids]
-        buckets = sharpen(probs, self.config.sharpness)
-        buckets[:, :-1] *= outputs >= 0
+        labels = _labels_of(examples, texts)
+        draft_ids = self._piece_of[labels.tokens[is_one_piece]]
+        buckets = sharpen(labels.probs[is_one_piece], self.config.sharpness)
+        buckets[:, :-1].masked_fill_(draft_ids < 0, 0)
         buckets = functional.normalize(buckets, p=1)
-        distilled = divergence(self.config.loss, logits[single], outputs, buckets).sum()
-        merged = functional.cross_entropy(logits[~single], answers[~single], reduction="sum")
+        distillation = divergence(
+            self.config.loss, logits[is_whole_token], draft_ids, buckets
+        ).sum()
+        multi_piece = functional.cross_entropy(
+            logits[~is_whole_token], targets[~is_whole_token], reduction="sum"
+        )
 
         best = logits.detach().softmax(1).max(1)
-        doubt = functional.binary_cross_entropy_with_logits(
-            acceptance_logits(trained[ACCEPTANCE], states.detach(), best.values),
-            (best.indices == answers).float(),
+        acceptance = functional.binary_cross_entropy_with_logits(
+            acceptance_logits(trainable[ACCEPTANCE], states.detach(), best.values),
+            (best.indices == targets).float(),
             reduction="sum",
         )
-        return distilled + MERGED_WEIGHT * merged + doubt / states.shape[1] ** 0.5
+        return distillation + MULTI_PIECE_WEIGHT * multi_piece + acceptance / states.shape[1] ** 0.5
 
-    def weights(self, trained: Tensors, fixed: Tensors) -> dict[str, Tensor]:
-        return as_stored(trained)
+    def weights(self, trainable: Tensors, frozen: Tensors) -> dict[str, Tensor]:
+        return cast_floats(trainable, torch.bfloat16)
 
     def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
-        """A token counts if each of its pieces is the first choice. That is exact for one
-        vocabulary. Across two, serving also gains where another split spells the same text."""
-        changes = in_float32(to_device(weights or {}, self.device))
+        changes = cast_floats(to_device(weights or {}, self.device), torch.float32)
 
-        @torch.no_grad()
-        def accepted(example: Example, depth: int) -> int:
-            text, trace = self._spell(example), example.trace
-            with self.on_device(), mixed_precision(self.device):
-                logits = self._forward(changes, [text])[0]
-            probs, pieces = (
-                t.cpu().numpy()
-                for t in logits.softmax(1).topk(min(CANDIDATE_PIECES, logits.shape[1]))
-            )
-            total, run, row = 0, 0, 0
-            for position, length in enumerate(text.lengths, len(trace.tokens) - len(text.lengths)):
-                noise = trace.temperature, trace.seed, position
-                steps = (
-                    top_pieces(pieces[i], probs[i], self._vocab_mapper, SamplingNoise(*noise))
-                    for i in range(row, row + length)
-                )
-                right = [next(iter(step)) for step in steps] == text.answers[row : row + length]
-                run = run + 1 if right and np.isfinite(probs[row, 0]) else 0
-                total, row = total + min(run, depth), row + length  # the chains that get this far
-            return total
+        def count_accepted(example: Example, depth: int) -> int:
+            accepted = streak = 0
+            for is_hit in self._hits(changes, example):
+                streak = streak + 1 if is_hit else 0
+                accepted += min(streak, depth)  # the chains that get as far as this token
+            return accepted
 
-        return accepted
+        return count_accepted
 
-    def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
-        if adapter:
-            raise UserError("a draft.model has no adapters")
-        write_model(self._small, weights, folder)
+    def export(self, weights: Tensors, folder: Path, topic_adapter: int | None) -> None:
+        """Write the small model with the changes merged in, for transformers, vLLM and SGLang.
 
-    def _spell(self, example: Example) -> Spelled:
-        """Where the model's context is too short, the text loses its start."""
-        tokens, context = example.tokens.tolist(), self._small.spec.context
-        lengths = [len(self._vocab_mapper.pieces(token)) for token in tokens[example.first + 2 :]]
-        fitting = sum(end <= context for end in accumulate(reversed(lengths)))
-        lengths, pieces = lengths[-fitting:], self._vocab_mapper.translate(tokens)[-context - 1 :]
-        return Spelled(pieces[:-1], pieces[-sum(lengths) :], lengths)
+        The folder has the model's own files, tensor names and types.
+        """
+        if topic_adapter:
+            raise UserError("a draft.model has no topic adapters")
+        base = self._small
+        merged = FineTunedWeights(base, weights)
+        tensors = {}
+        for name, (_, stored_name) in base.files.items():
+            tensor = merged.tensor(name).to(base.tensor(name).dtype)
+            if base.spec.is_transposed(name):
+                tensor = tensor.T
+            tensors[stored_name] = tensor.contiguous()
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        for pattern in SMALL_FILES:
+            for file in base.folder.glob(pattern):
+                if not file.name.endswith(".index.json"):
+                    shutil.copyfile(file, folder / file.name)
 
-    def _forward(self, changes: Tensors, texts: Sequence[Spelled]) -> tuple[Tensor, Tensor]:
-        """The logits and the state before each answer."""
+    @torch.no_grad()
+    def _hits(self, changes: Tensors, example: Example) -> list[bool]:
+        """Tell, for each position, whether every piece of its token is the model's first choice.
+
+        With one vocabulary, that is exactly what the verifier accepts. Across two, serving also
+        gains where other pieces spell the same text.
+        """
+        trace = example.trace
+        text = self._translate(example)
+        with self.on_device(), mixed_precision(self.device):
+            logits, _ = self._forward(changes, [text])
+        top = logits.softmax(1).topk(min(CANDIDATE_PIECES, logits.shape[1]))
+        probs = top.values.cpu().numpy()
+        pieces = top.indices.cpu().numpy()
+
+        hits = []
+        start = 0
+        first_position = len(trace.tokens) - len(text.pieces_per_token)
+        for position, count in enumerate(text.pieces_per_token, first_position):
+            noise = SamplingNoise(trace.temperature, trace.seed, position)
+            drafted = [
+                next(iter(top_pieces(pieces[i], probs[i], self._vocab_mapper, noise)))
+                for i in range(start, start + count)
+            ]
+            is_finite = bool(np.isfinite(probs[start, 0]))
+            hits.append(is_finite and drafted == text.targets[start : start + count])
+            start += count
+        return hits
+
+    def _translate(self, example: Example) -> TranslatedExample:
+        """Convert an example into pieces. It loses its start if the context is too short."""
+        context = self._small.spec.context
+        counts = [len(self._vocab_mapper.pieces(token)) for token in example.next_tokens.tolist()]
+        fitting = sum(total <= context for total in accumulate(reversed(counts)))
+        counts = counts[-fitting:]
+        pieces = self._vocab_mapper.translate(example.tokens.tolist())[-context - 1 :]
+        return TranslatedExample(pieces[:-1], pieces[-sum(counts) :], counts)
+
+    def _forward(
+        self, changes: Tensors, texts: Sequence[TranslatedExample]
+    ) -> tuple[Tensor, Tensor]:
+        """Run the serving network. Return the logits and last hidden state before each target."""
         spec = self._small.spec
-        frozen = {name: self._frozen(name) for name in self._small.files if name not in changes}
-        low_rank = {
-            frozen[name]: (changes[name + UP], changes[name + DOWN])
+        base = {name: self._base_tensor(name) for name in self._small.files if name not in changes}
+        lora = {
+            base[name]: LoraFactors(changes[name + UP], changes[name + DOWN])
             for name in layer_shapes(spec)
             if name + UP in changes
         }
-        backend = TrainingBackend(low_rank, self.device)
-        model = CausalLM(FineTunedWeights(self._small, {**frozen, **changes}), backend)
-        sizes = [len(text.inputs) for text in texts]
+        weights = FineTunedWeights(self._small, {**base, **changes})
+        model = CausalLM(weights, AutogradBackend(lora, self.device))
+
+        lengths = [len(text.inputs) for text in texts]
         logits_indices = [
-            row
-            for text, end in zip(texts, accumulate(sizes), strict=True)
-            for row in range(end - len(text.answers), end)
+            index
+            for text, end in zip(texts, accumulate(lengths), strict=True)
+            for index in range(end - len(text.targets), end)
         ]
-        logits, features = model.forward(
-            ForwardBatch(
-                [piece for text in texts for piece in text.inputs],
-                [Segment(range(size), 0, size, size) for size in sizes],
-                logits_indices,
-            ),
-            model.new_cache(0, max(sizes)),
+        batch = ForwardBatch(
+            tokens=[piece for text in texts for piece in text.inputs],
+            segments=[Segment(pages=range(n), start=0, count=n, trunk=n) for n in lengths],
+            logits_indices=logits_indices,
         )
+        logits, features = model.forward(batch, model.new_cache(0, max(lengths)))
         return logits, spec.last_hidden_state(features)[logits_indices]
+
+
+def _labels_of(examples: Sequence[Example], texts: Sequence[TranslatedExample]) -> Labels:
+    """Join the labels of the positions that translation has kept."""
+    tokens, probs = [], []
+    for example, text in zip(examples, texts, strict=True):
+        assert example.labels is not None
+        dropped = example.size - len(text.pieces_per_token)
+        tokens.append(example.labels.tokens[dropped:])
+        probs.append(example.labels.probs[dropped:])
+    return Labels(torch.cat(tokens), torch.cat(probs))

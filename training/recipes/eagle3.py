@@ -1,4 +1,4 @@
-"""Trains the EAGLE-3 head."""
+"""Trains the EAGLE-3 head by distillation, unrolled over several draft depths."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,179 +9,223 @@ import torch
 from torch import Tensor
 
 from conf.schema import TrainConfig
-from serving.core.noise import gumbels, noise_key
+from serving.core.noise import SamplingNoise
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3 import head_shapes, token_ids
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from training.data.replay_buffer import Example, ReplayBuffer
+from training.evaluation import AcceptanceEvaluator
 from training.recipes.autograd_backend import mixed_precision
 from training.recipes.base import (
-    AcceptanceEvaluator,
+    DrafterTensors,
     Recipe,
     Tensors,
-    as_stored,
-    in_float32,
+    cast_floats,
     to_device,
+    zero_loss,
 )
 from training.recipes.eagle3_folder import write_head
-from training.recipes.eagle3_unroll import ahead, unroll
+from training.recipes.eagle3_unroll import shift_positions, unroll
 from training.recipes.losses import divergence, sharpen
-from training.recipes.topic_adapters import TopicAdapters
+from training.recipes.topic_adapters import ROUTER_PREFIX, TOPIC_ADAPTER_PREFIX, TopicAdapters
 
-DEPTH_DECAY = 0.8
-MLP_SHARE = 0.25  # of the target's width; with so little data, a wider one learns no more
-LOGIT_GAIN = 0.2  # the target's own final norm would start the head far too sure of itself
-OUTPUT = ("lm_head.weight", "d2t")  # never trained
-# Fixed tensors that no version holds.
-SCALE = "tap_scale"  # the optimiser sees taps of unit size, and fc takes this in on the way out
-OWN_OUTPUT = "own_output"
+DEPTH_DECAY = 0.8  # of the loss's weight, from one draft depth to the next
+MLP_RATIO = 0.25  # of the target's intermediate size; on so little data, more learns no more
+LOGIT_GAIN = 0.2  # the target's own final norm would start the head far too confident
+BORROWED_SIMILARITY = 0.9  # an output layer that is less like the target's is the head's own
+OUTPUT_TENSORS = ("lm_head.weight", "d2t")  # never trained
+
+# Frozen tensors that checkpoints hold, and versions do not.
+AUX_SCALE = "tap_scale"  # brings auxiliary hidden states to unit size; `weights` folds it into fc
+OWN_OUTPUT = "own_output"  # present if the output layer is not the target's
 
 
 class Eagle3Recipe(Recipe):
-    """The output layer is the target's own rows, so the vocabulary can follow the traffic. A head
-    that came with an output layer of its own keeps that one."""
+    """The head's output layer is a subset of the target's, so its vocabulary follows the traffic.
+
+    A head that came with an output layer of its own keeps that one.
+    """
 
     def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
         super().__init__(drafter_spec, config, device)
-        self._adapters = TopicAdapters(config.adapters, config.route)
+        self._topic_adapters = TopicAdapters(config.adapters, config.route)
 
-    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> tuple[Tensors, Tensors]:
-        sample = replay.sample(4 * self.config.batch_tokens)
-        if not sample:
-            raise RuntimeError("no trace still has its features; raise store.feature_mb")
-        taps = torch.cat(
-            [self.target_head.spec.aux_hidden_states(e.features[e.first :]) for e in sample]
-        )
-        scale = (taps.float().square().mean(0) + 1e-8).rsqrt()  # they differ by factors of 100
-        fixed, trained = {SCALE: scale}, self._fresh()
-        if start:
-            start = in_float32({**start, "fc.weight": start["fc.weight"] / scale})
-            if len(start.get(ADAPTERS, ())) == self.config.adapters:
-                fixed |= {name: t for name, t in start.items() if name.startswith("topics.")}
-            else:
-                start = {name: t for name, t in start.items() if not name.startswith("adapters.")}
-            trained = {name: start.get(name, tensor) for name, tensor in trained.items()}
-            borrowed = self.target_head.output[token_ids(start)].float()
-            if torch.cosine_similarity(start["lm_head.weight"], borrowed).mean() < 0.9:
-                fixed |= {name: start[name] for name in OUTPUT} | {OWN_OUTPUT: torch.ones(1)}
-        return trained, fixed
+    def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> DrafterTensors:
+        scale = self._measure_aux_scale(replay)
+        trainable = self._random_tensors()
+        frozen = {AUX_SCALE: scale}
+        if not start:
+            return DrafterTensors(trainable, frozen)
 
-    def refresh_frozen(self, fixed: Tensors, replay: ReplayBuffer) -> Tensors:
-        fixed = {**fixed, **self._adapters.topics(fixed, replay)}
-        if OWN_OUTPUT in fixed:
-            return fixed
-        ids = replay.vocabulary(self.config.vocabulary)
-        rows = self.target_head.output[ids].float()
-        return {**fixed, "lm_head.weight": rows, "d2t": ids - torch.arange(len(ids))}
+        start = cast_floats({**start, "fc.weight": start["fc.weight"] / scale}, torch.float32)
+        keeps_topic_adapters = len(start.get(ADAPTERS, ())) == self.config.adapters
+        for name, tensor in start.items():
+            if name.startswith((TOPIC_ADAPTER_PREFIX, ROUTER_PREFIX)) and not keeps_topic_adapters:
+                continue
+            if name.startswith(ROUTER_PREFIX):
+                frozen[name] = tensor
+            elif name in trainable:
+                trainable[name] = tensor
+        if self._has_own_output(start):
+            frozen |= {name: start[name] for name in OUTPUT_TENSORS}
+            frozen[OWN_OUTPUT] = torch.ones(1)
+        return DrafterTensors(trainable, frozen)
 
-    def batch(self, fixed: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
-        return self._adapters.assign(fixed, replay.batch(positions))
+    def refresh_frozen(self, frozen: Tensors, replay: ReplayBuffer) -> Tensors:
+        """Find the topics and choose the draft vocabulary anew."""
+        frozen = {**frozen, **self._topic_adapters.find_topics(frozen, replay)}
+        if OWN_OUTPUT not in frozen:
+            vocabulary = replay.vocabulary(self.config.vocabulary)
+            frozen["lm_head.weight"] = self.target_head.output[vocabulary].float()
+            frozen["d2t"] = vocabulary - torch.arange(len(vocabulary))
+        return frozen
 
-    def loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
-        """A private trace reaches only the adapter that it is routed to."""
-        own = {
-            name: t if name.startswith("adapters.") else t.detach() for name, t in trained.items()
-        }
-        shared, private = (
-            [e for e in examples if e.trace.shared == side] for side in (True, False)
-        )
+    def batch(self, frozen: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
+        return self._topic_adapters.route(frozen, replay.batch(positions))
+
+    def loss(self, trainable: Tensors, frozen: Tensors, examples: Sequence[Example]) -> Tensor:
+        """Return the distillation loss. A private trace trains only its topic adapter."""
+        shared = [example for example in examples if example.trace.shared]
+        private = [example for example in examples if not example.trace.shared]
         if not private:
-            return self._loss(trained, fixed, shared)
-        # Every worker must give every weight a gradient.
-        nothing = torch.stack([tensor.sum() for tensor in trained.values()]).sum() * 0
-        return self._loss(own, fixed, private) + (
-            self._loss(trained, fixed, shared) if shared else nothing
-        )
+            return self._distillation_loss(trainable, frozen, shared)
+        base_detached = {
+            name: tensor if name.startswith(TOPIC_ADAPTER_PREFIX) else tensor.detach()
+            for name, tensor in trainable.items()
+        }
+        loss = self._distillation_loss(base_detached, frozen, private)
+        if shared:
+            return loss + self._distillation_loss(trainable, frozen, shared)
+        return loss + zero_loss(trainable)  # every worker must give every weight a gradient
 
-    def _loss(self, trained: Tensors, fixed: Tensors, examples: Sequence[Example]) -> Tensor:
-        config, scale, vocabulary = self.config, fixed[SCALE], token_ids(fixed)
-        labels = [example.labels for example in examples if example.labels]
-        ids, probs = (torch.cat(parts) for parts in zip(*labels, strict=True))
-        output_of = torch.full((self.target_head.spec.vocab_size,), -1)
-        output_of[vocabulary] = torch.arange(len(vocabulary))
-        outputs, buckets = output_of[ids], sharpen(probs, config.sharpness)
-        scaled = [replace(e, features=e.features[:, : len(scale)] * scale) for e in examples]
-        losses = []
-        with mixed_precision(self.device):
-            depths = self.unroll({**trained, **fixed}, scaled, config.unroll)
-            for depth, logits in enumerate(depths):
-                later, exists = ahead(examples, depth)
-                losses.append(
-                    divergence(config.loss, logits, outputs[later], buckets[later])[exists].sum()
-                )
-        decay = DEPTH_DECAY ** torch.arange(len(losses))
-        return (torch.stack(losses) * decay).sum() / decay.sum()
-
-    def weights(self, trained: Tensors, fixed: Tensors) -> dict[str, Tensor]:
-        tensors = {**trained, **fixed, "fc.weight": trained["fc.weight"] * fixed[SCALE]}
-        return as_stored(
-            {name: t for name, t in tensors.items() if name not in (SCALE, OWN_OUTPUT)}
-        )
+    def weights(self, trainable: Tensors, frozen: Tensors) -> dict[str, Tensor]:
+        tensors = {**trainable, **frozen}
+        tensors["fc.weight"] = tensors["fc.weight"] * tensors.pop(AUX_SCALE)
+        tensors.pop(OWN_OUTPUT, None)
+        return cast_floats(tensors, torch.bfloat16)
 
     def tune(
-        self, candidate: dict[str, Tensor], replay: ReplayBuffer, pace: Callable[[], None]
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, throttle: Callable[[], None]
     ) -> Iterable[Example]:
-        weights = in_float32(to_device(candidate, self.device)) if self.config.adapters else {}
+        """Choose each topic's topic adapter, if the head has any."""
+        if not self.config.adapters:
+            return replay.held_out_examples()
+        tensors = cast_floats(to_device(candidate, self.device), torch.float32)
 
-        def accepted(example: Example, depth: int) -> int:
-            pace()
-            return self._accepted(weights, example, depth)
+        def count_accepted(example: Example, depth: int) -> int:
+            throttle()
+            return self._count_accepted(tensors, example, depth)
 
-        return self._adapters.choose(candidate, replay, accepted)
+        return self._topic_adapters.select(candidate, replay, count_accepted)
 
     def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
         if weights is None:
             return lambda example, depth: 0
-        exact = in_float32(to_device(weights, self.device))
+        tensors = cast_floats(to_device(weights, self.device), torch.float32)
         router = TopicRouter(weights) if ADAPTERS in weights else None
 
-        def accepted(example: Example, depth: int) -> int:
+        def count_accepted(example: Example, depth: int) -> int:
             trace = example.trace
-            adapter = router.adapter(trace.tenant, trace.prompt) if router else 0
-            return self._accepted(exact, replace(example, adapter=adapter), depth)
+            routed = router.adapter(trace.tenant, trace.prompt) if router else 0
+            return self._count_accepted(tensors, replace(example, topic_adapter=routed), depth)
 
-        return accepted
+        return count_accepted
 
-    def export(self, weights: Tensors, folder: Path, adapter: int | None) -> None:
-        write_head(weights, self.drafter_spec.target, folder, adapter)
+    def export(self, weights: Tensors, folder: Path, topic_adapter: int | None) -> None:
+        write_head(weights, self.drafter_spec.target, folder, topic_adapter)
 
     def unroll(
         self, tensors: Tensors, examples: Sequence[Example], depths: int
     ) -> Iterator[Tensor]:
-        return unroll(tensors, self.target_head_on_device, examples, depths)
+        """Yield the head's logits at each draft depth, for every position of the examples."""
+        target_head = self.target_head_on_device
+        return unroll(tensors, target_head, examples, depths, aux_scale=tensors.get(AUX_SCALE))
 
-    def _fresh(self) -> dict[str, Tensor]:
-        spec, generator = self.target_head.spec, torch.Generator().manual_seed(0)
-        shapes = head_shapes(spec, 1, int(spec.intermediate_size * MLP_SHARE), self.config.adapters)
+    def _distillation_loss(
+        self, trainable: Tensors, frozen: Tensors, examples: Sequence[Example]
+    ) -> Tensor:
+        """Return the divergence from the target, as a weighted mean over the draft depths."""
+        labels = [example.labels for example in examples if example.labels]
+        vocabulary = token_ids(frozen)
+        target_to_draft = torch.full((self.target_head.spec.vocab_size,), -1)
+        target_to_draft[vocabulary] = torch.arange(len(vocabulary))
+        draft_ids = target_to_draft[torch.cat([each.tokens for each in labels])]
+        buckets = sharpen(torch.cat([each.probs for each in labels]), self.config.sharpness)
+
+        losses = []
+        with mixed_precision(self.device):
+            logits_by_depth = self.unroll({**trainable, **frozen}, examples, self.config.unroll)
+            for depth, logits in enumerate(logits_by_depth):
+                shifted, valid = shift_positions(examples, depth)
+                loss = divergence(self.config.loss, logits, draft_ids[shifted], buckets[shifted])
+                losses.append(loss[valid].sum())
+        decay = DEPTH_DECAY ** torch.arange(len(losses))
+        return (torch.stack(losses) * decay).sum() / decay.sum()
+
+    @torch.no_grad()
+    def _count_accepted(self, tensors: Tensors, example: Example, depths: int) -> int:
+        """Count the accepted draft tokens of a chain from each position.
+
+        This is exact, since the verifier accepts a draft token if it equals the traced one.
+        """
+        vocabulary = token_ids(tensors)
+        noise = _sampling_noise(example, vocabulary).to(self.device)
+        example = example.to(self.device)
+        accepted = 0
+        with self.on_device():
+            unbroken = torch.ones(example.size, dtype=torch.bool)
+            for depth, logits in enumerate(self.unroll(tensors, [example], depths)):
+                shifted, valid = shift_positions([example], depth)
+                drafted = vocabulary[(logits + noise[shifted]).argmax(1)]
+                unbroken &= valid & (drafted == example.next_tokens[shifted])
+                accepted += int(unbroken.sum())
+        return accepted
+
+    def _measure_aux_scale(self, replay: ReplayBuffer) -> Tensor:
+        """Return 1 / RMS of each auxiliary channel. Their sizes differ by factors of 100."""
+        sample = replay.sample(4 * self.config.batch_tokens)
+        if not sample:
+            raise RuntimeError("no trace still has its features; raise store.feature_mb")
+        features = torch.cat([example.features[example.first :] for example in sample])
+        states = self.target_head.spec.aux_hidden_states(features).float()
+        return (states.square().mean(0) + 1e-8).rsqrt()
+
+    def _random_tensors(self) -> dict[str, Tensor]:
+        """Initialise the trainable tensors. A new topic adapter changes nothing."""
+        spec = self.target_head.spec
+        generator = torch.Generator().manual_seed(0)
+        shapes = head_shapes(spec, 1, int(spec.intermediate_size * MLP_RATIO), self.config.adapters)
         tensors = {
-            name: torch.randn(shape, generator=generator) * 0.5 * shape[-1] ** -0.5
-            if len(shape) == 2
-            else torch.ones(shape)
+            name: random_weight(shape, generator) if len(shape) == 2 else torch.ones(shape)
             for name, shape in shapes.items()
-            if name not in OUTPUT and not name.startswith("topics.")
+            if name not in OUTPUT_TENSORS and not name.startswith(ROUTER_PREFIX)
         }
         tensors["norm.weight"] = self.target_head.norm.weight * LOGIT_GAIN
         if self.config.adapters:
-            tensors["adapters.down_proj.weight"].zero_()
+            tensors[f"{TOPIC_ADAPTER_PREFIX}down_proj.weight"].zero_()
         return tensors
 
-    @torch.no_grad()
-    def _accepted(self, weights: Tensors, example: Example, depths: int) -> int:
-        """Exact: the verifier accepts a draft if it equals the traced token."""
-        trace, ids, example = example.trace, token_ids(weights), example.to(self.device)
-        emitted = example.tokens[example.first + 2 :]
-        noise = torch.zeros(example.size, 1)
-        if trace.temperature:
-            positions = range(len(trace.tokens) - example.size, len(trace.tokens))
-            on_host = ids.cpu().numpy()
-            rows = [gumbels(noise_key(trace.seed, at), on_host) for at in positions]
-            noise = torch.from_numpy(np.stack(rows)) * trace.temperature
-        noise, total = noise.to(self.device), 0
-        with self.on_device():
-            alive = torch.ones(example.size, dtype=torch.bool)
-            depth_logits = self.unroll(weights, [example], depths)
-            for depth, logits in enumerate(depth_logits):
-                later, exists = ahead([example], depth)
-                alive &= exists & (ids[(logits + noise[later]).argmax(1)] == emitted[later])
-                total += int(alive.sum())
-        return total
+    def _has_own_output(self, weights: Tensors) -> bool:
+        targets = self.target_head.output[token_ids(weights)].float()
+        similarity = torch.cosine_similarity(weights["lm_head.weight"], targets).mean()
+        return bool(similarity < BORROWED_SIMILARITY)
+
+
+def random_weight(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Draw a weight whose outputs are half the size of its inputs."""
+    return torch.randn(shape, generator=generator) * 0.5 * shape[-1] ** -0.5
+
+
+def _sampling_noise(example: Example, vocabulary: Tensor) -> Tensor:
+    """Return what the sampler added to these tokens' logits, at each position of a whole reply."""
+    trace = example.trace
+    if not trace.temperature:
+        return torch.zeros(example.size, 1)
+    tokens = vocabulary.cpu().numpy()
+    zeros = np.zeros(len(tokens))
+    positions = range(len(trace.tokens) - example.size, len(trace.tokens))
+    noise = [
+        SamplingNoise(trace.temperature, trace.seed, position).perturb(zeros, tokens)
+        for position in positions
+    ]
+    return torch.from_numpy(np.stack(noise))

@@ -1,4 +1,4 @@
-"""A head as the EAGLE-3 folder that vLLM and SGLang load, and that others publish."""
+"""Reads and writes a head as the EAGLE-3 folder that vLLM and SGLang load, and others publish."""
 
 import contextlib
 import json
@@ -17,66 +17,94 @@ from serving.models.draft.eagle3 import mlp_weights, token_ids
 from serving.models.draft.topic_router import ADAPTERS
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import read_json, snapshot
+from training.recipes.topic_adapters import ROUTER_PREFIX, TOPIC_ADAPTER_PREFIX
 
-# Each changes the head's equations.
-VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-UNUSED = ("t2d", "embed_tokens.weight")
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+# Each of these changes the head's equations.
+UNSUPPORTED_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+IGNORED_TENSORS = ("t2d", "embed_tokens.weight")
 
 
 def write_head(
-    weights: Mapping[str, Tensor], target: Checkpoint, folder: Path, adapter: int | None = None
+    weights: Mapping[str, Tensor],
+    target: Checkpoint,
+    folder: Path,
+    topic_adapter: int | None = None,
 ) -> None:
-    """The base, or the base with one adapter. Both servers borrow the target's embedding."""
-    if adapter and adapter > (count := len(weights.get(ADAPTERS, ()))):
-        raise UserError(f"adapter={adapter}: this version has {count} adapters")
-    tensors = {k: t for k, t in weights.items() if not k.startswith(("adapters.", "topics."))}
-    tensors |= mlp_weights(weights, range(adapter, adapter + 1) if adapter else range(0))
-    in_draft = torch.zeros(target.spec.vocab_size, dtype=torch.bool)
-    in_draft[token_ids(tensors)] = True
-    save_file({**tensors, "t2d": in_draft}, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(_config(tensors, target), indent=2) + "\n")
+    """Write a head's base, or its base with one topic adapter merged into the MLP.
+
+    The embedding is left out, as both servers borrow the target's.
+    """
+    merged = range(0)
+    if topic_adapter:
+        count = len(weights.get(ADAPTERS, ()))
+        if topic_adapter > count:
+            raise UserError(f"adapter={topic_adapter}: this version has {count} topic adapters")
+        merged = range(topic_adapter, topic_adapter + 1)
+    tensors = {
+        name: tensor
+        for name, tensor in weights.items()
+        if not name.startswith((TOPIC_ADAPTER_PREFIX, ROUTER_PREFIX))
+    }
+    tensors |= mlp_weights(weights, merged)
+    in_draft_vocabulary = torch.zeros(target.spec.vocab_size, dtype=torch.bool)
+    in_draft_vocabulary[token_ids(tensors)] = True
+    save_file({**tensors, "t2d": in_draft_vocabulary}, folder / WEIGHTS_FILE, {"format": "pt"})
+    (folder / CONFIG_FILE).write_text(json.dumps(_head_config(tensors, target), indent=2) + "\n")
 
 
 def find_head(name: str) -> Path:
-    """A folder, or a hub name."""
-    if (folder := Path(name).expanduser()).is_dir():
+    """Resolve train.start, a folder or a hub name, to a folder. Download it if need be."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         return folder.resolve()
     if folder.exists() or name.startswith(("/", ".", "~")):
         raise UserError(f"train.start={name} is not a folder")
-    files = ["config.json", "model.safetensors"]
+    files = [CONFIG_FILE, WEIGHTS_FILE]
     with contextlib.suppress(UserError):  # as with a model, a copy on disk needs no network
-        if ((folder := snapshot(name, files, local_files_only=True)) / files[1]).exists():
-            return folder
+        cached = snapshot(name, files, local_files_only=True)
+        if (cached / WEIGHTS_FILE).exists():
+            return cached
     return snapshot(name, files)
 
 
 def read_head(drafter_spec: DrafterSpec) -> dict[str, Tensor]:
-    """Its `start`. Whether that suits the target, taps and rope included, the gate will say."""
+    """Read the head in `drafter_spec.start`, and check its shapes.
+
+    The gate will show whether it suits the target, auxiliary layers and rope included.
+    """
     folder = drafter_spec.start
     assert folder is not None
-    config = read_json(folder / "config.json")
+    config = read_json(folder / CONFIG_FILE)
     try:
-        if variant := next(filter(config.get, VARIANTS), None):
-            raise BadDrafterError(f"it sets {variant}, which is not supported")
-        tensors = {
-            name.removeprefix("model.").replace("layers.0.", "midlayer."): tensor.clone()
-            for name, tensor in load_file(folder / "model.safetensors").items()
-        }
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in UNUSED}
-        untrimmed = torch.zeros(len(tensors.get("lm_head.weight", ())), dtype=torch.int64)
-        drafter_spec.check(tensors := {"d2t": untrimmed} | tensors)
+        for flag in UNSUPPORTED_FLAGS:
+            if config.get(flag):
+                raise BadDrafterError(f"it sets {flag}, which is not supported")
+        tensors = {}
+        for stored_name, tensor in load_file(folder / WEIGHTS_FILE).items():
+            name = stored_name.removeprefix("model.").replace("layers.0.", "midlayer.")
+            if name not in IGNORED_TENSORS:
+                tensors[name] = tensor.clone()
+        if "d2t" not in tensors:  # it has the target's whole vocabulary
+            vocab_size = len(tensors.get("lm_head.weight", ()))
+            tensors["d2t"] = torch.zeros(vocab_size, dtype=torch.int64)
+        drafter_spec.check(tensors)
     except (OSError, SafetensorError, BadDrafterError) as reason:
         raise UserError(f"{folder} is not an EAGLE-3 head for this model: {reason}") from None
     return tensors
 
 
-def _config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str, Any]:
-    """With no tap ids: the two servers number them differently, and both default to ours."""
-    from transformers import AutoConfig  # seconds, which a trainer seldom needs to spend
+def _head_config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str, Any]:
+    """Build config.json. The format calls the head a Llama, whatever the target's family.
+
+    It lists no auxiliary layers: the two servers number them differently, and both default to ours.
+    """
+    from transformers import AutoConfig  # slow to import, and seldom needed
 
     spec = target.spec
-    theirs = AutoConfig.for_model(**read_json(target.folder / "config.json"))
-    rope = dict(theirs.rope_parameters)
+    target_config = AutoConfig.for_model(**read_json(target.folder / CONFIG_FILE))
+    rope = dict(target_config.rope_parameters)
     return {
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
@@ -96,6 +124,6 @@ def _config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str, Any]
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
         "max_position_embeddings": spec.context,
         "torch_dtype": str(tensors["fc.weight"].dtype).removeprefix("torch."),
-        "bos_token_id": theirs.bos_token_id,
-        "eos_token_id": theirs.eos_token_id,
+        "bos_token_id": target_config.bos_token_id,
+        "eos_token_id": target_config.eos_token_id,
     }

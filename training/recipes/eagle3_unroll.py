@@ -1,6 +1,7 @@
-"""Runs the head several drafts deep from every position at once, as it would run when serving."""
+"""EAGLE-3's training-time test: drafts a chain from every position at once, as serving would."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,59 +11,85 @@ from serving.models.target_head import TargetHead
 from serving.ops.base import AttentionLayer
 from serving.ops.reference import split_heads
 from training.data.replay_buffer import Example
-from training.recipes.autograd_backend import PlainLinear, attend
+from training.recipes.autograd_backend import AutogradLinear, attend
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, first: int) -> Tensor:
-    """For one example. `keys` are the true rows', then each earlier depth's, one for each query."""
-    count = len(queries)
-    true = torch.ones(count, first + count).tril(first)
-    own = torch.eye(count).repeat(1, (len(keys) - first) // count - 1)
-    return attend(queries, keys, values, torch.cat([true, own], 1))
+class ShiftedPositions(NamedTuple):
+    indices: Tensor  # into the examples' positions, end to end
+    valid: Tensor  # False past the end of an example, where `indices` repeats its last position
 
 
-def ahead(examples: Sequence[Example], depth: int) -> tuple[Tensor, Tensor]:
-    """For each position of the examples, the one `depth` later, and whether that exists."""
-    ends = torch.tensor([example.size for example in examples])
-    last = (ends.cumsum(0) - 1).repeat_interleave(ends)
-    later = torch.arange(len(last)) + depth
-    return later.minimum(last), later <= last
+def shift_positions(examples: Sequence[Example], depth: int) -> ShiftedPositions:
+    """Find, for each position of the examples, the one that is `depth` further on."""
+    sizes = torch.tensor([example.size for example in examples])
+    last = (sizes.cumsum(0) - 1).repeat_interleave(sizes)
+    shifted = torch.arange(len(last)) + depth
+    return ShiftedPositions(shifted.minimum(last), shifted <= last)
 
 
 def unroll(
-    tensors: Mapping[str, Tensor], target_head: TargetHead, examples: Sequence[Example], depths: int
+    tensors: Mapping[str, Tensor],
+    target_head: TargetHead,
+    examples: Sequence[Example],
+    depths: int,
+    aux_scale: Tensor | None = None,
 ) -> Iterator[Tensor]:
-    """Logits at each depth, for every position of the examples.
+    """Yield the head's logits at each draft depth, for every position of the examples.
 
-    At depth j a position reads its own state from depth j - 1 and the true token j further on. It
-    attends to the true rows up to itself, and to its own earlier depths.
+    At depth j, a position reads its own state from depth j - 1 and the traced token j further on.
+    It attends to the traced text up to itself, and to its own earlier depths.
     """
     spec = target_head.spec
-    head = Eagle3Head(tensors, spec, PlainLinear)
-    firsts, sizes = [e.first for e in examples], [e.size for e in examples]
+    head = Eagle3Head(tensors, spec, AutogradLinear)
+    firsts = [example.first for example in examples]
+    sizes = [example.size for example in examples]
     lengths = [example.first + example.size for example in examples]
     rotary = spec.rotary(max(lengths) + depths)
     layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
-    positions = torch.cat([torch.arange(length) for length in lengths])
-    asked = positions >= torch.tensor(firsts).repeat_interleave(torch.tensor(lengths))
-    embeddings = target_head.embedding[torch.cat([e.tokens[1:-1] for e in examples])].float()
-    taps = torch.cat([spec.aux_hidden_states(example.features[:-1]) for example in examples])
-    adapters = torch.tensor([e.adapter for e in examples]).repeat_interleave(torch.tensor(sizes))
 
-    states = head.fuse(taps.float())
-    queries, *true = split_heads(layer, head.qkv(embeddings, states), positions)
-    keys, values = (part.split(lengths) for part in true)
-    queries, states, embeddings, positions = (
-        rows[asked] for rows in (queries, states, embeddings, positions)
-    )
+    # Prefill: the keys and values of each example's whole text.
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    tokens = torch.cat([example.tokens[1:-1] for example in examples])
+    embeddings = target_head.embedding[tokens].float()
+    aux_states = torch.cat([spec.aux_hidden_states(example.features[:-1]) for example in examples])
+    aux_states = aux_states.float() if aux_scale is None else aux_states * aux_scale
+    states = head.fuse(aux_states)
+    queries, new_keys, new_values = split_heads(layer, head.qkv(embeddings, states), positions)
+    keys = list(new_keys.split(lengths))
+    values = list(new_values.split(lengths))
+
+    # Chains start only at the positions that are trained on.
+    drafting = positions >= torch.tensor(firsts).repeat_interleave(torch.tensor(lengths))
+    queries = queries[drafting]
+    states = states[drafting]
+    embeddings = embeddings[drafting]
+    positions = positions[drafting]
+    topic_adapters = None
+    if head.router:
+        by_example = torch.tensor([example.topic_adapter for example in examples])
+        topic_adapters = by_example.repeat_interleave(torch.tensor(sizes))
+
     for depth in range(depths):
         if depth:
-            qkv = head.qkv(embeddings[ahead(examples, depth)[0]], states)
-            queries, *drafted = split_heads(layer, qkv, positions + depth)
-            keys, values = (
-                tuple(map(torch.cat, zip(old, new.split(sizes), strict=True)))
-                for old, new in zip((keys, values), drafted, strict=True)
-            )
+            qkv = head.qkv(embeddings[shift_positions(examples, depth).indices], states)
+            queries, new_keys, new_values = split_heads(layer, qkv, positions + depth)
+            keys = _extend_each(keys, new_keys.split(sizes))
+            values = _extend_each(values, new_values.split(sizes))
         attended = torch.cat(list(map(_attend, queries.split(sizes), keys, values, firsts)))
-        states = head.after_attention(states, attended, adapters if head.router else None)
+        states = head.after_attention(states, attended, topic_adapters)
         yield head.logits(states)
+
+
+def _extend_each(old: Sequence[Tensor], new: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.cat(pair) for pair in zip(old, new, strict=True)]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, first: int) -> Tensor:
+    """Attend within one example.
+
+    `keys` holds the traced text's keys, and then one key a query for each depth from 1 on.
+    """
+    count = len(queries)
+    causal = torch.ones(count, first + count).tril(first)
+    own_chain = torch.eye(count).repeat(1, (len(keys) - first) // count - 1)
+    return attend(queries, keys, values, torch.cat([causal, own_chain], 1))

@@ -1,4 +1,7 @@
-"""Finds the kinds of traffic, trains an adapter for each, and lets replay choose among them."""
+"""Clusters the traffic into topics, routes examples to topic adapters, and picks each topic's best.
+
+A topic adapter is a few more neurons in the EAGLE-3 head's MLP. It has nothing to do with LoRA.
+"""
 
 import random
 import statistics
@@ -21,109 +24,155 @@ from serving.models.draft.topic_router import (
     hashed_features,
 )
 from training.data.replay_buffer import Example, ReplayBuffer
-from training.evaluation import CHAIN_DEPTH
-from training.recipes.base import AcceptanceEvaluator, Tensors
+from training.evaluation import CHAIN_DEPTH, AcceptanceEvaluator
+from training.recipes.base import Tensors
 
-SAMPLE = 512  # prompts that topics are found in
-FEWEST = 16  # of those, for a topic
-DISTINCT = 0.1  # the least silhouette at which prompts count as several topics
-UNUSED, ANY_PROMPT = 2.0, 0.3  # reaches: of no prompt, and of every one from the same tenant
-MOVED = 0.97  # a centre less like its last place than this is a new topic
-ALONE = 0.2  # of the examples train the base without an adapter, as unrouted requests run it
-FEWEST_HELD_OUT = 16  # with fewer, the gate needs them all
-HEDGE_RATE, HEDGE_MEMORY = 8.0, 0.7  # for each trace; of past losses, at each round
-OWN_PRIOR = 1.0  # the log-weight that a topic's own adapter starts ahead by
+# How the stored names of a head's tensors start.
+TOPIC_ADAPTER_PREFIX = "adapters."
+ROUTER_PREFIX = "topics."
+
+MAX_CLUSTERED_PROMPTS = 512
+MIN_TOPIC_PROMPTS = 16
+MIN_SILHOUETTE = 0.1  # below this, the prompts are all one topic
+
+# Cosine similarities of hashed features.
+UNREACHABLE = 2.0  # the threshold of a slot that has no topic
+SAME_TENANT = 0.3  # any two prompts of one tenant reach this, and no two of different tenants
+SAME_TOPIC = 0.97  # a centre that is less like its last place is a new topic
+
+BASE_ONLY_SHARE = 0.2  # of the examples train the base alone, which unrouted requests run
+MIN_HELD_OUT_TRACES = 16  # with fewer, the gate needs them all
+HEDGE_RATE = 8.0  # for each trace
+HEDGE_DECAY = 0.7  # of past losses, at each round
+HEDGE_PRIOR = 1.0  # the log-weight that a topic's own topic adapter starts ahead by
+
+Mask = NDArray[np.bool]
 
 
 class TopicAdapters:
-    """Topic i trains adapter i + 1, together with the base. A topic is within one tenant, and an
-    adapter stays with the tenant that first had it. Their centres tell tenants apart."""
+    """Topic i trains topic adapter i + 1, together with the base.
 
-    def __init__(self, count: int, route: str) -> None:
-        self._count, self._route, self._random = count, route, random.Random(0)
-        self._losses = np.zeros((count, count + 1))  # Hedge's, by topic and adapter
+    A topic lies within one tenant, and a topic adapter stays with the tenant that first had it.
+    The topics' centres tell tenants apart.
+    """
 
-    def topics(self, old: Tensors, replay: ReplayBuffer) -> dict[str, Tensor]:
-        """A topic that is much like an old one takes over its adapter."""
+    def __init__(self, count: int, route_by: str) -> None:
+        self._count = count
+        self._route_by = route_by
+        self._random = random.Random(0)
+        self._hedge_losses = np.zeros((count, count + 1))  # by topic and topic adapter
+
+    def find_topics(self, frozen: Tensors, replay: ReplayBuffer) -> dict[str, Tensor]:
+        """Cluster recent prompts, and return the router's tensors.
+
+        A topic takes over the topic adapter of the old topic in `frozen` that is most like it.
+        """
         if not self._count:
             return {}
-        from scipy.optimize import linear_sum_assignment  # most trainers need not spend the second
+        from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
 
         traces = [entry.trace for entry in replay.training]
-        traces = self._random.sample(traces, min(len(traces), SAMPLE))
+        traces = self._random.sample(traces, min(len(traces), MAX_CLUSTERED_PROMPTS))
         points = np.stack([hashed_features(trace.tenant, trace.prompt) for trace in traces])
-        groups = [points[members] for members in self._groups(traces, points)]
-        found = np.array([group.mean(0) / np.linalg.norm(group.mean(0)) for group in groups])
-        before = old.get(CENTRES, torch.zeros(self._count, SIZE)).numpy()
-        likeness = found.reshape(-1, SIZE) @ before.T
-        likeness[(likeness < ANY_PROMPT) & before.any(1)] = -1  # another tenant's
-        centres, reaches = before.copy(), np.full(self._count, UNUSED, np.float32)
-        for new, slot in zip(*linear_sum_assignment(likeness, maximize=True), strict=True):
-            if likeness[new, slot] < 0:
+        clusters = [points[members] for members in self._cluster(traces, points)]
+        means = [cluster.mean(0) for cluster in clusters]
+        new_centres = np.array([mean / np.linalg.norm(mean) for mean in means])
+
+        centres = frozen.get(CENTRES, torch.zeros(self._count, SIZE)).numpy().copy()
+        thresholds = np.full(self._count, UNREACHABLE, np.float32)
+        similarity = new_centres.reshape(-1, SIZE) @ centres.T
+        similarity[(similarity < SAME_TENANT) & centres.any(1)] = -1  # another tenant's slot
+        for topic, slot in zip(*linear_sum_assignment(similarity, maximize=True), strict=True):
+            if similarity[topic, slot] < 0:
                 continue
-            centres[slot] = found[new]
-            nearly_all = np.quantile(groups[new] @ found[new], 0.02) - 0.02
-            reaches[slot] = ANY_PROMPT if self._route == "tenant" else nearly_all
-            self._losses[slot] *= likeness[new, slot] > MOVED
+            centres[slot] = new_centres[topic]
+            if self._route_by == "tenant":
+                thresholds[slot] = SAME_TENANT
+            else:  # low enough for nearly all of the topic's prompts
+                thresholds[slot] = np.quantile(clusters[topic] @ new_centres[topic], 0.02) - 0.02
+            if similarity[topic, slot] <= SAME_TOPIC:
+                self._hedge_losses[slot] = 0
         return {
             CENTRES: torch.from_numpy(centres),
-            THRESHOLDS: torch.from_numpy(reaches),
+            THRESHOLDS: torch.from_numpy(thresholds),
             ADAPTERS: torch.arange(1, self._count + 1),
         }
 
-    def assign(self, fixed: Tensors, examples: list[Example]) -> list[Example]:
+    def route(self, frozen: Tensors, examples: list[Example]) -> list[Example]:
+        """Give each example its topic's topic adapter, except a few shared ones."""
         if not self._count:
             return examples
-        router = TopicRouter(fixed)
-        return [
-            replace(example, adapter=router.adapter(example.trace.tenant, example.trace.prompt))
-            if self._random.random() > ALONE or not example.trace.shared
-            else example
-            for example in examples
-        ]
+        router = TopicRouter(frozen)
+        routed = []
+        for example in examples:
+            trace = example.trace
+            if self._random.random() > BASE_ONLY_SHARE or not trace.shared:
+                example = replace(example, topic_adapter=router.adapter(trace.tenant, trace.prompt))
+            routed.append(example)
+        return routed
 
-    def choose(
-        self, candidate: dict[str, Tensor], replay: ReplayBuffer, accepted: AcceptanceEvaluator
+    def select(
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, evaluator: AcceptanceEvaluator
     ) -> Iterable[Example]:
-        """HedgeSpec: verified text scores every adapter, with no exploring. Each topic gets the
-        heaviest. This uses a quarter of the held-out conversations, and returns the others."""
-        used = np.flatnonzero(candidate[THRESHOLDS].float() < UNUSED) + 1 if self._count else ()
-        if not len(used) or len(replay.held_out) < FEWEST_HELD_OUT:
+        """Point each of a candidate's topics at the topic adapter that drafts best for it.
+
+        This is HedgeSpec: verified text scores every expert, so there is no need to explore. It
+        uses a quarter of the held-out conversations, and returns the others.
+        """
+        in_use = np.flatnonzero(candidate[THRESHOLDS].float() < UNREACHABLE) + 1
+        if not len(in_use) or len(replay.held_out) < MIN_HELD_OUT_TRACES:
             return replay.held_out_examples()
-        router, experts = TopicRouter(candidate), np.array([0, *used])
-        self._losses *= HEDGE_MEMORY
-        for example in replay.held_out_examples(_chooses):
-            if (topic := router.topic(example.trace.tenant, example.trace.prompt)) is not None:
-                gains = [accepted(replace(example, adapter=int(e)), CHAIN_DEPTH) for e in experts]
-                self._losses[topic, experts] += 1 - (1 + np.array(gains) / example.size) / (
-                    CHAIN_DEPTH + 1
-                )
-        log_weights = (
-            OWN_PRIOR * np.eye(self._count, self._count + 1, 1) - HEDGE_RATE * self._losses
-        )
+        router = TopicRouter(candidate)
+        experts = np.array([0, *in_use])  # 0 is the base alone
+
+        self._hedge_losses *= HEDGE_DECAY
+        for example in replay.held_out_examples(_is_for_selection):
+            topic = router.topic(example.trace.tenant, example.trace.prompt)
+            if topic is None:
+                continue
+            for expert in experts.tolist():
+                accepted = evaluator(replace(example, topic_adapter=expert), CHAIN_DEPTH)
+                acceptance_length = 1 + accepted / example.size
+                self._hedge_losses[topic, expert] += 1 - acceptance_length / (CHAIN_DEPTH + 1)
+
+        own = np.eye(self._count, self._count + 1, 1)
+        log_weights = HEDGE_PRIOR * own - HEDGE_RATE * self._hedge_losses
         centres = candidate[CENTRES].float().numpy()
-        log_weights[:, 1:][centres @ centres.T < ANY_PROMPT] = -np.inf  # another tenant's
+        log_weights[:, 1:][centres @ centres.T < SAME_TENANT] = -np.inf  # another tenant's
         candidate[ADAPTERS] = torch.from_numpy(experts[log_weights[:, experts].argmax(1)])
-        return replay.held_out_examples(lambda trace: not _chooses(trace))
+        return replay.held_out_examples(lambda trace: not _is_for_selection(trace))
 
-    def _groups(self, traces: list[Trace], points: NDArray[np.float32]) -> list[NDArray[np.bool]]:
+    def _cluster(self, traces: list[Trace], points: NDArray[np.float32]) -> list[Mask]:
+        """Return the members of each topic, all of one tenant."""
         tenants = np.array([trace.tenant for trace in traces])
-        if self._route == "tenant":
+        if self._route_by == "tenant":
             busiest = Counter(tenants.tolist()).most_common(self._count)
-            groups = [tenants == tenant for tenant, _ in busiest]
+            clusters = [tenants == tenant for tenant, _ in busiest]
         else:
-            from sklearn.cluster import KMeans  # a second, which most trainers need not spend
-            from sklearn.metrics import silhouette_score
-
-            best, groups = DISTINCT, []
-            most = min(self._count, len(np.unique(points, axis=0)), len(points) // FEWEST)
-            for count in range(2, most + 1):
-                labels = KMeans(count, n_init=3, random_state=0).fit_predict(points)
-                if (score := silhouette_score(points, labels)) > best:
-                    best, groups = score, [labels == label for label in range(count)]
-            groups = [g & (tenants == statistics.mode(tenants[g])) for g in groups]
-        return [members for members in groups if members.sum() >= FEWEST]
+            clusters = [
+                members & (tenants == statistics.mode(tenants[members]))
+                for members in _k_means(points, self._count)
+            ]
+        return [members for members in clusters if members.sum() >= MIN_TOPIC_PROMPTS]
 
 
-def _chooses(trace: Trace) -> bool:
+def _k_means(points: NDArray[np.float32], max_clusters: int) -> list[Mask]:
+    """Return the clustering with the best silhouette, or no clusters if none is distinct."""
+    from sklearn.cluster import KMeans  # slow to import, and seldom needed
+    from sklearn.metrics import silhouette_score
+
+    distinct_points = len(np.unique(points, axis=0))
+    max_clusters = min(max_clusters, distinct_points, len(points) // MIN_TOPIC_PROMPTS)
+    best_score = MIN_SILHOUETTE
+    best = []
+    for count in range(2, max_clusters + 1):
+        labels = KMeans(count, n_init=3, random_state=0).fit_predict(points)
+        score = silhouette_score(points, labels)
+        if score > best_score:
+            best_score = score
+            best = [labels == label for label in range(count)]
+    return best
+
+
+def _is_for_selection(trace: Trace) -> bool:
     return trace.conversation % 4 == 0

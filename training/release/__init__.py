@@ -1,1 +1,1 @@
-"""From a candidate to a served version and back: the gate, deployment and rollback."""
+"""A version's life after training: the gate, deployment, rollback, export and erasure."""

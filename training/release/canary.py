@@ -1,4 +1,4 @@
-"""Follows the registry, and rolls a new drafter back if its live acceptance has collapsed."""
+"""Follows the registry, and rolls a new version back if its live acceptance has collapsed."""
 
 import logging
 import threading
@@ -17,79 +17,100 @@ from training.release.deployment import ActiveVersion, DeploymentManager
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2
-CANARY_TOKENS = 2000  # guesses, after which a drafter is left alone
-COLLAPSE = 0.5  # of the acceptance that the drafter before it would have had
-FLOOR = 0.05  # stands in for that where there was none
-DOUBT = 0.001
-TRACES = 3, 8  # the fewest and the most that are replayed
+CANARY_TOKENS = 2000  # live tokens that a new version drafts before it is left alone
+COLLAPSE_RATIO = 0.5  # of the acceptance rate that the previous version would have had
+MIN_BASELINE_RATE = 0.05  # stands in for that rate where there was no previous version
+SIGNIFICANCE = 0.001
+MIN_REPLAYED_TRACES = 3
+MAX_REPLAYED_TRACES = 8
 
 
 class CanaryMonitor:
-    """The new drafter is judged as it is served, so a fault in serving counts. The old one is
-    replayed on the same requests, so a shift in traffic, which both would suffer, does not."""
+    """Compares a new version's live acceptance rate with its baseline, the previous version.
+
+    The new version is measured as it is served, so a fault in serving counts against it. The
+    baseline is replayed on the same requests, so a shift in traffic, which both suffer, does not.
+    """
 
     def __init__(
         self,
-        champion: DeploymentManager,
+        deployment: DeploymentManager,
         recipe: Recipe,
         store: TraceStore,
-        live: Callable[[], DrafterStatus],
+        drafter_status: Callable[[], DrafterStatus],
     ) -> None:
-        self._champion, self._recipe, self._store, self._live = champion, recipe, store, live
-        self._rival: ActiveVersion | None = None  # None once the probation is over
-        self._last_before: str | None = None
-        self._judged = (0, "")
+        self._deployment = deployment
+        self._recipe = recipe
+        self._store = store
+        self._drafter_status = drafter_status
+        self._baseline: ActiveVersion | None = None  # None unless a version is being watched
+        self._trace_before_swap: str | None = None
+        self._last_replay = (0, "")  # the live tokens and the newest trace at that time
         self.error: str | None = None
-        self._attempt(champion.follow)
-        self._watched = champion.active
+        self._attempt(deployment.sync)
+        self._watched = deployment.active
 
     def run(self, stop: threading.Event) -> None:
-        """On its own thread, since the trainer may be giving way to requests for a long time."""
+        """Call `check` periodically until stopped.
+
+        This gets a thread of its own, since the trainer may give way to requests for a long time.
+        """
         while not stop.wait(POLL_SECONDS):
             self._attempt(self.check)
 
+    def check(self) -> None:
+        """Serve what the registry names, and roll it back if it is new and has collapsed."""
+        self._deployment.sync()
+        active = self._deployment.active
+        if active is not self._watched:
+            newest = self._store.newest(1)
+            self._trace_before_swap = newest[0].id if newest else None
+            self._baseline = self._watched if active.version else None
+            self._watched = active
+        if self._baseline is None or self._deployment.pinned:
+            return
+
+        live = self._drafter_status()
+        hits, trials = live["right"], live["asked"]
+        # No baseline's rate is above 1, so most versions are cleared without a replay.
+        if live["version"] == active.version and _has_collapsed(hits, trials, baseline_rate=1):
+            rate = self._replay_baseline(self._baseline, trials)
+            if rate and _has_collapsed(hits, trials, rate):
+                reason = f"it guessed {hits} of {trials} live tokens, where {rate:.0%} were due"
+                if self._deployment.roll_back(active, reason, self._baseline.version):
+                    self._watched = self._deployment.active
+                    self._baseline = None
+        if trials >= CANARY_TOKENS:
+            self._baseline = None
+
+    def _replay_baseline(self, baseline: ActiveVersion, trials: int) -> float | None:
+        """Return the baseline's first-token acceptance rate on the newest traces since the swap.
+
+        Return None if there are too few of them, or nothing has happened since the last replay.
+        """
+        newest = self._store.newest(MAX_REPLAYED_TRACES)
+        traces = list(takewhile(lambda trace: trace.id != self._trace_before_swap, newest))
+        if len(traces) < MIN_REPLAYED_TRACES or self._last_replay == (trials, traces[0].id):
+            return None
+        self._last_replay = (trials, traces[0].id)
+        loaded = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
+        examples = [example for example in loaded if example and example.size > 0]
+        count_accepted = self._recipe.evaluator(baseline.weights)
+        positions = sum(example.size for example in examples)
+        rate = sum(count_accepted(example, 1) for example in examples) / max(positions, 1)
+        return rate if baseline.weights else max(rate, MIN_BASELINE_RATE)
+
     def _attempt(self, work: Callable[[], None]) -> None:
+        """Do the work, and record any failure. The drafter stays until MLflow or Redis is back."""
         try:
             work()
             self.error = None
-        except Exception as failure:  # the drafter in service stays, until MLflow or Redis is back
-            error = summary(failure)
+        except Exception as error:
             if not self.error:
-                log.warning("The drafter cannot be kept up to date for now: %s", error)
-            self.error = error
-
-    def check(self) -> None:
-        self._champion.follow()
-        active = self._champion.active
-        if active is not self._watched:
-            self._last_before = next((trace.id for trace in self._store.newest(1)), None)
-            self._rival, self._watched = self._watched if active.version else None, active
-        if self._rival is None or self._champion.pinned:
-            return
-        live = self._live()
-        asked, right = live["asked"], live["right"]
-        suspect = live["version"] == active.version and _is_below(right, asked, COLLAPSE)
-        expected = self._rivals_acceptance(self._rival, asked) if suspect else None
-        if expected and _is_below(right, asked, COLLAPSE * expected):
-            reason = f"it guessed {right} of {asked} live tokens, where {expected:.0%} were due"
-            if self._champion.depose(active, reason, self._rival.version):
-                self._watched, self._rival = self._champion.active, None
-        if asked >= CANARY_TOKENS:
-            self._rival = None
-
-    def _rivals_acceptance(self, rival: ActiveVersion, asked: int) -> float | None:
-        """None if there is too little to go on, or nothing new since the last time."""
-        newest = self._store.newest(TRACES[1])
-        traces = list(takewhile(lambda trace: trace.id != self._last_before, newest))
-        if len(traces) < TRACES[0] or self._judged == (asked, traces[0].id):
-            return None
-        self._judged = asked, traces[0].id
-        found = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
-        examples = [example for example in found if example and example.size > 0]
-        replay, size = self._recipe.evaluator(rival.weights), sum(e.size for e in examples)
-        rate = sum(replay(example, 1) for example in examples) / max(size, 1)
-        return rate if rival.weights else max(rate, FLOOR)
+                log.warning("The drafter cannot be kept up to date for now: %s", summary(error))
+            self.error = summary(error)
 
 
-def _is_below(right: int, asked: int, rate: float) -> bool:
-    return bool(special.bdtr(right, asked, min(rate, 1)) < DOUBT)
+def _has_collapsed(hits: int, trials: int, baseline_rate: float) -> bool:
+    """Run a one-sided binomial test against COLLAPSE_RATIO of the baseline's rate."""
+    return bool(special.bdtr(hits, trials, COLLAPSE_RATIO * baseline_rate) < SIGNIFICANCE)

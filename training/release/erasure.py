@@ -1,4 +1,4 @@
-"""Deletes what has been trained on some tenants' traces. No trainer may be running."""
+"""Deletes the versions that have learned from some tenants' traces."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -7,17 +7,27 @@ from datastore.registry.model_registry import REJECTED, Registry
 
 
 def erase_tenants(tenants: Collection[str], uri: str | None, home: Path, target: str) -> None:
-    """For every kind of drafter that the target has had. The next trainer starts from the newest
-    version that is left."""
-    family = Registry(uri, home, target).family()
-    for registry in family:
-        versions = registry.versions()
-        doomed = [version for version in versions if not version.tenants.isdisjoint(tenants)]
-        left = [v.number for v in versions if v not in doomed and REJECTED not in v.tags]
-        for version in doomed:
-            registry.reject(version.number, "a tenant was erased", max(left, default=None))
-            registry.delete(version)
+    """Delete these tenants' versions, of every kind of drafter that the target has had.
+
+    No trainer may be running. The next one starts from the newest version that is left.
+    """
+    registries = Registry(uri, home, target).for_all_drafters()
+    for registry in registries:
+        _delete_versions(registry, tenants)
     # A trainer that was killed may have left weights that no version names.
-    named = [version for registry in family for version in registry.versions()]
-    for registry in family:
-        registry.delete_weights_except(named)
+    remaining = [version for registry in registries for version in registry.versions()]
+    for registry in registries:
+        registry.delete_weights_except(remaining)
+
+
+def _delete_versions(registry: Registry, tenants: Collection[str]) -> None:
+    affected = []
+    successor = None
+    for version in registry.versions():  # oldest first
+        if not version.tenants.isdisjoint(tenants):
+            affected.append(version)
+        elif REJECTED not in version.tags:
+            successor = version.number
+    for version in affected:
+        registry.reject(version.number, "a tenant was erased", successor)
+        registry.delete(version)

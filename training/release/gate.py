@@ -1,55 +1,61 @@
-"""Decides, by replaying held-out traces, whether a candidate beats the champion."""
+"""The promotion gate: decides whether a candidate beats the champion on held-out traces."""
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 from scipy import special
 
 from conf.schema import GateConfig
 from training.data.replay_buffer import Example
-from training.recipes.base import AcceptanceEvaluator
+from training.evaluation import AcceptanceEvaluator, evaluate
 
-DEPTH = 4
-MIN_GAIN = 0.01  # tokens per pass; less is not worth a version
+MIN_GAIN = 0.01  # in acceptance length; less is not worth a version
 
 
 @dataclass(frozen=True)
-class Verdict:
-    candidate: float  # tokens per pass of a chain of DEPTH, started at every position
+class GateResult:
+    candidate: float  # this and `champion` are mean acceptance lengths
     champion: float
-    margin: float  # the gain that noise alone could explain
+    margin: float  # the gain that noise alone could explain; infinite with too few conversations
     conversations: int
-    promote: bool
+    passed: bool
 
-    def scores(self) -> dict[str, float]:
-        return {
+    def metrics(self) -> dict[str, float]:
+        """Return the figures under their names in MLflow and in the status."""
+        metrics = {
             "candidate_tokens_per_pass": self.candidate,
             "champion_tokens_per_pass": self.champion,
             "held_out_conversations": self.conversations,
-            "promoted": int(self.promote),
-            **({"margin": self.margin} if math.isfinite(self.margin) else {}),
+            "promoted": int(self.passed),
         }
+        if math.isfinite(self.margin):
+            metrics["margin"] = self.margin
+        return metrics
 
 
-def judge(
+def run_gate(
     candidate: AcceptanceEvaluator,
     champion: AcceptanceEvaluator,
-    examples: Iterable[Example],
+    eval_set: Iterable[Example],
     config: GateConfig,
-) -> Verdict:
-    """A paired, one-sided t-test over conversations."""
-    totals: dict[int, np.typing.NDArray[np.float64]] = defaultdict(lambda: np.zeros(3))
-    for example in examples:
-        accepted = [rival(example, DEPTH) for rival in (candidate, champion)]
-        totals[example.trace.conversation] += [*accepted, example.size]
-    new, old = ([1 + float(t[side] / t[2]) for t in totals.values()] or [1.0] for side in (0, 1))
-    gains, count, margin = [a - b for a, b in zip(new, old, strict=True)], len(totals), math.inf
+) -> GateResult:
+    """Compare the two acceptance lengths with a paired, one-sided t-test over conversations."""
+    new, old = evaluate([candidate, champion], eval_set)
+    count = len(new)
+    if not count:
+        return GateResult(1.0, 1.0, margin=math.inf, conversations=0, passed=False)
+    gains = [after - before for after, before in zip(new, old, strict=True)]
+    margin = math.inf
     if count >= config.min_conversations:
-        error = statistics.stdev(gains) / math.sqrt(count)
-        margin = max(float(special.stdtrit(count - 1, config.confidence)) * error, MIN_GAIN)
-    mean = statistics.fmean
-    return Verdict(mean(new), mean(old), margin, count, mean(gains) > margin)
+        standard_error = statistics.stdev(gains) / math.sqrt(count)
+        critical_t = float(special.stdtrit(count - 1, config.confidence))
+        margin = max(critical_t * standard_error, MIN_GAIN)
+    return GateResult(
+        candidate=statistics.fmean(new),
+        champion=statistics.fmean(old),
+        margin=margin,
+        conversations=count,
+        passed=statistics.fmean(gains) > margin,
+    )

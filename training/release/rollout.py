@@ -1,4 +1,4 @@
-"""Which drafter each replica is to serve: a new one goes to one replica first."""
+"""Decides which version each replica serves: a new one goes to one canary replica first."""
 
 import time
 
@@ -7,39 +7,50 @@ from training.release.canary import CANARY_TOKENS
 
 
 class Rollout:
-    """Only a version newer than any before goes on trial. The champion at start-up, a rollback and
-    a pin reach every replica at once. The steward judges the trial, and ends a bad one."""
+    """Serves a version that is newer than any before on the first replica only, for a while.
+
+    The champion at start-up, a rollback and a pin of an earlier version reach every replica at
+    once. The trainer's `CanaryMonitor` watches the canary, and rolls a bad one back.
+    """
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._deadline = seconds, 0.0
-        self._newest: int | None = None
-        self.settled: DrafterWeights | None = None
-        self.on_trial: DrafterWeights | None = None
+        self._max_seconds = seconds
+        self._deadline = 0.0
+        self._newest_version: int | None = None
+        self._stable: DrafterWeights | None = None
+        self._canary: DrafterWeights | None = None
 
     @property
     def started(self) -> bool:
-        return self._newest is not None
+        """Whether `serve` has been called. Until then, replicas keep what they have."""
+        return self._newest_version is not None
 
     def drafter_for(self, first: bool) -> DrafterWeights | None:
-        return self.on_trial if first and self.on_trial else self.settled
+        """Return what the first replica should serve, or what the others should."""
+        return self._canary if first and self._canary else self._stable
 
     def serve(self, drafter: DrafterWeights | None) -> None:
+        """Start to roll out what the trainer has deployed."""
         version = (drafter.version or 0) if drafter else 0
-        if self.on_trial and self.on_trial.version == version:
+        if self._canary and self._canary.version == version:
             return
-        if self._newest is not None and version > self._newest:
-            # One that was still on trial has served a whole round with no rollback.
-            self.settled, self.on_trial = self.on_trial or self.settled, drafter
-            self._deadline = time.monotonic() + self._seconds
+        if self._newest_version is not None and version > self._newest_version:
+            # An earlier canary has now served for a whole round with no rollback.
+            self._stable = self._canary or self._stable
+            self._canary = drafter
+            self._deadline = time.monotonic() + self._max_seconds
         else:
-            self.settled, self.on_trial = drafter, None
-        self._newest = max(version, self._newest or 0)
+            self._stable = drafter
+            self._canary = None
+        self._newest_version = max(version, self._newest_version or 0)
 
     def review(self, version: int | None, asked: int) -> None:
-        """Takes the first replica's figures."""
-        trial = self.on_trial
-        if trial and version == trial.version and (asked >= CANARY_TOKENS or self._is_overdue()):
-            self.settled, self.on_trial = trial, None
+        """Send the canary to all replicas once it has drafted enough tokens, or its time is up.
 
-    def _is_overdue(self) -> bool:
-        return time.monotonic() >= self._deadline
+        The arguments are from the first replica's `DrafterStatus`.
+        """
+        if self._canary is None or self._canary.version != version:
+            return
+        if asked >= CANARY_TOKENS or time.monotonic() >= self._deadline:
+            self._stable = self._canary
+            self._canary = None

@@ -1,16 +1,27 @@
 import pytest
 
 from tests.support.engines import CheckedLLM
-from tests.support.training import HEAD_ONLY, distil, eagle3_recipe, replay_of, traffic
+from tests.support.training import NO_DRAFTS, distil, eagle3_recipe, replay_of, traffic
 
 
 @pytest.fixture(scope="session")
-def served(tiny):
-    llm = CheckedLLM(tiny, draft=HEAD_ONLY)
+def traced(tiny):
+    """An engine that has served the learnable traffic, and holds its traces."""
+    llm = CheckedLLM(tiny, draft=NO_DRAFTS)
     llm.run(*traffic(300, 0, learn=True))
-    return llm, replay_of(llm, 0.15)[0]
+    return llm
+
+
+@pytest.fixture
+def replay(traced):
+    return replay_of(traced, 0.15)[0]
 
 
 @pytest.fixture(scope="session")
-def trained(tiny, served):
-    return *served, *(distil(eagle3_recipe(tiny), served[1], steps) for steps in (0, 250))
+def untrained_head(tiny, traced):
+    return distil(eagle3_recipe(tiny), replay_of(traced, 0.15)[0], 0)
+
+
+@pytest.fixture(scope="session")
+def trained_head(tiny, traced):
+    return distil(eagle3_recipe(tiny), replay_of(traced, 0.15)[0], 250)

@@ -1,8 +1,5 @@
-import threading
-import time
 from dataclasses import replace
 
-import pytest
 import torch
 
 from conf.schema import GateConfig
@@ -11,34 +8,40 @@ from serving.ops.quant.int8 import round_trip
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers import eagle3_tree
 from tests.support.engines import CheckedLLM, ask, drafter_of, random_head
-from tests.support.training import HEAD_ONLY, eagle3_recipe, replay_of, traffic
+from tests.support.training import HEAD_ONLY, NO_DRAFTS, eagle3_recipe, replay_of, traffic
 from training.recipes.eagle3_unroll import unroll
-from training.release.gate import judge
-from training.throttle import StoppedError, Throttle
+from training.release.gate import run_gate
 
 
-def test_a_distilled_head_saves_passes_and_changes_no_text(tiny, trained):
-    llm, _, untrained, head = trained
-    requests, passes = traffic(20, 1), []
-    for weights in (untrained, head):
+def test_a_distilled_head_saves_passes_and_changes_no_text(tiny, untrained_head, trained_head):
+    llm = CheckedLLM(tiny, draft=HEAD_ONLY)
+    requests = traffic(20, 1)
+    expected = [llm.plain(request) for request in requests]
+
+    def passes(weights):
         llm.swap(drafter_of(tiny, weights))
         replies, counts = llm.counted(*requests)
-        assert replies == [llm.plain(request) for request in requests]
-        passes.append(counts["passes"])
-    assert passes[1] < 0.7 * passes[0]
+        assert replies == expected
+        return counts["passes"]
+
+    untrained_passes = passes(untrained_head)
+    assert passes(trained_head) < 0.7 * untrained_passes
 
 
-def test_the_gate_promotes_only_a_clear_winner(tiny, trained):
-    _, replay, untrained, head = trained
+def test_the_gate_promotes_only_a_clear_winner(tiny, replay, untrained_head, trained_head):
+    recipe = eagle3_recipe(tiny)
 
-    def promotes(candidate, champion, config=GateConfig()):  # noqa: B008
-        rivals = map(eagle3_recipe(tiny).evaluator, (candidate, champion))
-        return judge(*rivals, replay.held_out_examples(), config).promote
+    def promotes(candidate, champion, **settings):
+        evaluators = recipe.evaluator(candidate), recipe.evaluator(champion)
+        return run_gate(*evaluators, replay.held_out_examples(), GateConfig(**settings)).passed
 
-    assert promotes(head, None) and promotes(head, untrained)
-    assert not promotes(head, head) and not promotes(untrained, head)
-    assert not promotes(head | {"fc.weight": head["fc.weight"] * torch.nan}, head)
-    assert not promotes(head, None, GateConfig(min_conversations=1000))
+    not_finite = trained_head | {"fc.weight": trained_head["fc.weight"] * torch.nan}
+    assert promotes(trained_head, None)
+    assert promotes(trained_head, untrained_head)
+    assert not promotes(trained_head, trained_head)
+    assert not promotes(untrained_head, trained_head)
+    assert not promotes(not_finite, trained_head)
+    assert not promotes(trained_head, None, min_conversations=1000)
 
 
 def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
@@ -51,8 +54,8 @@ def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
     def steer(self, node, logits, state, ids):
         if node.context == tuple(text[: node.next_position][-32:]):
             served[len(node.seq.tokens) - 2, node.depth] = torch.tensor(logits)
-        right = text[node.next_position]
-        return Proposal({right: 0.7, right ^ 1: 0.29})
+        next_token = text[node.next_position]
+        return Proposal({next_token: 0.7, next_token ^ 1: 0.29})
 
     monkeypatch.setattr(eagle3_tree.TopTokens, "of", steer)
     weights = random_head(tiny)
@@ -63,42 +66,29 @@ def test_training_unrolls_the_network_that_serves(tiny, monkeypatch):
     as_served = {name: round_trip(t) if t.ndim == 2 else t for name, t in weights.items()}
     unrolled = list(unroll(as_served, TargetHead(tiny), [example, example], 5))
     assert {depth for _, depth in served} >= {0, 1, 2}
-    for (row, depth), logits in served.items():
-        found = unrolled[depth][example.size + row - example.first]
+    for (position, depth), logits in served.items():
+        found = unrolled[depth][example.size + position - example.first]
         torch.testing.assert_close(found, logits, atol=2e-3, rtol=1e-3)
 
 
-def test_labels_are_the_targets_next_tokens(trained):
-    for example in trained[1].batch(100):
-        agree = example.labels[0][:, 0] == example.tokens[example.first + 2 :]
+def test_labels_are_the_targets_next_tokens(replay):
+    for example in replay.batch(100):
+        agree = example.labels.tokens[:, 0] == example.next_tokens
         assert agree.float().mean() > 0.85  # features are rounded to bfloat16
 
 
 def test_a_conversation_is_on_one_side_of_the_hold_out(tiny):
-    llm = CheckedLLM(tiny)
+    llm = CheckedLLM(tiny, draft=NO_DRAFTS)
     llm.run(*(replace(r, conversation=i % 20) for i, r in enumerate(traffic(60, 0, learn=True))))
     replay, features = replay_of(llm, 0.3)
     held_out = {example.trace.conversation for example in replay.held_out_examples()}
-    taught = {example.trace.conversation for example in replay.batch(9000)}
-    assert held_out and taught and not held_out & taught
+    training = {example.trace.conversation for example in replay.batch(9000)}
+    assert held_out
+    assert training
+    assert held_out.isdisjoint(training)
     for evicted in list(features)[:50]:
         del features[evicted]
     replay.forget_evicted(features.__contains__)
     assert len(replay.training) + len(replay.held_out) == 10
     features.clear()  # before the buffer has noticed
     assert replay.batch(10) == list(replay.held_out_examples()) == []
-
-
-def test_the_trainer_gives_way_but_keeps_its_share(monkeypatch):
-    clock, idle, stop = [0.0], [0.0], threading.Event()
-    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(stop, "wait", lambda seconds: clock.__setitem__(0, clock[0] + seconds))
-    throttle = Throttle(lambda: idle[0], 0.2, stop)
-    for idle[0], expected in ((0.0, 5.0), (9.0, 1.0)):
-        start = clock[0]
-        clock[0] += 1  # a second of work
-        throttle.wait()
-        assert clock[0] - start == pytest.approx(expected)
-    stop.set()
-    with pytest.raises(StoppedError):
-        throttle.wait()

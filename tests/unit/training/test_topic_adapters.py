@@ -1,114 +1,135 @@
 import random
+import statistics
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from serving.models.draft.eagle3 import TOPIC_ADAPTER_SIZE
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from tests.support.engines import CheckedLLM, ask, drafter_of
-from tests.support.training import HEAD_ONLY, distil, eagle3_recipe, replay_of
-from training.recipes.base import in_float32
+from tests.support.training import HEAD_ONLY, NO_DRAFTS, distil, eagle3_recipe, replay_of
+from training.data.replay_buffer import ReplayBuffer
+from training.recipes.base import Recipe, cast_floats
 from training.recipes.eagle3_unroll import unroll
 
-KINDS = [range(10 * kind, 10 * kind + 4) for kind in range(3)]
+TOPIC_TOKENS = [range(10 * topic, 10 * topic + 4) for topic in range(3)]
+DOWN = "adapters.down_proj.weight"
 
 
-def prompts(kind, count, seed, **options):
+def prompts(topic, count, seed, **options):
     rng = random.Random(seed)
-    return [ask(rng.choices(KINDS[kind], k=8), 16, **options) for _ in range(count)]
+    return [ask(rng.choices(TOPIC_TOKENS[topic], k=8), 16, **options) for _ in range(count)]
+
+
+class TwoTopics(NamedTuple):
+    replay: ReplayBuffer
+    recipe: Recipe
+    head: dict
 
 
 @pytest.fixture(scope="module")
-def mixed(tiny):
+def two_topics(tiny):
+    """A head with three topic adapters, trained on a mix of topics 0 and 1."""
+    llm = CheckedLLM(tiny, draft=NO_DRAFTS)
+    pairs = zip(prompts(0, 120, 0, learn=True), prompts(1, 120, 1, learn=True), strict=True)
+    llm.run(*chain.from_iterable(pairs))
+    replay, _ = replay_of(llm, 0.25)
+    recipe = eagle3_recipe(tiny, adapters=3)
+    return TwoTopics(replay, recipe, distil(recipe, replay, 150))
+
+
+def test_each_topic_gets_its_own_topic_adapter_and_other_traffic_gets_none(two_topics):
+    router = TopicRouter(two_topics.head)
+    routed = [
+        [router.adapter("default", request.prompt) for request in prompts(topic, 20, 9)]
+        for topic in range(3)
+    ]
+    first, second, unseen = map(statistics.mode, routed)
+    assert unseen == 0
+    assert len({first, second, unseen}) == 3
+    assert second not in routed[0]
+    assert first not in routed[1]
+    assert not any(router.adapter("other", request.prompt) for request in prompts(0, 20, 9))
+
+
+def test_tenants_with_equal_prompts_get_their_own_topic_adapters(tiny):
+    llm = CheckedLLM(tiny, draft=NO_DRAFTS)
+    for tenant in "ab":
+        llm.run(*prompts(0, 20, 0, learn=True, tenant=tenant))
+    recipe = eagle3_recipe(tiny, adapters=3, route="tenant")
+    router = TopicRouter(distil(recipe, replay_of(llm, 0)[0], 0))
+    assert len({router.adapter(tenant, [0, 1]) for tenant in "abc"}) == 3
+    assert router.adapter("a", [99]) == router.adapter("a", [0, 1])
+    assert not router.adapter("c", [0])
+
+
+def test_selection_takes_a_topic_from_a_topic_adapter_that_harms_it(tiny, two_topics):
+    replay, recipe, head = two_topics
     llm = CheckedLLM(tiny, draft=HEAD_ONLY)
-    llm.run(
-        *(
-            r
-            for pair in zip(*(prompts(k, 120, k, learn=True) for k in (0, 1)), strict=True)
-            for r in pair
-        )
-    )
-    replay, recipe = replay_of(llm, 0.25)[0], eagle3_recipe(tiny, adapters=3)
-    return llm, replay, recipe, distil(recipe, replay, 150)
+    requests = prompts(0, 12, 7) + prompts(1, 12, 7)  # one batch, with both topic adapters
+    expected = [llm.plain(request) for request in requests]
 
+    def passes(weights):
+        llm.swap(drafter_of(tiny, weights))
+        replies, counts = llm.counted(*requests)
+        assert replies == expected
+        return counts["passes"]
 
-def passes(llm, weights, requests):
-    llm.swap(drafter_of(llm.checkpoint, weights))
-    replies, counts = llm.counted(*requests)
-    assert replies == [llm.plain(request) for request in requests]
-    return counts["passes"]
-
-
-def test_each_topic_gets_its_own_adapter_and_other_traffic_gets_none(mixed):
-    router = TopicRouter(mixed[3])
-    found = [[router.adapter("default", r.prompt) for r in prompts(k, 20, 9)] for k in range(3)]
-    first, second, new = (max(each, key=each.count) for each in found)
-    assert new == 0 and len({first, second, new}) == 3
-    assert second not in found[0] and first not in found[1]
-    assert not any(router.adapter("other", r.prompt) for r in prompts(0, 20, 9))
-
-
-def test_tenants_with_equal_prompts_get_their_own_adapters(tiny):
-    llm = CheckedLLM(tiny)
-    llm.run(*(r for name in "ab" for r in prompts(0, 20, 0, learn=True, tenant=name)))
-    router = TopicRouter(
-        distil(eagle3_recipe(tiny, adapters=3, route="tenant"), replay_of(llm, 0)[0], 0)
-    )
-    assert len({router.adapter(name, [0, 1]) for name in "abc"}) == 3
-    assert router.adapter("a", [99]) == router.adapter("a", [0, 1]) and not router.adapter("c", [0])
-
-
-def test_replay_takes_a_topic_from_an_adapter_that_harms_it(mixed):
-    llm, replay, recipe, head = mixed
-    requests = prompts(0, 12, 7) + prompts(1, 12, 7)  # one batch, with both adapters
     own = TopicRouter(head).adapter("default", requests[0].prompt)
-    down = head["adapters.down_proj.weight"].clone()
-    down[:, 64 * (own - 1) : 64 * own] *= -30
-    harmed = head | {"adapters.down_proj.weight": down}
-    sound, slow = passes(llm, head, requests), passes(llm, harmed, requests)
-    exam = list(recipe.tune(harmed, replay, lambda: None))
-    assert own not in harmed[ADAPTERS][own - 1 : own] and 0 < len(exam) < len(replay.held_out)
-    assert max(sound, passes(llm, harmed, requests)) < 0.95 * slow
+    harmed = head | {DOWN: head[DOWN].clone()}
+    harmed[DOWN][:, TOPIC_ADAPTER_SIZE * (own - 1) : TOPIC_ADAPTER_SIZE * own] *= -30
+    sound_passes = passes(head)
+    harmed_passes = passes(harmed)
+
+    eval_set = list(recipe.tune(harmed, replay, lambda: None))
+    assert harmed[ADAPTERS][own - 1] != own
+    assert 0 < len(eval_set) < len(replay.held_out)
+    assert max(sound_passes, passes(harmed)) < 0.95 * harmed_passes
 
 
-def test_an_exported_adapter_is_a_plain_head_that_drafts_the_same(mixed, tmp_path):
-    _, replay, recipe, head = mixed
+def test_an_exported_topic_adapter_is_a_plain_head_that_drafts_the_same(two_topics, tmp_path):
+    replay, recipe, head = two_topics
     example = next(replay.held_out_examples())
-    adapter = TopicRouter(head).adapter("default", example.trace.prompt)
-    recipe.export(head, tmp_path, adapter)
+    topic_adapter = TopicRouter(head).adapter("default", example.trace.prompt)
+    assert topic_adapter
+    recipe.export(head, tmp_path, topic_adapter)
     plain = load_file(tmp_path / "model.safetensors")
     del plain["t2d"]
     recipe.drafter_spec.check(plain)
-    routed, alone = (
-        torch.cat(
-            list(unroll(in_float32(w), recipe.target_head, [replace(example, adapter=adapter)], 2))
-        )
-        for w in (head, plain)
-    )
-    assert adapter and len(plain["midlayer.mlp.up_proj.weight"]) == 26 + 64
-    torch.testing.assert_close(routed, alone, atol=1e-3, rtol=1e-3)
+    assert len(plain["midlayer.mlp.up_proj.weight"]) == 26 + TOPIC_ADAPTER_SIZE
+
+    def logits(weights):
+        examples = [replace(example, topic_adapter=topic_adapter)]
+        tensors = cast_floats(weights, torch.float32)
+        return torch.cat(list(unroll(tensors, recipe.target_head, examples, 2)))
+
+    torch.testing.assert_close(logits(head), logits(plain), atol=1e-3, rtol=1e-3)
 
 
-def test_a_private_tenant_trains_its_own_adapter_and_nothing_else(tiny):
-    llm, recipe = CheckedLLM(tiny), eagle3_recipe(tiny, adapters=2, route="tenant", vocabulary=30)
+def test_a_private_tenant_trains_its_own_topic_adapter_and_nothing_else(tiny):
+    llm = CheckedLLM(tiny, draft=NO_DRAFTS)
     llm.run(*prompts(0, 20, 0, learn=True))
-    shared_only = replay_of(llm, 0)[0]
+    shared_only, _ = replay_of(llm, 0)
     llm.run(*(replace(r, shared=False) for r in prompts(2, 20, 0, learn=True, tenant="own")))
-    replay = replay_of(llm, 0)[0]
+    replay, _ = replay_of(llm, 0)
     assert torch.equal(replay.vocabulary(30), shared_only.vocabulary(30))
     assert all(example.trace.shared for example in replay.sample(999))
-    trained, fixed = recipe.init_tensors(None, replay)
-    fixed, weights = (
-        recipe.refresh_frozen(fixed, replay),
-        {k: t.requires_grad_() for k, t in trained.items()},
-    )
-    private = [e for e in recipe.batch(fixed, replay, 400) if not e.trace.shared]
-    recipe.loss(weights, fixed, private).backward()
-    assert [name for name, t in weights.items() if t.grad.any()] == ["adapters.down_proj.weight"]
-    touched = weights["adapters.down_proj.weight"].grad.view(64, 2, -1).any(2).any(0).tolist()
-    assert touched == [TopicRouter(fixed).adapter("own", [1]) == slot for slot in (1, 2)]
+
+    recipe = eagle3_recipe(tiny, adapters=2, route="tenant", vocabulary=30)
+    trainable, frozen = recipe.init_tensors(None, replay)
+    frozen = recipe.refresh_frozen(frozen, replay)
+    for tensor in trainable.values():
+        tensor.requires_grad_()
+    private = [example for example in recipe.batch(frozen, replay, 400) if not example.trace.shared]
+    recipe.loss(trainable, frozen, private).backward()
+    assert [name for name, tensor in trainable.items() if tensor.grad.any()] == [DOWN]
+    touched = [bool(grad.any()) for grad in trainable[DOWN].grad.split(TOPIC_ADAPTER_SIZE, 1)]
+    assert touched == [TopicRouter(frozen).adapter("own", [1]) == slot for slot in (1, 2)]
 
     llm.run(*prompts(0, 30, 0, learn=True, tenant="new"))
-    later = TopicRouter(recipe.refresh_frozen(fixed, replay_of(llm, 0)[0]))
-    assert not later.adapter("new", [1]), "it was given an adapter that another tenant had trained"
+    later = TopicRouter(recipe.refresh_frozen(frozen, replay_of(llm, 0)[0]))
+    assert not later.adapter("new", [1]), "it has a topic adapter that another tenant trained"
