@@ -16,3 +16,9 @@ def output_path(text: str) -> Path:
     if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
         raise UserError(f"out={text}: {out.parent} is not a folder that can be written")
     return out
+
+
+def check_model_path(model: str) -> None:
+    """Refuse a mistyped model folder now. The loader would too, but only after slow imports."""
+    if model.startswith(("/", ".", "~")) and not Path(model).expanduser().is_dir():
+        raise UserError(f"model {model!r} is not a folder")

@@ -2,7 +2,7 @@
 
 from conf.errors import UserError
 from conf.schema import Config
-from pipeline.paths import output_path
+from pipeline.paths import check_model_path, output_path
 from pipeline.traffic.request_log import RequestLog
 
 
@@ -13,6 +13,7 @@ def run(config: Config) -> None:
     out = output_path(config.out) if config.out else None
     if out and out.exists() and not out.is_dir():
         raise UserError(f"out={config.out} is not a folder")
+    check_model_path(config.model)
 
     # This takes seconds to import, which the checks above need not wait for.
     from pipeline.learning.from_log import learn_from_log

@@ -10,6 +10,7 @@ from conf.schema import Config
 from pipeline.launch.cluster import open_cluster, plan_placement
 from pipeline.launch.port import is_loopback, reserve_port
 from pipeline.launch.signals import run_until_signalled
+from pipeline.paths import check_model_path
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ def run(config: Config) -> None:
             f"host={config.host} would let anyone who reaches the port use this server;"
             " set api.key or api.keys_file, or else api.open=true"
         )
+    check_model_path(config.model)
     resources = plan_placement(config)
 
     # These take seconds to import, which the checks above need not wait for.

@@ -106,14 +106,25 @@ def test_an_unknown_hub_model(tmp_path, monkeypatch):
     assert result.stderr.startswith(message)
 
 
-def test_a_busy_port_is_refused_before_the_slow_imports(tmp_path):
+def run_without_torch(*arguments):
+    """Run the command in a new process, where importing torch fails."""
     script = "import sys; sys.modules['torch'] = None; from pipeline.cli import main; main()"
+    command = [sys.executable, "-c", script, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return result.returncode, result.stderr
+
+
+def test_a_busy_port_is_refused_before_the_slow_imports(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        command = [sys.executable, "-c", script, "serve", f"port={port}", f"home={tmp_path}"]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = run_without_torch("serve", f"port={port}", f"home={tmp_path}")
     message = f"draftloop: cannot listen on 127.0.0.1 port {port}: Address already in use\n"
-    assert (result.returncode, result.stderr) == (1, message)
+    assert result == (1, message)
+
+
+def test_a_mistyped_folder_is_refused_before_the_slow_imports(tmp_path):
+    result = run_without_torch("serve", "./nowhere", "port=0", f"home={tmp_path}")
+    assert result == (1, "draftloop: model './nowhere' is not a folder\n")
 
 
 def test_a_port_is_busy_while_its_server_starts():
