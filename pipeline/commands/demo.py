@@ -1,4 +1,4 @@
-"""`draftloop demo`: the benchmark, on a workload of our own."""
+"""`draftloop demo`: the benchmark, on a built-in workload."""
 
 import logging
 from dataclasses import replace
@@ -10,19 +10,25 @@ from pipeline.traffic.demo_workload import demo_workload
 
 log = logging.getLogger(__name__)
 
-LESSONS = 128
+TRAIN_REQUESTS = 128
 
 
 def run(config: Config) -> None:
     out = report_path(config.out or "draftloop-demo.json", [])
-    config = replace(config, clients=config.clients or (1,), temperature=config.temperature or (0,))
-    lessons, exam = demo_workload(config.limit or LESSONS, requests_needed(config))
-    log.info("Learning from %d requests, then timing %d new ones", len(lessons), len(exam))
-    from pipeline.bench.servers.benchmark import (
-        benchmark,  # seconds of imports, after the quick checks
+    config = replace(
+        config,
+        out=str(out),
+        clients=config.clients or (1,),
+        temperature=config.temperature or (0,),
     )
+    train_set, eval_set = demo_workload(config.limit or TRAIN_REQUESTS, requests_needed(config))
+    log.info("Learning from %d requests, then timing %d new ones", len(train_set), len(eval_set))
 
-    def skip(where: str, reason: object) -> None:
-        log.warning("Skipped %s: %s", where, reason)
+    # This takes seconds to import, which the checks above need not wait for.
+    from pipeline.bench.servers.benchmark import benchmark
 
-    benchmark(replace(config, out=str(out)), lessons, exam, skip_train=skip, skip_eval=skip)
+    benchmark(config, train_set, eval_set, skip_train=_warn_of_skip, skip_eval=_warn_of_skip)
+
+
+def _warn_of_skip(where: str, reason: object) -> None:
+    log.warning("Skipped %s: %s", where, reason)

@@ -29,6 +29,9 @@ from tests.support.in_process import InProcessServer
 from tests.support.models import SMALL, save_tiny
 from tests.support.servers import Server, wait_for
 
+# The client warns that /v1/completions is a legacy route.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 HELLO = [{"role": "user", "content": "Name three rivers in Europe."}]
 COUNT = {"model": SMALL, "prompt": "1, 2, 3, 4,", "temperature": 0}
 CHAT = {"model": SMALL, "messages": HELLO, "max_tokens": 20, "temperature": 0}
