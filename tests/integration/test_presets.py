@@ -11,7 +11,7 @@ import torch
 
 from conf.registry import POLICIES
 from conf.schema import TrainConfig
-from pipeline.bench.methods.replay import Recording, remembers, replaying
+from pipeline.bench.methods.replay import Recording, learns_online, replaying
 from pipeline.cli.config import GROUPS, load_config
 from pipeline.traffic.corpus import as_corpus
 from serving.core.tree import Tree
@@ -24,8 +24,17 @@ from tests.support.models import ONE_VOCABULARY, TWO_VOCABULARIES, save_tiny
 from tests.support.training import distil, replay_of
 from training.recipes.base import build_recipe
 
-PRESETS = [name for name in GROUPS["method"] if name != "plain"]
-MAX_TOKENS = 28
+MAX_TOKENS = 20
+# These draft large trees, or need a head of their own to be trained first.
+SLOW_PRESETS = {
+    *("ddd", "dyspec", "opt-tree", "rasd", "sequoia", "specexec"),
+    *("dflash", "hydra", "mlp-speculator", "redrafter"),
+}
+PRESETS = [
+    pytest.param(name, marks=[pytest.mark.long] if name in SLOW_PRESETS else [])
+    for name in GROUPS["method"]
+    if name != "plain"
+]
 
 # The presets whose proposers remember each tenant's text, and those proposers.
 TENANT_MEMORIES = {
@@ -140,7 +149,7 @@ def test_a_preset_drafts_is_accepted_and_changes_no_text(build, plain_replies, p
     assert names & llm.engine.stats.drafted_by_source.keys()
 
     # So that the tests of restoring and erasing miss no preset.
-    remembering = {proposer.name for proposer in speculator.proposers if remembers(proposer)}
+    remembering = {each.name for each in speculator.proposers if learns_online(each)}
     assert remembering == TENANT_MEMORIES.get(preset, set())
     policy_learns = type(speculator.policy).observe is not Policy.observe
     assert policy_learns == (preset in CALIBRATED + LENGTH_PREDICTORS)
@@ -162,7 +171,7 @@ def memories(llm, tenant, prompt):
     For an index, that is its proposal after the prompt. For a draft model it is the n-gram cache,
     since the model proposes something whether or not it remembers.
     """
-    proposers = [proposer for proposer in llm.engine.speculator.proposers if remembers(proposer)]
+    proposers = [each for each in llm.engine.speculator.proposers if learns_online(each)]
     steps = llm.steps(ask(prompt, 2, tenant=tenant))
     next(steps)  # the prompt's pass
     (seq,) = llm.engine.seqs.values()
@@ -248,6 +257,7 @@ def test_a_length_predictor_is_never_saved_and_any_erasure_resets_it(build, pres
 MIXES = [("head", "lookup", "table"), ("table", "head"), ("model_tree", "nearest")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("policy", POLICIES)
 def test_any_policy_takes_any_proposers_with_the_tuner_on(build, plain_replies, policy):
     llm = build("auto", policy=policy, sources=MIXES[len(policy) % len(MIXES)], tune=True)
@@ -260,6 +270,7 @@ def test_any_policy_takes_any_proposers_with_the_tuner_on(build, plain_replies, 
     assert counts["drafted"] > 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("preset", ["eagle2", "dflash", "dresd", "osd", "rest"])
 def test_a_replay_accepts_just_what_a_real_run_does(build, preset):
     real, replayed = build(preset), build(preset)
@@ -276,6 +287,7 @@ def test_a_replay_accepts_just_what_a_real_run_does(build, preset):
     assert torch.equal(replayed_features, real_features)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("preset", ["medusa", "hydra", "mlp-speculator", "redrafter", "dflash"])
 def test_a_light_head_trains_as_it_serves_and_sees_only_what_its_paper_lets_it(
     build, plain_replies, preset

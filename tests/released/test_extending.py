@@ -19,7 +19,6 @@ from serving.drafters import catalogue
 from serving.drafters.source import Source
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.light_heads import LIGHT_HEADS
-from serving.spec_decode.cost_model import CostModel
 from tests.released.extensions.bigrams import Bigrams
 from tests.released.extensions.light_head import Gated
 from tests.released.extensions.subclasses import Cautious, Echo, Inspector, Narrowing, Recycler
@@ -42,13 +41,8 @@ def registered(monkeypatch):
 
 def build(model, source, **settings):
     draft = DraftConfig((source,), tune=False, **settings)
-    return CheckedLLM(
-        model,
-        draft=draft,
-        drafter_spec=DrafterSpec(model, head=draft.head),
-        costs=CostModel([1, 99], [1, 1]),
-        backend="portable",
-    )
+    drafter_spec = DrafterSpec(model, head=draft.head)
+    return CheckedLLM(model, draft=draft, drafter_spec=drafter_spec, backend="portable")
 
 
 def only_source(llm):
@@ -169,12 +163,15 @@ import sys
 
 import torch
 
+from conf.schema import EngineConfig
 from pipeline.cli.config import load_config
+from serving.core.request import Request
+from serving.core.sampling_params import SamplingParams
+from serving.llm import LLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.loader.loading import open_checkpoint
 from serving.spec_decode.baselines.light_heads.networks import light_head_class
 from serving.spec_decode.cost_model import CostModel
-from tests.support.engines import CheckedLLM, ask
 
 model = open_checkpoint(sys.argv[1])
 
@@ -182,13 +179,14 @@ model = open_checkpoint(sys.argv[1])
 def drafting_sources(*settings):
     draft = load_config([*settings, "draft.tune=false"]).draft
     spec = DrafterSpec(model, head=draft.head)
-    llm = CheckedLLM(model, draft=draft, drafter_spec=spec, costs=CostModel([1, 99], [1, 1]))
+    config, costs = EngineConfig(cache_tokens=256), CostModel([1, 99], [1, 1])
+    llm = LLM(model, config, draft, drafter_spec=spec, decode=str, costs=costs)
     if draft.head == "gated":
         shapes = light_head_class("gated").shapes(model.spec, 2)
         tensors = {name: torch.ones(shape) for name, shape in shapes.items()}
         llm.swap(DrafterWeights.of(tensors | {"d2t": torch.zeros(2).long()}, spec.fingerprint))
-    for _ in range(2):
-        llm.run(ask([3, 1, 4], 24, learn=True))
+    for request_id in ("first", "second"):
+        llm.run(Request(request_id, [3, 1, 4], SamplingParams(24)))
     return llm.core.status()["speculation"]["drafted_by_source"].keys()
 
 
@@ -206,7 +204,7 @@ def test_the_steps_for_registering_still_work(tiny, tmp_path):
             load_config([setting])
     for package in ("conf", "serving"):
         shutil.copytree(REPOSITORY / package, tmp_path / package)
-    for package in ("datastore", "pipeline", "tests"):
+    for package in ("datastore", "pipeline"):
         (tmp_path / package).symlink_to(REPOSITORY / package)
     follow_the_steps(tmp_path)
     finished = subprocess.run(

@@ -10,11 +10,6 @@ from serving.spec_decode.factory import build_policy
 from serving.spec_decode.proposer import Proposal, Proposer
 
 
-def flat_costs():
-    """Return a cost curve on which rows are free. Given one, an engine times no passes."""
-    return CostModel([1, 99], [1, 1])
-
-
 def vector_of(token):
     """Return a stand-in for an embedding or a hidden state, which tells odd tokens from even."""
     return torch.arange(8.0).cos() * (-1) ** token
@@ -44,7 +39,7 @@ def make_policy(name, costs=None, **settings):
     spec = SimpleNamespace(last_hidden_state=lambda features: features)
     ctx = SimpleNamespace(
         config=DraftConfig(policy=name, tune=False, **settings),
-        costs=costs or flat_costs(),
+        costs=costs or CostModel([1, 99], [1, 1]),
         target=SimpleNamespace(embed=vectors, spec=spec),
         cache=SimpleNamespace(features=lambda *spans: vectors([0] * len(spans))),
     )

@@ -24,7 +24,6 @@ from serving.spec_decode.factory import build_proposer
 from tests.support.engines import CheckedLLM, ask, sequence_of, spell
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.ranks import sharded, threaded_ranks
-from tests.unit.baselines.scripted import flat_costs
 
 TEXT = random.Random(0).choices(range(3), k=300)
 
@@ -46,7 +45,7 @@ def chain_config(name, **settings):
 
 def make_llm(checkpoint, draft, **options):
     """Build an engine on the portable kernels, so that every machine writes the same text."""
-    return CheckedLLM(checkpoint, draft=draft, backend="portable", costs=flat_costs(), **options)
+    return CheckedLLM(checkpoint, draft=draft, backend="portable", **options)
 
 
 def scan(text, context, max_length):

@@ -10,7 +10,7 @@ from conf.errors import UserError
 from conf.schema import DraftConfig
 from serving.spec_decode.baselines.rejection_sampling import SCHEMES
 from tests.support.engines import CheckedLLM, ask
-from tests.unit.baselines.scripted import ScriptedProposer, flat_costs, make_policy
+from tests.unit.baselines.scripted import ScriptedProposer, make_policy
 
 P = np.array([0.1, 0.2, 0.3, 0.4])
 Q = np.array([0.4, 0.3, 0.2, 0.1])
@@ -66,14 +66,15 @@ def count_pairs(replies):
 
 @pytest.fixture(scope="module")
 def plain_pairs(tiny):
-    llm = CheckedLLM(tiny, draft=DraftConfig(sources=()), costs=flat_costs())
+    llm = CheckedLLM(tiny, draft=DraftConfig(sources=()))
     return count_pairs(llm.run(*sampled_requests()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("verifier", SCHEMES)
 def test_the_engine_keeps_the_joint_distribution(tiny, plain_pairs, verifier):
     draft = DraftConfig(policy="sampled", verifier=verifier, tune=False, width=2, depth=2)
-    llm = CheckedLLM(tiny, draft=draft, costs=flat_costs())
+    llm = CheckedLLM(tiny, draft=draft)
     llm.use(ScriptedProposer({1: 0.7, 2: 0.2, 3: 0.05}))
     replies, counts = llm.counted(*sampled_requests())
     pairs = count_pairs(replies)

@@ -7,7 +7,7 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal
-from serving.spec_decode.proposers.draft_model import DraftModelProposer
+from serving.spec_decode.proposers.draft_model import EXACT, DraftModelProposer
 from serving.spec_decode.proposers.draft_slots import DraftSlots
 from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 
@@ -42,8 +42,8 @@ class DraftModelTreeProposer(DraftModelProposer):
         if not scheduled:
             return [None] * len(roots)
         draft_seqs = [self._draft_seqs[root.seq] for root in scheduled]
-        uncached = [(each, each.computed, each.tokens[each.computed :]) for each in draft_seqs]
-        logits, states = self._forward(uncached, 1)
+        chunks = [(each, each.computed, each.tokens[each.computed :]) for each in draft_seqs]
+        logits, states = self._forward(chunks, EXACT)
         self._commit(draft_seqs)
         for root, draft_seq in zip(scheduled, draft_seqs, strict=True):
             self._tree_slots.open(root.seq, draft_seq.pages, len(draft_seq.tokens))

@@ -19,6 +19,7 @@ from serving.ops.select import select_backend
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.draft_model import (
+    EXACT,
     DraftModelProposer,
     DraftSequence,
     LoadedDraftModel,
@@ -64,7 +65,7 @@ class ParallelDraftProposer(DraftModelProposer):
     """
 
     def __init__(self, ctx: ProposerContext) -> None:
-        config = replace(ctx.config, layer_groups=(1,))
+        config = replace(ctx.config, layer_groups=(EXACT,))
         backend = ctx.target.backend
         if config.device == "cpu" and backend.device.type != "cpu":
             assert ctx.drafter_spec.small is not None
@@ -160,13 +161,13 @@ class ParallelDraftProposer(DraftModelProposer):
 
     def _start_chains(self, drafts: list[AheadDraft]) -> None:
         """Run the text and the tokens under verification, and choose the chains' first pieces."""
-        inputs = []
+        chunks = []
         for draft in drafts:
             draft_seq = draft.draft_seq
             uncached = draft_seq.tokens[draft_seq.computed :]
             pieces = uncached + self._vocab_mapper.translate(draft.verifying)
-            inputs.append((draft_seq, draft_seq.computed, pieces))
-        logits, _ = self._forward(inputs, 1)
+            chunks.append((draft_seq, draft_seq.computed, pieces))
+        logits, _ = self._forward(chunks, EXACT)
         for draft, row in zip(drafts, logits, strict=True):
             probs = self._rank_pieces(draft, row, 0)
             least = MIN_RELATIVE_PROB * max(probs.values())
@@ -180,7 +181,7 @@ class ParallelDraftProposer(DraftModelProposer):
         rows = [(draft, chain) for draft in drafts for chain in draft.chains]
         pieces = [chain[-1] for _, chain in rows]
         batch = ForwardBatch(pieces, [draft.next_segment() for draft in drafts], range(len(rows)))
-        logits, _ = self._loaded.model.forward(batch, self.groups[1])
+        logits, _ = self._loaded.model.forward(batch, self.groups[EXACT])
         for (draft, chain), row in zip(rows, logits, strict=True):
             chain.append(next(iter(self._rank_pieces(draft, row, length))))
 
