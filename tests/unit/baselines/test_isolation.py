@@ -36,7 +36,7 @@ llm.run(
     Request("greedy", [3, 1, 4, 3, 1], SamplingParams(24)),
     Request("sampled", [2, 7], SamplingParams(24, temperature=0.5)),
 )
-assert llm.core.status()["speculation"]["drafted_by_source"]["head"] > 0
+assert llm.core.status()["drafter"]["asked"] > 0
 llm.core.restore(llm.core.state())
 llm.core.erase("default")
 print(*sys.modules)
