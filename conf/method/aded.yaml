@@ -1,5 +1,5 @@
 # @package _global_
-# ADED: tree search over the token table.
+# ADED: Monte Carlo tree search over the token table.
 draft:
   sources: [table]
   policy: rollouts

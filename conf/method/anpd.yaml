@@ -1,5 +1,5 @@
 # @package _global_
-# ANPD: the request's own n-gram counts.
+# ANPD: a chain from the request's own n-gram counts.
 draft:
   sources: [ngram]
   policy: levels

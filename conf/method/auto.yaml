@@ -1,3 +1,3 @@
 # @package draft
-# Every source in one tree, with the tuner choosing among them.
+# The default: four proposers in one tree, with the tuner choosing among them.
 sources: [request, history, table, head]

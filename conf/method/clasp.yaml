@@ -1,5 +1,5 @@
 # @package _global_
-# CLaSp: the target without the layers that the newest token can spare.
+# CLaSp: the target drafts, skipping the layers that matter least to the newest token.
 draft:
   sources: [planned_skips]
   policy: confident

@@ -1,5 +1,5 @@
 # @package _global_
-# CodeSwift: past replies as a cache, before the folders in draft.corpus.
+# CodeSwift: retrieval from past replies, or else from the folders in draft.corpus.
 draft:
   sources: [history, code]
   policy: first

@@ -1,5 +1,5 @@
 # @package _global_
-# DEL: the target, up to an exit that is chosen as it runs.
+# DEL: the target drafts with an early exit, which is chosen as it runs.
 draft:
   sources: [early_exit]
   policy: levels

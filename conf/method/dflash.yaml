@@ -1,5 +1,5 @@
 # @package _global_
-# DFlash, and ParallelSpec and PARD before it: a block in one pass.
+# DFlash, and ParallelSpec and PARD before it: a head that drafts a block of tokens in one pass.
 draft:
   sources: [head]
   head: block

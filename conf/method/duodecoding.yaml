@@ -1,5 +1,5 @@
 # @package _global_
-# DuoDecoding: draft.model works on the CPU while the target verifies, on several sequences.
+# DuoDecoding: draft.model drafts several chains on the CPU while the target verifies.
 defaults:
   - osd
 draft:

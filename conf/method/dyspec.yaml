@@ -1,5 +1,5 @@
 # @package _global_
-# DySpec: the head, one place at a time.
+# DySpec: the head's tree, grown one node at a time.
 draft:
   sources: [head]
   policy: slots

@@ -1,5 +1,5 @@
 # @package _global_
-# EAGLE-2: the head, level by level.
+# EAGLE-2: the head's tree, grown level by level from the likeliest nodes.
 draft:
   sources: [head]
   policy: levels

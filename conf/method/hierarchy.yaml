@@ -1,5 +1,5 @@
 # @package _global_
-# Hierarchy Drafting: the request, then past replies, then draft.corpus.
+# Hierarchy Drafting: retrieval from the request, then past replies, then draft.corpus.
 draft:
   sources: [request, history, corpus]
   policy: hierarchy

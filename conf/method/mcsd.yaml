@@ -1,5 +1,5 @@
 # @package _global_
-# MCSD: several draws for each place. A seed no longer fixes the text.
+# MCSD: several sampled children for each node. A seed no longer fixes the text.
 draft:
   sources: [head]
   policy: sampled

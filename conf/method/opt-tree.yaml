@@ -1,5 +1,5 @@
 # @package _global_
-# OPT-Tree: the head, for as long as a level pays.
+# OPT-Tree: the head's tree, deepened while a level adds enough expected tokens.
 draft:
   sources: [head]
   policy: gainful

@@ -1,5 +1,5 @@
 # @package _global_
-# PEARL: draft.model works while the target verifies.
+# PEARL: draft.model drafts while the target verifies.
 defaults:
   - osd
 draft:

@@ -1,5 +1,5 @@
 # @package _global_
-# QuantSpec: the target with int8 weights.
+# QuantSpec: a copy of the target with int8 weights drafts.
 draft:
   sources: [quantised]
   policy: levels

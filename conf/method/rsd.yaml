@@ -1,5 +1,5 @@
 # @package _global_
-# RSD: draws without replacement. A seed no longer fixes the text.
+# RSD: children sampled without replacement. A seed no longer fixes the text.
 draft:
   sources: [head]
   policy: sampled

@@ -1,5 +1,5 @@
 # @package _global_
-# SAM-Decoding: a long match if there is one, and else the token table.
+# SAM-Decoding: copies after a long match if there is one, or else uses the token table.
 draft:
   sources: [automaton, table]
   policy: first

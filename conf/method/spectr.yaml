@@ -1,5 +1,5 @@
 # @package _global_
-# SpecTr: draws verified by K-SEQ. A seed no longer fixes the text.
+# SpecTr: sampled children, verified by K-SEQ. A seed no longer fixes the text.
 draft:
   sources: [head]
   policy: sampled

@@ -1,5 +1,5 @@
 # @package _global_
-# Staged drafting: the token table drafts for draft.model.
+# Staged Speculative Decoding: the token table drafts for draft.model.
 defaults:
   - osd
 draft:

@@ -1,5 +1,5 @@
 # @package _global_
-# SWIFT: the target without the sublayers that a search finds it can spare.
+# SWIFT: the target drafts, skipping a set of sublayers that it searches for as it runs.
 draft:
   sources: [searched_skips]
   policy: confident
