@@ -31,11 +31,9 @@ model, head = sys.argv[1:]
 draft = load_config([]).draft
 costs = CostModel([1, 99], [1, 1])
 llm = LLM(model, EngineConfig(cache_tokens=256), draft, decode=str, costs=costs)
+llm.run(Request("greedy", [3, 1, 4, 3, 1], SamplingParams(24)))
 llm.swap(DrafterWeights(Path(head).read_bytes(), llm.drafter_spec.fingerprint))
-llm.run(
-    Request("greedy", [3, 1, 4, 3, 1], SamplingParams(24)),
-    Request("sampled", [2, 7], SamplingParams(24, temperature=0.5)),
-)
+llm.run(Request("sampled", [2, 7], SamplingParams(24, temperature=0.5)))
 assert llm.core.status()["drafter"]["asked"] > 0
 llm.core.restore(llm.core.state())
 llm.core.erase("default")
