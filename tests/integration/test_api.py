@@ -76,9 +76,11 @@ def smol_server():
 
 
 @pytest.fixture(scope="module")
-def ray_server(tmp_path_factory):
+def ray_server(tmp_path_factory, tiny_chat):
     """The real command, with its trace store and its trainer's process."""
-    with Server(SMALL, tmp_path_factory.mktemp("api") / "home", "train.enabled=false") as server:
+    home = tmp_path_factory.mktemp("api") / "home"
+    settings = [f"api.names={SMALL}", "train.enabled=false", "draft.tune=false"]
+    with Server(tiny_chat, home, *settings) as server:
         yield server
     assert "Traceback" not in server.log
 
@@ -245,14 +247,13 @@ def test_a_full_queue_is_a_429_and_a_drain_ends_the_open_stream(tiny_model):
     assert done == "data: [DONE]"
 
 
-@pytest.mark.parametrize(
-    "kind", ["smol_server", pytest.param("ray_server", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("kind", ["server", pytest.param("ray_server", marks=pytest.mark.long)])
 def test_metrics_and_status_count_what_happened(request, kind):
     server = request.getfixturevalue(kind)
     before = read_metrics(server)
     stored = server.status()["traces"]["stored"]
-    body = COUNT | {"prompt": "red green blue " * 8, "max_tokens": 30}
+    # The bias makes even random weights repeat themselves, so that drafts are accepted.
+    body = COUNT | {"max_tokens": 30, "logit_bias": {"1000": 100}}
     server.client.completions.create(**body, extra_body={"learn": False})
     assert server.status()["traces"]["stored"] == stored
     server.client.completions.create(**body)
