@@ -165,7 +165,7 @@ def test_a_grammar_that_fails_midway_fails_its_own_request_only(llm, model):
 
     def break_the_grammar():
         if (seq := llm.engine.seqs.get(broken.id)) and seq.generated > 3:
-            seq.grammar._judge._matcher.consume_token(0)
+            seq.grammar._reply._matcher.consume_token(0)
 
     first, second = llm.run(broken, other, between_steps=break_the_grammar)
     assert (first.finish, second) == ("refused", llm.plain(other))
