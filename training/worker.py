@@ -1,6 +1,7 @@
 """The train step: one data-parallel rank's forward pass, backward pass and update, in DeepSpeed."""
 
 import gc
+import importlib
 import logging
 import os
 import warnings
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch._C._distributed_c10d import HashStore, Store
 
+from datastore.gc_pause import gc_paused
 from training.data.replay_buffer import Example
 from training.recipes.base import Recipe, Tensors, to_device, zero_loss
 
@@ -146,6 +148,7 @@ class TrainWorker:
             self._load_moments(state)
 
     def _build_engine(self, module: DrafterModule) -> None:
+        deepspeed = _deepspeed()
         self._optimizer = torch.optim.AdamW(
             module.parameters(), lr=0, betas=(0.9, 0.95), weight_decay=0, fused=True
         )
@@ -158,7 +161,7 @@ class TrainWorker:
                 "allgather_bucket_size": BUCKET_SIZE,
             },
         }
-        self._engine, *_ = _deepspeed().initialize(
+        self._engine, *_ = deepspeed.initialize(
             model=module, optimizer=self._optimizer, config=config
         )
         if self._world_size == 1:
@@ -201,7 +204,10 @@ def _deepspeed() -> Any:
     """Import DeepSpeed, quietly. That takes seconds, so it waits until there is work for it."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)  # ZeRO's own call
-    import deepspeed
+    with gc_paused():
+        import deepspeed
+
+        importlib.import_module("torch._dynamo")  # the first optimiser would import it
 
     # Otherwise it compiles a shared-memory all-reduce at start, which needs ninja and a compiler.
     deepspeed.ops.__compatible_ops__.clear()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from conf.schema import DEFAULT_TENANT, is_tracking_server
+from datastore.gc_pause import gc_paused
 from datastore.registry.mlflow_database import local_database
 from datastore.registry.weight_files import NOT_FOUND, Artifact, WeightFiles
 
@@ -59,11 +60,12 @@ class Registry:
     ) -> None:
         os.environ.update(MLFLOW_ENVIRONMENT)  # read on import
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # its own default is 120 s
-        from mlflow import MlflowClient
-
         folder = home / "mlflow"
         artifacts = None if is_tracking_server(uri) else folder / "artifacts"
-        uri = uri or local_database(folder)
+        with gc_paused():
+            from mlflow import MlflowClient
+
+            uri = uri or local_database(folder)
         self._client = MlflowClient(uri, uri)
         self._files = WeightFiles(self._client, uri, artifacts)
         self.name = f"draftloop-{fingerprint}"
