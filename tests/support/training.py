@@ -3,6 +3,7 @@
 import random
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,11 @@ NO_DRAFTS = DraftConfig(())
 def traffic(count, seed, **options):
     rng = random.Random(seed)
     return [ask(rng.choices(range(4), k=5), 24, seed=i, **options) for i in range(count)]
+
+
+def numbered(requests):
+    """Number the conversations from 0, so that the hold-out does not depend on earlier tests."""
+    return [replace(request, conversation=i) for i, request in enumerate(requests)]
 
 
 def replay_of(llm, hold_out):

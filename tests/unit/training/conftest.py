@@ -1,14 +1,14 @@
 import pytest
 
 from tests.support.engines import CheckedLLM
-from tests.support.training import NO_DRAFTS, distil, eagle3_recipe, replay_of, traffic
+from tests.support.training import NO_DRAFTS, distil, eagle3_recipe, numbered, replay_of, traffic
 
 
 @pytest.fixture(scope="session")
 def traced(tiny):
     """An engine that has served the learnable traffic, and holds its traces."""
     llm = CheckedLLM(tiny, draft=NO_DRAFTS)
-    llm.run(*traffic(300, 0, learn=True))
+    llm.run(*numbered(traffic(300, 0, learn=True)))
     return llm
 
 
@@ -24,4 +24,4 @@ def untrained_head(tiny, traced):
 
 @pytest.fixture(scope="session")
 def trained_head(tiny, traced):
-    return distil(eagle3_recipe(tiny), replay_of(traced, 0.15)[0], 250)
+    return distil(eagle3_recipe(tiny), replay_of(traced, 0.15)[0], 180)

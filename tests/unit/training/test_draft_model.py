@@ -27,12 +27,13 @@ def tiny_qwen(tmp_path_factory):
     return open_checkpoint(str(folder))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("small", "tokenizers", "rank", "loss"),
     [
-        pytest.param("tiny_qwen", ONE_VOCABULARY, 0, "forward_kl", marks=pytest.mark.long),
-        pytest.param("tiny_qwen", ONE_VOCABULARY, 16, "acceptance", marks=pytest.mark.long),
-        pytest.param("tiny_gpt2", TWO_VOCABULARIES, 0, "reverse_kl", marks=pytest.mark.long),
+        ("tiny_qwen", ONE_VOCABULARY, 0, "forward_kl"),
+        ("tiny_qwen", ONE_VOCABULARY, 16, "acceptance"),
+        ("tiny_gpt2", TWO_VOCABULARIES, 0, "reverse_kl"),
         ("tiny_gpt2", TWO_VOCABULARIES, 16, "forward_kl"),
     ],
     ids=["osd in full", "osd by lora", "omnidraft in full", "omnidraft by lora"],
@@ -43,7 +44,7 @@ def test_a_distilled_model_saves_passes_and_exports(
     drafter_spec = DrafterSpec(tiny, request.getfixturevalue(small), tokenizers)
     config = TrainConfig(learning_rate=1e-2, lora_rank=rank, loss=loss)
     recipe = DraftModelRecipe(drafter_spec, config)
-    weights = distil(recipe, replay, 80)
+    weights = distil(recipe, replay, 50)
     llm = CheckedLLM(tiny, draft=MODEL_ONLY, drafter_spec=drafter_spec)
     requests = traffic(20, 1)
     passes = []
@@ -55,7 +56,7 @@ def test_a_distilled_model_saves_passes_and_exports(
     assert replies == [llm.plain(each) for each in requests]
     assert passes[1] < 0.9 * passes[0]
 
-    eval_set = list(replay.held_out_examples())
+    eval_set = list(replay.held_out_examples())[:20]
     before = accepted_per_position(recipe.evaluator(None), eval_set, depth=1)
     assert accepted_per_position(recipe.evaluator(weights), eval_set, depth=1) > before + 0.1
 

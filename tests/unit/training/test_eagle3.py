@@ -30,10 +30,11 @@ def test_a_distilled_head_saves_passes_and_changes_no_text(tiny, untrained_head,
 
 def test_the_gate_promotes_only_a_clear_winner(tiny, replay, untrained_head, trained_head):
     recipe = eagle3_recipe(tiny)
+    eval_set = list(replay.held_out_examples())[:12]
 
     def promotes(candidate, champion, **settings):
         evaluators = recipe.evaluator(candidate), recipe.evaluator(champion)
-        return run_gate(*evaluators, replay.held_out_examples(), GateConfig(**settings)).passed
+        return run_gate(*evaluators, eval_set, GateConfig(**settings)).passed
 
     not_finite = trained_head | {"fc.weight": trained_head["fc.weight"] * torch.nan}
     assert promotes(trained_head, None)

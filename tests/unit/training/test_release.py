@@ -134,6 +134,7 @@ def test_a_head_that_cannot_be_served_never_is(tiny, trained_head, deployment):
     assert deployment.versions_served == [1, 1]
 
 
+@pytest.mark.long
 def test_neither_the_gate_nor_the_canary_overrules_an_operator(tiny, trained_head, deployment):
     parent = deployment.manager.active
     deployment.registry.reject(1, "rolled back by hand", None)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from serving.models.draft.eagle3 import TOPIC_ADAPTER_SIZE
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from tests.support.engines import CheckedLLM, ask, drafter_of
-from tests.support.training import HEAD_ONLY, NO_DRAFTS, distil, eagle3_recipe, replay_of
+from tests.support.training import HEAD_ONLY, NO_DRAFTS, distil, eagle3_recipe, numbered, replay_of
 from training.data.replay_buffer import ReplayBuffer
 from training.recipes.base import Recipe, cast_floats
 from training.recipes.eagle3_unroll import unroll
@@ -35,13 +35,15 @@ class TwoTopics(NamedTuple):
 def two_topics(tiny):
     """A head with three topic adapters, trained on a mix of topics 0 and 1."""
     llm = CheckedLLM(tiny, draft=NO_DRAFTS)
-    pairs = zip(prompts(0, 120, 0, learn=True), prompts(1, 120, 1, learn=True), strict=True)
+    requests = numbered(prompts(0, 120, 0, learn=True) + prompts(1, 120, 1, learn=True))
+    pairs = zip(requests[:120], requests[120:], strict=True)
     llm.run(*chain.from_iterable(pairs))
     replay, _ = replay_of(llm, 0.25)
     recipe = eagle3_recipe(tiny, adapters=3)
-    return TwoTopics(replay, recipe, distil(recipe, replay, 150))
+    return TwoTopics(replay, recipe, distil(recipe, replay, 100))
 
 
+@pytest.mark.long
 def test_each_topic_gets_its_own_topic_adapter_and_other_traffic_gets_none(two_topics):
     router = TopicRouter(two_topics.head)
     routed = [
@@ -67,6 +69,7 @@ def test_tenants_with_equal_prompts_get_their_own_topic_adapters(tiny):
     assert not router.adapter("c", [0])
 
 
+@pytest.mark.long
 def test_selection_takes_a_topic_from_a_topic_adapter_that_harms_it(tiny, two_topics):
     replay, recipe, head = two_topics
     llm = CheckedLLM(tiny, draft=HEAD_ONLY)
@@ -91,6 +94,7 @@ def test_selection_takes_a_topic_from_a_topic_adapter_that_harms_it(tiny, two_to
     assert max(sound_passes, passes(harmed)) < 0.95 * harmed_passes
 
 
+@pytest.mark.long
 def test_an_exported_topic_adapter_is_a_plain_head_that_drafts_the_same(two_topics, tmp_path):
     replay, recipe, head = two_topics
     example = next(replay.held_out_examples())

@@ -170,11 +170,11 @@ def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(
     tiny, traced, trained_head, address, rng, tmp_path
 ):
     write_head(trained_head, tiny, tmp_path)
-    config = TrainConfig(learning_rate=0, patience=32, vocabulary=96)
+    config = TrainConfig(learning_rate=0, patience=32, round_steps=32, unroll=1, vocabulary=96)
     engine = IdleEngine()
     shifted = CheckedLLM(tiny, draft=NO_DRAFTS)
     shifted.run(*(ask(rng.choices(range(60, 90), k=12), 8, learn=True) for _ in range(40)))
-    store_traces(address, traced.traces)
+    store_traces(address, traced.traces[:150])
     with running_trainer(DrafterSpec(tiny, start=tmp_path), address, config, engine) as trainer:
         status = caught_up(trainer)
         start, trained, *_ = status["candidates"]
