@@ -24,8 +24,7 @@ from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
-from serving.spec_decode.cost_model import CostModel
-from serving.spec_decode.speculator import Clock
+from serving.spec_decode.cost_model import Clock, CostModel
 from serving.tokenizer.detokenizer import Decode
 from serving.tokenizer.tokenizer import Tokenizer
 

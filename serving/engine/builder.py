@@ -26,12 +26,12 @@ from serving.sampling.base import Sampler
 from serving.sampling.grammar import GrammarCompiler
 from serving.sampling.host import HostSampler
 from serving.spec_decode.context import Corpus, ProposerContext
-from serving.spec_decode.cost_model import CostModel
+from serving.spec_decode.cost_model import Clock, CostModel
 from serving.spec_decode.factory import build_policy, build_proposer
 from serving.spec_decode.proposer import TrainedProposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
-from serving.spec_decode.speculator import Clock, Speculator
+from serving.spec_decode.speculator import Speculator
 from serving.tokenizer.detokenizer import Decode
 
 TRACED_FEATURES = 1024  # a longer request's trace has the features of only its last tokens
@@ -65,7 +65,9 @@ def build_engine(
     cache = TargetCache(target, block_manager, context)
     costs = costs or CostModel.measure(partial(_run_dummy_pass, target, cache), context)
 
-    ctx = ProposerContext(draft, target, cache, costs, drafter_spec, decode, corpora, retention)
+    ctx = ProposerContext(
+        draft, target, cache, costs, drafter_spec, decode, corpora, retention, clock
+    )
     trained_name = next((name for name in draft.sources if name.startswith("model")), "head")
     names = {"history", "table", trained_name, *draft.sources}
     built = {name: build_proposer(name, ctx) for name in names}

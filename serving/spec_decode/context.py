@@ -1,5 +1,6 @@
 """What every proposer and policy is built from."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from conf.schema import DraftConfig
 from serving.kv_cache.target_cache import TargetCache
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
-from serving.spec_decode.cost_model import CostModel
+from serving.spec_decode.cost_model import Clock, CostModel
 from serving.tokenizer.detokenizer import Decode
 
 Corpus = NDArray[np.int32]  # the tokens of some files, with -1 before each and after the last
@@ -26,3 +27,4 @@ class ProposerContext:
     decode: Decode
     corpora: Sequence[Corpus]
     retention: float  # the seconds for which a reply may be kept
+    clock: Clock = time.perf_counter

@@ -17,6 +17,7 @@ SWEEP_SECONDS = 2.5  # after which no more than the least number of sweeps is ma
 MACHINE_RATE = 0.05
 TERM_RATE = 0.02
 
+Clock = Callable[[], float]
 RunPass = Callable[[int, int], object]  # takes the rows and the cached tokens, and waits for it
 
 
@@ -57,9 +58,7 @@ class CostModel:
         self._per_pair = per_pair
 
     @classmethod
-    def measure(
-        cls, run: RunPass, context: int, clock: Callable[[], float] = time.perf_counter
-    ) -> "CostModel":
+    def measure(cls, run: RunPass, context: int, clock: Clock = time.perf_counter) -> "CostModel":
         """Fit the model to timed passes: with no context, and then a narrow and a wide one with
         a long context."""
         rows = [count for count in MEASURED_ROWS if count <= context]
@@ -115,9 +114,7 @@ class CostModel:
         return (below, 1 - fraction), (below + 1, fraction)
 
 
-def _time_passes(
-    run: RunPass, shapes: list[tuple[int, int]], clock: Callable[[], float]
-) -> list[float]:
+def _time_passes(run: RunPass, shapes: list[tuple[int, int]], clock: Clock) -> list[float]:
     """Time a pass of each shape. The best of several sweeps excludes compilation and stalls."""
     best = [math.inf] * len(shapes)
     deadline = clock() + SWEEP_SECONDS

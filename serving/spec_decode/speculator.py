@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from serving.core.schedule import ScheduledBatch
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.sampling.base import SamplerOutput
-from serving.spec_decode.cost_model import CostModel, Work
+from serving.spec_decode.cost_model import Clock, CostModel, Work
 from serving.spec_decode.policy import Policy, cut
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
@@ -24,8 +24,6 @@ MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
 WARM_UP_DRAFTS = 256
 # A proposer that the tuner leaves out still observes one pass in this many, so it can come back.
 OBSERVE_EVERY = 16
-
-Clock = Callable[[], float]
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Trees whose shape is set before drafting, whatever the proposer's probabilities are."""
 
 import heapq
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,10 +71,10 @@ class SequoiaPolicy(StaticTreePolicy):
         self._level_seconds = 0.0  # a moving average of the time to draft one level of one tree
 
     def explore(self, builder: TreeBuilder, proposers: Sequence[Proposer], budget: int) -> None:
-        started_at = time.perf_counter()
+        started_at = self.ctx.clock()
         super().explore(builder, proposers, budget)
         levels = max(map(len, self.shape), default=1) * len(builder.roots)
-        seconds = (time.perf_counter() - started_at) / levels
+        seconds = (self.ctx.clock() - started_at) / levels
         self._level_seconds += (seconds - self._level_seconds) / 8
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
