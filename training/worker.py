@@ -184,6 +184,8 @@ class TrainWorker:
     def _get_moment(self, weight: Tensor, key: str) -> Tensor:
         if self._zero_stage:
             return _deepspeed().utils.safe_get_full_optimizer_state(weight, key)
+        if weight not in self._optimizer.state:  # it has had no gradient
+            return torch.zeros_like(weight)
         return self._optimizer.state[weight][key]
 
     def _load_moments(self, state: StateDict) -> None:

@@ -23,6 +23,7 @@ from training.budget import TrainingBudget
 from training.checkpoint import CheckpointManager
 from training.context import TrainerContext
 from training.metrics import MetricsLogger
+from training.recipes.base import build_recipe
 from training.recipes.eagle3_folder import write_head
 from training.state_store import TrainerStateStore
 from training.throttle import StoppedError, Throttle
@@ -261,6 +262,20 @@ def test_a_checkpoint_resumes_exactly_but_only_for_its_own_champion(tiny, replay
     file = tmp_path / "trainer" / "f.safetensors"
     file.write_bytes(file.read_bytes()[:-9])
     assert checkpoints.load(3) is None
+
+
+def test_a_checkpoint_holds_weights_that_the_loss_never_reached(tiny, replay):
+    """Hydra has four depths, and only three are unrolled here."""
+    recipe = build_recipe(DrafterSpec(tiny, head="hydra"), TrainConfig(unroll=3), "cpu")
+    workers = workers_for(recipe, replay)
+    workers.train_step([replay.batch(32)])
+    state = workers.state_dict()
+    assert {bool(moment.any()) for moment in state["exp_avg"].values()} == {False, True}
+
+    resumed = WorkerGroup(recipe)
+    resumed.load_state_dict(state, 1)
+    batch = replay.batch(32)
+    assert resumed.train_step([batch]) == workers.train_step([batch])
 
 
 def test_loading_a_state_frees_the_old_weights_at_once(tiny, replay):
