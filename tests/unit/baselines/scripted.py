@@ -40,6 +40,7 @@ def make_policy(name, costs=None, **settings):
     ctx = SimpleNamespace(
         config=DraftConfig(policy=name, tune=False, **settings),
         costs=costs or CostModel([1, 99], [1, 1]),
+        clock=lambda: 0.0,
         target=SimpleNamespace(embed=vectors, spec=spec),
         cache=SimpleNamespace(features=lambda *spans: vectors([0] * len(spans))),
     )
