@@ -127,6 +127,10 @@ def _defer_signals() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
+def _do_not_start(*args: object, **kwargs: object) -> None:
+    """Replace one of Ray's methods that start a process."""
+
+
 @_defer_signals()
 def _start_private(folder: Path) -> None:
     import ray
@@ -136,6 +140,10 @@ def _start_private(folder: Path) -> None:
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     # With Ray's extras installed, its agents would collect metrics, and serve them on open ports.
     ray._private.utils.get_dashboard_dependency_error = ImportError
+    # One node needs no autoscaler, and without a dashboard Ray's API server only gathers usage
+    # statistics. Each would be another process, and `init` would wait for the second.
+    ray._private.node.Node.start_monitor = _do_not_start
+    ray._private.node.Node.start_api_server = _do_not_start
     user_home = str(Path.home())
     os.environ["HOME"] = str(folder)
     try:
