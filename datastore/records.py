@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from conf.errors import UserError
 
@@ -49,6 +49,16 @@ class Acceptance:
     # Accepted tokens, by the proposer that gave each the highest probability.
     by_source: dict[str, int] = field(default_factory=dict)
     drafter_version: int | None = None  # the one being served when the request finished
+
+
+class TraceStoreStatus(TypedDict):
+    """The `traces` part of /admin/status."""
+
+    stored: int | None  # None while the store does not answer
+    bytes: int | None
+    dropped: int
+    unsampled: int
+    error: str | None
 
 
 def encode(record: Trace | Acceptance, **extra: object) -> bytes:

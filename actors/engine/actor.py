@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ray.util.placement_group import PlacementGroup
 from tokenizers import Tokenizer
@@ -22,7 +22,7 @@ from datastore.records import Acceptance, Trace
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
 from serving.core.request import Request
-from serving.core.status import EngineReport, EngineStatus, StorageStatus, TraceStoreStatus
+from serving.core.status import EngineReport, EngineStatus, StorageStatus
 from serving.engine.builder import build_engine
 from serving.engine.core import EngineCore
 from serving.engine.loop import EngineLoop
@@ -146,7 +146,7 @@ class EngineActor:
     def storage_status(self, timeout: float) -> StorageStatus:
         self._started.wait()
         save_error = self._saver.error if self._saver else None
-        return StorageStatus(cast(TraceStoreStatus, self._writer.status(timeout)), save_error)
+        return StorageStatus(self._writer.status(timeout), save_error)
 
     def save(self) -> None:
         self._started.wait()

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, cast
+from typing import Concatenate, ParamSpec
 
 from ray.exceptions import RayError
 
@@ -20,7 +20,7 @@ from conf.schema import PlacementConfig
 from datastore.home import Home
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
-from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus, TraceStoreStatus
+from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus
 from serving.engine.replica_totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
 from training.release.rollout import Rollout
@@ -129,7 +129,7 @@ class ReplicaCoordinator(FileServer):
 
     def storage_status(self, timeout: float) -> StorageStatus:
         replicas = self._poll(POLL_SECONDS, EngineActor.storage_status, timeout / 4)
-        traces = cast(TraceStoreStatus, self._writer.status(timeout / 2))
+        traces = self._writer.status(timeout / 2)
         for replica in replicas:  # only they write traces, so only they drop any
             if storage := replica.last_result(EngineActor.storage_status, None):
                 traces["dropped"] += storage.traces["dropped"]

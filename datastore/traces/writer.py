@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
 from conf.errors import summary
-from datastore.records import Acceptance, Trace
+from datastore.records import Acceptance, Trace, TraceStoreStatus
 from datastore.traces.store import TraceStore
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class TraceWriter:
         """Wait up to `seconds` for the queue to empty, and tell whether it did."""
         return bool(wait([self._submit(lambda: None)], seconds).done)
 
-    def status(self, seconds: float) -> dict[str, Any]:
+    def status(self, seconds: float) -> TraceStoreStatus:
         """Report the counts, and the store's size if it answers within `seconds`."""
         if self._size.done():
             self._size = self._submit(self._store.traces.size)

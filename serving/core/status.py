@@ -6,6 +6,8 @@ The keys of the TypedDicts are public, so they keep their names.
 from dataclasses import dataclass
 from typing import Any, NotRequired, Required, TypedDict
 
+from datastore.records import TraceStoreStatus
+
 
 class SchedulerStatus(TypedDict):
     backend: str
@@ -88,14 +90,6 @@ class EngineReport:
     replica_set: ReplicaSetStatus | None = None
 
 
-class TraceStoreStatus(TypedDict):
-    stored: int | None  # None while the store does not answer
-    bytes: int | None
-    dropped: int
-    unsampled: int
-    error: str | None
-
-
 @dataclass(frozen=True)
 class StorageStatus:
     traces: TraceStoreStatus
@@ -123,7 +117,7 @@ class TrainingStatus(TypedDict, total=False):
     held_out_traces: int
     decisions: GateDecisions
     rollbacks: int
-    candidates: list[dict[str, Any]]
+    candidates: list[dict[str, Any]]  # each one's time, step and version, and the gate's metrics
 
 
 class SupervisedTrainerStatus(TrainingStatus):
