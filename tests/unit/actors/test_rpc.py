@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[3]
 PROGRAM = """
 from actors.rpc import ActorOptions, spawn
@@ -30,7 +28,6 @@ async def main() -> None:
 """
 
 
-@pytest.mark.long
 def test_mypy_checks_a_calls_method_arguments_and_result(tmp_path):
     program = tmp_path / "program.py"
     program.write_text(PROGRAM)
