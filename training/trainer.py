@@ -153,7 +153,7 @@ class OnlineTrainer:
             self._read_traces()
             if self._last_active is not self._deployment.active:
                 self._last_active = self._deployment.active
-                self._budget.wake()  # a rollback leaves something to win back
+                self._budget.wake()  # after a rollback, there is a weaker champion to beat
             task = self._next_task(catching_up)
             if task:
                 self._state = "training"
@@ -220,7 +220,7 @@ class OnlineTrainer:
             self._workers = WorkerGroup(self._recipe, self._context.remote_workers)
         workers = self._workers
         champion = self._deployment.active
-        if self._parent is not champion:  # after a rollback, what came of that version goes too
+        if self._parent is not champion:  # drop the weights trained from a rolled-back version
             self._resume_from(champion, workers)
         workers.set_frozen(self._recipe.refresh_frozen(workers.rank0.frozen, self._replay))
         try:

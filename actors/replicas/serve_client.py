@@ -25,7 +25,7 @@ from serving.core.request import Request
 P = ParamSpec("P")
 T = TypeVar("T", covariant=True)
 
-MAX_ATTEMPTS = 2  # replicas for one request, which may be what ends them
+MAX_ATTEMPTS = 2  # replicas tried for one request; few, in case the request is what kills them
 RELAY_LAG_SECONDS = 30  # by which a call's outputs may trail its return
 RETURN_SECONDS = 0.1  # for which a call's last output waits for its return
 DEPLOY_POLL_SECONDS = 0.2

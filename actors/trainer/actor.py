@@ -1,4 +1,4 @@
-"""The process that trains drafters. It is the only one that talks to MLflow."""
+"""The process that trains drafters, and follows the registry on the engine's behalf."""
 
 import logging
 import os

@@ -35,7 +35,7 @@ class EngineCore:
 
     def swap(self, prepared: object, version: int | None) -> None:
         """Draft with the weights that `trained.prepare` returned."""
-        # The first drafter of an idle new engine is the one that the restored tuner knows.
+        # After a restart, the first drafter is the one that the saved statistics are about.
         if self.trained.version or self.engine.counts["passes"]:
             self.engine.speculator.drafter_swapped(self.trained.name)
         self.trained.swap(prepared, version)
@@ -124,6 +124,7 @@ class EngineCore:
     def _stateful_parts(self) -> dict[str, Proposer | Policy | Tuner]:
         """Return the parts that have state, by their keys in engine.json."""
         speculator = self.engine.speculator
+        # Format 1 saves the default policy's calibrator under "mixer".
         policy_key = "mixer" if speculator.config.policy == "merged" else speculator.config.policy
         proposers = {proposer.name: proposer for proposer in self._all_proposers()}
         return proposers | {policy_key: speculator.policy, "tuner": speculator.tuner}

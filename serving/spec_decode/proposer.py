@@ -23,7 +23,7 @@ class Proposal:
     """The tokens that one proposer expects after one node."""
 
     probs: dict[int, float]  # of a few tokens, summing to at most 1
-    grade: int = 0  # the kind of evidence, such as a match's length. Each is calibrated apart
+    grade: int = 0  # a category of evidence, such as a match's length, for the calibrator
     state: Tensor | None = field(default=None, compare=False)  # of the network that gave it
 
 

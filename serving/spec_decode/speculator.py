@@ -18,9 +18,9 @@ from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 
 MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
-# Drafts that a new drafter gets, whatever they cost. In one short trial of the tuner, catching up
-# on the text so far makes a good one look slow, and a bad one would be dropped before the canary
-# monitor had measured it.
+# Drafts that a new drafter gets, whatever they cost. In one short trial of the tuner, filling its
+# KV cache makes a good one look slow, and a bad one would be dropped before the canary monitor had
+# measured it.
 WARM_UP_DRAFTS = 256
 # A proposer that the tuner leaves out still observes one pass in this many, so it can come back.
 OBSERVE_EVERY = 16
@@ -187,8 +187,11 @@ class Speculator:
             return
 
         def pass_seconds(rows: int, pairs: int) -> float:
-            """Model a pass with these draft rows. Prompts take their time whatever is drafted, so
-            they only move the price of a row."""
+            """Model a pass with these draft rows, less the time of the prompts in the batch.
+
+            That time is spent whatever is drafted. It matters only because it moves the pass along
+            the cost curve.
+            """
             work = Work(undrafted.rows + rows, undrafted.cached, undrafted.pairs + pairs)
             return self.costs.seconds(work) - step.prefill_seconds
 

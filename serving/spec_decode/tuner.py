@@ -13,7 +13,7 @@ from typing import Any
 
 HORIZON = 4000  # steps remembered at each load, as drafters improve and traffic changes
 # Steps for which a chosen arm is played. Judged on one step, an arm could take the easy tokens and
-# leave the hard one to the next, and a proposer's catching up would be charged to it every time.
+# leave the hard one to the next, and would pay for filling its drafter's KV cache every time.
 TRIAL_STEPS = 8
 TIMING_NOISE = 0.1  # the relative deviation of a step's speed that is due to the machine
 MIN_TOKEN_NOISE = 0.5  # that of a step's tokens is taken to be this, even if no draft was accepted

@@ -76,7 +76,10 @@ class CanaryMonitor:
         if live["version"] == active.version and _has_collapsed(hits, trials, baseline_rate=1):
             rate = self._replay_baseline(self._baseline, trials)
             if rate and _has_collapsed(hits, trials, rate):
-                reason = f"it guessed {hits} of {trials} live tokens, where {rate:.0%} were due"
+                reason = (
+                    f"it guessed {hits} of {trials} live tokens,"
+                    f" where the previous version would have guessed {rate:.0%}"
+                )
                 if self._deployment.roll_back(active, reason, self._baseline.version):
                     self._watched = self._deployment.active
                     self._baseline = None

@@ -53,7 +53,8 @@ class DrafterSpec:
 
     @property
     def head_kind(self) -> DrafterKind:
-        return DRAFTER_KINDS[HEADS.get(self.head, "light_head")]  # 0.1 listed its own elsewhere
+        # A head that was registered as release 0.1 described is a light head, and is not in HEADS.
+        return DRAFTER_KINDS[HEADS.get(self.head, "light_head")]
 
     @property
     def fingerprint(self) -> str:
