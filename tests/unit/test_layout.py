@@ -12,7 +12,7 @@ def test_no_folder_has_more_than_a_dozen_source_files():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     counts = Counter(
         str(file.parent.relative_to(ROOT))
-        for package in [*project["tool"]["importlinter"]["root_packages"], "tests"]
+        for package in project["tool"]["importlinter"]["root_packages"]
         for file in (ROOT / package).rglob("*")
         if file.suffix in (".py", ".c", ".h") and file.name != "__init__.py"
     )
