@@ -32,6 +32,7 @@ SYNC_SECONDS = 2  # between two rounds of rolling out drafters and exchanging de
 POLL_SECONDS = 0.7  # after which a replica's last answer stands
 TRANSFER_SECONDS = 20  # for a drafter to reach a replica, or a replica's state to arrive
 LONG_POLL_SECONDS = 10
+REGISTER_SECONDS = 10  # for the running replicas to find a new coordinator
 UNKNOWN_VERSION = -1
 
 
@@ -53,6 +54,9 @@ class ReplicaCoordinator(FileServer):
         super().__init__(store.features, state_store)
         self._home = home
         self._min_replicas = config.replicas or 1
+        self._max_replicas = config.max_replicas or self._min_replicas
+        self._register_deadline = time.monotonic() + REGISTER_SECONDS
+        self._erased_tenants: set[str] = set()  # by this process
         self._writer = TraceWriter(store)
         self._rollout = Rollout(config.trial_seconds)
         self._totals = ReplicaTotals()
@@ -68,6 +72,9 @@ class ReplicaCoordinator(FileServer):
     def register(self, name: str, engine: ActorHandle[EngineActor], node: str, new: bool) -> None:
         """Add a replica and give it the drafter. A `new` one also gets the indexes and tuner."""
         with self._update_lock:
+            if self._erased_tenants and not new and name not in self._replicas:
+                # It was running under an earlier coordinator, and has missed this one's erasures.
+                engine.call(EngineActor.erase, sorted(self._erased_tenants)).result()
             if self._rollout.started:
                 drafter = self._rollout.drafter_for(not self._replicas)
                 engine.call(EngineActor.swap, drafter).result()
@@ -143,7 +150,9 @@ class ReplicaCoordinator(FileServer):
 
     def erase(self, tenants: list[str]) -> None:
         """Erase the tenants from every replica, then from the store. Fails unless all answer."""
+        self._wait_for_registrations()
         with self._update_lock:
+            self._erased_tenants.update(tenants)
             self._rollout.serve(None)
             with self._membership:
                 replicas = list(self._replicas.values())
@@ -161,6 +170,12 @@ class ReplicaCoordinator(FileServer):
             traces_erased = self._writer.erase(tenants)
             self._saver.save_or_raise()
             traces_erased.result(ERASE_SECONDS)
+
+    def _wait_for_registrations(self) -> None:
+        """Wait while this process is so new that a running replica may not have found it yet."""
+        with self._membership:
+            remaining = max(self._register_deadline - time.monotonic(), 0)
+            self._membership.wait_for(lambda: len(self._replicas) >= self._max_replicas, remaining)
 
     def _poll(
         self,
