@@ -5,13 +5,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.records import Acceptance
 from datastore.traces.store import StoreAddress, TraceStore
-from serving.core.status import DrafterStatus
+from serving.core.status import DrafterStatus, TrainingStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
 from training.data.replay_buffer import Example
@@ -48,7 +47,7 @@ class OfflineTrainer:
         """The last one that the gate promoted."""
         return self._engine.drafter
 
-    def train_on(self, examples: Iterable[Example]) -> dict[str, Any]:
+    def train_on(self, examples: Iterable[Example]) -> TrainingStatus:
         """Store the examples, wait for all the training that they earn, and return the status."""
         for example in examples:
             self._store.add(example.trace, Acceptance(), example.features)
