@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,9 @@ from datastore.records import Trace
 from pipeline.bench.drafters import easyspec, learning, sources
 from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
 from pipeline.bench.model import BenchModel
+from serving.distributed.executor import TensorParallelExecutor
 from serving.models.draft.drafter import DrafterWeights
+from serving.ops.select import select_backend
 
 
 @pytest.mark.long
@@ -67,6 +70,20 @@ def test_easyspec_shows_what_groups_and_calibration_change(bench, model, logs, t
     for size in (2, 4):
         calibrated = shares[f"groups of {size}, calibrated True"]
         assert shares[f"groups of {size}, calibrated False"] < calibrated < exact
+
+
+def test_easyspec_times_each_size_of_group(bench, model, logs, tmp_path, monkeypatch):
+    """On one rank in this process. The test of `ranks` starts real ones."""
+
+    def run_here(config, head_dim, measure):
+        backend = select_backend(config.engine, head_dim)
+        return pickle.loads(pickle.dumps(measure))(TensorParallelExecutor(backend))
+
+    monkeypatch.setattr(easyspec, "open_cluster", lambda config: nullcontext())
+    monkeypatch.setattr(easyspec, "run_on_ranks", run_here)
+    settings = [f"model={model}", "method=osd", f"draft.model={model}", "tensor_parallel=2"]
+    lines = bench(easyspec, tmp_path, logs / "eval.jsonl", *settings)
+    assert re.findall(r"groups of (\d): \d+ ms a chain", "\n".join(lines)) == ["1", "2", "4"]
 
 
 def test_traces_are_generated_only_once(model, logs, tmp_path):

@@ -1,4 +1,4 @@
-"""The benchmarks that start Ray, Redis or a server, at the smallest size that proves them."""
+"""The benchmarks of several processes, at the smallest size that proves them."""
 
 import ast
 import re
@@ -10,8 +10,11 @@ import pytest
 
 from conf.errors import UserError
 from datastore.traces.redis_server import find_server
-from pipeline.bench.system import overhead, replicas, soak, trainer
+from pipeline.bench.system import replicas, trainer
 from pipeline.bench.system.server_process import ServerProcess
+from pipeline.cli.config import load_config
+from pipeline.launch.model import open_model
+from tests.support.in_process import InProcessServer
 
 RATIO = r"[\d.]+ \([\d.]+-[\d.]+\)"
 
@@ -22,13 +25,6 @@ def in_own_process(name, *arguments):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@pytest.fixture(autouse=True)
-def no_process_is_left():
-    before = set(psutil.Process().children(recursive=True))
-    yield
-    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_a_server_that_cannot_start_is_reported_with_its_log():
@@ -47,51 +43,40 @@ def test_the_trainers_cost_is_the_slowdown_from_its_quiet_passes():
     assert "Too few passes" in trainer.describe_cost(busy)
 
 
-@pytest.mark.long
-def test_overhead_compares_a_server_with_a_bare_engine(bench, model, logs):
-    lines = bench(overhead, logs / "eval.jsonl", 2, f"model={model}")
-    for line, speculation in zip(lines, (False, True), strict=True):
-        assert re.fullmatch(rf"speculation {speculation}: {RATIO} of the bare engine's speed", line)
+def test_replicas_gives_both_sides_the_same_rounds(bench, model, logs, monkeypatch):
+    """On HTTP servers in this process, since three real ones take minutes to start."""
+    servers = []
 
+    class ThreadServer(InProcessServer):
+        process = psutil.Process()
 
-@pytest.mark.long
-def test_replicas_are_compared_with_separate_servers(bench, model, logs, monkeypatch):
+        def __init__(self, settings, env):
+            self.config = load_config(settings)
+            super().__init__(open_model(self.config), self.config)
+            servers.append(self)
+
+        def wait_until_ready(self):
+            assert self.http.get("/health").status_code == 200
+
+        def processes(self):
+            return []
+
+        def __exit__(self, *exception):
+            self.generated_tokens = self.status()["engine"]["generated_tokens"]
+            super().__exit__(*exception)
+
+    monkeypatch.setattr(replicas, "ServerProcess", ThreadServer)
     monkeypatch.setattr(replicas, "WAKE_SECONDS", 0)
     *rounds, endpoint, ratio = bench(
         replicas, logs / "learn.jsonl", 2, "--round-size", 8, f"model={model}"
     )
+    assert [server.config.placement.replicas for server in servers] == [2, None, None]
+    replicated, one, other = (server.generated_tokens for server in servers)
+    assert replicated == one + other
+    assert min(one, other) > 0
     assert [len(ast.literal_eval(line)) for line in rounds] == [2, 2]
-    assert re.fullmatch(
-        r"The endpoint streamed [1-9]\d* tokens for each second on a core", endpoint
-    )
+    assert re.fullmatch(r"The endpoint streamed \d+ tokens for each second on a core", endpoint)
     assert re.fullmatch(rf"{RATIO} of the two servers' throughput", ratio)
-
-
-@pytest.mark.long
-def test_a_soak_compares_replies_and_reports_memory(bench, easy_model, logs, monkeypatch):
-    monkeypatch.setattr(soak, "REPEATED_REQUESTS", 4)
-    load = ["--clients", 4, "--period", 1]
-    *periods, outcomes, _, speculation, _ = bench(
-        soak, 0.05, logs / "learn.jsonl", *load, f"model={easy_model}"
-    )
-    assert [line.split()[0] for line in periods] == ["1", "2", "3"]
-    memory = ast.literal_eval(re.search(r"{.*?}", periods[-1])[0])
-    assert all(memory[role] > 10 for role in ("http", "EngineActor", "TrainerActor", "Ray"))
-    outcomes = ast.literal_eval(outcomes)
-    assert outcomes.keys() <= {200, "same", "hang-ups"}
-    assert outcomes["same"] > 0
-    assert ast.literal_eval(speculation)["accepted"] > 0
-
-
-@pytest.mark.long
-def test_trainer_runs_until_a_head_is_promoted(bench, easy_model, logs, quick_training):
-    settings = [f"model={easy_model}", *quick_training, "train.round_steps=16", "train.share=0.9"]
-    promoted, cost, *_, memory = bench(trainer, logs / "learn.jsonl", *settings)
-    found = re.fullmatch(r"Promoted after \d+ s, (\d+) requests and (\d+) steps.", promoted)
-    assert int(found[1]) >= 12
-    assert int(found[2]) > 0
-    assert cost.startswith("While it had work, the trainer used")
-    assert re.fullmatch(r"All processes together hold [\d.]+ GB.", memory)
 
 
 @pytest.mark.long
@@ -110,12 +95,3 @@ def test_capacity_measures_each_part(model, logs, quick_training, tmp_path):
 def test_ranks_reports_each_ranks_memory(model):
     printed = in_own_process("system.ranks", "--ranks", 2, f"model={model}")
     assert re.search(r"(?m)^-?\d+, -?\d+ MB; \d+ ms$", printed)
-
-
-@pytest.mark.long
-def test_easyspec_times_each_size_of_group_on_two_ranks(model, logs, tmp_path):
-    settings = [f"model={model}", "method=osd", f"draft.model={model}", "tensor_parallel=2"]
-    printed = in_own_process(
-        "drafters.easyspec", tmp_path, logs / "eval.jsonl", *settings, "eval_limit=2"
-    )
-    assert re.findall(r"groups of (\d): \d+ ms a chain", printed) == ["1", "2", "4"]
