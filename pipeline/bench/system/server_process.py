@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import httpx
 import psutil
 
 from conf.errors import UserError
 from pipeline.launch.port import reserve_port
+from serving.core.status import ServerStatus
 
 # -P keeps the working folder off the path, where a user's pipeline.py would shadow ours.
 COMMAND = (sys.executable, "-P", "-c", "from pipeline.cli import main; main()", "serve")
@@ -76,7 +77,7 @@ class ServerProcess:
                 raise UserError(f"timed out waiting for {what}:\n{self._log.read_text()}")
             time.sleep(POLL_SECONDS)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> ServerStatus:
         return self.http.get("/admin/status").json()
 
     def processes(self) -> list[psutil.Process]:
