@@ -15,6 +15,7 @@ from serving.tokenizer.tokenizer import Tokenizer
 from tests.support.servers import write
 
 
+@pytest.mark.long
 def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
     train_set, eval_set = demo_workload(48, 4)
     questions = [
@@ -50,6 +51,7 @@ def test_it_ranks_methods_on_spec_benchs_questions(parrot, tmp_path, capsys):
         entrypoint.run_command("bench", ["methods=rest", "eval_limit=2", *files])
 
 
+@pytest.mark.long
 def test_all_means_every_preset_that_can_run():
     alone = choose_presets(load_config(["methods=all"]))
     assert {"auto", "swift", "rest"} <= alone.keys()
