@@ -9,221 +9,237 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-import httpx
 import psutil
 import pytest
 
-from pipeline.traffic.demo_workload import demo_workload
-from tests.support.cluster import HEAD, WORKER, Cluster, private_network
-from tests.support.servers import QUICK, UNTUNED, steady_traffic, wait_for, write
-
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("CI") and (os.getuid() or not shutil.which("ip")),
-    reason="needs root and ip, to make hosts",
+from tests.support.cluster import HEAD, PASSWORD, WORKER, Cluster, private_network
+from tests.support.servers import (
+    QUICK_TINY,
+    TIMEOUT,
+    UNTUNED,
+    Endpoint,
+    chat_requests,
+    steady_traffic,
+    wait_for,
+    write_log,
 )
 
-LESSONS = [
-    request.body | {"max_tokens": 16, "temperature": 0} for request in demo_workload(32, 2)[0]
+CAN_MAKE_HOSTS = os.getuid() == 0 and shutil.which("ip")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not (CAN_MAKE_HOSTS or os.environ.get("CI")), reason="needs root and ip"),
 ]
-LEARNING = [*QUICK, "train.epochs=16", "train.learning_rate=0.01", "train.vocabulary=512"]
-LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "learn": False, "stream": True}
-LONG |= {"n": 12, "speculation": False}
+
+REQUESTS = chat_requests(34)
+TRAIN_SET, EVAL_SET = REQUESTS[:32], REQUESTS[32:]
+LONG_STREAM = {
+    "prompt": "a",
+    "n": 12,
+    "max_tokens": 600,
+    "ignore_eos": True,
+    "stream": True,
+    "learn": False,
+    "speculation": False,
+}
 
 
-class Job:
+class ServeJob(Endpoint):
+    """`draftloop serve`, running as the cluster's job "serve"."""
+
     def __init__(self, cluster):
-        self.cluster = cluster
-        self.http = httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, trust_env=False)
+        super().__init__("http://127.0.0.1:8000")
+        self._cluster = cluster
+        self.plain = []  # the train set's texts under plain decoding
+        self.first_versions = []  # each replica's drafter, just after the first promotion
 
     def is_healthy(self):
-        assert self.cluster.state("serve") in ("PENDING", "RUNNING")
-        with suppress(httpx.TransportError):
-            return self.http.get("/health").is_success
+        assert self._cluster.state("serve") in ("PENDING", "RUNNING")
+        return super().is_healthy()
 
-    def status(self):
-        return self.http.get("/admin/status").json()
-
-    def chat(self, body, **options):
-        reply = self.http.post("/v1/chat/completions", json=body | options)
-        assert reply.status_code == 200, reply.text
-        return reply.json()["choices"][0]["message"]["content"]
-
-    def replicas(self, key):
+    def by_node(self, key):
         return {replica["node"]: replica[key] for replica in self.status()["replicas"]}
 
     def versions(self):
-        return list(self.replicas("drafter").values())
+        return list(self.by_node("drafter").values())
+
+    def background_traffic(self):
+        return steady_traffic(partial(self.chat, learn=False), TRAIN_SET, self.plain, pause=2.5)
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with private_network():
-        cluster = Cluster(tmp_path_factory.mktemp("cluster"), tmp_path_factory.getbasetemp())
+        cluster = Cluster(tmp_path_factory.mktemp("cluster"), hidden=tmp_path_factory.getbasetemp())
         try:
             cluster.start(head_cpus=2, worker_cpus=3)
-            (cluster.folder / "job" / "pipeline.py").write_text("raise SystemExit('not ours')")
+            (cluster.working_dir / "pipeline.py").write_text("raise SystemExit('not ours')")
             yield cluster
         finally:
             cluster.stop()
 
 
-def services(cluster):
-    return [
-        "placement=cluster",
-        f"redis.url={cluster.redis_url}",
-        f"mlflow.uri={cluster.mlflow.url}",
-    ]
-
-
 @pytest.fixture(scope="module")
-def job(cluster, parrot):
-    options = [
-        *LEARNING,
-        UNTUNED,
-        "draft.max_rows=4",
-    ]
-    options += ["tensor_parallel=2", "placement.trial_seconds=8", f"home={cluster.folder}/home"]
-    cluster.submit("serve", "serve", f"model={parrot}", *services(cluster), *options)
+def job(cluster, tiny_bigram):
+    """The job, once it has learned a drafter and both replicas serve with it."""
+    options = [f"model={tiny_bigram}", f"home={cluster.folder}/home", *QUICK_TINY, UNTUNED]
+    options += ["draft.max_rows=4", "tensor_parallel=2", "placement.trial_seconds=5"]
+    cluster.submit("serve", "serve", *options)
+    job = ServeJob(cluster)
+
+    def promoted_versions():
+        versions = job.versions()
+        return versions if any(versions) else None
+
     try:
-        wait_for((job := Job(cluster)).is_healthy, 400, "the job")
-        with ThreadPoolExecutor(4) as pool:
-            job.plain = list(pool.map(lambda body: job.chat(body, speculation=False), LESSONS))
-        job.first_versions = wait_for(lambda: any(v := job.versions()) and v, 200, "a promotion")
-        wait_for(lambda: job.status()["trainer"]["state"] == "waiting", 200, "training to end")
+        wait_for(job.is_healthy, 2 * TIMEOUT, "the job")
+        job.plain = job.chat_at_once(TRAIN_SET, speculation=False)
+        job.first_versions = wait_for(promoted_versions, TIMEOUT, "a promotion")
+        job.wait_for_idle_trainer(traces=len(TRAIN_SET))
         wait_for(lambda: len(set(job.versions())) == 1, 60, "the end of its trial")
         yield job
     finally:
         print(cluster.log("serve"))
 
 
-def test_a_drafter_trained_on_one_node_serves_on_the_other_and_one_replica_tries_it_first(job):
-    assert job.cluster.worker.processes("TrainerActor")
-    assert not job.cluster.head.processes("TrainerActor")
-    assert job.first_versions[0] > (job.first_versions[1] or 0)
-    assert all(
-        job.replicas(key)[n] for key in ("generated_tokens", "drafter") for n in (HEAD, WORKER)
-    )
+def test_a_drafter_trained_on_one_node_serves_on_both_and_one_replica_tries_it_first(cluster, job):
+    assert cluster.worker.processes("TrainerActor")
+    assert not cluster.head.processes("TrainerActor")
+    oldest, other = job.first_versions
+    assert oldest > (other or 0)
+    for node in (HEAD, WORKER):
+        assert job.by_node("generated_tokens")[node]
+        assert job.by_node("drafter")[node]
     status = job.status()
-    assert status["traces"]["stored"] == len(LESSONS) and not any(status["parts"].values())
-    indexed = set(job.replicas("index_tokens").values())
-    assert len(indexed) == 1 and indexed.pop() > 16 * len(LESSONS), "each has the other's replies"
-    assert list((job.cluster.folder / "home" / "trainer").glob("*.safetensors"))
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(job.chat, LESSONS[:4])) == job.plain[:4]
+    assert status["traces"]["stored"] == len(TRAIN_SET)
+    assert not any(status["parts"].values())
+    indexed = job.by_node("index_tokens")
+    assert indexed[HEAD] == indexed[WORKER] > 16 * len(TRAIN_SET), "each has the other's replies"
+    assert list((cluster.folder / "home" / "trainer").glob("*.safetensors"))
+    assert job.chat_at_once(TRAIN_SET[:4]) == job.plain[:4]
     assert job.status()["drafter"]["right"]
     assert 'draftloop:replicas{engine="0"' in job.http.get("/metrics").text
 
 
-@pytest.mark.long
-def test_a_job_that_the_cluster_cannot_hold_fails_and_says_what_is_missing(job):
-    cluster = job.cluster
-    cluster.submit("big", "serve", "port=0", *services(cluster), "placement.device=gpu")
-    wait_for(lambda: cluster.state("big") == "FAILED", 100, "the refusal")
-    assert "needs 3 GPUs" in cluster.log("big") and "has 0 free: 3 missing" in cluster.log("big")
+def test_a_job_that_the_cluster_cannot_hold_fails_and_says_what_is_missing(cluster, job):
+    cluster.submit("big", "serve", "port=0", "placement.device=gpu")
+    wait_for(lambda: cluster.state("big") == "FAILED", TIMEOUT, "the refusal")
+    assert "needs 3 GPUs" in cluster.log("big")
+    assert "has 0 free: 3 missing" in cluster.log("big")
 
 
-def load(job):
-    return steady_traffic(partial(job.chat, learn=False), LESSONS, job.plain, pause=2.5)
+@pytest.mark.parametrize("victim", ["RankActor", "ServeReplica", "node"])
+def test_a_kill_under_load_fails_only_streams_that_had_begun(cluster, job, victim):
+    before = job.status()
+    (engine,) = cluster.worker.processes("EngineActor")
+    long_stream = partial(job.http.stream, "POST", "/v1/completions", json=LONG_STREAM)
 
+    def new_replica_serves():
+        assert job.chat_at_once(TRAIN_SET[:4], learn=False) == job.plain[:4]
+        return job.by_node("generated_tokens")[WORKER]
 
-@pytest.mark.parametrize(
-    "part",
-    [
-        *(pytest.param(actor, marks=pytest.mark.long) for actor in ("RankActor", "ServeReplica")),
-        "node",
-    ],
-)
-def test_a_kill_under_load_fails_only_streams_that_had_begun(job, part):
-    cluster, before = job.cluster, job.status()
-    champion, (engine,) = before["drafter"]["version"], cluster.worker.processes("EngineActor")
-    request = {"method": "POST", "url": "/v1/completions", "json": LONG}
-    with load(job), ThreadPoolExecutor(4) as pool:
-        with job.http.stream(**request) as one, job.http.stream(**request) as two:
+    with job.background_traffic(), ThreadPoolExecutor() as pool:
+        with long_stream() as one, long_stream() as two:  # one on each replica
             engine.suspend()  # so that it is sure to hold requests when the kill comes
-            held = pool.map(partial(job.chat, learn=False), LESSONS[:4])
+            held = pool.submit(job.chat_at_once, TRAIN_SET[:4], learn=False)
             assert len(job.versions()) == 2, "a frozen replica holds up no status"
-            if part == "node":
+            if victim == "node":
                 cluster.worker.kill()
             else:
-                cluster.worker.processes(part)[0].kill()
+                cluster.worker.processes(victim)[0].kill()
                 with suppress(psutil.NoSuchProcess):
                     engine.resume()
             lines = zip(one.iter_lines(), two.iter_lines(), strict=False)
             assert any("a replica ended" in "".join(pair) for pair in lines)
-        assert list(held) == job.plain[:4]
         wait_for(lambda: job.status()["parts"]["replicas"], 60, "the loss to show")
         assert job.is_healthy()
-        if part == "node":
-            cluster.add_worker(3)
-        wait_for(lambda: len(job.versions()) == 2, 300, "a new replica")
+        assert held.result() == job.plain[:4]
 
-        def serves():
-            assert list(pool.map(partial(job.chat, learn=False), LESSONS[:4])) == job.plain[:4]
-            return job.replicas("generated_tokens")[WORKER]
+        if victim == "node":
+            cluster.add_worker(cpus=3)
+        wait_for(lambda: len(job.versions()) == 2, TIMEOUT, "a new replica")
+        wait_for(new_replica_serves, 60, "it to be given requests")
 
-        wait_for(serves, 60, "it to be given requests")
     wait_for(lambda: not job.status()["engine"]["running"], 10, "the hang-up to end the other")
-    assert all(version >= champion for version in job.replicas("drafter").values())
-    assert job.replicas("index_tokens")[WORKER] >= before["index"]["tokens"]
+    assert all(version >= before["drafter"]["version"] for version in job.versions())
+    assert job.by_node("index_tokens")[WORKER] >= before["index"]["tokens"]
     assert job.status()["engine"]["generated_tokens"] > before["engine"]["generated_tokens"]
 
 
-@pytest.mark.long
-def test_a_new_hub_finds_the_replicas_and_an_erasure_reaches_them_all(job):
-    (hub,) = job.cluster.head.processes("ReplicaCoordinator")
-    with load(job):
-        hub.kill()
-        wait_for(
-            lambda: job.cluster.head.processes("ReplicaCoordinator") not in ([], [hub]),
-            60,
-            "a new hub",
-        )
+def test_a_new_coordinator_finds_the_replicas_and_an_erasure_reaches_them_all(cluster, job):
+    coordinators = partial(cluster.head.processes, "ReplicaCoordinator")
+    (old,) = coordinators()
+    with job.background_traffic():
+        old.kill()
+        wait_for(lambda: coordinators() not in ([], [old]), 60, "a new coordinator")
         wait_for(lambda: job.status()["engine"]["restarts"] == 0, 100, "its status")
-        wait_for(lambda: len(job.replicas("drafter")) == 2, 60, "the replicas")
+        wait_for(lambda: len(job.versions()) == 2, 60, "the replicas")
         assert job.http.delete("/admin/tenants/default").is_success
-        wait_for(lambda: not job.status()["parts"]["erasure"], 200, "the erasure")
-    assert job.replicas("index_tokens") == {HEAD: 0, WORKER: 0}
-    assert job.replicas("drafter") == {HEAD: None, WORKER: None}
+        wait_for(lambda: not job.status()["parts"]["erasure"], TIMEOUT, "the erasure")
+    assert job.by_node("index_tokens") == {HEAD: 0, WORKER: 0}
+    assert job.by_node("drafter") == {HEAD: None, WORKER: None}
     assert job.status()["traces"]["stored"] == 0
-    assert not list((job.cluster.folder / "home").rglob("*.safetensors"))
+    assert not list((cluster.folder / "home").rglob("*.safetensors"))
 
 
 def stop_serving(cluster):
+    """Stop the job, and wait until none of its processes is left."""
+
     def processes():
-        hosts, names = (cluster.head, cluster.worker), ("Actor", "::Serve", "bin/draftloop")
-        return [process for host in hosts for name in names for process in host.processes(name)]
+        return [
+            process
+            for host in (cluster.head, cluster.worker)
+            for name in ("Actor", "ReplicaCoordinator", "::Serve", "bin/draftloop")
+            for process in host.processes(name)
+        ]
 
     cluster.http.post("/jobs/serve/stop")
     wait_for(lambda: not processes(), 120, "every process to end")
-    groups = cluster.http.get("/v0/placement_groups").json()["data"]["result"]["result"]
-    assert all(group["state"] == "REMOVED" for group in groups)
-    return groups
 
 
-def test_stopping_the_job_frees_everything(job):
-    """Even when the command has no time to clean up."""
-    cluster = job.cluster
+def test_stopping_the_job_frees_everything_even_if_the_command_cannot_clean_up(cluster, job):
     for command in cluster.head.processes("bin/draftloop"):
         command.suspend()
-    assert stop_serving(cluster)
-    assert cluster.state("serve") == "STOPPED"
-    assert "hunter2" not in cluster.log("serve").partition("\n")[2].replace(cluster.redis_url, "")
-
-
-@pytest.mark.long
-def test_learn_and_bench_run_as_jobs(cluster, parrot):
     stop_serving(cluster)
-    for name, requests in zip(("lessons", "exam"), demo_workload(32, 2), strict=True):
-        write(cluster.folder / "job" / name, requests)
-    common = [f"model={parrot}", *services(cluster), "placement.replicas=1", *LEARNING]
-    common += [f"home={cluster.folder}/learned"]
-    bench = ["eval=exam", "eval_limit=2", "clients=1", "temperature=0"]
-    for command, options, said in [
-        ("learn", ["traffic=lessons"], "promoted as version"),
-        ("bench", bench, "identical to plain decoding's in all 2 replies"),
-    ]:
-        cluster.submit(command, command, *common, *options)
-        wait_for(lambda job=command: cluster.state(job) in ("SUCCEEDED", "FAILED"), 400, command)
-        print(log := cluster.log(command))
-        assert cluster.state(command) == "SUCCEEDED" and said in log
-    assert "Drafting with version" in cluster.log("bench")
+    groups = cluster.http.get("/v0/placement_groups").json()["data"]["result"]["result"]
+    assert {group["state"] for group in groups} == {"REMOVED"}
+    assert cluster.state("serve") == "STOPPED"
+
+
+def test_redis_password_is_in_no_log_and_no_listing_of_jobs(cluster, job):
+    log = cluster.log("serve")
+    listing = cluster.http.get("/jobs/").text
+    files = cluster.ray_logs()
+    # Each shows the job's command line, so a password in that would be found.
+    assert "secrets.yaml" in log
+    assert "secrets.yaml" in listing
+    assert any(b"secrets.yaml" in content for content in files.values())
+
+    assert PASSWORD not in log
+    assert PASSWORD not in listing
+    assert [file for file, content in files.items() if PASSWORD.encode() in content] == []
+
+
+def run_job(cluster, command, *options):
+    """Run a command as a job until it has succeeded, and return its log."""
+    cluster.submit(command, command, *options)
+    wait_for(lambda: cluster.state(command) in ("SUCCEEDED", "FAILED"), 2 * TIMEOUT, command)
+    log = cluster.log(command)
+    assert cluster.state(command) == "SUCCEEDED", log
+    assert PASSWORD not in log
+    return log
+
+
+def test_learn_and_bench_run_as_jobs(cluster, tiny_bigram):
+    stop_serving(cluster)
+    write_log(cluster.working_dir / "train.jsonl", TRAIN_SET)
+    write_log(cluster.working_dir / "eval.jsonl", EVAL_SET)
+    common = [f"model={tiny_bigram}", f"home={cluster.folder}/learned", *QUICK_TINY]
+    common.append("placement.replicas=1")
+
+    log = run_job(cluster, "learn", *common, "traffic=train.jsonl")
+    assert "promoted as version" in log
+
+    options = ["eval=eval.jsonl", "eval_limit=2", "clients=1", "temperature=0"]
+    log = run_job(cluster, "bench", *common, *options)
+    assert "identical to plain decoding's in all 2 replies" in log
+    assert "Drafting with version" in log

@@ -1,74 +1,130 @@
-"""`draftloop learn follow=true`, with a small model, two workers and processes that die."""
+"""`draftloop learn follow=true` with a draft model and two workers, whose processes get killed.
+
+The draft model has another vocabulary than the target.
+"""
 
 import json
 import subprocess
+from dataclasses import dataclass
+from pathlib import Path
 
-import psutil
 import pytest
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
-from pipeline.traffic.demo_workload import demo_workload
 from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.request_log import RequestLog
 from serving.models.loader.loading import open_checkpoint
-from tests.support.models import GPT2, save_tiny
+from tests.support.models import GPT2, save_tiny_chat
 from tests.support.servers import (
     COMMAND,
     QUICK,
+    TIMEOUT,
     UNTUNED,
     Server,
-    alive,
+    chat_requests,
+    descendants,
     environment,
     wait_for,
-    write,
+    write_log,
 )
 
+pytestmark = pytest.mark.long
 
-@pytest.mark.long
-def test_a_followed_log_teaches_a_small_model_on_two_workers_through_a_kill(parrot, tmp_path):
-    """Across two real vocabularies. Then a server starts with the result."""
-    gpt2 = open_checkpoint(GPT2, drafter=True).folder
-    small = save_tiny(tmp_path / "small", "gpt2", tokenizer=gpt2)
-    lessons, log, latest = demo_workload(60, 2)[0], tmp_path / "log", tmp_path / "out" / "latest"
-    write(log, lessons[:30])
-    drafter = ["method=omnidraft", f"draft.model={small}", *QUICK, "train.loss=forward_kl"]
-    drafter += ["train.learning_rate=0.02", "train.epochs=4", "gate.confidence=0.5"]
-    options = ["learn", f"model={parrot}", "traffic=log", "home=home", *drafter]
-    command = [COMMAND, *options, "follow=true", "out=out", "train.workers=2"]
+REQUESTS = chat_requests(60, max_tokens=24)
 
-    def progress():
-        files = (tmp_path / "home").glob("trainer/*.json")
-        return next((json.loads(file.read_text()) for file in files), {"owed": 99, "traces": 0})
+
+@dataclass(frozen=True)
+class FinishedRun:
+    folder: Path
+    exit_code: int
+    stderr: str
+    steps_before_kill: int
+
+
+def saved_progress(home):
+    """Return the trainer's progress as it last saved it, or None."""
+    file = next(home.glob("trainer/*.json"), None)
+    return json.loads(file.read_text()) if file else None
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    tokenizer = open_checkpoint(GPT2, drafter=True).folder
+    draft_model = save_tiny_chat(tmp_path_factory.mktemp("draft-model"), tokenizer, "gpt2")
+    return [
+        "method=omnidraft",
+        f"draft.model={draft_model}",
+        *QUICK,
+        "train.loss=forward_kl",
+        "train.learning_rate=0.02",
+        "train.epochs=4",
+        "gate.confidence=0.5",
+    ]
+
+
+@pytest.fixture(scope="module")
+def followed(tiny_bigram, options, tmp_path_factory):
+    """A run that learns from 30 requests, loses its second worker, and follows 60 more."""
+    folder = tmp_path_factory.mktemp("follow")
+    log = write_log(folder / "log", REQUESTS[:30])
+    command = [COMMAND, "learn", f"model={tiny_bigram}", "traffic=log", "home=home", *options]
+    command += ["follow=true", "out=out", "train.workers=2"]
+
+    def has_trained(traces, pending_steps):
+        progress = saved_progress(folder / "home")
+        return progress and progress["traces"] == traces and progress["owed"] < pending_steps
 
     with subprocess.Popen(
-        command, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True
-    ) as run:
+        command, cwd=folder, env=environment(), stderr=subprocess.PIPE, text=True
+    ) as learn:
         try:
-            wait_for(lambda: progress()["traces"] == 30 and progress()["owed"] < 1, 300, "training")
-            before, family = progress(), psutil.Process(run.pid).children(recursive=True)
-            next(p for p in alive(family) if "WorkerActor" in " ".join(p.cmdline())).kill()
-            with log.open("a") as file:
-                file.write(write(tmp_path / "more", lessons[30:] * 2).read_text())
-            wait_for(lambda: progress()["traces"] == 90 and progress()["owed"] < 32, 300, "more")
-            wait_for(latest.exists, 30, "an export")
+            wait_for(lambda: has_trained(traces=30, pending_steps=1), TIMEOUT, "training")
+            steps_before_kill = saved_progress(folder / "home")["steps"]
+            descendants(learn.pid, "WorkerActor")[0].kill()
+            write_log(log, REQUESTS[30:] * 2)
+            wait_for(lambda: has_trained(traces=90, pending_steps=32), TIMEOUT, "more training")
+            wait_for((folder / "out" / "latest").exists, 30, "an export")
         finally:
-            run.terminate()
-            print(errors := run.communicate(timeout=60)[1])
-    assert run.returncode == 0 and "The trainer is being restarted" in errors
-    with safe_open(next((tmp_path / "home").glob("trainer/*.safetensors")), "pt") as file:
-        assert int(file.metadata()["steps"]) == progress()["steps"] > before["steps"] > 0
-    assert AutoModelForCausalLM.from_pretrained(latest).config.model_type == "gpt2"
-    assert LogCursor(tmp_path / "home" / "logs.json", RequestLog("", str(log), None)).played == 90
+            learn.terminate()
+            _, stderr = learn.communicate(timeout=60)
+            print(stderr)
+    return FinishedRun(folder, learn.returncode, stderr, steps_before_kill)
 
-    with Server(parrot, tmp_path / "home", *drafter, UNTUNED) as server:
-        for _ in range(2):  # before and after its trainer is killed
-            wait_for(lambda: server.status()["trainer"]["steps"], 120, "the trainer")
-            status = server.status()
-            assert f"v{status['drafter']['version']}" == latest.resolve().name
+
+def test_training_goes_on_from_its_checkpoint_after_a_worker_is_killed(followed):
+    home = followed.folder / "home"
+    assert followed.exit_code == 0
+    assert "The trainer is being restarted" in followed.stderr
+    with safe_open(next(home.glob("trainer/*.safetensors")), "pt") as checkpoint:
+        steps = int(checkpoint.metadata()["steps"])
+    assert steps == saved_progress(home)["steps"] > followed.steps_before_kill > 0
+
+
+def test_the_whole_log_is_played_and_transformers_loads_the_export(followed):
+    traffic = RequestLog("", str(followed.folder / "log"), None)
+    assert LogCursor(followed.folder / "home" / "logs.json", traffic).played == 90
+    exported = AutoModelForCausalLM.from_pretrained(followed.folder / "out" / "latest")
+    assert exported.config.model_type == "gpt2"
+
+
+def test_a_server_drafts_with_the_result_before_and_after_its_trainer_is_killed(
+    followed, tiny_bigram, options
+):
+    exported = (followed.folder / "out" / "latest").resolve().name
+    with Server(tiny_bigram, followed.folder / "home", *options, UNTUNED) as server:
+
+        def assert_serves_the_export(restarts):
+            def trainer_is_up():
+                trainer = server.status()["trainer"]
+                return trainer["steps"] and trainer["restarts"] == restarts
+
+            wait_for(trainer_is_up, TIMEOUT, "the trainer")
+            assert f"v{server.drafter_version()}" == exported
             assert "draftloop:traffic_drift{" in server.http.get("/metrics").text
-            if not status["trainer"]["restarts"]:
-                server.actor("TrainerActor").kill()
-            body = lessons[0].body | {"max_tokens": 24}
-            assert server.chat(body) == server.chat(body, speculation=False)
-        assert status["trainer"]["restarts"] == 1 and server.status()["drafter"]["asked"]
+            assert server.chat(REQUESTS[0]) == server.chat(REQUESTS[0], speculation=False)
+
+        assert_serves_the_export(restarts=0)
+        server.actor("TrainerActor").kill()
+        assert_serves_the_export(restarts=1)
+        assert server.status()["drafter"]["asked"]

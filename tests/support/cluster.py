@@ -1,5 +1,8 @@
-"""A Ray cluster of two hosts, with Redis and MLflow. A host is a set of namespaces: its network is
-one link to the other host, with no route out, and all its processes end with it."""
+"""A Ray cluster of two hosts, with Redis and MLflow.
+
+A host is a set of namespaces. Its network is one link to the other host, with no route out, and all
+its processes end with it.
+"""
 
 import ctypes
 import os
@@ -15,24 +18,28 @@ import httpx
 import psutil
 
 from datastore.registry.model_registry import MLFLOW_ENVIRONMENT
-from tests.support.servers import alive, environment, wait_for
+from tests.support.servers import TIMEOUT, descendants, environment, wait_for
 
 HEAD, WORKER = "10.99.0.1", "10.99.0.2"
+DASHBOARD = f"http://{HEAD}:8265"
+PASSWORD = "hunter2"
 CLONE_NEWNET = 0x40000000
 BIN = Path(sys.executable).parent
-SILENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 # A lost node is noticed in seconds, and not in half a minute.
-PROMPT = {
+FAST_HEALTH_CHECKS = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "4000",
     "RAY_health_check_failure_threshold": "4",
 }
+# A host's first process. It reaps orphans, and ends when its input closes.
+INIT = "import os, signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nos.read(0, 1)"
 
 
 @contextmanager
 def private_network():
-    """For this thread, and all that it starts."""
+    """Move this thread, and all that it starts, to a network of loopback only."""
     libc = ctypes.CDLL(None, use_errno=True)
     with Path("/proc/thread-self/ns/net").open() as before:
         assert libc.unshare(CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
@@ -43,11 +50,17 @@ def private_network():
             libc.setns(before.fileno(), CLONE_NEWNET)
 
 
-class Mlflow:
-    """Its app in one process, so that one signal reaches all of it."""
+def run(command, **env):
+    done = subprocess.run(command, env=environment(**env), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+class MlflowServer:
+    """A tracking server. Its app runs in one process, so that one signal reaches all of it."""
 
     def __init__(self, folder, port, host="127.0.0.1"):
-        self.folder, self.url = folder, f"http://{host}:{port}"
+        self.folder = folder
+        self.url = f"http://{host}:{port}"
         self._listen = ["--host", host, "--port", str(port)]
         self.start()
 
@@ -65,96 +78,110 @@ class Mlflow:
             stderr=subprocess.DEVNULL,
         )
 
-    def answers(self):
-        routes = ("experiments/search", "registered-models/search")
-        with suppress(httpx.TransportError), httpx.Client(timeout=60, trust_env=False) as client:
-            return all(
-                client.get(f"{self.url}/api/2.0/mlflow/{route}?max_results=1").is_success
-                for route in routes
-            )
+    def wait_until_ready(self):
+        """Wait for the tracking store and the registry, which each open on their first request."""
+        with httpx.Client(base_url=self.url, timeout=60, trust_env=False) as client:
+
+            def answers():
+                with suppress(httpx.TransportError):
+                    return all(
+                        client.get(f"/api/2.0/mlflow/{store}/search?max_results=1").is_success
+                        for store in ("experiments", "registered-models")
+                    )
+
+            wait_for(answers, TIMEOUT, "MLflow")
 
 
 class Host:
+    """A tree of processes with mounts of its own, and any other of `unshare`'s namespaces."""
+
     def __init__(self, *namespaces):
         own = ["--pid", "--mount-proc", "--fork", "--kill-child", *namespaces]
-        reaper = "import os, signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nos.read(0, 1)"
-        self._shell = psutil.Popen(
-            ["unshare", *own, sys.executable, "-c", reaper],
+        self._unshare = psutil.Popen(
+            ["unshare", *own, sys.executable, "-c", INIT],
             stdin=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-        self._first = wait_for(self._shell.children, 10, "a host")[0]
-        wait_for(lambda: self._first.cmdline()[0] == sys.executable, 10, "its mounts")
-        self.pid = self._first.pid
+        self._init = wait_for(self._unshare.children, 10, "a host")[0]
+        wait_for(lambda: self._init.cmdline()[0] == sys.executable, 10, "its mounts")
+        self.pid = self._init.pid
 
     def run(self, script, **env):
         enter = ["nsenter", "--target", str(self.pid), "--pid", "--mount", "--net"]
-        done = subprocess.run(
-            [*enter, "sh", "-ec", script], env=environment(**env), capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+        run([*enter, "sh", "-ec", script], **env)
 
-    def processes(self, name=""):
-        found = []
-        for process in alive(self._first.children(recursive=True)):
-            with suppress(psutil.Error):
-                found += [process] * (name in " ".join(process.cmdline()))
-        return found
+    def path(self, path):
+        """Return where one of the host's paths can be read from outside it."""
+        return Path(f"/proc/{self.pid}/root{path}")
+
+    def processes(self, name):
+        return descendants(self.pid, name)
 
     def kill(self):
         with suppress(psutil.NoSuchProcess):
-            self._first.kill()
-        self._shell.wait()
+            self._init.kill()
+        self._unshare.wait()
 
 
 class Cluster:
     """Needs `private_network`, which is the head's. The worker sees nothing under `hidden`."""
 
     def __init__(self, folder, hidden):
-        self.folder, self._hidden, self._token = folder, hidden, secrets.token_hex(16)
+        self.folder = folder
+        self.working_dir = folder / "job"
+        self.working_dir.mkdir()
+        self._hidden = hidden
         self._disk = tempfile.TemporaryDirectory(dir="/tmp")  # short enough for Ray's sockets
-        self.head, self.worker, self._services = Host(), None, []
+        self._services = []
+        self.head = Host()
+        self.worker = None
+        token = secrets.token_hex(16)
+        self._ray_env = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            **NO_USAGE_STATS,
+        }
         self.http = httpx.Client(
-            base_url=f"http://{HEAD}:8265/api", trust_env=False, timeout=60,
-            headers={"authorization": f"Bearer {self._token}"},
-        )  # fmt: skip
-        self.redis_url = f"rediss://:hunter2@{HEAD}:6380?ssl_ca_certs=ca.pem"
+            base_url=f"{DASHBOARD}/api",
+            headers={"authorization": f"Bearer {token}"},
+            timeout=60,
+            trust_env=False,
+        )
 
     def start(self, head_cpus, worker_cpus):
         self.head.run(
             f"ip link add head type bridge; ip addr add {HEAD}/24 dev head; ip link set head up"
         )
-        self.mlflow = Mlflow(self.folder, 5000, HEAD)
-        self._services += [self.mlflow.process, self._redis()]
-        self._ray(self.head, HEAD, head_cpus, f"--head --dashboard-host {HEAD}")
+        mlflow = MlflowServer(self.folder, 5000, HEAD)
+        self._services.append(mlflow.process)
+        self._services.append(self._start_redis())
+        (self.working_dir / "secrets.yaml").write_text(
+            f"redis.url: rediss://:{PASSWORD}@{HEAD}:6380?ssl_ca_certs=ca.pem\n"
+            f"mlflow.uri: {mlflow.url}\n"
+        )
+        self._start_ray(self.head, HEAD, head_cpus, f"--head --dashboard-host {HEAD}")
         self.add_worker(worker_cpus)
-        wait_for(self.mlflow.answers, 120, "MLflow")
+        mlflow.wait_until_ready()
 
     def add_worker(self, cpus):
         self.worker = Host("--net")
         link = f"to{self.worker.pid}"
-        subprocess.run(
-            f"ip link add name {link} type veth peer name eth0 netns {self.worker.pid} &&"
-            f" ip link set {link} master head up", shell=True, check=True,
-        )  # fmt: skip
+        run(f"ip link add name {link} type veth peer name eth0 netns {self.worker.pid}".split())
+        run(f"ip link set {link} master head up".split())
         self.worker.run(
             f"ip link set lo up; ip link set eth0 address 02:00:00:00:00:02 up;"
             f" ip addr add {WORKER}/24 dev eth0;"
             f" mount -t tmpfs none {shlex.quote(str(self._hidden))}"
         )
-        self._ray(self.worker, WORKER, cpus, f"--address {HEAD}:6379")
+        self._start_ray(self.worker, WORKER, cpus, f"--address {HEAD}:6379")
 
-    def submit(self, name, *arguments):
-        """From `folder / "job"`, as a user would."""
-        ray = [BIN / "ray", "job", "submit", "--address", f"http://{HEAD}:8265", "--no-wait"]
-        job = ["--submission-id", name, "--working-dir", self.folder / "job", "--", "draftloop"]
-        done = subprocess.run(
-            [*ray, *job, *arguments],
-            env=environment(**self._settings()),
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
+    def submit(self, job, *arguments):
+        """Run `draftloop` as a Ray job, the way that docs/clusters.md shows."""
+        submit = [BIN / "ray", "job", "submit", "--address", DASHBOARD, "--no-wait"]
+        submit += ["--submission-id", job, "--working-dir", self.working_dir]
+        command = ["draftloop", *arguments, "placement=cluster", "--config", "secrets.yaml"]
+        run([*submit, "--", *command], **self._ray_env)
 
     def state(self, job):
         return self.http.get(f"/jobs/{job}").json()["status"]
@@ -162,38 +189,53 @@ class Cluster:
     def log(self, job):
         return self.http.get(f"/jobs/{job}/logs").json()["logs"]
 
+    def ray_logs(self):
+        """Return the content of each log file that Ray keeps on either host."""
+        return {
+            file: file.read_bytes()
+            for host in (self.head, self.worker)
+            for file in host.path(self._disk.name).glob("ray/session_[0-9]*/logs/**/*")
+            if file.is_file() and not file.is_symlink()
+        }
+
     def stop(self):
-        for host in filter(None, (self.worker, self.head)):
-            host.kill()
+        if self.worker:
+            self.worker.kill()
+        self.head.kill()
         for process in self._services:
             process.kill()
         self._disk.cleanup()
 
-    def _settings(self):
-        path = f"{BIN}:{os.environ['PATH']}"
-        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token, "PATH": path, **SILENT}
+    def _start_ray(self, host, address, cpus, role):
+        """Start Ray on a disk that only this host sees.
 
-    def _ray(self, host, address, cpus, role):
-        """On a disk of its own. The file in HOME keeps Ray from asking which cloud this is."""
+        The file in HOME keeps Ray from asking which cloud this is.
+        """
         host.run(
             "mount -t tmpfs none $HOME; cd; echo {} > ray_bootstrap_config.yaml;"
             f" ray start {role} --node-ip-address {address} --num-cpus {cpus} --disable-usage-stats"
             " --object-store-memory 200000000 > log 2>&1 || { cat log; false; }",
-            **self._settings(),
-            **PROMPT,
+            **self._ray_env,
+            **FAST_HEALTH_CHECKS,
             HOME=self._disk.name,
             RAY_TMPDIR=self._disk.name,
         )
 
-    def _redis(self):
-        (job := self.folder / "job").mkdir()
-        certificate, key = job / "ca.pem", self.folder / "key.pem"
-        subprocess.run(
-            [*shlex.split("openssl req -x509 -newkey ed25519 -nodes -days 2 -subj /CN=redis"),
-             "-addext", f"subjectAltName=IP:{HEAD}", "-keyout", key, "-out", certificate],
-            check=True, capture_output=True,
-        )  # fmt: skip
-        options = {"port": 0, "tls-port": 6380, "tls-cert-file": certificate, "tls-key-file": key}
-        options |= {"tls-auth-clients": "no", "requirepass": "hunter2", "bind": HEAD, "save": ""}
+    def _start_redis(self):
+        """Start a Redis that takes only TLS and a password."""
+        certificate = self.working_dir / "ca.pem"
+        key = self.folder / "key.pem"
+        openssl = shlex.split("openssl req -x509 -newkey ed25519 -nodes -days 2 -subj /CN=redis")
+        run([*openssl, "-addext", f"subjectAltName=IP:{HEAD}", "-keyout", key, "-out", certificate])
+        options = {
+            "bind": HEAD,
+            "port": 0,
+            "tls-port": 6380,
+            "tls-cert-file": certificate,
+            "tls-key-file": key,
+            "tls-auth-clients": "no",
+            "requirepass": PASSWORD,
+            "save": "",
+        }
         words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
         return psutil.Popen(["redis-server", *words], stdout=subprocess.DEVNULL)
