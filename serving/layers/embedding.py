@@ -4,20 +4,19 @@ from torch import Tensor
 
 from serving.distributed.group import RankGroup
 from serving.distributed.sharding import split
-from serving.ops.base import Linear
+from serving.ops.base import Linear, Lookup
 
 
 class Embedding:
     """Looks tokens up. Each rank holds some of the hidden dimensions of every token."""
 
-    def __init__(self, shard: Tensor, hidden_size: int, group: RankGroup) -> None:
+    def __init__(self, shard: Lookup, hidden_size: int, group: RankGroup) -> None:
         self._shard = shard
         self._group = group
         self._shard_sizes = [len(part) for part in split(hidden_size, group.size)]
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        own = self._shard.index_select(0, tokens).float()
-        return self._group.all_gather_columns(own, self._shard_sizes)
+        return self._group.all_gather_columns(self._shard(tokens), self._shard_sizes)
 
 
 class LMHead:

@@ -8,14 +8,18 @@ from torch import Tensor
 from serving.distributed.group import RankGroup
 from serving.layers.linear import RowParallelLinear
 from serving.layers.norm import LayerNorm
-from serving.ops.base import Backend, Linear, RMSNorm
+from serving.ops.base import Backend, Linear, Lookup, RMSNorm
+from serving.ops.quant.matrix import Matrix
 
 
 class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def tensor(self, name: str) -> Tensor:
-        """Read a tensor. A matrix is [outputs, inputs]."""
+        """Read a tensor, dequantised if need be. A matrix is [outputs, inputs]."""
+
+    def matrix(self, name: str) -> Matrix:
+        """Read a matrix as it is stored, which may be quantised."""
 
 
 class LayerFactory:
@@ -36,6 +40,11 @@ class LayerFactory:
     def parameter(self, name: str) -> Tensor:
         """Load `name.weight` to the device, in the checkpoint's own type."""
         return self.backend.load_weight(self.weights.tensor(f"{name}.weight"))
+
+    def embedding(self, name: str, tied_output: Linear | None) -> Lookup:
+        """Load an embedding, unless the output layer that it is tied to can serve as one."""
+        tied = self.backend.tied_embedding(tied_output) if tied_output else None
+        return tied or self.backend.embedding(self.weights.matrix(f"{name}.weight"))
 
     def rms_norm(self, name: str, eps: float) -> RMSNorm:
         return RMSNorm(self.parameter(name).float(), eps)
@@ -58,7 +67,7 @@ class LayerFactory:
         """
         if isinstance(norm, LayerNorm):  # back ends fuse only RMSNorm
             return norm.before(self.linear(*names, gated=gated, use_bias=use_bias))
-        matrices = [self.weights.tensor(f"{name}.weight") for name in names]
+        matrices = [self.weights.matrix(f"{name}.weight") for name in names]
         bias = None
         if use_bias and f"{names[0]}.bias" in self.weights:
             bias = torch.cat([self.weights.tensor(f"{name}.bias") for name in names])

@@ -46,7 +46,7 @@ class CausalLM:
         output = factory.linear(shard.output_module, norm=final_norm, use_bias=False)
         self.lm_head = LMHead(output, self.spec.vocab_size, group)
         self.layers = [shard.build_layer(factory, index) for index in range(shard.num_layers)]
-        embedding = factory.parameter(shard.embedding_module)
+        embedding = factory.embedding(shard.embedding_module, output if shard.tied else None)
         self._embedding = Embedding(embedding, self.spec.hidden_size, group)
         self._position_embedding = shard.build_position_embedding(factory)
 

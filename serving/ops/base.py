@@ -10,6 +10,7 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 from serving.core.batch import Segment
+from serving.ops.quant.matrix import Matrix
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,19 @@ class Linear(Protocol):
 class LinearMaker(Protocol):
     def __call__(
         self,
-        *weights: Tensor,
+        *weights: Matrix,
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
     ) -> Linear:
         """Build the layer `residual + norm(x) @ cat(weights).T + bias`.
 
-        A gated layer takes the gate and up weights and gives `silu(gate) * up`.
+        A gated layer takes the gate and up weights and gives `silu(gate) * up`. The weights may be
+        quantised, each in its own way.
         """
+
+
+Lookup = Callable[[Tensor], Tensor]  # token ids -> their float32 embeddings
 
 
 class AttentionMetadata:
@@ -114,7 +119,19 @@ class Backend(Protocol):
         return
 
     def linears(self, *, int8: bool = False) -> LinearMaker:
-        """Return a builder for one model's linear layers, which may quantise them to int8."""
+        """Return a builder for one model's linear layers, which may quantise them to int8.
+
+        Weights that come quantised are left as they are.
+        """
+
+    def embedding(self, weight: Matrix) -> Lookup:
+        """Load an embedding table."""
+        table = self.load_weight(weight if isinstance(weight, Tensor) else weight.float())
+        return lambda tokens: table.index_select(0, tokens).float()
+
+    def tied_embedding(self, output: Linear) -> Lookup | None:
+        """Return a lookup that reads the output layer's own weights, if it holds them exactly."""
+        return None
 
     def cache(self, layers: Sequence[AttentionLayer], pages: int) -> KeyValueCache:
         """Allocate a KV cache of this many pages for each layer."""

@@ -22,6 +22,7 @@ from serving.ops.base import (
     RMSNorm,
 )
 from serving.ops.quant.int8 import round_trip
+from serving.ops.quant.matrix import Matrix
 
 TILE_ROWS = 8
 
@@ -46,14 +47,16 @@ def split_heads(layer: AttentionLayer, qkv: Tensor, positions: Tensor) -> tuple[
 class TorchLinear:
     def __init__(
         self,
-        *weights: Tensor,
+        *weights: Matrix,
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
         int8: bool = False,
     ) -> None:
-        weight = torch.cat(weights).float()
-        self._weight = round_trip(weight) if int8 else weight
+        weight = torch.cat([matrix.float() for matrix in weights])
+        if int8 and all(isinstance(matrix, Tensor) for matrix in weights):
+            weight = round_trip(weight)
+        self._weight = weight
         self._bias = None if bias is None else bias.float()
         self._norm = norm
         self._gated = gated

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.spec import ModelSpec, Weights
+from serving.ops.quant.matrix import Matrix
 
 # The suffixes of a matrix's LoRA factors: it gains up @ down.
 UP = ".up"
@@ -64,6 +65,10 @@ class FineTunedWeights:
             return tensor
         up, down = self.changes[name + UP], self.changes[name + DOWN]
         return tensor.float().addmm(up.float(), down.float())
+
+    def matrix(self, name: str) -> Matrix:
+        changed = name in self.changes or name + UP in self.changes
+        return self.tensor(name) if changed else self.base.matrix(name)
 
 
 def acceptance_logits(weight: Tensor, states: Tensor, probs: Tensor) -> Tensor:

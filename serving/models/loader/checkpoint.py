@@ -33,6 +33,9 @@ class Checkpoint:
         tensor = self._stored(name, part)
         return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
 
+    def matrix(self, name: str) -> Tensor:
+        return self.tensor(name)
+
     def end_tokens(self, tokenizer_eos: int | None) -> frozenset[int]:
         """Return the tokens that end a reply: those of the configs, and the tokenizer's."""
         ends = {*self.eos, tokenizer_eos}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from serving.distributed.sharding import Dimension, TensorSpec, scaled, shard_heads, split
 from serving.models.loader.checkpoint import Checkpoint
-from serving.ops.quant.int8 import BLOCK
+from serving.ops.quant.matrix import BLOCK
 
 
 class ShardedWeights:
@@ -50,6 +50,9 @@ class ShardedWeights:
         span = self._spans[weight.sharded_by]
         leading_axes = (slice(None),) * weight.axis
         return self._whole.tensor(name, (*leading_axes, slice(span.start, span.stop)))
+
+    def matrix(self, name: str) -> Tensor:
+        return self.tensor(name)
 
     def _weight_spec(self, name: str) -> TensorSpec:
         """Look a tensor up. A bias is sharded as its layer's weight is."""

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.ops.base import RMSNorm
-from serving.ops.quant.int8 import BLOCK, quantise
+from serving.ops.quant.int8 import quantise
+from serving.ops.quant.matrix import BLOCK
 
 BLOCK_M = 64  # rows
 BLOCK_N = 32  # outputs: few, so that one tile of rows still keeps a whole GPU reading weights

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-BLOCK = 32
+from serving.ops.quant.matrix import BLOCK
+
 CHUNK_ROWS = 1024  # quantised at a time, which keeps the float32 copies small
 
 
