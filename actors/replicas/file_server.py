@@ -7,12 +7,12 @@ from operator import methodcaller
 from typing import Any, TypeVar, cast
 
 from ray.exceptions import RayTaskError
-from torch import Tensor
 
 from actors.rpc import ActorHandle, RemoteCall
 from datastore.traces.features import FeatureStore
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.loader.checkpoint import Checkpoint
+from serving.models.loader.checkpoint import Checkpoint, Part
+from serving.ops.quant.matrix import Matrix
 from training.state_store import TrainerStateStore
 
 Store = TypeVar("Store", FeatureStore, TrainerStateStore)
@@ -28,8 +28,8 @@ class FileServer:
     def call_store(self, store_class: type, call: Callable[[Any], object]) -> object:
         return call(self._stores[store_class])
 
-    def read_tensor(self, checkpoint: Checkpoint, name: str, part: tuple[slice, ...]) -> Tensor:
-        return checkpoint.tensor(name, part)
+    def read_tensor(self, checkpoint: Checkpoint, name: str, part: Part) -> Matrix:
+        return checkpoint.read(name, part)
 
 
 def remote_store(server: ActorHandle[FileServer], store_class: type[Store]) -> Store:
@@ -68,8 +68,8 @@ class _StoreProxy:
 
 
 def _read_tensor(
-    server: ActorHandle[FileServer], checkpoint: Checkpoint, name: str, part: tuple[slice, ...]
-) -> Tensor:
+    server: ActorHandle[FileServer], checkpoint: Checkpoint, name: str, part: Part
+) -> Matrix:
     return _local_result(server.call(FileServer.read_tensor, checkpoint, name, part))
 
 

@@ -39,7 +39,7 @@ class RandomCheckpoint(Checkpoint):
     def of(cls, spec: ModelSpec, device: torch.device) -> "RandomCheckpoint":
         return cls(Path(), spec, files={}, eos=frozenset(), fingerprint="random", device=device)
 
-    def tensor(self, name: str, part: Part = ()) -> Tensor:
+    def read(self, name: str, part: Part = ()) -> Tensor:
         shape = self.spec.tensor_shapes()[name]
         noise = torch.randn(shape, dtype=torch.bfloat16, device=self.device)
         return _as_weight(noise * 0.02)[part]

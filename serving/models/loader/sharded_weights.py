@@ -5,8 +5,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from serving.distributed.sharding import Dimension, TensorSpec, scaled, shard_heads, split
-from serving.models.loader.checkpoint import Checkpoint
-from serving.ops.quant.matrix import BLOCK
+from serving.models.loader.checkpoint import Checkpoint, Part
+from serving.ops.quant.matrix import BLOCK, Matrix
 
 
 class ShardedWeights:
@@ -42,17 +42,21 @@ class ShardedWeights:
         return name in self._whole and (self._rank == 0 or not self._is_summed_bias(name))
 
     def tensor(self, name: str) -> Tensor:
+        return self._whole.tensor(*self._locate(name))
+
+    def matrix(self, name: str) -> Matrix:
+        return self._whole.matrix(*self._locate(name))
+
+    def _locate(self, name: str) -> tuple[str, Part]:
+        """Return a tensor's name in the whole checkpoint, and this rank's part of it."""
         weight = self._weight_spec(name)
         if weight.sharded_by is None or self._is_summed_bias(name):
-            return self._whole.tensor(name)
+            return name, ()
         if name == f"{self.spec.output_module}.weight":
             name = f"{self._whole.spec.output_module}.weight"
         span = self._spans[weight.sharded_by]
         leading_axes = (slice(None),) * weight.axis
-        return self._whole.tensor(name, (*leading_axes, slice(span.start, span.stop)))
-
-    def matrix(self, name: str) -> Tensor:
-        return self.tensor(name)
+        return name, (*leading_axes, slice(span.start, span.stop))
 
     def _weight_spec(self, name: str) -> TensorSpec:
         """Look a tensor up. A bias is sharded as its layer's weight is."""
