@@ -1,0 +1,1 @@
+"""Quantised safetensors folders: compressed-tensors, AWQ, GPTQ and FP8."""
