@@ -39,6 +39,10 @@ def speed_up(ours: Sequence[Measurement], baseline: Sequence[Measurement]) -> In
     return Interval(ratio=ratio, low=low, high=high)
 
 
+def tokens_per_second(rounds: Sequence[Measurement]) -> float:
+    return sum(each.tokens for each in rounds) / sum(each.seconds for each in rounds)
+
+
 def quartiles(values: Iterable[float]) -> Quartiles:
     median, low, high = np.quantile(list(values), [0.5, 0.25, 0.75]).tolist()
     return Quartiles(median=median, low=low, high=high)

@@ -37,8 +37,7 @@ def run(config: Config, *, windows: int, window_length: int) -> None:
     spec = model.checkpoint.spec
     if window_length > spec.context:
         raise UserError(f"--window-length is more than the model's {spec.context} tokens")
-    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    tokens = model.tokenizer.encode(text, False)
+    tokens = model.tokenizer.encode(language_reference(), False)
     stride = len(tokens) // windows
     if stride <= window_length:
         raise UserError(f"the text has {len(tokens)} tokens, too few for such windows")
@@ -54,8 +53,13 @@ def run(config: Config, *, windows: int, window_length: int) -> None:
         print(f"{label:16} {scores.perplexity:7.3f}, the same best token {agreement:.1%}")
 
 
-def score(target: CausalLM, samples: Sequence[list[int]]) -> Scores:
-    """Predict each token after the first, in samples of equal length."""
+def language_reference() -> str:
+    """Return some 400,000 characters of English that every Python has."""
+    return " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+
+
+def score(target: CausalLM, samples: Sequence[list[int]], skip: int = 0) -> Scores:
+    """Predict each token after the first, but for `skip` of them, in samples of equal length."""
     length = len(samples[0]) - 1
     pages = pages_for(length)
     cache = target.new_cache(pages, length)
@@ -63,8 +67,9 @@ def score(target: CausalLM, samples: Sequence[list[int]]) -> Scores:
     losses = []
     best_tokens = []
     for sample in samples:
-        logits, _ = target.forward(ForwardBatch(sample[:-1], [segment], range(length)), cache)
-        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(sample[1:])))
+        logits, _ = target.forward(ForwardBatch(sample[:-1], [segment], range(skip, length)), cache)
+        expected = torch.tensor(sample[skip + 1 :], device=logits.device)
+        losses.append(torch.nn.functional.cross_entropy(logits.float(), expected))
         best_tokens.append(logits.argmax(1))
     return Scores(torch.stack(losses).mean().exp().item(), torch.cat(best_tokens))
 

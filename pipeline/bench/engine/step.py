@@ -6,6 +6,7 @@
 It needs only torch, transformers, llguidance and, on a GPU, triton.
 """
 
+import math
 import os
 import random
 import statistics
@@ -23,13 +24,14 @@ from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
 from pipeline.bench.engine.random_weights import LLAMA_3_8B, RandomCheckpoint, random_head
 from pipeline.bench.harness import interleave
 from pipeline.bench.memory import resident_bytes
-from serving.core.batch import PAGE_SIZE
+from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment
 from serving.core.request import Request
 from serving.core.sampling_params import SamplingParams
 from serving.core.tree import Node
 from serving.kv_cache.sizing import bytes_per_token
 from serving.llm import LLM
 from serving.models.causal_lm import CausalLM
+from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
 from serving.models.spec import ModelSpec
 from serving.ops.base import Backend
@@ -39,6 +41,8 @@ from serving.spec_decode.proposer import Proposal, Proposer
 
 PROBE_COLUMNS = 1 << 14
 SPARE_SLOTS = 32  # of the cache, for each sequence's draft
+# The bytes of a weight that is quantised on loading, with its share of the scales.
+BYTES_BY_WEIGHTS: dict[str | None, float] = {"int8": 17 / 16, "int4": 9 / 16}
 
 
 @dataclass(frozen=True)
@@ -83,13 +87,16 @@ def run(model: str | None, config: EngineConfig, grid: Grid, *, int8: bool, prob
 
     idle = used_memory(device)
     target = CausalLM(checkpoint, backend, int8=int8)
+    # A pass, so that whatever is mapped or made on first use counts.
+    one_token = ForwardBatch([0], [Segment([0], start=0, count=1, trunk=1)], [0])
+    target.forward(one_token, target.new_cache(1, PAGE_SIZE))
     with_target = used_memory(device)
     llm = LLM(checkpoint, config, draft, target=target, decode=lambda tokens: "")
     with_cache = used_memory(device)
     llm.swap(random_head(checkpoint))
     with_head = used_memory(device)
 
-    weight_bytes = _weight_bytes(spec, int8)
+    weight_bytes = read_weight_bytes(checkpoint, "int8" if int8 else None)
     kv_bytes_per_token = spec.kv_size() * backend.dtype.itemsize
     slots = llm.engine.cache.block_manager.size * PAGE_SIZE
     print(
@@ -97,7 +104,8 @@ def run(model: str | None, config: EngineConfig, grid: Grid, *, int8: bool, prob
         f" {peak_rate / 1e9:.1f} GB/s. A step reads {weight_bytes / 1e6:.0f} MB of weights."
     )
     print(
-        f"Above the idle process: the target {(with_target - idle) / 1e6:.0f} MB,"
+        f"Above the idle process: the target {(with_target - idle) / 1e6:.0f} MB"
+        f" ({(with_target - idle) / stored_bytes(checkpoint):.2f} times its files),"
         f" cache {(with_cache - with_target) / 1e6:.0f} MB,"
         f" a head {(with_head - with_cache) / 1e6:.0f} MB"
     )
@@ -178,12 +186,26 @@ def used_memory(device: torch.device) -> int:
     return resident_bytes(os.getpid())
 
 
-def _weight_bytes(spec: ModelSpec, int8: bool) -> float:
-    """Count the bytes of weights that a pass reads. It only looks up an untied embedding."""
-    parameters = sum(torch.Size(shape).numel() for shape in spec.tensor_shapes().values())
+def stored_bytes(checkpoint: Checkpoint) -> int:
+    """Add up the sizes of the files of weights. Random weights count as 16-bit ones."""
+    names = {file for file, _ in checkpoint.files.values()}
+    if not names:
+        return 2 * _parameters(checkpoint.spec)
+    return sum((checkpoint.folder / name).stat().st_size for name in names)
+
+
+def read_weight_bytes(checkpoint: Checkpoint, weights: str | None) -> float:
+    """Estimate the bytes of weights that a pass reads. It only looks up an untied embedding."""
+    spec = checkpoint.spec
+    parameters = _parameters(spec)
+    each = min(stored_bytes(checkpoint) / parameters, BYTES_BY_WEIGHTS.get(weights, math.inf))
     if not spec.tied:
         parameters -= spec.vocab_size * spec.hidden_size
-    return parameters * (17 / 16 if int8 else 2)  # int8 weights come with scales
+    return parameters * each
+
+
+def _parameters(spec: ModelSpec) -> int:
+    return sum(torch.Size(shape).numel() for shape in spec.tensor_shapes().values())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

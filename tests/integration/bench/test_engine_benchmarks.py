@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
 from conf.schema import DraftConfig, EngineConfig
-from pipeline.bench.engine import floor, history, precision, step
+from pipeline.bench.engine import draft_cost, floor, history, perplexity, precision, step
 from pipeline.bench.engine.random_weights import RandomCheckpoint
 from serving.llm import LLM
 from serving.spec_decode.cost_model import CostModel
@@ -34,6 +35,7 @@ def assert_is_the_tiny_grid(lines):
 
 def test_step_reports_each_shape_that_fits(bench, model):
     lines = bench(step, model, *TINY_GRID, "--int8")
+    assert re.search(r"the target -?\d+ MB \(-?[\d.]+ times its files\)", lines[1])
     assert "The cache may grow to" in lines[2]
     assert_is_the_tiny_grid(lines)
 
@@ -111,3 +113,41 @@ def test_precision_compares_each_with_float32(bench, model):
     assert reference > 512, "a random model is worse than a uniform guess"
     assert int8 != reference
     assert int8 == pytest.approx(reference, rel=0.1)
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk_as_transformers_does(
+    bench, model, tmp_path
+):
+    text = precision.language_reference()[:2000]
+    file = tmp_path / "text.txt"
+    file.write_text(text)
+    options = ["--context", 32, "--chunks", 3, f"model={model}", "engine.backend=torch"]
+    options.append("engine.threads=1")
+    (line,) = bench(perplexity, file, *options)
+    found = re.fullmatch(r"Perplexity ([\d.]+) over 45 tokens, in 3 chunks of 32", line)
+
+    chunks = torch.tensor(AutoTokenizer.from_pretrained(model).encode(text)[:96]).view(3, 32)
+    labels = chunks.clone()
+    labels[:, :17] = -100  # which transformers leaves out of the loss
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    expected = oracle(chunks, labels=labels).loss.exp().item()
+    assert float(found[1]) == pytest.approx(expected, rel=1e-3)
+
+    file.write_text("Too short.")
+    with pytest.raises(UserError, match="fewer tokens than one context"):
+        bench(perplexity, file, *options)
+
+
+def test_perplexity_begins_each_chunk_with_a_models_start_token():
+    class WithStartToken:
+        def encode(self, text, add_special_tokens):
+            return [9, *map(int, text)] if add_special_tokens else [*map(int, text)]
+
+    assert perplexity.chunks_of("1234567", WithStartToken(), 3) == [[9, 1, 2], [9, 4, 5]]
+
+
+def test_draft_cost_is_the_time_of_a_draft_token_over_that_of_a_pass(bench, model, logs):
+    options = ["--requests", 2, "--tokens", 20, f"model={model}", f"draft.model={model}"]
+    (line,) = bench(draft_cost, logs / "eval.jsonl", *options)
+    draft_ms, pass_ms, share, *_ = map(float, re.findall(r"\d+\.\d+", line))
+    assert share == pytest.approx(draft_ms / pass_ms, rel=0.1)

@@ -4,17 +4,19 @@ import ast
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from conf.errors import UserError
 from datastore.traces.redis_server import find_server
-from pipeline.bench.system import replicas, trainer
+from pipeline.bench.system import peers, replicas, trainer
 from pipeline.bench.system.server_process import ServerProcess
 from pipeline.cli.config import load_config
 from pipeline.launch.model import open_model
 from tests.support.in_process import InProcessServer
+from tests.support.servers import free_port
 
 RATIO = r"[\d.]+ \([\d.]+-[\d.]+\)"
 
@@ -43,35 +45,64 @@ def test_the_trainers_cost_is_the_slowdown_from_its_quiet_passes():
     assert "Too few passes" in trainer.describe_cost(busy)
 
 
+class ThreadServer(InProcessServer):
+    """Stands in for a `ServerProcess`, which takes many seconds to start."""
+
+    process = psutil.Process()
+
+    def __init__(self, settings):
+        self.config = load_config(settings)
+        super().__init__(open_model(self.config), self.config)
+
+    def wait_until_ready(self):
+        assert self.http.get("/health").status_code == 200
+
+    def processes(self):
+        return []
+
+    def __exit__(self, *exception):
+        self.totals = self.status()["engine"]
+        super().__exit__(*exception)
+
+
+def test_peers_prefills_new_prompts_and_decodes_after_cached_ones(bench, model, monkeypatch):
+    settings = [f"model={model}"]
+    ours = ThreadServer(settings)
+    monkeypatch.setattr(peers, "ServerProcess", lambda settings: ours)
+    sizes = ["--prompt", 40, "--contexts", 64, "--reply", 5, "--rounds", 2, "--probe-mb", 1]
+    with ThreadServer(settings) as peer:
+        lines = bench(peers, *sizes, *settings, f"peers=[{peer.url}]")
+        with ExitStack() as stack, pytest.raises(UserError, match="answered 400"):
+            peers.Endpoint.of_peer(peer.url, stack).time_reply([1], 9999)
+    assert [lines[0], lines[4]] == ["Prefill of 40 tokens", "Decoding after 64 tokens"]
+    for line in lines[3], lines[7]:
+        assert re.fullmatch(rf"  {peer.url} +[\d.]+ tokens/s; ours is {RATIO} times that", line)
+    assert "of torch's fastest read" in lines[8]
+    assert peer.totals["generated_tokens"] == 3 + 1 + 2 * 5
+    assert peer.totals["reused_tokens"] == 2 * 64
+    for total in "generated_tokens", "reused_tokens":
+        assert ours.totals[total] == 2 * peer.totals[total], "it is also the control"
+
+
+def test_peers_names_a_peer_that_is_not_there():
+    with pytest.raises(UserError, match="lists no model"):
+        peers.main([f"peers=[http://127.0.0.1:{free_port()}]"])
+
+
 def test_replicas_gives_both_sides_the_same_rounds(bench, model, logs, monkeypatch):
-    """On HTTP servers in this process, since three real ones take minutes to start."""
     servers = []
 
-    class ThreadServer(InProcessServer):
-        process = psutil.Process()
+    def start(settings, env):
+        servers.append(ThreadServer(settings))
+        return servers[-1]
 
-        def __init__(self, settings, env):
-            self.config = load_config(settings)
-            super().__init__(open_model(self.config), self.config)
-            servers.append(self)
-
-        def wait_until_ready(self):
-            assert self.http.get("/health").status_code == 200
-
-        def processes(self):
-            return []
-
-        def __exit__(self, *exception):
-            self.generated_tokens = self.status()["engine"]["generated_tokens"]
-            super().__exit__(*exception)
-
-    monkeypatch.setattr(replicas, "ServerProcess", ThreadServer)
+    monkeypatch.setattr(replicas, "ServerProcess", start)
     monkeypatch.setattr(replicas, "WAKE_SECONDS", 0)
     *rounds, endpoint, ratio = bench(
         replicas, logs / "learn.jsonl", 2, "--round-size", 8, f"model={model}"
     )
     assert [server.config.placement.replicas for server in servers] == [2, None, None]
-    replicated, one, other = (server.generated_tokens for server in servers)
+    replicated, one, other = (server.totals["generated_tokens"] for server in servers)
     assert replicated == one + other
     assert min(one, other) > 0
     assert [len(ast.literal_eval(line)) for line in rounds] == [2, 2]
