@@ -24,7 +24,10 @@ else:
     PolicyName = Literal[*POLICIES]
     HeadName = Literal[*HEADS]
 LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
-BackendName = Literal["auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "portable", "torch"]
+BackendName = Literal[
+    "auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "dotprod", "portable", "torch"
+]
+KvCacheType = Literal["auto", "float32", "float16"]
 
 DEFAULT_TENANT = "default"
 SECRETS = ("api.key", "api.admin_key")  # never printed
@@ -76,6 +79,7 @@ class EngineConfig:
     prefill_chunk: int | None = bounded(None, 1)  # prompt tokens in a pass that also decodes
     prefix_cache: bool = True  # reuse the KV cache of equal prefixes
     stream_ms: float = bounded(80.0, 0, 1000)  # the least time between two chunks of a stream
+    kv_cache: KvCacheType = "auto"  # on a CPU; auto: float16 for quantised weights, else float32
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,15 @@ class Attention:
     ) -> Tensor:
         return self.o_proj(cache.attend(self.index, self.qkv_proj(x), metadata), residual)
 
-    def cache_layer(self, rotary: Tensor) -> AttentionLayer:
+    def cache_layer(self, rotary: Tensor, float16: bool) -> AttentionLayer:
         """Describe this layer to a back end's KV cache."""
         return AttentionLayer(
-            self.heads, self.kv_heads, self.head_dim, rotary, self.window, self.q_norm, self.k_norm
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            rotary,
+            self.window,
+            self.q_norm,
+            self.k_norm,
+            float16,
         )

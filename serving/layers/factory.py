@@ -9,7 +9,7 @@ from serving.distributed.group import RankGroup
 from serving.layers.linear import RowParallelLinear
 from serving.layers.norm import LayerNorm
 from serving.ops.base import Backend, Linear, Lookup, RMSNorm
-from serving.ops.quant.matrix import Matrix
+from serving.ops.quant.matrix import Matrix, QuantisedMatrix
 
 
 class TensorSource(Protocol):
@@ -36,6 +36,7 @@ class LayerFactory:
         self.backend = backend
         self.group = group
         self._make_linear = backend.linears(int8=int8)
+        self.read_quantised = False  # whether any layer so far came with quantised weights
 
     def parameter(self, name: str) -> Tensor:
         """Load `name.weight` to the device, in the checkpoint's own type."""
@@ -68,6 +69,7 @@ class LayerFactory:
         if isinstance(norm, LayerNorm):  # back ends fuse only RMSNorm
             return norm.before(self.linear(*names, gated=gated, use_bias=use_bias))
         matrices = [self.weights.matrix(f"{name}.weight") for name in names]
+        self.read_quantised |= any(isinstance(each, QuantisedMatrix) for each in matrices)
         bias = None
         if use_bias and f"{names[0]}.bias" in self.weights:
             bias = torch.cat([self.weights.tensor(f"{name}.bias") for name in names])

@@ -14,6 +14,7 @@ from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.sharded_weights import ShardedWeights
 from serving.models.spec import Weights
 from serving.ops.base import AttentionMetadata, Backend, KeyValueCache
+from serving.ops.memory import release_freed_memory
 
 
 class CausalLM:
@@ -49,6 +50,9 @@ class CausalLM:
         embedding = factory.embedding(shard.embedding_module, output if shard.tied else None)
         self._embedding = Embedding(embedding, self.spec.hidden_size, group)
         self._position_embedding = shard.build_position_embedding(factory)
+        automatic = "float16" if factory.read_quantised else "float32"
+        self.kv_cache_type = automatic if backend.kv_cache == "auto" else backend.kv_cache
+        release_freed_memory()
 
     def forward(self, batch: ForwardBatch, cache: KeyValueCache) -> tuple[Tensor, Tensor]:
         """Run a forward pass. Return the logits of `batch.logits_indices`, and every row's
@@ -94,7 +98,8 @@ class CausalLM:
 
     def _new_cache(self, pages: int, context: int) -> KeyValueCache:
         rotary = self.spec.rotary(context).to(self.backend.device)
-        layers = [layer.attention.cache_layer(rotary) for layer in self.layers]
+        float16 = self.kv_cache_type == "float16"
+        layers = [layer.attention.cache_layer(rotary, float16) for layer in self.layers]
         return self.backend.cache(layers, pages)
 
     def _embed_tokens(self, tokens: Sequence[int]) -> Tensor:

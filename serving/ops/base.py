@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
+from conf.schema import KvCacheType
 from serving.core.batch import Segment
 from serving.ops.quant.matrix import Matrix
 
@@ -35,6 +36,7 @@ class AttentionLayer:
     window: int = 0  # 0: no sliding window
     q_norm: RMSNorm | None = None
     k_norm: RMSNorm | None = None
+    float16_cache: bool = False  # on a CPU; a GPU's cache always has the back end's 16-bit type
 
 
 class Linear(Protocol):
@@ -83,8 +85,8 @@ class KeyValueCache(Protocol[Metadata]):
     ) -> Tensor:
         """Return `layers(x, metadata)`. Calls with the same `kind` must pass the same function.
 
-        A back end may capture the call as a graph for each shape. The result is then valid only
-        until the next call.
+        A back end may record the call and replay it. The result is then valid only until the
+        next call.
         """
         return layers(x, metadata)
 
@@ -105,6 +107,7 @@ class Backend(Protocol):
     name: str
     device: torch.device = torch.device("cpu")
     dtype: torch.dtype = torch.float32  # of the KV cache
+    kv_cache: KvCacheType = "auto"  # `engine.kv_cache`, which models pass on to their caches
 
     def upload(self, numbers: Sequence[int]) -> Tensor:
         """Copy integers to the device as int64, without waiting for it."""

@@ -85,7 +85,8 @@ class TorchCache(KeyValueCache[TorchAttentionMetadata]):
     def __init__(self, layers: Sequence[AttentionLayer], pages: int) -> None:
         self._layers = layers
         shape = (len(layers), pages * PAGE_SIZE, layers[0].kv_heads, layers[0].head_dim)
-        self._keys, self._values = torch.empty(shape), torch.empty(shape)
+        dtype = torch.float16 if layers[0].float16_cache else torch.float32
+        self._keys, self._values = torch.empty(shape, dtype=dtype), torch.empty(shape, dtype=dtype)
 
     def build_metadata(self, segments: Sequence[Segment]) -> TorchAttentionMetadata:
         visible = []
@@ -112,7 +113,7 @@ class TorchCache(KeyValueCache[TorchAttentionMetadata]):
         for query, slots in zip(queries, metadata.visible, strict=True):
             if spec.window:
                 slots = slots[-spec.window :]
-            keys, values = self._keys[layer, slots], self._values[layer, slots]
+            keys, values = self._keys[layer, slots].float(), self._values[layer, slots].float()
             scores = query.unflatten(0, (spec.kv_heads, -1)) @ keys.permute(1, 2, 0)
             weights = torch.softmax(scores * spec.head_dim**-0.5, -1)
             out.append((weights @ values.transpose(0, 1)).flatten())
@@ -126,8 +127,9 @@ class TorchCache(KeyValueCache[TorchAttentionMetadata]):
     def _store(self, layer: int, qkv: Tensor, metadata: TorchAttentionMetadata) -> Tensor:
         """Store the rotated keys and the values, and return the rotated queries."""
         queries, keys, values = split_heads(self._layers[layer], qkv, metadata.positions)
-        self._keys[layer, metadata.slots] = keys
-        self._values[layer, metadata.slots] = values
+        for cached, new in ((self._keys, keys), (self._values, values)):
+            largest = torch.finfo(cached.dtype).max
+            cached[layer, metadata.slots] = new.clamp(-largest, largest).to(cached.dtype)
         return queries
 
 

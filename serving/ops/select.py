@@ -38,6 +38,12 @@ def select_backend(config: EngineConfig, head_dim: int) -> Backend:
 
     This also sets torch's thread count, which belongs to the whole process.
     """
+    backend = _make_backend(config, head_dim)
+    backend.kv_cache = config.kv_cache
+    return backend
+
+
+def _make_backend(config: EngineConfig, head_dim: int) -> Backend:
     name = config.backend
     threads = config.threads or usable_cores()
     if name == "cuda" or (name == "auto" and torch.cuda.is_available()):
@@ -74,7 +80,9 @@ def _cpu_backend(name: str, threads: int, head_dim: int) -> Backend:
     try:
         from serving.ops.cpu import backend as cpu
     except ImportError:
-        raise UserError("the CPU kernels were not built; reinstall with a C compiler") from None
+        raise UserError(
+            "the CPU kernels were not built for this version; reinstall with a C compiler"
+        ) from None
     if head_dim % 16:
         raise UserError(f"the CPU kernels need a head size divisible by 16, not {head_dim}")
     usable = cpu.instruction_sets()

@@ -1,8 +1,9 @@
-"""Packs weight matrices into the layouts that the C kernels read (see csrc/ops.h).
+"""Packs weight matrices into the layouts that the float kernels read (see csrc/ops.h).
 
 A panel is the weights of `2 * lanes` outputs, which a kernel computes in two vector registers.
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.ops.quant.int8 import pad_inputs, quantise
+from serving.ops.quant.matrix import BLOCK, QuantisedMatrix
+
+FP8_GAIN = 256  # the kernel reads each value as this much smaller
 
 
 class Format(IntEnum):
@@ -20,6 +24,7 @@ class Format(IntEnum):
     F32 = 2
     INT8 = 3
     BF16_PAIRS = 4  # for AVX-512's bfloat16 dot product, which takes two inputs at a time
+    FP8 = 5
 
 
 FLOAT_FORMATS = {torch.bfloat16: Format.BF16, torch.float16: Format.F16, torch.float32: Format.F32}
@@ -35,6 +40,16 @@ def pack(weight: Tensor, format_: Format, lanes: int, gated: bool) -> Tensor:
     if format_ is Format.BF16:  # [panel, input, lane, half]: one 32-bit word holds both halves
         return split.permute(0, 3, 2, 1)
     return split.permute(0, 3, 1, 2)  # [panel, input, half, lane]
+
+
+def pack_fp8(weights: Sequence[QuantisedMatrix], lanes: int, gated: bool) -> Tensor:
+    """Lay out [panel, block, bytes], where a block's bytes are its scales, then its values."""
+    inputs = weights[0].shape[1]
+    codes = panels(pad_inputs(torch.cat([weight.codes for weight in weights])), lanes, gated)
+    scales = torch.cat([weight.scale.values(BLOCK, inputs) for weight in weights]) * FP8_GAIN
+    scale_bytes = panels(scales, lanes, gated).permute(0, 3, 1, 2).contiguous().view(torch.uint8)
+    code_bytes = codes.permute(0, 3, 1, 2).reshape(*scale_bytes.shape[:2], -1)
+    return torch.cat([scale_bytes.flatten(2), code_bytes], 2)
 
 
 def panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:

@@ -1,4 +1,4 @@
-/* Python bindings for the kernels. Tensors arrive as addresses that backend.py has checked. */
+/* Python bindings for the kernels. Everything arrives as an address that Python has checked. */
 #define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 #include <string.h>
@@ -6,8 +6,9 @@
 #include "ops.h"
 #include "pool.h"
 
-static const Kernels *usable[4]; /* the fastest first */
-static int usable_count;
+#if HAS_ARM_DOT
+#include <sys/auxv.h>
+#endif
 
 static int address(PyObject *number, void *pointer) {
     void *value = PyLong_AsVoidPtr(number);
@@ -15,11 +16,50 @@ static int address(PyObject *number, void *pointer) {
     return value || !PyErr_Occurred();
 }
 
+static void offer(PyObject *sets, const char *name, const FloatKernels *floats, const IntegerKernels *integers) {
+    PyObject *set = Py_BuildValue("snn", name, (Py_ssize_t)floats, (Py_ssize_t)integers);
+    if (set) PyList_Append(sets, set);
+    Py_XDECREF(set);
+}
+
+#if defined(__x86_64__)
+static void offer_x86(PyObject *sets) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+    int vnni = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw");
+    const IntegerKernels *widest = vnni ? &avx512vnni_integers : &avx2_integers;
+#if HAS_BF16_DOT
+    /* First only where it is known to be the faster. */
+    int bf16 = __builtin_cpu_supports("avx512bf16"), amd = __builtin_cpu_is("amd");
+    if (bf16 && amd) offer(sets, "avx512bf16", &avx512bf16_floats, widest);
+#endif
+    if (__builtin_cpu_supports("avx512f")) offer(sets, "avx512", &avx512_floats, widest);
+#if HAS_BF16_DOT
+    if (bf16 && !amd) offer(sets, "avx512bf16", &avx512bf16_floats, widest);
+#endif
+    offer(sets, "avx2", &avx2_floats, &avx2_integers);
+}
+#endif
+
 static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
-    PyObject *sets = PyList_New(usable_count);
-    for (int i = 0; sets && i < usable_count; i++)
-        PyList_SetItem(sets, i, Py_BuildValue("si", usable[i]->name, usable[i]->lanes));
+    PyObject *sets = PyList_New(0);
+    if (!sets) return NULL;
+#if defined(__x86_64__)
+    offer_x86(sets);
+#elif HAS_ARM_DOT
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) offer(sets, "dotprod", &portable_floats, &dotprod_integers);
+#endif
+    offer(sets, "portable", &portable_floats, &portable_integers);
     return sets;
+}
+
+static PyObject *copy_kernels(PyObject *self, PyObject *unused) {
+    return Py_BuildValue("nn", (Py_ssize_t)copy_columns, (Py_ssize_t)move_slots);
+}
+
+static PyObject *struct_sizes(PyObject *self, PyObject *unused) {
+#define SIZE(type) #type, (Py_ssize_t)sizeof(type)
+    return Py_BuildValue("{snsnsnsnsnsnsnsn}", SIZE(Batch), SIZE(Linear), SIZE(PackedMatrix), SIZE(QuantisedLinear),
+                         SIZE(Attention), SIZE(CopyColumns), SIZE(MoveSlots), SIZE(Instruction));
 }
 
 static PyObject *set_threads(PyObject *self, PyObject *args) {
@@ -29,90 +69,51 @@ static PyObject *set_threads(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *linear(PyObject *self, PyObject *args) {
-    Linear op;
-    int set;
-    if (!PyArg_ParseTuple(args, "(iO&O&iiiiO&f)O&O&O&i", &set, address, &op.weights, address, &op.bias,
-                          &op.format, &op.gated, &op.inputs, &op.outputs, address, &op.norm, &op.eps,
-                          address, &op.x, address, &op.residual, address, &op.out, &op.rows))
+static PyObject *run(PyObject *self, PyObject *args) {
+    Kernel kernel;
+    const void *layer;
+    Call call;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&O&iO&", address, &kernel, address, &layer, address, &call.x, address,
+                          &call.residual, address, &call.out, &call.rows, address, &call.batch))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    usable[set]->linear(&op);
+    kernel(layer, &call);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
 
-static PyObject *attention(PyObject *self, PyObject *args) {
-    Attention op;
-    int set;
-    if (!PyArg_ParseTuple(args, "(iO&O&O&O&O&iiiif)(O&O&O&i)O&O&", &set, address, &op.keys, address,
-                          &op.values, address, &op.rotary, address, &op.q_norm, address, &op.k_norm,
-                          &op.heads, &op.kv_heads, &op.head_dim, &op.window, &op.eps, address, &op.rows,
-                          address, &op.groups, address, &op.lists, &op.group_count, address, &op.qkv,
-                          address, &op.out))
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    usable[set]->attention(&op);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+static float *locate(Operand operand, float *const *buffers, int rows) {
+    return operand.buffer == NO_BUFFER ? NULL : buffers[operand.buffer] + (size_t)operand.offset * rows;
 }
 
-typedef struct {
-    float *keys, *values;
-    const int32_t *slots; /* (from, to) pairs, copied in order */
-    int pairs, layers, pages, kv_heads, head_dim;
-} Move;
-
-static void move_layer(const void *job, int layer) {
-    const Move *op = job;
-    size_t dim = op->head_dim;
-    for (int head = 0; head < op->kv_heads; head++)
-        for (int i = 0; i < op->pairs; i++) {
-            int from = op->slots[2 * i], to = op->slots[2 * i + 1];
-            size_t source = (((size_t)layer * op->pages + from / PAGE) * op->kv_heads + head) * dim * PAGE;
-            size_t target = (((size_t)layer * op->pages + to / PAGE) * op->kv_heads + head) * dim * PAGE;
-            for (size_t d = 0; d < dim; d++)
-                op->keys[target + d * PAGE + to % PAGE] = op->keys[source + d * PAGE + from % PAGE];
-            memmove(op->values + target + to % PAGE * dim, op->values + source + from % PAGE * dim,
-                    dim * sizeof(float));
-        }
-}
-
-static PyObject *move(PyObject *self, PyObject *args) {
-    Move op;
-    if (!PyArg_ParseTuple(args, "O&O&iiiiO&i", address, &op.keys, address, &op.values, &op.layers,
-                          &op.pages, &op.kv_heads, &op.head_dim, address, &op.slots, &op.pairs))
+static PyObject *replay(PyObject *self, PyObject *args) {
+    const Instruction *program;
+    const Batch *batch;
+    float *buffers[WORKSPACE + 1];
+    int length, rows;
+    if (!PyArg_ParseTuple(args, "O&iO&O&O&iO&", address, &program, &length, address, &buffers[INPUT], address,
+                          &buffers[OUTPUT], address, &buffers[WORKSPACE], &rows, address, &batch))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    parallel_for(move_layer, &op, op.layers);
+    for (const Instruction *step = program; step < program + length; step++) {
+        Call call = {locate(step->x, buffers, rows), locate(step->residual, buffers, rows),
+                     locate(step->out, buffers, rows), rows, batch};
+        step->kernel(step->layer, &call);
+    }
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"copy_kernels", copy_kernels, METH_NOARGS, NULL},
+    {"struct_sizes", struct_sizes, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
-    {"linear", linear, METH_VARARGS, NULL},
-    {"attention", attention, METH_VARARGS, NULL},
-    {"move", move, METH_VARARGS, NULL},
+    {"run", run, METH_VARARGS, NULL},
+    {"replay", replay, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
 
-PyMODINIT_FUNC PyInit__kernels(void) {
-    usable_count = 0;
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) usable[usable_count++] = &avx512_kernels;
-#if HAS_BF16_DOT
-    if (__builtin_cpu_supports("avx512bf16")) {
-        usable[usable_count++] = &avx512bf16_kernels;
-        /* First only where it is known to be the faster. */
-        if (__builtin_cpu_is("amd")) usable[0] = &avx512bf16_kernels, usable[1] = &avx512_kernels;
-    }
-#endif
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[usable_count++] = &avx2_kernels;
-#endif
-    usable[usable_count++] = &portable_kernels;
-    return PyModule_Create(&module);
-}
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&module); }

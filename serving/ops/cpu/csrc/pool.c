@@ -106,14 +106,13 @@ void parallel_for(Task task, const void *job, int count) {
     pthread_mutex_unlock(&caller);
 }
 
-float *scratch(size_t floats) {
-    static _Thread_local float *buffer;
-    static _Thread_local size_t capacity;
-    if (floats > capacity) {
-        free(buffer);
-        capacity = (floats * 2 + 15) / 16 * 16;
-        buffer = aligned_alloc(64, capacity * sizeof(float));
-        if (!buffer) abort();
+void *scratch(enum Scratch use, size_t bytes) {
+    static _Thread_local struct { void *memory; size_t capacity; } buffers[FOR_TASK + 1];
+    if (bytes > buffers[use].capacity) {
+        free(buffers[use].memory);
+        buffers[use].capacity = (bytes * 2 + 63) / 64 * 64;
+        buffers[use].memory = aligned_alloc(64, buffers[use].capacity);
+        if (!buffers[use].memory) abort();
     }
-    return buffer;
+    return buffers[use].memory;
 }

@@ -9,5 +9,9 @@ void pool_resize(int threads);
 /* Runs task(job, 0..count-1) and returns when all are done. */
 void parallel_for(Task task, const void *job, int count);
 
-/* Returns this thread's reusable buffer, aligned to a cache line. It is valid until the next call. */
-float *scratch(size_t floats);
+/* The caller of `parallel_for` runs tasks too, so a call and its tasks need separate buffers. */
+enum Scratch { FOR_CALL, FOR_TASK };
+
+/* Returns this thread's reusable buffer, aligned to a cache line. It is valid until the next call
+ * for the same use. */
+void *scratch(enum Scratch use, size_t bytes);

@@ -1,6 +1,6 @@
 /* Matrix products on packed weights. Each output is one running sum over the inputs, in order,
  * so a row's result does not depend on the rows beside it or on the thread count. */
-#include "vector.h"
+#include "epilogue.h"
 
 enum { PANEL = 2 * LANES };
 enum { SLAB_ROWS = 96 };    /* rows whose inputs stay in cache while the weights stream past */
@@ -8,18 +8,31 @@ enum { LOOK_AHEAD = 8192 }; /* bytes of weights requested before they are needed
 
 typedef struct {
     const Linear *op;
+    const Call *call;
     float *packed; /* for each tile: [input block][row of the tile][BLOCK] */
     int first_row, rows, tiles, blocks;
 } Slab;
 
-INLINE int input_bytes(int format) { return PANEL * (format == F32 ? 4 : format == INT8 ? 1 : 2); }
+INLINE int input_bytes(int format) { return PANEL * (format == F32 ? 4 : format == INT8 || format == FP8 ? 1 : 2); }
 
-/* An int8 block starts with its outputs' scales, in bfloat16. */
-INLINE int block_bytes(int format) { return BLOCK * input_bytes(format) + (format == INT8) * PANEL * 2; }
+/* An 8-bit block starts with its outputs' scales: in bfloat16 for INT8, and float32 for FP8. */
+INLINE int scale_bytes(int format) { return PANEL * (format == INT8 ? 2 : format == FP8 ? 4 : 0); }
+
+INLINE int block_bytes(int format) { return BLOCK * input_bytes(format) + scale_bytes(format); }
 
 INLINE int in_pairs(int format) { return format == BF16_PAIRS || format == INT8; }
 
 INLINE int tile_start(const Slab *slab, int tile) { return slab->rows * tile / slab->tiles; }
+
+/* Gives each e4m3 value over 256: its bits, moved into the fields of a float16. */
+INLINE vec load_fp8(const char *from) {
+    typedef int8_t bytes __attribute__((vector_size(LANES)));
+    typedef uint16_t halves __attribute__((vector_size(LANES * 2)));
+    bytes codes;
+    memcpy(&codes, from, sizeof codes);
+    halves bits = __builtin_convertvector(codes, halves) << 7 & 0xbf80;
+    return load_f16(&bits);
+}
 
 INLINE void unpack(const char *from, int format, vec *low, vec *high) {
     if (format == BF16) { /* interleaved, so that widening is one shift and one mask */
@@ -29,6 +42,8 @@ INLINE void unpack(const char *from, int format, vec *low, vec *high) {
         *low = load_f16(from), *high = load_f16(from + LANES * 2);
     } else if (format == INT8) {
         *low = load_int8(from), *high = load_int8(from + LANES);
+    } else if (format == FP8) {
+        *low = load_fp8(from), *high = load_fp8(from + LANES);
     } else {
         *low = load(from), *high = load(from + LANES * 4);
     }
@@ -39,7 +54,7 @@ static void pack_tile(const void *job, int tile) {
     const Linear *op = slab->op;
     int start = tile_start(slab, tile), rows = tile_start(slab, tile + 1) - start;
     for (int r = 0; r < rows; r++) {
-        const float *x = op->x + (size_t)(slab->first_row + start + r) * op->inputs;
+        const float *x = (const float *)slab->call->x + (size_t)(slab->first_row + start + r) * op->inputs;
         float *to = slab->packed + ((size_t)start * slab->blocks + r) * BLOCK;
         float scale = op->norm ? inverse_rms(x, op->inputs, op->eps) : 1;
         for (int k = 0; k < op->inputs; k += BLOCK, to += rows * BLOCK) {
@@ -57,28 +72,21 @@ static void pack_tile(const void *job, int tile) {
     }
 }
 
-INLINE void write_outputs(const Linear *op, int row, int column, vec v) {
-    size_t at = (size_t)row * op->outputs + column;
-    if (column + LANES <= op->outputs) {
-        store(op->out + at, op->residual ? v + load(op->residual + at) : v);
-        return;
-    }
-    for (int i = 0; column + i < op->outputs; i++)
-        op->out[at + i] = op->residual ? v[i] + op->residual[at + i] : v[i];
-}
-
-static void finish_tile(const Linear *op, int panel, int first_row, int rows, vec sums[][2]) {
+static void finish_tile(const Slab *slab, int panel, int first_row, int rows, vec sums[][2]) {
+    const Linear *op = slab->op;
+    int column = panel * (op->gated ? LANES : PANEL), left = op->outputs - column;
     for (int r = 0; r < rows; r++) {
+        size_t at = (size_t)(first_row + r) * op->outputs + column;
         vec low = sums[r][0], high = sums[r][1];
         if (op->bias) {
             low += load(op->bias + panel * PANEL);
             high += load(op->bias + panel * PANEL + LANES);
         }
         if (op->gated) {
-            write_outputs(op, first_row + r, panel * LANES, low / (1 + exponential(-low)) * high);
+            write_outputs(slab->call, at, left, swiglu(low, high));
         } else {
-            write_outputs(op, first_row + r, panel * PANEL, low);
-            write_outputs(op, first_row + r, panel * PANEL + LANES, high);
+            write_outputs(slab->call, at, left, low);
+            write_outputs(slab->call, at + LANES, left - LANES, high);
         }
     }
 }
@@ -89,7 +97,8 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
     vec low[TILE_ROWS], high[TILE_ROWS], low_scale = {0}, high_scale = {0};
     UNROLL for (int r = 0; r < rows; r++) low[r] = high[r] = splat(0);
     for (int b = 0; b < blocks; b++, x += rows * BLOCK) {
-        if (format == INT8) unpack(w, BF16, &low_scale, &high_scale), w += PANEL * 2;
+        if (scale_bytes(format)) unpack(w, format == INT8 ? BF16 : F32, &low_scale, &high_scale);
+        w += scale_bytes(format);
         uintptr_t prefetch_at = ahead + (size_t)b * stride;
         int step = ceil_div(stride, BLOCK);
 #if PAIRS
@@ -118,7 +127,7 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
             vec w_low, w_high;
             __builtin_prefetch((const void *)(prefetch_at + k * step));
             unpack(w, format, &w_low, &w_high);
-            if (format == INT8) w_low *= low_scale, w_high *= high_scale;
+            if (scale_bytes(format)) w_low *= low_scale, w_high *= high_scale;
             UNROLL for (int r = 0; r < rows; r++) {
                 vec input = splat(x[r * BLOCK + k]);
                 low[r] = madd(input, w_low, low[r]);
@@ -148,7 +157,7 @@ INLINE void multiply_panel(const Slab *slab, int panel, int format) {
 #endif
         }
 #undef ROWS
-        finish_tile(slab->op, panel, slab->first_row + start, rows, sums);
+        finish_tile(slab, panel, slab->first_row + start, rows, sums);
     }
 }
 
@@ -159,19 +168,43 @@ static void panel_task(const void *job, int panel) {
         case F16: multiply_panel(slab, panel, F16); break;
         case F32: multiply_panel(slab, panel, F32); break;
         case INT8: multiply_panel(slab, panel, INT8); break;
+        case FP8: multiply_panel(slab, panel, FP8); break;
 #if PAIRS
         case BF16_PAIRS: multiply_panel(slab, panel, BF16_PAIRS); break;
 #endif
     }
 }
 
-static void linear(const Linear *op) {
-    int blocks = ceil_div(op->inputs, BLOCK), slabs = ceil_div(op->rows, SLAB_ROWS);
+static void linear(const void *layer, const Call *call) {
+    const Linear *op = layer;
+    int blocks = ceil_div(op->inputs, BLOCK), slabs = ceil_div(call->rows, SLAB_ROWS);
     for (int s = 0; s < slabs; s++) {
-        int first = op->rows * s / slabs, rows = op->rows * (s + 1) / slabs - first;
-        float *packed = scratch((size_t)rows * blocks * BLOCK);
-        Slab slab = {op, packed, first, rows, ceil_div(rows, TILE_ROWS), blocks};
+        int first = call->rows * s / slabs, rows = call->rows * (s + 1) / slabs - first;
+        float *packed = scratch(FOR_CALL, (size_t)rows * blocks * BLOCK * sizeof(float));
+        Slab slab = {op, call, packed, first, rows, ceil_div(rows, TILE_ROWS), blocks};
         parallel_for(pack_tile, &slab, slab.tiles);
         parallel_for(panel_task, &slab, ceil_div(op->outputs, op->gated ? LANES : PANEL));
+    }
+}
+
+/* Reads one weight of a panel, in a format without scales. */
+INLINE float weight_at(const char *panel, int input, int output, int format) {
+    if (format == BF16_PAIRS) {
+        uvec pairs = (uvec)load(panel + (size_t)(input / 2 * 2 + output / LANES) * sizeof(vec));
+        return ((vec)(input % 2 ? pairs & 0xffff0000u : pairs << 16))[output % LANES];
+    }
+    vec low, high;
+    unpack(panel + (size_t)input * input_bytes(format), format, &low, &high);
+    return output < LANES ? low[output] : high[output - LANES];
+}
+
+static void lookup(const void *layer, const Call *call) {
+    const Linear *op = layer;
+    const int64_t *tokens = call->x;
+    size_t panel_bytes = (size_t)ceil_div(op->inputs, BLOCK) * block_bytes(op->format);
+    for (size_t r = 0; r < (size_t)call->rows; r++) {
+        const char *panel = op->weights + tokens[r] / PANEL * panel_bytes;
+        for (int k = 0; k < op->inputs; k++)
+            call->out[r * op->inputs + k] = weight_at(panel, k, tokens[r] % PANEL, op->format);
     }
 }

@@ -8,10 +8,10 @@
 
 #include "avx512.h"
 
-#include "attention.h"
-#include "linear.h"
+#include "../kernels/attention.h"
+#include "../kernels/linear.h"
 
-const Kernels avx512_kernels = {"avx512", LANES, linear, attention};
+const FloatKernels avx512_floats = {LANES, linear, lookup, attention};
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -1,12 +1,13 @@
-/* Vector helpers for any width. The including file defines LANES, `vec` and madd().
+/* Vector helpers for any width. The including file defines LANES, `vec`, madd() and the
+ * conversions of float16 and int8.
  * The build turns contraction off, so madd() is the only fused operation and every tile shape
  * rounds alike. */
 #pragma once
 #include <math.h>
 #include <string.h>
 
-#include "ops.h"
-#include "pool.h"
+#include "../ops.h"
+#include "../pool.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -28,6 +29,13 @@ INLINE vec load(const void *from) {
 }
 
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
+
+/* Repeats four bytes in every lane. */
+INLINE ivec splat_four(const int8_t *bytes) {
+    int32_t word;
+    memcpy(&word, bytes, sizeof word);
+    return word + (ivec){0};
+}
 
 INLINE float total(vec v) {
     float sum = 0;

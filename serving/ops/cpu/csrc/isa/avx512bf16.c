@@ -1,5 +1,5 @@
 /* AVX-512 with bfloat16 dot products: twice the arithmetic, for inputs rounded to bfloat16. */
-#include "ops.h"
+#include "../ops.h"
 #if HAS_BF16_DOT
 #include <immintrin.h>
 #if defined(__clang__)
@@ -22,10 +22,10 @@ static inline vec pair_up(vec first, vec second) {
     return (vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)round_to_pairs(first, second));
 }
 
-#include "attention.h"
-#include "linear.h"
+#include "../kernels/attention.h"
+#include "../kernels/linear.h"
 
-const Kernels avx512bf16_kernels = {"avx512bf16", LANES, linear, attention};
+const FloatKernels avx512bf16_floats = {LANES, linear, lookup, attention};
 
 #if defined(__clang__)
 #pragma clang attribute pop
