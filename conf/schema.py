@@ -235,17 +235,19 @@ class MlflowConfig:
 
 @dataclass(frozen=True)
 class Config:
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # the target: a hub name or a folder
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # a hub name, a folder or a GGUF file
     revision: str | None = None  # its branch, tag or commit on the hub
-    weights: Literal["checkpoint", "int8"] = "checkpoint"  # int8 quantises them as they load
+    tokenizer: str | None = None  # a hub name or a folder; unset: the model's own
+    weights: Literal["checkpoint", "int8", "int4"] = "checkpoint"  # or round them as they load
     tensor_parallel: int = bounded(1, 1, 256)  # the ranks that the target is split across
     home: str | None = None  # the folder of all local state; unset: in ~/.local/share/draftloop
     host: str = "127.0.0.1"
     port: int = bounded(8000, 0, 65535)
 
     # For the commands other than serve. Each comment starts with the commands that read the key.
-    version: int | None = bounded(None, 1)  # drafters: the version to roll back to, pin or export
+    version: int | None = bounded(None, 1)  # drafters: the version to act on
     adapter: int | None = bounded(None, 1)  # drafters: the adapter to export
+    from_home: str | None = None  # drafters: the home to import a version from
     follow: bool = False  # learn: keep reading the log as it grows
     traffic: str | None = None  # learn: the request log
     learn: str | None = None  # bench: the request log to learn from

@@ -42,6 +42,7 @@ class LLM:
         draft: DraftConfig | None = None,
         *,
         int8: bool = False,
+        int4: bool = False,
         target: CausalLM | None = None,
         drafter_spec: DrafterSpec | None = None,
         decode: Decode | None = None,
@@ -51,14 +52,17 @@ class LLM:
         costs: CostModel | None = None,
         clock: Clock = time.perf_counter,
     ) -> None:
-        """Load a model, given as a hub name, a folder or an opened checkpoint.
+        """Load a model, given as a hub name, a folder, a GGUF file or an opened checkpoint.
 
+        `int8` or `int4` rounds a 16-bit model, as the config key `weights` does.
         `target` is the model already loaded, so that several engines can share its weights.
         `decode` stands in for a tokenizer that the checkpoint lacks. The other arguments are as
         for `build_engine`.
         """
         config = config or EngineConfig()
         self.checkpoint = open_checkpoint(model) if isinstance(model, str) else model
+        if int4 or int8:
+            self.checkpoint = self.checkpoint.with_precision("int4" if int4 else "int8")
         self.drafter_spec = drafter_spec or DrafterSpec(self.checkpoint)
         spec = self.checkpoint.spec
         if decode is None:
@@ -81,7 +85,7 @@ class LLM:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.checkpoint.folder)
+        return self.checkpoint.load_tokenizer()
 
     @cached_property
     def eos(self) -> frozenset[int]:

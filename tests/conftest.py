@@ -56,6 +56,24 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_int4(tiny):
+    return tiny.with_precision("int4")
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """Like `tiny`, as a GGUF file that has matrices of every quantised type."""
+    from serving.models.loader.loading import open_checkpoint
+    from tests.support.gguf_files import WIDE, write_gguf
+    from tests.support.models import save_tiny
+
+    folder = save_tiny(tmp_path_factory.mktemp("gguf"), **WIDE)
+    source = open_checkpoint(str(folder))
+    path = write_gguf(folder / "tiny.gguf", source, metadata={"general.tags": ["tiny", "random"]})
+    return open_checkpoint(str(path))
+
+
+@pytest.fixture(scope="session")
 def tiny_gpt2(tmp_path_factory):
     """The checkpoint of a random GPT-2, to draft for `tiny`."""
     import torch

@@ -33,7 +33,8 @@ SHORT = {
     "-sc": "--speculative-config",
     "-q": "--quantization",
 }
-# vLLM's flags, and our key for each.
+SAME_NAME = ("host", "port", "revision", "tokenizer")  # as flags of vLLM's and as our keys
+# vLLM's other flags, and our key for each.
 RENAMED = {
     "served_model_name": "api.names",
     "api_key": "api.key",
@@ -50,6 +51,7 @@ RENAMED = {
 }
 WITHOUT_EFFECT = {
     "dtype": NoEffect("weights keep the checkpoint's type", "auto"),
+    "load_format": NoEffect("the model's files decide", "auto"),
     "seed": NoEffect("a request without a seed draws its own", None),
     "trust_remote_code": NoEffect("a model's own code is never run", "false"),
     "enforce_eager": NoEffect("the back end decides on CUDA graphs", "false"),
@@ -58,7 +60,8 @@ WITHOUT_EFFECT = {
     "disable_log_requests": NoEffect("requests are never logged", "true"),
     "enable_log_requests": NoEffect("requests are never logged", "false"),
 }
-REFUSED = {"tokenizer": "put the tokenizer in the model's folder"}
+# Values of --quantization that a checkpoint's own files give, with or without a kernel's name.
+STORED_FORMAT = re.compile(r"gguf|fp8|compressed[-_]tensors|(auto_)?(awq|gptq)(_marlin)?")
 # vLLM's flags that need no value.
 SWITCHES = {
     name
@@ -73,7 +76,7 @@ SIZE_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 def vllm_flags() -> list[str]:
     """Return those of vLLM's flags that set one of our keys."""
-    return [_as_flag(name) for name in ("host", "port", "revision", *RENAMED, SPECULATIVE)]
+    return [_as_flag(name) for name in (*SAME_NAME, *RENAMED, SPECULATIVE)]
 
 
 def overrides(arguments: list[str], defaults: Mapping[str, Any]) -> list[str]:
@@ -175,6 +178,9 @@ def _to_keys(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, st
     """Return the config key that a setting gives. Any other setting is warned of, or refused."""
     if name == "engine.context":
         return {name: _context_length(value)}
+    if name == "weights" and STORED_FORMAT.fullmatch(value):
+        log.warning("--quantization %s has no effect: the checkpoint's own format is used", value)
+        return {}
     if name in defaults or name in ("method", "placement"):
         return {name: value}
     if name in WITHOUT_EFFECT:
@@ -183,9 +189,7 @@ def _to_keys(name: str, value: str, defaults: Mapping[str, Any]) -> dict[str, st
         return {}
     if any(key.startswith(f"{name}.") for key in defaults):
         raise UserError(f"{name} is a group of keys; `draftloop config` lists them")
-    if name in REFUSED:
-        raise UserError(f"{_as_flag(name)} is not supported: {REFUSED[name]}")
-    known = [*defaults, *RENAMED, *WITHOUT_EFFECT, *REFUSED, SPECULATIVE, "config"]
+    known = [*defaults, *RENAMED, *WITHOUT_EFFECT, SPECULATIVE, "config"]
     near = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
     hint = f"did you mean {_as_flag(near[0])}?" if near else "--help lists the flags"
     raise UserError(f"{_as_flag(name)} is not supported; {hint}")

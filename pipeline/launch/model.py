@@ -13,7 +13,7 @@ from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint
-from serving.models.loader.loading import open_checkpoint
+from serving.models.loader.loading import open_checkpoint, open_tokenizer
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer
@@ -35,9 +35,11 @@ class OpenedModel:
 
 def open_model(config: Config) -> OpenedModel:
     """Fetch the model if need be, and refuse a config that it cannot serve."""
-    checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision).with_precision(config.weights)
     spec = checkpoint.spec
-    tokenizer = Tokenizer(checkpoint.folder)
+    tokenizer = (
+        open_tokenizer(config.tokenizer) if config.tokenizer else checkpoint.load_tokenizer()
+    )
     shard_heads(spec.heads, spec.kv_heads, config.tensor_parallel)  # raises if they cannot be split
     if config.engine.context and config.engine.context > spec.context:
         raise UserError(f"engine.context is more than the model's own {spec.context} tokens")
@@ -62,7 +64,7 @@ def drafter_spec_for(config: Config, target: Checkpoint, tokenizer: Tokenizer) -
     """Describe the drafter that the config asks for, and fetch any model that it starts from."""
     if config.draft.model:
         small = open_checkpoint(config.draft.model, drafter=True)
-        tokenizers = tokenizer.serialise(), Tokenizer(small.folder).serialise()
+        tokenizers = tokenizer.serialise(), small.load_tokenizer().serialise()
         return DrafterSpec(target, small, tokenizers)
     if config.train.start:
         drafter_spec = DrafterSpec(target, start=find_head(config.train.start))

@@ -1,14 +1,53 @@
 """The target's embedding and output layer alone, which is all that training needs of it."""
 
 import copy
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from serving.models.loader.checkpoint import Checkpoint
 from serving.ops.base import RMSNorm
+from serving.ops.quant.matrix import QuantisedMatrix
 
 LABEL_TOKENS = 16  # of the target's likeliest, in a distillation label
 VOCABULARY_CHUNK = 2048  # rows of the output layer that are converted to float32 at a time
+
+
+@dataclass(frozen=True)
+class QuantisedRows:
+    """Indexes like a tensor, and dequantises only the rows that are asked for."""
+
+    matrix: QuantisedMatrix
+
+    @property
+    def device(self) -> torch.device:
+        return self.matrix.codes.device
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        return self.matrix.rows(rows).float()
+
+    def to(self, device: str) -> "QuantisedRows":
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device)
+
+        matrix = self.matrix
+        moved = replace(
+            matrix,
+            codes=move(matrix.codes),
+            scale=matrix.scale.map(move),
+            offset=matrix.offset.map(move) if matrix.offset else None,
+            order=None if matrix.order is None else move(matrix.order),
+        )
+        return QuantisedRows(moved)
+
+
+def _load_rows(checkpoint: Checkpoint, module: str) -> Tensor | QuantisedRows:
+    matrix = checkpoint.matrix(f"{module}.weight")
+    return QuantisedRows(matrix) if isinstance(matrix, QuantisedMatrix) else matrix
 
 
 class TargetHead:
@@ -16,10 +55,10 @@ class TargetHead:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.spec = spec = checkpoint.spec
-        self.embedding = checkpoint.tensor(f"{spec.embedding_module}.weight")
+        self.embedding = _load_rows(checkpoint, spec.embedding_module)
         self.output = self.embedding
         if not spec.tied:
-            self.output = checkpoint.tensor(f"{spec.output_module}.weight")
+            self.output = _load_rows(checkpoint, spec.output_module)
         self.norm = RMSNorm(checkpoint.tensor(f"{spec.final_norm_module}.weight").float(), spec.eps)
 
     def to(self, device: str) -> "TargetHead":

@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from conf.errors import UserError
 from serving.tokenizer.token_bytes import TokenBytes
@@ -25,14 +25,10 @@ class ChatTemplateError(Exception):
 class Tokenizer:
     """Encodes and decodes with the `tokenizers` library, and renders chats with transformers."""
 
-    def __init__(self, folder: Path) -> None:
-        if not any((folder / name).exists() for name in TOKENIZER_FILES):
-            raise UserError(f"{folder} has no tokenizer.json")
-        try:
-            self._hf = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend: tokenizers.Tokenizer = self._hf.backend_tokenizer
-        except Exception as error:  # each kind of tokenizer fails in its own way
-            raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
+    def __init__(self, source: Path | PreTrainedTokenizerFast) -> None:
+        """Load the tokenizer in a folder, or take one that is already built."""
+        self._hf = _load(source) if isinstance(source, Path) else source
+        self._backend: tokenizers.Tokenizer = self._hf.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.eos: int | None = self._hf.eos_token_id
@@ -42,6 +38,9 @@ class Tokenizer:
     def serialise(self) -> str:
         """Return tokenizer.json's text, which another process can load without transformers."""
         return self._backend.to_str()
+
+    def save(self, folder: Path) -> None:
+        self._hf.save_pretrained(folder)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch form releases the GIL, so a long prompt does not hold up other streams.
@@ -99,3 +98,15 @@ class Tokenizer:
         if unknown := set(names) - allowed:
             message = f"chat_template_kwargs: the template takes no {min(unknown)[:64]!r}"
             raise ChatTemplateError(message, "chat_template_kwargs")
+
+
+def _load(folder: Path) -> PreTrainedTokenizerFast:
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise UserError(f"{folder} has no tokenizer.json")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each kind of tokenizer fails in its own way
+        raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise UserError(f"the tokenizer in {folder} cannot be run by the tokenizers library")
+    return tokenizer

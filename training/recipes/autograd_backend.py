@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.core.batch import Segment
+from serving.models.loader.checkpoint import dequantised
 from serving.ops.base import (
     AttentionLayer,
     AttentionMetadata,
@@ -18,6 +19,7 @@ from serving.ops.base import (
     LinearMaker,
     RMSNorm,
 )
+from serving.ops.quant.matrix import Matrix
 from serving.ops.reference import split_heads
 
 PAD_TOKENS_TO = 32  # under autocast, a CPU compiles a matrix product for each new shape
@@ -43,14 +45,14 @@ class AutogradLinear:
 
     def __init__(
         self,
-        *weights: Tensor,
+        *weights: Matrix,
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
         lora: LoraByWeight | None = None,
     ) -> None:
         assert bias is None or not gated
-        self._weights = weights
+        self._weights = [dequantised(weight) for weight in weights]
         self._bias = bias
         self._norm = norm
         self._gated = gated

@@ -3,7 +3,6 @@
 The small model's tokens are called *pieces*, to tell them from the target's.
 """
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -31,7 +30,6 @@ from serving.models.draft.draft_model import (
     layer_shapes,
 )
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.loader.hub import SMALL_FILES
 from serving.spec_decode.proposers.token_trie import CANDIDATE_PIECES, top_pieces
 from training.data.replay_buffer import Example, Labels, ReplayBuffer
 from training.evaluation import AcceptanceEvaluator
@@ -139,7 +137,8 @@ class DraftModelRecipe(Recipe):
     def export(self, weights: Tensors, folder: Path, topic_adapter: int | None) -> None:
         """Write the small model with the changes merged in, for transformers, vLLM and SGLang.
 
-        The folder has the model's own files, tensor names and types.
+        The folder has the model's own files, tensor names and types. Quantised matrices are
+        written in float32.
         """
         if topic_adapter:
             raise UserError("a draft.model has no topic adapters")
@@ -152,10 +151,7 @@ class DraftModelRecipe(Recipe):
                 tensor = tensor.T
             tensors[stored_name] = tensor.contiguous()
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        for pattern in SMALL_FILES:
-            for file in base.folder.glob(pattern):
-                if not file.name.endswith(".index.json"):
-                    shutil.copyfile(file, folder / file.name)
+        base.save_config_and_tokenizer(folder)
 
     @torch.no_grad()
     def _hits(self, changes: Tensors, example: Example) -> list[bool]:

@@ -16,7 +16,8 @@ from serving.models.draft.drafter import BadDrafterError, DrafterSpec
 from serving.models.draft.eagle3 import mlp_weights, token_ids
 from serving.models.draft.topic_router import ADAPTERS
 from serving.models.loader.checkpoint import Checkpoint
-from serving.models.loader.hub import read_json, snapshot
+from serving.models.loader.hub import snapshot
+from serving.models.loader.model_files import read_json
 from training.recipes.topic_adapters import ROUTER_PREFIX, TOPIC_ADAPTER_PREFIX
 
 CONFIG_FILE = "config.json"
@@ -103,7 +104,7 @@ def _head_config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str,
     from transformers import AutoConfig  # slow to import, and seldom needed
 
     spec = target.spec
-    target_config = AutoConfig.for_model(**read_json(target.folder / CONFIG_FILE))
+    target_config = AutoConfig.for_model(**target.config())
     rope = dict(target_config.rope_parameters)
     return {
         "architectures": ["LlamaForCausalLMEagle3"],

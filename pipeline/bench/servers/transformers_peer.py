@@ -17,6 +17,7 @@ from pipeline.bench.workload import to_engine_request
 from pipeline.launch.model import OpenedModel
 from pipeline.traffic.http_client import TimedReply
 from pipeline.traffic.request_log import LoggedRequest
+from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import usable_cores
 
@@ -82,6 +83,7 @@ class TransformersPeer(Contestant):
 
 def assistant_folder(name: str, model: OpenedModel) -> Path | None:
     """Check a peer's name, and fetch its assistant model if it has one."""
+    _check_loadable(model.checkpoint, name)
     if name in ("transformers", LOOKUP):
         return None
     if not name.startswith(ASSISTED):
@@ -89,9 +91,15 @@ def assistant_folder(name: str, model: OpenedModel) -> Path | None:
             f"a peer is a URL, transformers, {LOOKUP} or {ASSISTED}MODEL, not {redact(name)!r}"
         )
     assistant = open_checkpoint(name.removeprefix(ASSISTED))
+    _check_loadable(assistant, name)
     if assistant.spec.vocab_size != model.checkpoint.spec.vocab_size:
         raise UserError(f"the assistant of {name} has another vocabulary than the model")
     return assistant.folder
+
+
+def _check_loadable(checkpoint: Checkpoint, name: str) -> None:
+    if type(checkpoint) is not Checkpoint:
+        raise UserError(f"the peer {redact(name)!r} is not a URL, so it needs 16-bit safetensors")
 
 
 def load_peers(

@@ -1,15 +1,24 @@
 """Reads tensors from a checked model folder. It holds no weights, so it is cheap to pickle."""
 
 import hashlib
+import json
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from conf.errors import UserError
+from serving.models.loader.model_files import SMALL_FILES, read_json
 from serving.models.spec import ModelSpec
 from serving.ops.quant.matrix import Matrix, QuantisedMatrix
+from serving.ops.quant.rounding import round_to_int4, round_to_int8
+
+if TYPE_CHECKING:
+    from serving.tokenizer.tokenizer import Tokenizer
 
 Part = tuple[slice, ...]
 Reader = Callable[["Checkpoint", str, Part], Matrix]
@@ -27,23 +36,61 @@ class Checkpoint:
     eos: frozenset[int]
     fingerprint: str  # the same for the same weights, wherever and however they are stored
     remote_reader: Reader | None = None  # reads for a node that lacks the folder
+    int4: bool = False  # `matrix` rounds the weights
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the files hold quantised matrices."""
+        return False
+
+    def with_precision(self, weights: str) -> Self:
+        """Apply the config key `weights`. For int8, the back end does the rounding."""
+        if weights != "checkpoint" and self.is_quantised:
+            raise UserError(f"weights={weights} is for a 16-bit model, and this one is quantised")
+        return replace(self, int4=True) if weights == "int4" else self
+
     def tensor(self, name: str, part: Part = ()) -> Tensor:
         """Read a tensor or a slice of it, dequantised if need be. A matrix is [outputs, inputs]."""
-        stored = self._fetch(name, part)
-        return stored.float() if isinstance(stored, QuantisedMatrix) else stored
+        return dequantised(self._fetch(name, part))
 
     def matrix(self, name: str, part: Part = ()) -> Matrix:
-        """Read a matrix, or a slice of it, as it is stored."""
-        return self._fetch(name, part)
+        """Read a matrix or a slice of it, as it is to be served."""
+        if not self.int4:
+            return self._fetch(name, part)
+        # The vocabulary's matrices lose the most by rounding.
+        is_vocabulary = name.removesuffix(".weight") in (
+            self.spec.embedding_module,
+            self.spec.output_module,
+        )
+        rows = self.tensor(name, part[:1])  # whole, so that any rank rounds as a single one does
+        return select_columns(round_to_int8(rows) if is_vocabulary else round_to_int4(rows), part)
 
     def read(self, name: str, part: Part = ()) -> Matrix:
         """Read a tensor, or a slice of it, from this node's files, as it is stored."""
         tensor = self._stored(name, part)
         return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
+
+    def config(self) -> dict[str, Any]:
+        """Return the config.json of this model with float weights."""
+        config = read_json(self.folder / "config.json")
+        return {key: value for key, value in config.items() if key != "quantization_config"}
+
+    def load_tokenizer(self) -> "Tokenizer":
+        # transformers takes seconds to import, and a process that only reads weights needs none.
+        from serving.tokenizer.tokenizer import Tokenizer
+
+        return Tokenizer(self.folder)
+
+    def save_config_and_tokenizer(self, folder: Path) -> None:
+        """Write all of a transformers folder but its weights, which are to be floats."""
+        for pattern in SMALL_FILES:
+            for file in self.folder.glob(pattern):
+                if not file.name.endswith((".index.json", "quantize_config.json")):
+                    shutil.copyfile(file, folder / file.name)
+        (folder / "config.json").write_text(json.dumps(self.config(), indent=2) + "\n")
 
     def end_tokens(self, tokenizer_eos: int | None) -> frozenset[int]:
         """Return the tokens that end a reply: those of the configs, and the tokenizer's."""
@@ -70,16 +117,19 @@ class Checkpoint:
             return file.get_slice(stored)[part].contiguous() if part else file.get_tensor(stored)
 
 
-def select(matrix: Matrix, part: Part) -> Matrix:
-    """Select some of a matrix's rows, and then some of its columns."""
+def dequantised(matrix: Matrix) -> Tensor:
+    """Return a quantised matrix in float32, and any other in its own type."""
+    return matrix.float() if isinstance(matrix, QuantisedMatrix) else matrix
+
+
+def select_columns(matrix: Matrix, part: Part) -> Matrix:
+    """Apply the second slice of `part`, if it has one."""
+    if len(part) < 2:
+        return matrix
     if isinstance(matrix, Tensor):
-        return matrix[part].contiguous()
-    if part:
-        matrix = matrix.rows(part[0])
-    if len(part) > 1:
-        start, stop, _ = part[1].indices(matrix.shape[1])
-        matrix = matrix.columns(start, stop)
-    return matrix
+        return matrix[:, part[1]].contiguous()
+    start, stop, _ = part[1].indices(matrix.shape[1])
+    return matrix.columns(start, stop)
 
 
 _on_this_node: dict[tuple[Path, str], bool] = {}
@@ -91,6 +141,6 @@ def _is_on_this_node(checkpoint: Checkpoint) -> bool:
     if key not in _on_this_node:
         try:
             _on_this_node[key] = checkpoint.digest() == checkpoint.fingerprint
-        except (OSError, SafetensorError):
+        except (OSError, SafetensorError, UserError):
             _on_this_node[key] = False
     return _on_this_node[key]

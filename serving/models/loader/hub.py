@@ -1,22 +1,20 @@
 """Fetches a model's files from the hub or its cache, without importing transformers."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from conf.errors import UserError
-
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHT_FILES = ["model*.safetensors"]
 
 
 def snapshot(
     model: str, files: list[str], revision: str | None = None, local_files_only: bool = False
 ) -> Path:
     """Fetch the files that match these patterns, and return their folder."""
-    try:
+    with hub_errors(model):
         if not local_files_only:
             # Take the commit whose files are served. A mirror's listing can name a newer one.
             revision = Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
@@ -27,19 +25,18 @@ def snapshot(
             ignore_patterns="*/*",
             local_files_only=local_files_only,
         )
-    except Exception as error:  # the hub client raises its transport's errors as well as its own
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"model {model!r} is not a folder, and cannot be fetched from the hub: {reason}"
-        ) from None
     return Path(str(found))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+@contextmanager
+def hub_errors(model: str) -> Iterator[None]:
+    """Turn any failure to fetch a model into a UserError."""
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object")
-    return content
+        yield
+    except Exception as error:  # the hub client raises its transport's errors as well as its own
+        reason = str(error).strip().partition("\n")[0]
+        if isinstance(error, RemoteEntryNotFoundError) and "config.json" in str(error):
+            reason += f" If it has GGUF files, choose one as in {model}:Q4_K_M"
+        raise UserError(
+            f"model {model!r} is not a folder, and cannot be fetched from the hub: {reason}"
+        ) from None

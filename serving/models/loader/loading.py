@@ -1,8 +1,10 @@
 """Finds a model by name or folder, and refuses what the engine would get wrong."""
 
 import contextlib
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,16 @@ from transformers import AutoConfig
 
 from conf.errors import UserError
 from serving.models.loader.checkpoint import Checkpoint
-from serving.models.loader.hub import SMALL_FILES, WEIGHT_FILES, read_json, snapshot
+from serving.models.loader.gguf.files import find_gguf
+from serving.models.loader.gguf.loading import inspect_gguf
+from serving.models.loader.hub import snapshot
+from serving.models.loader.model_files import SMALL_FILES, WEIGHT_FILES, read_json
+from serving.models.loader.quantised.folders import read_scheme
+from serving.models.loader.quantised.scheme import Headers, Scheme
+from serving.models.loader.quantised_checkpoint import QuantisedCheckpoint
 from serving.models.registry import FAMILIES
 from serving.models.spec import ModelSpec
+from serving.tokenizer.tokenizer import Tokenizer
 
 Families = Sequence[type[ModelSpec]]
 
@@ -21,39 +30,57 @@ Families = Sequence[type[ModelSpec]]
 def open_checkpoint(
     model: str, revision: str | None = None, *, drafter: bool = False
 ) -> Checkpoint:
-    """Find and check a model, given as a folder or a hub name.
+    """Find and check a model, given as a folder, a GGUF file, a hub name, or NAME:QUANTISATION.
 
-    It is downloaded only if it is not on disk, and its weights only if its config is supported.
+    It is downloaded only if it is not on disk, and safetensors only if their config is supported.
     With `drafter`, families that can only be a draft model are accepted too.
     """
     families = [family for family in FAMILIES if drafter or family.can_be_target]
+    if paths := find_gguf(model, revision):
+        return inspect_gguf(paths, partial(_make_spec, families=families, source=paths[0]))
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise UserError(f"revision is for a model on the hub, and {model} is a folder")
         return _inspect(folder.resolve(), families)
     if folder.exists() or model.startswith(("/", ".", "~")):
-        raise UserError(f"model {model!r} is not a folder")
+        raise UserError(f"model {model!r} is not a folder or a GGUF file")
     with contextlib.suppress(UserError):  # another program may have cached only part of it
         folder = snapshot(model, SMALL_FILES + WEIGHT_FILES, revision, local_files_only=True)
         if (folder / "tokenizer_config.json").exists():
             return _inspect(folder, families)
-    _read_spec(snapshot(model, SMALL_FILES, revision), families)
+    _read_config(snapshot(model, SMALL_FILES, revision), families)
     return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES, revision), families)
 
 
-def _read_spec(folder: Path, families: Families) -> ModelSpec:
+def open_tokenizer(name: str) -> Tokenizer:
+    """Load the tokenizer of another model, given as a folder or a hub name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return Tokenizer(folder)
+    if folder.exists() or name.startswith(("/", ".", "~")):
+        raise UserError(f"tokenizer={name} is not a folder")
+    with contextlib.suppress(UserError):
+        folder = snapshot(name, SMALL_FILES, local_files_only=True)
+        if (folder / "tokenizer_config.json").exists():
+            return Tokenizer(folder)
+    return Tokenizer(snapshot(name, SMALL_FILES))
+
+
+def _read_config(folder: Path, families: Families) -> tuple[ModelSpec, Scheme | None]:
+    """Return the model's dimensions, and the reader of its weights if they are quantised."""
     raw = read_json(folder / "config.json")
+    quantisation = raw.pop("quantization_config", None) or raw.get("quantization")
+    spec = _make_spec(raw, families, folder / "config.json")
+    return spec, read_scheme(quantisation) if quantisation else None
+
+
+def _make_spec(raw: dict[str, Any], families: Families, source: Path) -> ModelSpec:
     family = _choose_family(raw, families)
-    if quantisation := raw.get("quantization_config") or raw.get("quantization"):
-        raise UserError(
-            f"quantised checkpoints ({quantisation.get('quant_method', 'unnamed method')}) are not"
-            " supported; use the 16-bit checkpoint, with weights=int8 to save memory"
-        )
     try:
-        config = AutoConfig.for_model(**raw)
+        config = AutoConfig.for_model(**copy.deepcopy(raw))
     except Exception as error:  # each config class validates in its own way
-        raise UserError(f"{folder / 'config.json'} is not valid: {error}") from None
+        raise UserError(f"{source} is not valid: {' '.join(str(error).split())}") from None
     return family.from_config(config)
 
 
@@ -70,33 +97,59 @@ def _choose_family(config: dict[str, Any], families: Families) -> type[ModelSpec
 
 def _inspect(folder: Path, families: Families) -> Checkpoint:
     """Check the header of every weights file against the config, and fingerprint the weights."""
-    spec = _read_spec(folder, families)
+    spec, scheme = _read_config(folder, families)
+    files, headers = _read_headers(folder, spec)
+    shapes = spec.tensor_shapes()
+    quantised = set()
+    for name, shape in sorted(shapes.items()):
+        module = name.removesuffix(".weight")
+        if scheme and len(shape) == 2 and scheme.is_quantised(module, headers):
+            scheme.check(module, (shape[0], shape[1]), headers)
+            quantised.add(module)
+        elif name in headers:
+            _check(name, *headers[name], shape[::-1] if spec.is_transposed(name) else shape)
+        else:
+            raise UserError(f"the checkpoint in {folder} lacks the tensor {name}")
+
+    checkpoint = Checkpoint(folder, spec, files, _eos(folder), fingerprint="")
+    if scheme:
+        names = [*shapes, *(name for name in files if name.endswith(".bias"))]
+        checkpoint = QuantisedCheckpoint(
+            folder=folder,
+            spec=spec,
+            files={name: files.get(name, ("", name)) for name in names},
+            eos=checkpoint.eos,
+            fingerprint="",
+            scheme=scheme,
+            modules=frozenset(quantised),
+            stored_files=files,
+        )
+    return replace(checkpoint, fingerprint=checkpoint.digest())
+
+
+def _read_headers(folder: Path, spec: ModelSpec) -> tuple[dict[str, tuple[str, str]], Headers]:
+    """Return each tensor's file and its name there, and each tensor's type and shape."""
     index = folder / "model.safetensors.index.json"
     shards = read_json(index).get("weight_map", {}).values() if index.exists() else None
-    files: dict[str, tuple[str, str]] = {}
-    shapes = spec.tensor_shapes()
+    files, headers = {}, {}
     for shard in sorted(set(shards or ["model.safetensors"])):
         try:
             with safe_open(folder / shard, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118
                     name = spec.canonical_name(stored)
                     files[name] = shard, stored
-                    if shape := shapes.get(name):
-                        shape = shape[::-1] if spec.is_transposed(name) else shape
-                        _check(name, file.get_slice(stored), shape)
+                    tensor = file.get_slice(stored)
+                    headers[name] = tensor.get_dtype(), tuple(tensor.get_shape())
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read safetensors weights {folder / shard}: {error}") from None
-    if missing := sorted(shapes.keys() - files.keys()):
-        raise UserError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
-    checkpoint = Checkpoint(folder, spec, files, _eos(folder), fingerprint="")
-    return replace(checkpoint, fingerprint=checkpoint.digest())
+    return files, headers
 
 
-def _check(name: str, tensor: Any, shape: tuple[int, ...]) -> None:
-    if tensor.get_dtype() not in ("BF16", "F16", "F32"):
-        raise UserError(f"{name} is quantised as {tensor.get_dtype()}, which is not supported")
-    if tuple(tensor.get_shape()) != shape:
-        raise UserError(f"{name} has shape {tensor.get_shape()}, but config.json implies {shape}")
+def _check(name: str, dtype: str, shape: Sequence[int], expected: tuple[int, ...]) -> None:
+    if dtype not in ("BF16", "F16", "F32"):
+        raise UserError(f"{name} is quantised as {dtype}, and config.json does not say how")
+    if tuple(shape) != expected:
+        raise UserError(f"{name} has shape {list(shape)}, but config.json implies {expected}")
 
 
 def _eos(folder: Path) -> frozenset[int]:

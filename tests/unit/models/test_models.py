@@ -89,7 +89,7 @@ def test_the_default_model_agrees_with_transformers():
     ("change", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised checkpoints \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised by hqq"),
         ({"hidden_act": "gelu"}, "silu"),
         (rope("proportional"), "rope scaling"),
         ({"intermediate_size": 99}, "config.json implies"),

@@ -76,7 +76,7 @@ def test_the_manual_has_every_key_and_method():
         (["serve", "draft.max_rows=0"], "draft.max_rows=0"),
         (["bench", "clients=[1,0]"], "clients=0"),
         (["bench", "temperature=hot"], "temperature=hot"),
-        (["serve", "weights=int4"], "weights=int4"),
+        (["serve", "weights=int2"], "weights=int2"),
         (["serve", "method=magic"], "unknown method 'magic'"),
         (["serve", "port=0", "model=./nowhere"], "'./nowhere' is not a folder"),
         (["drafters"], "drafters needs one of list, rollback"),

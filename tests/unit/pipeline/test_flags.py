@@ -26,6 +26,7 @@ def config(line):
         ),
         ("--served-model-name a b home=h --api_key 'x=,[y'", "api.names=a,b home=h api.key=x=,[y"),
         ("--max-model-len 4K --max-num-seqs 3", "engine.context=4096 engine.max_requests=3"),
+        ("a.gguf --tokenizer b -q int4", "model=a.gguf tokenizer=b weights=int4"),
         ("--no-enable-prefix-caching -q int8", "engine.prefix_cache=false weights=int8"),
         (
             "--api.open --draft.max-rows 4 --draft.tune false",
@@ -46,8 +47,9 @@ def test_flags_are_keys(flags, keys, caplog):
 
 
 def test_a_flag_without_effect_is_named(caplog):
-    assert config("--dtype half --enforce-eager -sc.prompt_lookup_max 4") == config("")
-    assert all(name in caplog.text for name in ("--dtype", "--enforce-eager", "prompt_lookup_max"))
+    assert config("--dtype half --enforce-eager -sc.prompt_lookup_max 4 -q awq") == config("")
+    names = ("--dtype", "--enforce-eager", "prompt_lookup_max", "--quantization awq")
+    assert all(name in caplog.text for name in names)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -66,8 +68,8 @@ def test_the_command_line_wins_over_a_file(tmp_path, encoding):
         ("--apikey s3cret", "did you mean --api-key"),
         ("--api-key one s3cret", "argument 3"),
         ("--api-key", "api.key has no value"),
-        ("--tokenizer s3cret", "--tokenizer is not supported"),
-        ("--quantization awq", "weights=awq"),
+        ("--lora-modules s3cret", "--lora-modules is not supported"),
+        ("--quantization bitsandbytes", "weights=bitsandbytes"),
         ("-sc '[]'", "JSON object"),
         ("-sc.method medusa", "method medusa"),
         ("--config nowhere.yaml", "cannot read"),
