@@ -46,9 +46,7 @@ class Home:
         write_document(self.path / "engine.json", ENGINE_STATE_FORMAT, state)
 
     def read_erasures(self) -> list[str]:
-        """Return the tenants whose erasure was asked for and has not finished."""
-        document = read_document(self.path / "erasures.json", ERASURES_FORMAT) or {}
-        return document.get("tenants", [])
+        return pending_erasures(self.path)
 
     def write_erasures(self, tenants: list[str]) -> None:
         if tenants:
@@ -66,11 +64,7 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
         if manifest is None:
             manifest = {"model": model, "fingerprint": fingerprint, "store": store}
             write_document(path / MANIFEST, FORMAT, manifest)
-        if manifest.get("fingerprint") != fingerprint:
-            raise UserError(
-                f"home {path} was made for another model ({manifest.get('model')}, whose weights"
-                f" differ from those of {model}); choose another home"
-            )
+        check_home(path, model, fingerprint)
         home = Home(path, manifest["store"])
         home.read_engine_state()  # refuse damaged files before anything starts
         home.read_erasures()
@@ -86,7 +80,23 @@ def model_of_home(path: Path) -> HomeModel:
         raise UserError(
             f"{path} is not a draftloop home; name the home or the model that was served"
         )
-    return HomeModel(manifest["model"], manifest["fingerprint"])
+    return HomeModel(manifest.get("model", ""), manifest.get("fingerprint", ""))
+
+
+def pending_erasures(path: Path) -> list[str]:
+    """Return the tenants whose erasure was asked for and has not finished. This takes no lock."""
+    document = read_document(path / "erasures.json", ERASURES_FORMAT) or {}
+    return document.get("tenants", [])
+
+
+def check_home(path: Path, model: str, fingerprint: str) -> None:
+    """Refuse a home that was made for another model. This takes no lock."""
+    own = model_of_home(path)
+    if own.fingerprint != fingerprint:
+        raise UserError(
+            f"home {path} was made for another model ({own.name}, whose weights"
+            f" differ from those of {model}); choose another home"
+        )
 
 
 def _lock(path: Path) -> FileLock:

@@ -26,9 +26,11 @@ usage: draftloop COMMAND [KEY=VALUE ...]
           --multirun KEY=A,B ...             once for each combination, into one MLflow experiment
   drafters list | rollback | pin | unpin     the drafter's versions, on a running server too
   drafters export out=DIR                    the drafter, for vLLM or SGLang
+  drafters import from_home=DIR model=MODEL  a drafter that another precision of MODEL learned
   config                                     print every key with the value it would have
 
-MODEL, or model=, is a hub name or a folder (default: HuggingFaceTB/SmolLM2-360M-Instruct).
+MODEL, or model=, is a hub name, a folder, FILE.gguf or REPO:Q4_K_M
+(default: HuggingFaceTB/SmolLM2-360M-Instruct).
 method=osd or method=omnidraft, with draft.model=NAME, drafts with a small model.
 tensor_parallel=N splits the model, and placement=node8 or placement=cluster runs replicas.
 home holds all that is learned (default: under ~/.local/share/draftloop).
@@ -37,7 +39,7 @@ Any key is also a flag (--draft.max-rows 8), and --config FILE.yaml reads many.
 These of vLLM's flags are understood (docs/configuration.md has the details):
 """
 COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
-DRAFTERS_ACTIONS = ("list", "rollback", "pin", "unpin", "export")
+DRAFTERS_ACTIONS = ("list", "rollback", "pin", "unpin", "export", "import")
 SWEEP_FLAGS = ("--multirun", "-m")
 
 

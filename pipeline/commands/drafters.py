@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from conf.errors import UserError, redact
 from conf.schema import Config
-from datastore.home import model_of_home
+from datastore.home import MANIFEST, model_of_home, pending_erasures
 from datastore.registry.model_registry import PINNED, REJECTED, Registry, Version, registry_errors
 from pipeline.paths import absolute, output_path
 
@@ -19,11 +20,26 @@ MIN_TABLE_WIDTH = 120
 
 
 def run(config: Config, action: str) -> None:
-    if config.version and action not in ("rollback", "pin", "export"):
+    if config.version and action not in ("rollback", "pin", "export", "import"):
         raise UserError(f"drafters {action} takes no version")
     if config.adapter and action != "export":
         raise UserError(f"drafters {action} takes no adapter")
+    if config.from_home and action != "import":
+        raise UserError(f"drafters {action} takes no from_home")
+    try:
+        if action == "import":
+            _import(config)
+        else:
+            ACTIONS[action](*_open_registry(config))
+    except UserError:  # without importing MLflow, as the next clause does
+        raise
+    except registry_errors() as error:
+        reason = redact(str(error)).partition("\n")[0]
+        raise UserError(f"drafters {action} failed: {reason}") from None
 
+
+def _open_registry(config: Config) -> tuple[Registry, Config]:
+    """Return the drafter's registry, and the config with the home's model if it names none."""
     if config.home:
         home = absolute(config.home)
         model_name, fingerprint = model_of_home(home)
@@ -38,14 +54,13 @@ def run(config: Config, action: str) -> None:
         home = home_path(config, model)
         model_of_home(home)  # raises if it is not a home
         fingerprint = model.drafter_spec.fingerprint
+    return _registry_of(home, fingerprint, config), config
+
+
+def _registry_of(home: Path, fingerprint: str, config: Config) -> Registry:
     if not config.mlflow.uri and not (home / "mlflow").is_dir():
         raise UserError(f"home {home} has no registry; give the mlflow.uri that it was served with")
-
-    try:
-        ACTIONS[action](Registry(config.mlflow.uri, home, fingerprint), config)
-    except registry_errors() as error:
-        reason = redact(str(error)).partition("\n")[0]
-        raise UserError(f"drafters {action} failed: {reason}") from None
+    return Registry(config.mlflow.uri, home, fingerprint)
 
 
 def _list(registry: Registry, config: Config) -> None:
@@ -118,6 +133,40 @@ def _export(registry: Registry, config: Config) -> None:
     recipe = build_recipe(open_model(config).drafter_spec, config.train)
     export(recipe, registry, version, out, config.adapter)
     print(f"Wrote version {version.number} to {out}")
+
+
+def _import(config: Config) -> None:
+    if config.from_home is None:
+        raise UserError("from_home=DIR is needed: the home in which the drafter was learned")
+    source_home = absolute(config.from_home)
+    source_model = model_of_home(source_home)
+    if config.home and config.model == Config.model and (absolute(config.home) / MANIFEST).exists():
+        config = replace(config, model=model_of_home(absolute(config.home)).name)
+
+    # These take seconds to import, which the checks above need not wait for.
+    from pipeline.launch.model import open_model
+    from pipeline.launch.storage import home_path, prepare_home
+    from serving.models.draft.drafter import BadDrafterError
+    from training.release.transfer import import_version, read_version
+
+    model = open_model(config)
+    drafter_spec, home = model.drafter_spec, home_path(config, model)
+    source_fingerprint = drafter_spec.fingerprint_for(source_model.fingerprint)
+    source = _registry_of(source_home, source_fingerprint, config)
+    version = _chosen_version(source, config)
+    if erased := version.tenants & {*pending_erasures(source_home), *pending_erasures(home)}:
+        raise UserError(f"version {version.number} learned from {min(erased)}, who is being erased")
+    try:
+        drafter = read_version(source, version, drafter_spec)
+    except BadDrafterError as reason:
+        raise UserError(f"version {version.number} does not fit {config.model}: {reason}") from None
+    prepare_home(config, model, home)
+    registry = Registry(config.mlflow.uri, home, drafter_spec.fingerprint)
+    origin = f"version {version.number} of {source.name}"
+    number = import_version(registry, drafter, version.tenants, origin).number
+    alias, serving = registry.serving()
+    note = f", but version {serving} is pinned" if alias == PINNED else ""
+    print(f"Imported as version {number} in {home}. It is the champion{note}.")
 
 
 def _chosen_version(registry: Registry, config: Config) -> Version:

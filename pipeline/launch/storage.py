@@ -10,7 +10,7 @@ from pathlib import Path
 
 from conf.errors import UserError
 from conf.schema import Config
-from datastore.home import MANIFEST, Home, StoreKind, open_home
+from datastore.home import MANIFEST, Home, StoreKind, check_home, open_home
 from datastore.traces.redis_server import find_server, private_redis
 from datastore.traces.redis_stream import check_reachable, inline_certificates
 from datastore.traces.store import StoreAddress
@@ -50,15 +50,28 @@ def open_storage(
         redis_url = inline_certificates(config.redis.url)
         _check_redis(redis_url, required=not (resuming and (path / MANIFEST).exists()))
     fingerprint = model.checkpoint.fingerprint
-    store_if_new: StoreKind = "redis" if find_server() else "sqlite"
     with ExitStack() as stack:
-        home = stack.enter_context(open_home(path, config.model, fingerprint, store_if_new))
+        home = stack.enter_context(open_home(path, config.model, fingerprint, _default_store()))
         if not redis_url and home.store == "redis":
             redis_url = stack.enter_context(private_redis(path / "redis"))
         elif not redis_url:
             log.info("Traces go to the embedded SQLite store: this home was made without Redis")
         private = not config.redis.url
         yield Storage(home, StoreAddress(path, redis_url, fingerprint, config.store, private))
+
+
+def prepare_home(config: Config, model: OpenedModel, path: Path) -> None:
+    """Make the model's home if there is none, or else check it. A server may be using it."""
+    fingerprint = model.checkpoint.fingerprint
+    if (path / MANIFEST).exists():
+        check_home(path, config.model, fingerprint)
+    else:
+        with open_home(path, config.model, fingerprint, _default_store()):
+            pass
+
+
+def _default_store() -> StoreKind:
+    return "redis" if find_server() else "sqlite"
 
 
 def _check_redis(url: str, *, required: bool) -> None:

@@ -59,11 +59,13 @@ class DrafterSpec:
     @property
     def fingerprint(self) -> str:
         """Identifies the target and the kind of drafter. Versions fit only their own."""
+        return self.fingerprint_for(self.target.fingerprint)
+
+    def fingerprint_for(self, target: str) -> str:
+        """Identify this kind of drafter, for a target that has this fingerprint."""
         if self.small:
-            return f"{self.target.fingerprint}-{self.small.fingerprint}"
-        if self.head == "eagle3":
-            return self.target.fingerprint
-        return f"{self.target.fingerprint}-{self.head}"
+            return f"{target}-{self.small.fingerprint}"
+        return target if self.head == "eagle3" else f"{target}-{self.head}"
 
     @cached_property
     def vocab_mapper(self) -> VocabMapper:
