@@ -9,8 +9,10 @@
 #include "../ops.h"
 #include "../pool.h"
 
+#ifndef INLINE /* a build with sanitizers defines milder ones */
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
