@@ -24,6 +24,7 @@ from tests.support.gguf_files import encode, write_gguf
 from tests.support.models import save_tiny
 
 TYPES = [*FLOAT_TYPES, *QUANTISED_TYPES]
+YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
@@ -144,6 +145,7 @@ def test_split_files_are_one_model_and_a_missing_one_is_named(tiny, tmp_path):
         ({"metadata": {"llama.feed_forward_length": 96}}, "ffn_gate.weight has shape"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "only part of each head"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "rope scaling 'longrope'"),
+        ({"metadata": YARN | {"llama.rope.scaling.yarn_beta_fast": -1.0}}, "beta_fast is -1"),
         ({"tensors": {"blk.1.attn_v.weight": None}}, "lacks the tensor blk.1.attn_v.weight"),
         ({"tensors": {"output.bias": np.ones(101, np.float32)}}, "has the tensor 'output.bias'"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),

@@ -18,7 +18,6 @@ YARN_KEYS = {
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
-    "yarn_truncate": "truncate",
 }
 # A file names few of the tokens that end a reply, so these count too if they are control tokens.
 END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
@@ -95,10 +94,12 @@ def _rope_parameters(header: Header, rope: str, context: int) -> dict[str, Any]:
     parameters |= {"rope_type": kind, "factor": _positive(header, f"{rope}.scaling.factor", factor)}
     if kind == "yarn":
         original = header.value(f"{rope}.scaling.original_context_length", int, context)
-        parameters["original_max_position_embeddings"] = original or context
+        parameters["original_max_position_embeddings"] = original if original > 0 else context
+        if not header.value(f"{rope}.scaling.yarn_truncate", bool, True):
+            parameters["truncate"] = False
         for key, name in YARN_KEYS.items():
             if f"{rope}.scaling.{key}" in header.metadata:
-                parameters[name] = header.metadata[f"{rope}.scaling.{key}"]
+                parameters[name] = _positive(header, f"{rope}.scaling.{key}")
     return parameters
 
 
