@@ -10,7 +10,7 @@ from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import GRAMMARS, CheckedLLM, ask, drafter_of, random_head
 from tests.support.models import TWO_VOCABULARIES
 
-# By seed. Odd seeds use the tuner, and those from 6 a draft model.
+# By seed. Odd seeds use the tuner, and 6 and 7 a draft model.
 CASES = [
     (0, {}),
     (1, {"int8": True}),
@@ -20,6 +20,8 @@ CASES = [
     (5, {}),
     (6, {}),
     (7, {}),
+    (8, {"model": "tiny_gguf"}),
+    pytest.param(9, {"model": "tiny_int4"}, marks=pytest.mark.long),
 ]
 FORMS = ['start: ("abc" | "abd" | /[0-9]{2}/)+ "."', 'start: %json {"type": "array"}']
 
@@ -56,8 +58,10 @@ def random_request(rng, stem):
 
 
 @pytest.mark.parametrize(("seed", "settings"), CASES)
-def test_every_reply_is_plain_decodings_and_no_page_leaks(tiny, tiny_gpt2, seed, settings):
-    rng, small = random.Random(seed), seed >= 6
+def test_every_reply_is_plain_decodings_and_no_page_leaks(request, tiny_gpt2, seed, settings):
+    settings = dict(settings)
+    tiny = request.getfixturevalue(settings.pop("model", "tiny"))
+    rng, small = random.Random(seed), seed in (6, 7)
     sources = ("request", "history", "table", "model" if small else "head")
     llm = CheckedLLM(
         tiny,
@@ -82,6 +86,6 @@ def test_every_reply_is_plain_decodings_and_no_page_leaks(tiny, tiny_gpt2, seed,
     replies, scheduler = llm.run(*requests, between_steps=meddle), llm.engine.scheduler
     assert aborted and scheduler.preemptions and scheduler.reused_tokens
     assert llm.engine.counts["accepted"]
-    for request, reply in zip(requests, replies, strict=True):
-        if request.id not in aborted:
-            assert reply == llm.plain(request) and reply.finish in ("stop", "length")
+    for asked, reply in zip(requests, replies, strict=True):
+        if asked.id not in aborted:
+            assert reply == llm.plain(asked) and reply.finish in ("stop", "length")

@@ -60,6 +60,20 @@ def test_logits_match_one_ranks(odd, size, int8):
         assert several.embed(torch.tensor(TEXT)).equal(one.embed(TEXT))
 
 
+def test_a_gguf_file_on_two_ranks_gives_one_ranks_logits_and_speculates_exactly(tiny_gguf):
+    with threaded_ranks(2) as (first, _):
+        several = sharded(tiny_gguf, first)
+        found, _ = run(several, TEXT)
+        expected, _ = run(CausalLM(tiny_gguf, first.backend), TEXT)
+        # Sums differ in their last bits, which can change how an activation rounds to int8.
+        assert (found - expected).norm() < 0.05 * expected.norm()
+        llm, request = CheckedLLM(tiny_gguf, on=several), ask(TEXT, logprobs=2, temperature=1)
+        plain = llm.plain(request)
+        llm.use(Oracle({request.id: plain.tokens}, 3, decoy=True))
+        replies, counts = llm.counted(request)
+        assert replies == [plain] and counts["accepted"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_real_model_is_split_evenly_and_gives_the_same_logits(smol, size):

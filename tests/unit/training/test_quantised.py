@@ -1,5 +1,6 @@
 """Training, exporting and importing drafters, with quantised targets and draft models."""
 
+import json
 
 import pytest
 import torch
@@ -17,14 +18,18 @@ from tests.support.engines import CheckedLLM, ask, drafter_of, random_head
 from tests.support.gguf_files import write_gguf
 from tests.support.models import save_tiny_chat
 from tests.support.training import (
+    HEAD_ONLY,
     NO_DRAFTS,
     distil,
+    eagle3_recipe,
     numbered,
     replay_of,
+    traffic,
     with_empty_registry,
 )
 from training.recipes.base import cast_floats
 from training.recipes.draft_model import DraftModelRecipe, TranslatedExample
+from training.recipes.eagle3_folder import write_head
 from training.release.deployment import load_drafter
 from training.release.erasure import erase_tenants
 from training.release.transfer import import_version
@@ -54,9 +59,29 @@ def test_labels_come_from_an_output_layer_that_stays_quantised(tiny_gguf):
 
 
 @pytest.mark.long
+def test_a_head_learns_a_gguf_target_and_is_exported(tiny_gguf, tmp_path):
+    llm = CheckedLLM(tiny_gguf, draft=NO_DRAFTS)
+    llm.run(*numbered(traffic(40, 0, learn=True)))
+    recipe = eagle3_recipe(tiny_gguf, learning_rate=3e-3)
+    replay, _ = replay_of(llm, 0.1)
+    llm = CheckedLLM(tiny_gguf, draft=HEAD_ONLY)
+    requests = traffic(8, 0)
+    passes = []
+    for steps in (0, 40):
+        weights = distil(recipe, replay, steps)
+        llm.swap(drafter_of(tiny_gguf, weights))
+        counted = [llm.counted(request) for request in requests]
+        passes.append(sum(counts["passes"] for _, counts in counted))
+    assert [replies[0] for replies, _ in counted] == [llm.plain(each) for each in requests]
+    assert passes[1] < 0.9 * passes[0]
+    write_head(weights, tiny_gguf, tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["rope_theta"] == 10000
+
+
+@pytest.mark.long
 def test_a_gguf_draft_model_is_trained_and_exported_for_transformers(chat, chat_gguf, tmp_path):
     tokenizers = chat.load_tokenizer().serialise(), chat_gguf.load_tokenizer().serialise()
-    llm = CheckedLLM(chat, draft=NO_DRAFTS, backend="torch")
+    llm = CheckedLLM(chat, draft=NO_DRAFTS)
     llm.run(*numbered([ask([i, 5], 12, learn=True, temperature=1) for i in range(8)]))
     recipe = DraftModelRecipe(DrafterSpec(chat, chat_gguf, tokenizers), TrainConfig(lora_rank=4))
     weights = distil(recipe, replay_of(llm, 0.1)[0], 3)
