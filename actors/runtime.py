@@ -69,6 +69,10 @@ class ServingRuntime:
     async def engine_pid(self) -> int | None:
         return await self._engine.call(EngineControl.pid)
 
+    async def wait_for_drafter(self) -> None:
+        """Wait until the engine has the home's drafter, which start-up waits for only briefly."""
+        await self._trainer.wait_for_drafter()
+
     async def catch_up(self) -> None:
         """Wait until the trainer has learned what it can from the requests so far."""
         await self._engine.call(EngineControl.save)

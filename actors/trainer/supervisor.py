@@ -23,7 +23,7 @@ IMPORT_SECONDS = 120  # a new process answers nothing while it imports
 HEALTH_CHECK_SECONDS = 5
 LAST_STATUS_SECONDS = 2
 STOP_SECONDS = 8
-CATCH_UP_ATTEMPTS = 3
+CALL_ATTEMPTS = 3
 
 
 class TrainerSupervisor:
@@ -71,10 +71,11 @@ class TrainerSupervisor:
 
     async def catch_up(self) -> None:
         """Wait until every stored trace has had its training, or a round has failed."""
-        for _ in range(CATCH_UP_ATTEMPTS):
-            if await self._call_or_await_restart(TrainerActor.catch_up):
-                return
-        raise UserError("the trainer's process keeps ending; is there enough memory?")
+        await self._call_across_restarts(TrainerActor.catch_up)
+
+    async def wait_for_drafter(self) -> None:
+        """As `wait_until_ready`, however slow the trainer is to start."""
+        await self._call_across_restarts(TrainerActor.wait_for_first_attempt)
 
     async def stop(self) -> None:
         """Let the trainer save its checkpoint, and end it. Its last status stays available."""
@@ -119,6 +120,12 @@ class TrainerSupervisor:
         if self._actor:
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(self._actor.call(method), timeout)
+
+    async def _call_across_restarts(self, method: Callable[[TrainerActor], None]) -> None:
+        for _ in range(CALL_ATTEMPTS):
+            if await self._call_or_await_restart(method):
+                return
+        raise UserError("the trainer's process keeps ending; is there enough memory?")
 
     async def _call_or_await_restart(self, method: Callable[[TrainerActor], None]) -> bool:
         """Call the trainer and return True. If that fails, wait for the next and return False."""

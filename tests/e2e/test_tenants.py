@@ -159,7 +159,7 @@ def test_a_request_over_a_limit_is_refused(server, fields, message):
 
 
 def test_a_full_queue_is_a_429_until_the_client_that_stopped_reading_is_dropped(server):
-    body = HI | {"n": 20, "max_tokens": 199, "ignore_eos": True, "logprobs": 20, "stream": True}
+    body = HI | {"n": 20, "max_tokens": 190, "ignore_eos": True, "logprobs": 20, "stream": True}
     content = json.dumps(body).encode()
     with raw_request(server, len(content), content) as stalled:
         assert stalled.recv(12) == b"HTTP/1.1 200"

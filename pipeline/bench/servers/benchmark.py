@@ -100,6 +100,7 @@ class ServerBenchmark:
             eval_set = [logged for logged, _ in accepted]
             if len(eval_set) < 2:
                 raise UserError("eval needs at least two requests that the server accepts")
+            await learned.runtime.wait_for_drafter()
             if progress:
                 log.info("Resuming: the learning and %d tables are done", len(progress.cells))
             else:
