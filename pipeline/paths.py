@@ -19,6 +19,7 @@ def output_path(text: str) -> Path:
 
 
 def check_model_path(model: str) -> None:
-    """Refuse a mistyped model folder now. The loader would too, but only after slow imports."""
-    if model.startswith(("/", ".", "~")) and not Path(model).expanduser().is_dir():
-        raise UserError(f"model {model!r} is not a folder")
+    """Refuse a mistyped path now. The loader would too, but only after slow imports."""
+    paths = model, model.rpartition(":")[0] or model  # it may be FOLDER:Q4_K_M
+    if model.startswith(("/", ".", "~")) and not any(Path(p).expanduser().exists() for p in paths):
+        raise UserError(f"model {model!r} is not a folder or a GGUF file")

@@ -132,6 +132,13 @@ def test_a_port_is_busy_while_its_server_starts():
         reserve_port(*starting.getsockname())
 
 
+def test_a_gguf_file_that_is_cut_short(refusal, tiny_gguf, tmp_path):
+    (tmp_path / "m-Q4_0.gguf").write_bytes(tiny_gguf.path.read_bytes()[:-1000])
+    for model in ("./m-Q4_0.gguf", "m-Q4_0.gguf", f"{tmp_path}:Q4_0"):
+        assert "m-Q4_0.gguf is cut short" in refusal("serve", model, "port=0", "home=home")
+    assert not (tmp_path / "home").exists()
+
+
 def test_a_model_without_a_tokenizer(refusal, tmp_path):
     model = save_tiny(tmp_path / "bare")
     assert "no tokenizer" in refusal("serve", "port=0", "home=home", f"model={model}")
