@@ -7,6 +7,7 @@ docs/extending.md shows how to add one.
 from dataclasses import dataclass
 
 _PROPOSERS = "serving.spec_decode.proposers"
+_NATIVE = "serving.spec_decode.native"
 _BASELINES = "serving.spec_decode.baselines"
 
 # The choices of draft.sources. Each is called with a ProposerContext.
@@ -52,6 +53,14 @@ POLICIES = {
     "staged": f"{_BASELINES}.policies.staged:StagedSpeculationPolicy",
     "extended": f"{_BASELINES}.policies.staged:OuroborosPolicy",
     "sampled": f"{_BASELINES}.policies.sampled:SampledTreePolicy",
+}
+
+# Parts that also exist in C, with the same results. The twin is used if it has been compiled.
+NATIVE_TWINS = {
+    PROPOSERS["request"]: f"{_NATIVE}.proposers:NativeRequestProposer",
+    PROPOSERS["history"]: f"{_NATIVE}.proposers:NativeHistoryProposer",
+    PROPOSERS["table"]: f"{_NATIVE}.proposers:NativeTableProposer",
+    POLICIES["merged"]: f"{_NATIVE}.policy:NativeMergedPolicy",
 }
 
 # The trained heads that keep no KV cache. Each is a LightHead.

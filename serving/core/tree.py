@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from serving.core.noise import SamplingNoise
 from serving.core.sequence import SequenceState
@@ -65,31 +66,70 @@ class Node:
         return Node(self.seq, context, self, self.depth + 1, self.weight * prob, source)
 
 
+class NodeStore(Protocol):
+    """Holds trees that were grown outside Python. Implemented in serving/spec_decode/native/."""
+
+    def rows(self, tree: int) -> list[Node]:
+        """Return the nodes of a tree's rows after the first."""
+
+    def nodes(self, tree: int) -> list[Node]: ...
+
+    def root_proposals(self, tree: int) -> dict[str, Mapping[int, float]]: ...
+
+
 class Tree:
-    """A policy grows it with `add`. Then `keep` chooses the nodes that the target will verify."""
+    """A policy grows it with `add`. Then `keep` chooses the nodes that the target will verify.
+
+    Those are the tree's rows in the forward pass, with the root first and parents before children.
+    The engine reads them from the flat lists `tokens`, `parents` and `sources`.
+    """
 
     def __init__(self, seq: SequenceState) -> None:
         self.seq = seq
         self.root = Node(seq, tuple(seq.tokens[-CONTEXT:]))
-        self.root_proposals: dict[str, Mapping[int, float]] = {}  # by the proposer's name
-        self.rows = [self.root]  # the nodes in the forward pass, parents first
+        self.tokens = seq.tokens[-1:]
         self.parents = [-1]  # each row's parent row
-        self._nodes: dict[tuple[Node | None, int], Node] = {}  # by parent and token
-        self._row_of: dict[tuple[int, int], int] = {}  # by parent row and token
+        self.sources = [""]  # the proposer that is credited with each row
+        self._rejected = False
+        # Each of these is made when it is first read, from the store if there is one.
+        self._rows: list[Node] | None = None
+        self._nodes: dict[tuple[Node | None, int], Node] | None = None  # by parent and token
+        self._root_proposals: dict[str, Mapping[int, float]] | None = None
+        self._store: NodeStore | None = None
+        self._number = 0  # in the store
+
+    @property
+    def rows(self) -> list[Node]:
+        """The node of each row."""
+        if self._rows is None:
+            self._rows = [self.root, *(self._store.rows(self._number) if self._store else ())]
+        return self._rows
 
     @property
     def nodes(self) -> list[Node]:
         """Every node below the root, in the order in which they were added."""
-        return list(self._nodes.values())
+        return list(self._edges().values())
+
+    @property
+    def root_proposals(self) -> dict[str, Mapping[int, float]]:
+        """What each proposer expects after the root, by its name."""
+        if self._root_proposals is None:
+            self._root_proposals = self._store.root_proposals(self._number) if self._store else {}
+        return self._root_proposals
+
+    @root_proposals.setter
+    def root_proposals(self, proposals: dict[str, Mapping[int, float]]) -> None:
+        self._root_proposals = proposals
 
     def add(self, parent: Node, token: int, prob: float, source: str) -> Node:
         """Add a child and return it, or return the child with this token that is already there."""
-        if (parent, token) not in self._nodes:
-            self._nodes[parent, token] = parent.child(token, prob, source)
-        return self._nodes[parent, token]
+        edges = self._edges()
+        if (parent, token) not in edges:
+            edges[parent, token] = parent.child(token, prob, source)
+        return edges[parent, token]
 
     def child(self, parent: Node, token: int) -> Node | None:
-        return self._nodes.get((parent, token))
+        return self._edges().get((parent, token))
 
     def prune_to(self, nodes: list[Node]) -> None:
         """Drop all nodes but these, which must include their ancestors."""
@@ -103,18 +143,41 @@ class Tree:
         children: dict[Node | None, list[Node]] = {}
         for node in sorted(nodes, key=lambda node: node.weight):
             children.setdefault(node.parent, []).append(node)
+        rows = self.rows
         stack = [(0, node) for node in children.get(self.root, [])]
         while stack:
             parent_row, node = stack.pop()
-            row = len(self.rows)
-            self._row_of[parent_row, node.token] = row
-            self.rows.append(node)
+            stack += [(len(rows), child) for child in children.get(node, [])]
+            rows.append(node)
+            self.tokens.append(node.token)
             self.parents.append(parent_row)
-            stack += [(row, child) for child in children.get(node, [])]
+            self.sources.append(node.source)
+
+    def read_from(self, store: NodeStore, number: int) -> None:
+        """Become a view of one of a store's trees, in place of being grown with `add`."""
+        self._store = store
+        self._number = number
+
+    def set_rows(self, tokens: list[int], parents: list[int], sources: list[str]) -> None:
+        """Take the rows that its store has laid out, in place of `keep`."""
+        self.tokens = tokens
+        self.parents = parents
+        self.sources = sources
+        self._rows = None
 
     def reject_all(self) -> None:
         """Make verification end at the root. The rows stay in the pass."""
-        self._row_of.clear()
+        self._rejected = True
 
     def child_row(self, row: int, token: int) -> int | None:
-        return self._row_of.get((row, token))
+        if not self._rejected:
+            for child in range(row + 1, len(self.tokens)):
+                if self.tokens[child] == token and self.parents[child] == row:
+                    return child
+        return None
+
+    def _edges(self) -> dict[tuple[Node | None, int], Node]:
+        if self._nodes is None:
+            stored = self._store.nodes(self._number) if self._store else []
+            self._nodes = {(node.parent, node.token): node for node in stored}
+        return self._nodes

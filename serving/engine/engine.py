@@ -163,8 +163,8 @@ def _forward_batch(batch: ScheduledBatch, trees: dict[SequenceState, Tree]) -> F
         parents = []
         if tree := trees.get(seq):
             root_row = len(tokens) - 1
-            logits_indices += range(root_row, root_row + len(tree.rows))
-            tokens += [node.token for node in tree.rows[1:]]
+            logits_indices += range(root_row, root_row + len(tree.tokens))
+            tokens += tree.tokens[1:]
             parents = [trunk - 1 + row for row in tree.parents[1:]]
         segments.append(Segment(seq.pages, seq.computed, count + len(parents), trunk, parents))
     return ForwardBatch(tokens, segments, logits_indices)

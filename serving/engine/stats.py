@@ -15,26 +15,30 @@ class EngineStats:
 
     def record(self, tree: Tree, path: list[int], was_decoding: bool) -> None:
         """Count a verified tree, in the totals and in its sequence's own acceptance."""
-        seq = tree.seq
-        self.counts["generated_tokens"] += len(path)
+        seq, counts = tree.seq, self.counts
+        counts["generated_tokens"] += len(path)
         if seq.generated == 1:
-            self.counts["prompt_tokens"] += seq.prompt_length
+            counts["prompt_tokens"] += seq.prompt_length
         if not was_decoding:
             return
-        drafted, accepted = len(tree.rows) - 1, len(path) - 1
-        drafts = 1 if drafted else 0
-        self.counts.update(
-            passes=1, tokens=len(path), drafts=drafts, drafted=drafted, accepted=accepted
-        )
+        drafted, accepted = len(tree.tokens) - 1, len(path) - 1
         own = seq.acceptance
         own.passes += 1
         own.tokens += len(path)
-        own.drafts += drafts
+        counts["passes"] += 1
+        counts["tokens"] += len(path)
+        if not drafted:
+            return
+        own.drafts += 1
         own.drafted += drafted
         own.accepted += accepted
-        self.drafted_by_source.update(node.source for node in tree.rows[1:])
-        self.accepted_by_position.update(range(accepted))
-        for row in path[1:]:
-            source = tree.rows[row].source
+        counts["drafts"] += 1
+        counts["drafted"] += drafted
+        counts["accepted"] += accepted
+        for source in tree.sources[1:]:
+            self.drafted_by_source[source] += 1
+        for position, row in enumerate(path[1:]):
+            source = tree.sources[row]
+            self.accepted_by_position[position] += 1
             self.accepted_by_source[source] += 1
             own.by_source[source] = own.by_source.get(source, 0) + 1

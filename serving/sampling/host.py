@@ -16,6 +16,11 @@ from serving.core.tree import Tree
 from serving.sampling.base import TOP_TOKENS, PendingSample
 from serving.sampling.penalties import has_penalties, penalties_after
 
+try:
+    from serving.sampling import _scan
+except ImportError:  # installed without a C compiler
+    _scan = None  # type: ignore[assignment]
+
 Scores = NDArray[np.floating]
 
 MIN_NOISE = -4.0  # no Gumbel noise made from 52 bits is lower
@@ -34,6 +39,18 @@ def sample(
         return greedy_token
     key = noise_key(sampling.seed, len(tokens))
     threshold = _truncation_threshold(scores, max_score, sampling)
+    draw = _scan.draw if _scan and _suits_scan(scores) else draw_in_numpy
+    return draw(scores, greedy_token, threshold, temperature, key)
+
+
+def draw_in_numpy(
+    scores: Scores, greedy: int, threshold: float, temperature: float, key: int, /
+) -> int:
+    """Return the token with the highest tempered score plus noise, of those from `threshold` up.
+
+    `greedy` is the token with the highest score, which must be finite.
+    """
+    max_score = float(scores[greedy])
     # Noise is costly, so it is computed only for tokens that could win. One whose score is below
     # this could do so only with rare noise, and a far cheaper test finds those.
     unlikely = max_score - (RARE_NOISE - MIN_NOISE) * temperature
@@ -44,6 +61,25 @@ def sample(
     ids = ids[scores[ids] >= threshold]
     tempered = (scores[ids].astype(np.float64) - max_score) / temperature
     return int(ids[(tempered + gumbels(key, ids)).argmax()])
+
+
+def likeliest_in_numpy(logits: Scores, negligible: float, /) -> dict[int, float]:
+    """Return the top tokens' probabilities, the highest last, or none if they are not finite.
+
+    Logits that are `negligible` below the highest are left out.
+    """
+    max_score = logits.max()
+    if not np.isfinite(max_score):
+        return {}
+    ids = (logits > max_score - negligible).nonzero()[0]
+    probs = np.exp(logits[ids] - max_score)
+    probs /= probs.sum()
+    best = probs.argsort()[-TOP_TOKENS:]
+    return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))
+
+
+def _suits_scan(scores: Scores) -> bool:
+    return scores.dtype == np.float32 and scores.flags.c_contiguous
 
 
 def distribution(
@@ -125,22 +161,16 @@ class HostSamplerOutput:
 
     def likeliest(self, row: int) -> dict[int, float]:
         logits = self.logits[row]
-        max_score = logits.max()
-        if not np.isfinite(max_score):
-            return {}
-        ids = (logits > max_score - NEGLIGIBLE).nonzero()[0]
-        probs = np.exp(logits[ids] - max_score)
-        probs /= probs.sum()
-        best = probs.argsort()[-TOP_TOKENS:]
-        return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))
+        find = _scan.likeliest if _scan and _suits_scan(logits) else likeliest_in_numpy
+        return find(logits, NEGLIGIBLE)
 
 
 def outputs_by_tree(trees: Sequence[Tree], logits: Tensor) -> list[HostSamplerOutput]:
     rows = logits.numpy()
     outputs = []
     for tree in trees:
-        outputs.append(HostSamplerOutput(tree.seq, rows[: len(tree.rows)]))
-        rows = rows[len(tree.rows) :]
+        outputs.append(HostSamplerOutput(tree.seq, rows[: len(tree.tokens)]))
+        rows = rows[len(tree.tokens) :]
     return outputs
 
 

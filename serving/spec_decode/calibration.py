@@ -47,6 +47,7 @@ class ProposalCalibrator:
         key = noise_key(sampling.seed, node.next_position) if sampling.temperature else None
         candidates = []
         other_prob = 1.0
+        total = 0.0
         tokens = {token for proposal in proposals.values() for token in proposal.probs}
         for token in sorted(tokens):  # so that ties do not depend on the order of the proposers
             candidate = _mean_candidate(token, proposals, answered)
@@ -59,8 +60,9 @@ class ProposalCalibrator:
             for feature in candidate.features:
                 logit += self._weights.get(feature, 0.0)
             candidate.prob = math.exp(min(logit, 30))
+            total += candidate.prob
             candidates.append(candidate)
-        total = max(other_prob, MIN_OTHER_PROB) + sum(candidate.prob for candidate in candidates)
+        total += max(other_prob, MIN_OTHER_PROB)
         for candidate in candidates:
             candidate.prob /= total
         return candidates

@@ -4,7 +4,7 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from serving.core.sequence import SequenceState
 
@@ -21,8 +21,7 @@ Clock = Callable[[], float]
 RunPass = Callable[[int, int], object]  # takes the rows and the cached tokens, and waits for it
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(NamedTuple):
     """The size of a forward pass."""
 
     rows: int
@@ -32,11 +31,27 @@ class Work:
     @classmethod
     def of(cls, rows: Mapping[SequenceState, int]) -> "Work":
         """Describe a pass in which each sequence has this many rows."""
-        return cls(
-            rows=sum(rows.values()),
-            cached=sum(seq.computed for seq in rows),
-            pairs=sum(seq.computed * count for seq, count in rows.items()),
-        )
+        total = cached = pairs = 0
+        for seq, count in rows.items():
+            total += count
+            cached += seq.computed
+            pairs += seq.computed * count
+        return cls(total, cached, pairs)
+
+
+class StepPrice(NamedTuple):
+    """The modelled length of one step, as a function of the draft rows that are added to it."""
+
+    curve_rows: tuple[int, ...]
+    curve_seconds: tuple[float, ...]
+    undrafted_rows: int
+    fixed: float  # the seconds that no draft changes, other than the curve's
+    per_pair: float
+
+    def seconds(self, rows: int, pairs: int) -> float:
+        """Return the step's length with these draft rows, which attend to `pairs` slots in all."""
+        on_curve = _interpolate(self.curve_rows, self.curve_seconds, self.undrafted_rows + rows)
+        return self.fixed + on_curve + pairs * self.per_pair
 
 
 class CostModel:
@@ -52,8 +67,8 @@ class CostModel:
         per_cached: float = 0.0,
         per_pair: float = 0.0,
     ) -> None:
-        self._rows = list(rows)
-        self._seconds = list(seconds)
+        self._rows = tuple(rows)
+        self._seconds = tuple(seconds)
         self._per_cached = per_cached
         self._per_pair = per_pair
 
@@ -81,9 +96,12 @@ class CostModel:
         return cls(rows, non_decreasing, per_cached, per_pair)
 
     def seconds(self, work: Work) -> float:
-        attention = work.cached * self._per_cached + work.pairs * self._per_pair
-        points = self._interpolate(work.rows)
-        return attention + sum(self._seconds[index] * weight for index, weight in points)
+        return self._attention_seconds(work) + _interpolate(self._rows, self._seconds, work.rows)
+
+    def price(self, undrafted: Work, other_seconds: float) -> StepPrice:
+        """Model a step that has this pass before any draft, and takes `other_seconds` more."""
+        fixed = self._attention_seconds(undrafted) + other_seconds
+        return StepPrice(self._rows, self._seconds, undrafted.rows, fixed, self._per_pair)
 
     def observe(self, work: Work, seconds: float) -> None:
         """Correct the model from a real pass: all of it a little, and each term by its share."""
@@ -91,27 +109,37 @@ class CostModel:
         # Clipped, since a pass that lost its core says nothing about the curve's shape.
         ratio = min(max(seconds / expected, 0.8), 1.25)
         machine_factor = ratio**MACHINE_RATE
+        term_rate = TERM_RATE / expected  # for each second of a term
 
-        def term_factor(term_seconds: float) -> float:
-            return ratio ** (TERM_RATE * term_seconds / expected)
-
-        for index, weight in self._interpolate(work.rows):
-            self._seconds[index] *= term_factor(self._seconds[index] * weight)
-        self._seconds = [value * machine_factor for value in self._seconds]
-        self._per_cached *= machine_factor * term_factor(work.cached * self._per_cached)
-        self._per_pair *= machine_factor * term_factor(work.pairs * self._per_pair)
+        corrected = [value * machine_factor for value in self._seconds]
+        for index, weight in _neighbours(self._rows, work.rows):
+            corrected[index] *= ratio ** (term_rate * self._seconds[index] * weight)
+        self._seconds = tuple(corrected)
+        self._per_cached *= machine_factor * ratio ** (term_rate * work.cached * self._per_cached)
+        self._per_pair *= machine_factor * ratio ** (term_rate * work.pairs * self._per_pair)
 
     def curve(self) -> dict[int, float]:
         """Return the seconds of a pass with no context, by its number of rows."""
         return dict(zip(self._rows, self._seconds, strict=True))
 
-    def _interpolate(self, rows: int) -> tuple[tuple[int, float], ...]:
-        """Return the indices and weights of the measured points that give this many rows' time."""
-        below = bisect_right(self._rows, rows) - 1
-        if below == len(self._rows) - 1:
-            return ((below, rows / self._rows[below]),)
-        fraction = (rows - self._rows[below]) / (self._rows[below + 1] - self._rows[below])
-        return (below, 1 - fraction), (below + 1, fraction)
+    def _attention_seconds(self, work: Work) -> float:
+        return work.cached * self._per_cached + work.pairs * self._per_pair
+
+
+def _neighbours(curve_rows: Sequence[int], rows: int) -> tuple[tuple[int, float], ...]:
+    """Return the indices and weights of the measured points that give this many rows' time."""
+    below = bisect_right(curve_rows, rows) - 1
+    if below == len(curve_rows) - 1:
+        return ((below, rows / curve_rows[below]),)
+    fraction = (rows - curve_rows[below]) / (curve_rows[below + 1] - curve_rows[below])
+    return (below, 1 - fraction), (below + 1, fraction)
+
+
+def _interpolate(curve_rows: Sequence[int], curve_seconds: Sequence[float], rows: int) -> float:
+    seconds = 0.0
+    for index, weight in _neighbours(curve_rows, rows):
+        seconds += curve_seconds[index] * weight
+    return seconds
 
 
 def _time_passes(run: RunPass, shapes: list[tuple[int, int]], clock: Clock) -> list[float]:

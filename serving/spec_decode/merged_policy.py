@@ -28,7 +28,7 @@ class MergedPolicy(Policy):
         self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
         self._candidates.clear()
-        best: Grown = {tree: [] for tree in trees}
+        best: dict[Tree, list[Node]] = {tree: [] for tree in trees}
         frontier = {tree.root: tree for tree in trees}
         depth = 0
         while frontier:
@@ -84,7 +84,9 @@ def _collect_proposals(
     """Ask the proposers, cheapest first, and return each node's proposals by proposer's name."""
     answers: Answers = {}
     for proposer in sorted(proposers, key=lambda proposer: proposer.cost):
-        selected = proposer.select(nodes, partial(_uncertainty, answers, proposer.cost))
+        selected: Sequence[Node] = []
+        if nodes[0].depth < proposer.max_depth:
+            selected = proposer.select(nodes, partial(_uncertainty, answers, proposer.cost))
         proposals = proposer.propose(selected) if selected else []
         answers[proposer] = dict(zip(selected, proposals, strict=True))
     return {

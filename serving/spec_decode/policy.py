@@ -1,14 +1,17 @@
 """The interface of a policy, which grows draft trees, and the cut that decides their size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from serving.core.tree import Node, Tree
 from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.cost_model import StepPrice
 from serving.spec_decode.proposer import Proposal, Proposer
 
-Grown = dict[Tree, list[Node]]  # each tree's chosen nodes below the root, with their ancestors
+GRAMMAR = "grammar"  # the name that is credited with the tokens that a grammar forces
+
+Grown = Mapping[Tree, list[Node]]  # each tree's chosen nodes below the root, with their ancestors
 
 
 class Policy(ABC):
@@ -26,6 +29,17 @@ class Policy(ABC):
 
         A node whose weight is below `floor` will not pay for its row in the pass.
         """
+
+    def choose_rows(self, grown: Grown, sure_tokens: int, price: StepPrice | None) -> None:
+        """Put what `grow` has just returned into the pass: all of it, or given a price, what pays.
+
+        `sure_tokens` come with no draft at all.
+        """
+        if price:
+            cut(grown, sure_tokens, price.seconds)
+        else:
+            for tree, nodes in grown.items():
+                tree.keep(nodes)
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:  # noqa: B027
         """Learn from the tokens that followed the root, for a request that allows learning."""
@@ -62,7 +76,7 @@ def within_grammar(node: Node, proposals: dict[str, Proposal]) -> dict[str, Prop
     tokens, branch = node.seq.tokens, node.branch
     forced = grammar.forced(tokens, branch)
     if forced is not None:
-        return {"grammar": Proposal({forced: 1.0})}
+        return {GRAMMAR: Proposal({forced: 1.0})}
     proposed = {token for proposal in proposals.values() for token in proposal.probs}
     possible = grammar.possible(tokens, branch, proposed)
     return {

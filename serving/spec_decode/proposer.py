@@ -1,5 +1,6 @@
 """The interface of a proposer of draft tokens. Nothing that a proposer does can change the text."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Proposer(ABC):
 
     name: str  # as in metrics, the tuner's arms and the saved state
     cost = 0  # a rank: cheaper proposers are asked first, and the tuner tries them alone
+    max_depth: float = math.inf  # of its tokens; the default policy does not ask it for deeper ones
     scratch_slots = 0  # KV cache slots that it needs past a sequence's newest token
     modes: tuple[int, ...] = (1,)  # its ways of drafting, each an arm of the tuner; the usual first
 

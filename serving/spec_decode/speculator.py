@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.sampling.base import SamplerOutput
 from serving.spec_decode.cost_model import Clock, CostModel, Work
-from serving.spec_decode.policy import Policy, cut
+from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 
@@ -90,7 +90,9 @@ class Speculator:
         work = Work.of(batch.num_tokens)
         decode_work = Work.of({seq: 1 for seq in batch.num_tokens if seq.decoding})
         step.load = batch.load
-        step.plain_seconds = self.costs.seconds(replace(decode_work, rows=batch.load))
+        step.plain_seconds = self.costs.seconds(
+            Work(batch.load, decode_work.cached, decode_work.pairs)
+        )
         step.prefill_seconds = self.costs.seconds(work) - step.plain_seconds
         self._choose_arm(step, batch)
         if step.arm is not PLAIN:
@@ -107,7 +109,7 @@ class Speculator:
         row = 0
         for tree in step.trees.values():
             first_rows[tree] = row
-            row += len(tree.rows)
+            row += len(tree.tokens)
         for proposer in self._proposers_of(step.arm):
             proposer.anticipate({tree: first_rows[tree] for tree in step.drafting}, drawn, features)
 
@@ -182,31 +184,28 @@ class Speculator:
         for proposer in proposers:
             proposer.begin_step(arm.mode)
         if not self.config.tune:
-            for tree, nodes in self.policy.grow(trees, proposers, arm.rows, MIN_WEIGHT).items():
-                tree.keep(nodes)
+            grown = self.policy.grow(trees, proposers, arm.rows, MIN_WEIGHT)
+            self.policy.choose_rows(grown, step.load, None)
             return
 
-        def pass_seconds(rows: int, pairs: int) -> float:
-            """Model a pass with these draft rows, less the time of the prompts in the batch.
-
-            That time is spent whatever is drafted. It matters only because it moves the pass along
-            the cost curve.
-            """
-            work = Work(undrafted.rows + rows, undrafted.cached, undrafted.pairs + pairs)
-            return self.costs.seconds(work) - step.prefill_seconds
-
+        # The time of the prompts in the batch is spent whatever is drafted, so it is left out.
+        # They matter only because they move the pass along the cost curve.
+        price = self.costs.price(undrafted, -step.prefill_seconds)
         # A node below this weight cannot pay for its row, even at the cheapest price on offer.
-        shortest = min(tree.seq.computed for tree in trees)
-        row_price = min((pass_seconds(n, n * shortest) - step.plain_seconds) / n for n in (1, 3, 7))
-        floor = max(row_price * step.load / step.plain_seconds, MIN_WEIGHT)
+        shortest = min([tree.seq.computed for tree in trees])
+        row_prices = [(price.seconds(n, n * shortest) - step.plain_seconds) / n for n in (1, 3, 7)]
+        floor = max(min(row_prices) * step.load / step.plain_seconds, MIN_WEIGHT)
         if floor < 1:
             grown = self.policy.grow(trees, proposers, arm.rows, floor)
             spent = self.clock() - step.started_at
-            cut(grown, step.load, lambda rows, pairs: spent + pass_seconds(rows, pairs))
+            price = self.costs.price(undrafted, spent - step.prefill_seconds)
+            self.policy.choose_rows(grown, step.load, price)
 
     def _calibrate(self, tree: Tree, emitted: list[int]) -> None:
         for name, tokens in tree.root_proposals.items():
-            self.hit_counts[name].update(asked=1, right=int(emitted[0] in tokens))
+            hits = self.hit_counts[name]
+            hits["asked"] += 1
+            hits["right"] += int(emitted[0] in tokens)
         self.policy.observe(tree, emitted)
 
     def _reward(self, step: DraftStep, gains: list[int], verify_seconds: float) -> None:

@@ -17,7 +17,13 @@ ROOT = Path(__file__).parents[2]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 NO_SOURCE = {"PYTHONPATH": ""}  # a developer's may lead to the repository
 KERNELS = "serving/ops/cpu/_kernels.abi3.so"
-BUILT_AND_DATA_FILES = [KERNELS, "serving/api/admin/page/status.js", "conf/method/osd.yaml"]
+BUILT_AND_DATA_FILES = [
+    KERNELS,
+    "serving/spec_decode/native/_drafting.abi3.so",
+    "serving/sampling/_scan.abi3.so",
+    "serving/api/admin/page/status.js",
+    "conf/method/osd.yaml",
+]
 
 
 @pytest.fixture

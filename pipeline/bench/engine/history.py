@@ -22,7 +22,7 @@ from serving.core.outputs import Logprobs
 from serving.core.tree import Tree
 from serving.ops.memory import release_freed_memory
 from serving.spec_decode.context import ProposerContext
-from serving.spec_decode.merged_policy import MergedPolicy
+from serving.spec_decode.factory import build_policy, build_proposer
 from serving.spec_decode.proposer import Proposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
@@ -54,7 +54,8 @@ def run(config: Config, file: str, *, sizes: Sequence[int]) -> None:
     replies = endless_replies(model, bodies)
     next(replies)  # tokenizes the file, before the memory is read
     ctx = proposer_context(config, config.draft, model.drafter_spec, model.target)
-    history, table = HistorySuffixProposer(ctx), TokenTableProposer(ctx)
+    history, table = build_proposer("history", ctx), build_proposer("table", ctx)
+    assert isinstance(history, HistorySuffixProposer) and isinstance(table, TokenTableProposer)
     idle = _used_memory()
     seen = 0
     print("tokens seen  indexed  table entries  memory MB  drafting ms a step")
@@ -71,7 +72,7 @@ def run(config: Config, file: str, *, sizes: Sequence[int]) -> None:
         memory_mb = (_used_memory() - idle) / 1e6
         print(
             f"{seen:11} {history.tokens:8} {table.entries:14} {memory_mb:10.0f}"
-            f" {seconds * 1e3:19.2f}"
+            f" {seconds * 1e3:19.3f}"
         )
 
 
@@ -87,7 +88,7 @@ def drafting_seconds(
     ctx: ProposerContext, proposers: list[Proposer], texts: list[list[int]]
 ) -> float:
     """Measure the mean time to grow one tree, over every place in the texts."""
-    policy = MergedPolicy(ctx)
+    policy = build_policy("merged", ctx)
     trees = [Tree(make_sequence(text[:end])) for text in texts for end in range(1, len(text))]
     steps = len(trees)
     started_at = time.perf_counter()

@@ -34,6 +34,7 @@ from pipeline.bench.model import BenchModel, with_cache_tokens
 from pipeline.bench.proposers import proposer_context
 from pipeline.bench.system.server_process import cpu_seconds
 from pipeline.launch.cluster import open_cluster
+from serving.spec_decode.factory import build_proposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from training.data.replay_buffer import Example
 from training.state_store import TrainerStateStore
@@ -70,7 +71,8 @@ def run(
 
 def measure_index(model: BenchModel, examples: Sequence[Example]) -> None:
     ctx = proposer_context(model.config, model.config.draft, model.drafter_spec, model.target)
-    history = HistorySuffixProposer(ctx)
+    history = build_proposer("history", ctx)
+    assert isinstance(history, HistorySuffixProposer)
     started_at = time.perf_counter()
     for example in examples:
         trace = example.trace

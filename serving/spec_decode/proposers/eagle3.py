@@ -52,6 +52,7 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         self._cache = cache
         self._drafter_spec = ctx.drafter_spec
         self._depth = ctx.config.head_depth
+        self.max_depth = self._depth
         self.scratch_slots = scratch_slots
         spec = target.spec
         rotary = spec.rotary(cache.context + scratch_slots).to(target.backend.device)

@@ -12,15 +12,17 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import CONTEXT, Node
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, Proposer
-from serving.spec_decode.proposers.suffix_index import SuffixIndex
+from serving.spec_decode.proposers.suffix_index import SuffixIndex, TextIndex
 
 MAX_TOKENS = 3  # in a proposal
 MIN_UNCLAIMED = 0.04  # shorter matches are ignored once longer ones leave less probability
+# Of one request, in one step. A longer prompt takes several steps, so that none of them stalls.
+MAX_INDEXED_TOKENS = 4096
 
 Reply = tuple[list[int], list[int], float]  # the end of a prompt, the reply to it, and its time
 
 
-def lookup(indexes: Iterable[SuffixIndex], context: tuple[int, ...]) -> Proposal | None:
+def lookup(indexes: Iterable[TextIndex], context: tuple[int, ...]) -> Proposal | None:
     """Interpolate what followed each matching suffix, the longest first, as in Witten-Bell.
 
     A match leaves more probability to shorter ones if it is short, or had many successors.
@@ -51,29 +53,38 @@ class RequestSuffixProposer(Proposer):
     """Copies from a request's own prompt and reply, and from the client's predicted output."""
 
     name = "request"
+    index_class: type[TextIndex] = SuffixIndex
 
     def __init__(self, ctx: ProposerContext) -> None:
-        self._indexes: dict[SequenceState, SuffixIndex] = {}
-        self._indexed: dict[SequenceState, int] = {}  # of each sequence's tokens
+        self._indexes: dict[SequenceState, TextIndex] = {}
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        return [lookup([self._updated_index(node.seq)], node.context) for node in nodes]
+        return [lookup([self._index_for(node)], node.context) for node in nodes]
 
     def release(self, seq: SequenceState) -> None:
         self._indexes.pop(seq, None)
-        self._indexed.pop(seq, None)
 
-    def _updated_index(self, seq: SequenceState) -> SuffixIndex:
-        if seq not in self._indexes:
-            index = self._indexes[seq] = SuffixIndex()
-            self._indexed[seq] = 0
-            if seq.request.prediction:  # as though this prompt had had that reply before
-                index.extend(seq.request.prompt[-CONTEXT:], counted=False)
-                index.extend(seq.request.prediction)
-        index = self._indexes[seq]
-        if self._indexed[seq] < len(seq.tokens):
-            index.extend(seq.tokens[self._indexed[seq] :])
-            self._indexed[seq] = len(seq.tokens)
+    def _index_for(self, node: Node) -> TextIndex:
+        if node.depth > 0 and node.seq in self._indexes:
+            return self._indexes[node.seq]
+        return self._updated_index(node.seq)
+
+    def _updated_index(self, seq: SequenceState) -> TextIndex:
+        """Add a step's share of the text that a sequence's index lacks, and return the index."""
+        index = self._indexes.get(seq)
+        if index is None:
+            index = self._indexes[seq] = self.index_class()
+        start, room = len(index), MAX_INDEXED_TOKENS
+        if prediction := seq.request.prediction:  # as though this prompt had had that reply before
+            prompt_end = seq.request.prompt[-CONTEXT:]
+            if not index:
+                index.extend(prompt_end, counted=False)
+            start = len(index) - len(prompt_end)
+            predicted = prediction[start : start + room]
+            index.extend(predicted)
+            start = max(start - len(prediction), 0)
+            room -= len(predicted)
+        index.extend(seq.tokens[start : start + room])
         return index
 
 
@@ -89,7 +100,7 @@ class ReplySpan(NamedTuple):
 @dataclass
 class Generation:
     started_at: float
-    index: SuffixIndex = field(default_factory=SuffixIndex)
+    index: TextIndex
     spans: list[ReplySpan] = field(default_factory=list)
 
 
@@ -100,14 +111,20 @@ class History:
     is full, or has had half the lifetime, the older is dropped and a new one begun.
     """
 
-    def __init__(self, max_tokens: int, lifetime: float = math.inf) -> None:
+    def __init__(
+        self,
+        max_tokens: int,
+        lifetime: float = math.inf,
+        index_class: type[TextIndex] = SuffixIndex,
+    ) -> None:
+        self._index_class = index_class
         self._generation_tokens = max_tokens // 2
         self._generation_seconds = lifetime / 2
         self._generations: deque[Generation] = deque(maxlen=2)
 
     @property
-    def indexes(self) -> list[SuffixIndex]:
-        return [generation.index for generation in self._generations]
+    def indexes(self) -> tuple[TextIndex, ...]:
+        return tuple([generation.index for generation in self._generations])
 
     def add(self, prompt_end: list[int], reply: list[int], when: float | None = None) -> None:
         """Index a reply. The end of its prompt is only context for its first tokens."""
@@ -115,12 +132,12 @@ class History:
         prompt_end = prompt_end[: self._generation_tokens]
         reply = reply[: self._generation_tokens - len(prompt_end)]
         if not self._has_room(len(prompt_end) + len(reply), when):
-            self._generations.append(Generation(started_at=when))
+            self._generations.append(Generation(when, self._index_class()))
         newest = self._generations[-1]
-        start = len(newest.index.text)
+        start = len(newest.index)
         newest.index.extend(prompt_end, counted=False)
         newest.index.extend(reply)
-        newest.spans.append(ReplySpan(when, start, start + len(prompt_end), len(newest.index.text)))
+        newest.spans.append(ReplySpan(when, start, start + len(prompt_end), len(newest.index)))
 
     def expire(self, before: float) -> None:
         """Drop each generation that holds a reply from before this Unix time."""
@@ -130,17 +147,17 @@ class History:
     def replies(self) -> list[Reply]:
         replies = []
         for generation in self._generations:
-            text = generation.index.text
+            index = generation.index
             for span in generation.spans:
-                prompt_end = text[span.prompt_start : span.reply_start].tolist()
-                replies.append((prompt_end, text[span.reply_start : span.end].tolist(), span.time))
+                prompt_end = index.tokens(span.prompt_start, span.reply_start)
+                replies.append((prompt_end, index.tokens(span.reply_start, span.end), span.time))
         return replies
 
     def _has_room(self, tokens: int, when: float) -> bool:
         if not self._generations:
             return False
         newest = self._generations[-1]
-        fits = len(newest.index.text) + tokens <= self._generation_tokens
+        fits = len(newest.index) + tokens <= self._generation_tokens
         return fits and when - newest.started_at <= self._generation_seconds
 
 
@@ -148,6 +165,7 @@ class HistorySuffixProposer(Proposer):
     """Copies from the past replies of the request's own tenant."""
 
     name = "history"
+    index_class: type[TextIndex] = SuffixIndex
 
     def __init__(self, ctx: ProposerContext) -> None:
         self._max_tokens = ctx.config.history_tokens
@@ -156,7 +174,7 @@ class HistorySuffixProposer(Proposer):
 
     @property
     def tokens(self) -> int:
-        return sum(len(i.text) for history in self._tenants.values() for i in history.indexes)
+        return sum(len(index) for history in self._tenants.values() for index in history.indexes)
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         histories = (self._tenants.get(node.seq.request.tenant) for node in nodes)
@@ -188,5 +206,5 @@ class HistorySuffixProposer(Proposer):
 
     def _history(self, tenant: str) -> History:
         if tenant not in self._tenants:
-            self._tenants[tenant] = History(self._max_tokens, self._lifetime)
+            self._tenants[tenant] = History(self._max_tokens, self._lifetime, self.index_class)
         return self._tenants[tenant]

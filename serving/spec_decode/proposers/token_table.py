@@ -6,8 +6,8 @@ This is Token Recycling, with the stored probabilities of STAND.
 import base64
 import struct
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from serving.core.tree import Node, Tree
 from serving.sampling.base import TOP_TOKENS, SamplerOutput
@@ -33,6 +33,27 @@ def _keys(context: tuple[int, ...]) -> list[tuple[int, int]]:
     ]
 
 
+class ProbabilityTable(Protocol):
+    """What `TokenTable` and its twin in C both offer."""
+
+    def __len__(self) -> int: ...
+
+    def add_tree(
+        self,
+        context: tuple[int, ...],
+        tokens: list[int],
+        parents: list[int],
+        likeliest: list[dict[int, float]],
+        /,
+    ) -> None: ...
+
+    def lookup(self, context: tuple[int, ...], /) -> tuple[dict[int, float], int]: ...
+
+    def dump(self) -> tuple[bytes, bytes]: ...
+
+    def load(self, keys: bytes, entries: bytes, /) -> None: ...
+
+
 class TokenTable:
     """The target's mean next-token probabilities after each short context.
 
@@ -47,6 +68,21 @@ class TokenTable:
     def __len__(self) -> int:
         return len(self._new) + len(self._old)
 
+    def add_tree(
+        self,
+        context: tuple[int, ...],
+        tokens: list[int],
+        parents: list[int],
+        likeliest: list[dict[int, float]],
+    ) -> None:
+        """Add the distribution after each row of a tree. `context` ends with the root's token."""
+        contexts = [context[-ORDERS[0] :]]
+        for token, parent in zip(tokens[1:], parents[1:], strict=True):
+            contexts.append((*contexts[parent], token))
+        for own, probs in zip(contexts, likeliest, strict=True):
+            if probs:
+                self.add(own, probs)
+
     def add(self, context: tuple[int, ...], probs: dict[int, float]) -> None:
         """Average one distribution into the entry of each of the context's suffixes."""
         for _, key in _keys(context):
@@ -59,8 +95,11 @@ class TokenTable:
             padding = [0] * (TOP_TOKENS - len(best))
             self._write(key, ENTRY.pack(count, *best, *padding, *map(mean.get, best), *padding))
 
-    def lookup(self, context: tuple[int, ...]) -> Proposal | None:
-        """Interpolate the contexts' entries. A frequent long one leaves little to shorter ones."""
+    def lookup(self, context: tuple[int, ...]) -> tuple[dict[int, float], int]:
+        """Interpolate the contexts' entries, and return the probabilities with their grade.
+
+        A frequent long context leaves little to shorter ones.
+        """
         probs: dict[int, float] = {}
         unclaimed = 1.0
         grade = 0
@@ -76,19 +115,15 @@ class TokenTable:
             unclaimed -= share
             if unclaimed < MIN_UNCLAIMED:
                 break
-        return Proposal(probs, grade) if probs else None
+        return probs, grade
 
-    def state(self) -> dict[str, str]:
+    def dump(self) -> tuple[bytes, bytes]:
+        """Return the keys and the entries, the oldest first."""
         keys = array("q", [*self._old, *self._new]).tobytes()
-        entries = b"".join([*self._old.values(), *self._new.values()])
-        return {
-            "keys": base64.b64encode(keys).decode(),
-            "entries": base64.b64encode(entries).decode(),
-        }
+        return keys, b"".join([*self._old.values(), *self._new.values()])
 
-    def restore(self, state: dict[str, str]) -> None:
-        entries = base64.b64decode(state["entries"])
-        for i, key in enumerate(array("q", base64.b64decode(state["keys"]))):
+    def load(self, keys: bytes, entries: bytes) -> None:
+        for i, key in enumerate(array("q", keys)):
             self._write(key, entries[i * ENTRY.size : (i + 1) * ENTRY.size])
 
     def _read(self, key: int) -> tuple[int, dict[int, float]]:
@@ -112,11 +147,12 @@ class TokenTableProposer(Proposer):
 
     name = "table"
     cost = 1
+    table_class: Callable[[int], ProbabilityTable] = TokenTable
 
     def __init__(self, ctx: ProposerContext) -> None:
         self._max_entries = ctx.config.table_entries
         self._width = ctx.config.width
-        self._tenants: dict[str, TokenTable] = {}
+        self._tenants: dict[str, ProbabilityTable] = {}
 
     @property
     def entries(self) -> int:
@@ -126,30 +162,36 @@ class TokenTableProposer(Proposer):
         return [self._proposal(node) for node in nodes]
 
     def observe(self, tree: Tree, sampled: SamplerOutput) -> None:
+        # A rejected row is still right about its own branch.
+        likeliest = [sampled.likeliest(row) for row in range(len(tree.tokens))]
         table = self._table(tree.seq.request.tenant)
-        for row, node in enumerate(tree.rows):  # a rejected row is still right about its own branch
-            if probs := sampled.likeliest(row):
-                table.add(node.context, probs)
+        table.add_tree(tree.root.context, tree.tokens, tree.parents, likeliest)
 
     def erase(self, tenant: str) -> None:
         self._tenants.pop(tenant, None)
 
     def state(self) -> dict[str, Any]:
-        return {tenant: table.state() for tenant, table in self._tenants.items()}
+        state = {}
+        for tenant, table in self._tenants.items():
+            keys, entries = (base64.b64encode(part).decode() for part in table.dump())
+            state[tenant] = {"keys": keys, "entries": entries}
+        return state
 
     def restore(self, state: dict[str, Any]) -> None:
-        for tenant, table in state.items():
-            self._table(tenant).restore(table)
+        for tenant, saved in state.items():
+            keys, entries = base64.b64decode(saved["keys"]), base64.b64decode(saved["entries"])
+            self._table(tenant).load(keys, entries)
 
     def _proposal(self, node: Node) -> Proposal | None:
         table = self._tenants.get(node.seq.request.tenant)
-        found = table.lookup(node.context) if table else None
-        if found is None or len(found.probs) <= self._width:
-            return found
-        best = node.next_noise.rank(found.probs)[: self._width]
-        return Proposal({token: found.probs[token] for token in best}, found.grade)
+        if not table:
+            return None
+        probs, grade = table.lookup(node.context)
+        if len(probs) > self._width:
+            probs = {token: probs[token] for token in node.next_noise.rank(probs)[: self._width]}
+        return Proposal(probs, grade) if probs else None
 
-    def _table(self, tenant: str) -> TokenTable:
+    def _table(self, tenant: str) -> ProbabilityTable:
         if tenant not in self._tenants:
-            self._tenants[tenant] = TokenTable(self._max_entries)
+            self._tenants[tenant] = self.table_class(self._max_entries)
         return self._tenants[tenant]

@@ -1,5 +1,6 @@
 """The benchmarks of trained drafters, at a tiny size."""
 
+import json
 import pickle
 import re
 from contextlib import nullcontext
@@ -10,7 +11,7 @@ import pytest
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.records import Trace
-from pipeline.bench.drafters import easyspec, learning, sources
+from pipeline.bench.drafters import easyspec, learning, sources, step_cost
 from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
 from pipeline.bench.model import BenchModel
 from serving.distributed.executor import TensorParallelExecutor
@@ -108,3 +109,20 @@ def test_a_drafter_saved_by_release_0_1_loads_and_other_pickles_do_not(tmp_path)
     file.write_bytes(pickle.dumps((Path("elsewhere"), [])))
     with pytest.raises(UserError, match="holds a pathlib"):
         SavedDrafter.load(file)
+
+
+def test_step_cost_times_each_way_of_drafting_at_each_load(bench, model, logs, tmp_path):
+    state = tmp_path / "state.json"
+    arguments = [logs / "learn.jsonl", logs / "eval.jsonl", "--state", state, f"model={model}"]
+    _, *lines = bench(step_cost, *arguments, "--clients", 1, 4, "limit=8")
+    table = [line.split() for line in lines]
+    assert [row[1:3] for row in table] == [
+        [n, way] for n in "14" for way in ("C", "Python", "none")
+    ]
+    assert table[2][3] == "1.0", "plain decoding has one row for each client"
+    for *_, draft, learn, rest, drafter, forward in table:
+        assert min(map(float, [draft, learn, rest, forward])) > 0 == float(drafter)
+    assert json.loads(state.read_text())["history"]["default"]
+    state.write_text("[]")
+    with pytest.raises(UserError, match="not a state"):
+        bench(step_cost, *arguments)

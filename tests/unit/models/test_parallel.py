@@ -17,6 +17,7 @@ from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import choose_groups, grouped
 from serving.models.loader.loading import open_checkpoint
 from serving.models.loader.sharded_weights import ShardedWeights
+from serving.spec_decode.cost_model import CostModel
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.ranks import sharded, threaded_ranks
@@ -243,6 +244,6 @@ def test_each_size_of_group_is_an_arm_of_the_tuner(deep):
         arms = speculator._arms()
         assert [arm.name for arm in arms] == ["model:4", "model:4:2", "model:2", "plain"]
         speculator.tuner.choose = lambda *_, **__: arms[1]
-        speculator.costs.seconds = lambda work: 1.0  # so that rows are free
+        speculator.costs = CostModel([1, 99], [1, 1])  # so that rows are free
         llm.run(ask(TEXT, 6), between_steps=lambda: sizes.add(source.group_size))
         assert sizes == {1, 2}

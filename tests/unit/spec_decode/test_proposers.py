@@ -45,7 +45,7 @@ def test_history_is_bounded_and_keeps_the_newest():
     history = History(200)
     for i in range(100):
         history.add([i], [i] * 19)
-        assert sum(len(index.text) for index in history.indexes) <= 200
+        assert sum(len(index) for index in history.indexes) <= 200
     assert [reply[:2] for reply in history.replies()[-5:]] == [
         ([i], [i] * 19) for i in range(95, 100)
     ]
@@ -73,16 +73,16 @@ def test_the_table_keeps_mean_probabilities_and_backs_off():
     table.add((1, 2, 3), {7: 0.8, 8: 0.2})
     table.add((1, 2, 3), {8: 1.0})
     table.add((9, 9, 3), {5: 1.0})
-    exact, shorter = table.lookup((0, 1, 2, 3)), table.lookup((4, 4, 3))
+    exact, shorter = Proposal(*table.lookup((0, 1, 2, 3))), Proposal(*table.lookup((4, 4, 3)))
     assert exact.probs[8] / exact.probs[7] == pytest.approx(1.5, rel=0.01)
     assert 5 not in exact.probs and shorter.probs.keys() == {5, 7, 8}
     assert exact.grade > shorter.grade
-    assert table.lookup((4,)) is None
+    assert table.lookup((4,)) == ({}, 0)
     for token in range(10, 1000):
         table.add((token,) * 3, {1: 1.0})
         table.add((1, 2, 3), {8: 1.0})
         assert len(table) <= 100
-    assert table.lookup((1, 2, 3)).probs[8] > 0.9
+    assert Proposal(*table.lookup((1, 2, 3))).probs[8] > 0.9
 
 
 def test_stored_probabilities_draft_a_sample_never_seen_before(tiny):

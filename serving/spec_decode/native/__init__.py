@@ -1,0 +1,1 @@
+"""The default method's training-free proposers and its policy, in C."""
