@@ -11,6 +11,7 @@ import tempfile
 import unittest
 import warnings
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -29,6 +30,7 @@ with mock.patch.dict(os.environ, INTERPRET := {"TRITON_INTERPRET": str(int(not G
     from serving.ops.cuda import cache, metadata
     from serving.ops.cuda.backend import CudaBackend
     from serving.ops.cuda.noise import perturb
+    from serving.ops.cuda.weights import pack
     from serving.sampling.device import DeviceSampler
 
 from conf.schema import DraftConfig
@@ -42,6 +44,7 @@ from serving.ops.quant.int8 import round_trip
 from serving.ops.reference import TorchBackend
 from serving.sampling.grammar import Grammar
 from serving.sampling.host import logprobs, sample
+from tests.gpu.matrices import FORMATS, random_matrix
 from tests.support.engines import (
     GRAMMARS,
     CheckedLLM,
@@ -161,6 +164,66 @@ class Kernels(Case):
         self.assertRaises(FloatingPointError, broken.token, 0)
 
 
+class QuantisedWeights(Case):
+    def test_a_lookup_dequantises_every_format_exactly(self):
+        tokens = torch.tensor([36, *range(18), 36])
+        for name in FORMATS:
+            whole = random_matrix(name, 37, 288)
+            for matrix in (whole, whole.columns(32, 171), whole.columns(5, 80)):
+                with self.subTest(name, shape=matrix.shape):
+                    found = self.backend.embedding(matrix)(tokens.to(DEVICE))
+                    self.assertTrue(torch.equal(found.cpu(), matrix.float()[tokens]))
+
+    def test_a_matrix_takes_the_bits_of_its_format(self):
+        bits = {"Q4_0": 4.5, "Q5_1": 6, "Q8_0": 8.5, "Q4_K": 4.625, "Q6_K": 6.5625}
+        for name, expected in bits.items():
+            buffers = pack(random_matrix(name, 4, 512), DEVICE, DTYPE).buffers
+            held = sum(each.untyped_storage().nbytes() for each in buffers if each is not None)
+            self.assertEqual(held * 8 / (4 * 512), expected)
+
+    def check_layer(self, parts, gated=False, rows=3):
+        """Compare with the reference, and the last row with itself alone."""
+        inputs, outputs = parts[0].shape[1], sum(map(len, parts))
+        norm = RMSNorm(torch.randn(inputs), 1e-5)
+        options = {"bias": torch.randn(outputs), "norm": norm, "gated": gated}
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs // (1 + gated))
+        expected = TorchBackend().linears()(*parts, **options)(x, residual)
+        layer = self.backend.linears(int8=True)(*parts, **options)  # which must leave them alone
+        x, residual = x.to(DEVICE), residual.to(DEVICE)
+        self.assert_near(whole := layer(x, residual), expected, 3)
+        self.assertTrue(torch.equal(layer(x[-1:], residual[-1:]), whole[-1:]))
+
+    def test_a_product_is_right_in_every_format(self):
+        for name in FORMATS:
+            with self.subTest(name):
+                self.check_layer([random_matrix(name, 19, 171)])
+
+    def test_parts_may_be_stored_alike_or_not(self):
+        layers = [
+            (["Q4_K", "Q4_K"], True),
+            (["Q4_K", "Q6_K"], True),
+            (["Q4_K", "Q4_K", "Q6_K"], False),
+            (["act-order", "act-order", "float", "Q5_1"], False),
+        ]
+        for names, gated in layers:
+            with self.subTest(names):
+                parts = [
+                    torch.randn(19, 75) if name == "float" else random_matrix(name, 19, 75)
+                    for name in names
+                ]
+                self.check_layer(parts, gated)
+        shard = random_matrix("act-order", 70, 288).columns(64, 160)
+        self.check_layer([shard.rows(slice(35)), shard.rows(slice(35, 70))], gated=True, rows=66)
+
+    def test_only_an_unrounded_output_layer_serves_as_the_embedding(self):
+        floats, tokens = torch.randn(9, 64), torch.tensor([8, 0, 3])
+        for weight in (floats.to(DTYPE), random_matrix("Q6_K", 9, 64)):
+            lookup = self.backend.tied_embedding(self.backend.linears()(weight))
+            self.assertTrue(torch.equal(lookup(tokens.to(DEVICE)).cpu(), weight.float()[tokens]))
+        for weight, int8 in (floats, False), (floats.to(DTYPE), True):
+            self.assertIsNone(self.backend.tied_embedding(self.backend.linears(int8=int8)(weight)))
+
+
 class Waits(torch.overrides.TorchFunctionMode):
     """Notes the calls that would wait for a GPU."""
 
@@ -174,6 +237,26 @@ class Waits(torch.overrides.TorchFunctionMode):
         if (name := getattr(function, "__name__", "")) in self.NAMES:
             self.seen.append(name)
         return function(*arguments, **keywords or {})
+
+
+class QuantisedModel:
+    """A checkpoint with tied embeddings, whose matrices are random, in every format."""
+
+    def __init__(self, checkpoint):
+        self.spec = replace(checkpoint.spec, tied=True)
+        self.tensor = checkpoint.tensor
+        shapes, formats = self.spec.tensor_shapes(), cycle(FORMATS)
+        self._matrices = {
+            name: random_matrix(next(formats), *shape)
+            for name, shape in shapes.items()
+            if len(shape) == 2
+        }
+
+    def __contains__(self, name):
+        return name in self.spec.tensor_shapes()
+
+    def matrix(self, name):
+        return self._matrices[name]
 
 
 class WholeEngine(Case):
@@ -190,13 +273,15 @@ class WholeEngine(Case):
         return CheckedLLM(self.tiny, draft=draft, on=target, cache_tokens=256, grammars=GRAMMARS)
 
     def test_logits_are_near_the_references(self):
-        def logits(backend):
-            target, segment = CausalLM(self.tiny, backend), Segment([1, 0], 0, 19, 19)
-            return target.forward(
-                ForwardBatch(range(19), [segment], range(19)), target.new_cache(2, 32)
-            )[0]
+        def logits(weights, backend):
+            target, segment = CausalLM(weights, backend), Segment([1, 0], 0, 19, 19)
+            batch, kv_cache = ForwardBatch(range(19), [segment], range(19)), target.new_cache(2, 32)
+            if GPU:  # so that the next pass replays a graph
+                target.forward(batch, kv_cache)
+            return target.forward(batch, kv_cache)[0]
 
-        self.assert_near(logits(self.backend), logits(TorchBackend()), 8)
+        for weights in (self.tiny, QuantisedModel(self.tiny)):
+            self.assert_near(logits(weights, self.backend), logits(weights, TorchBackend()), 8)
 
     def test_speculation_and_batches_change_nothing(self):
         llm = self.llm()

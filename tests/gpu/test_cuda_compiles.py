@@ -21,6 +21,7 @@ def test_the_kernels_compile_and_fit_for_llama_3_8b(tmp_path, capability):
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env, text=True)
     shared = [(name, int(size)) for name, size in map(str.split, lines.splitlines())]
     kernels = {"norm_cast", "matmul", "store", "attention", "merge_splits", "perturb"}
+    kernels |= {"swiglu", "lookup"}
     assert {name.removesuffix("_kernel") for name, _ in shared} == kernels
     assert [kernel for kernel in shared if kernel[1] > SHARED_MEMORY] == []
 
@@ -35,6 +36,7 @@ def compile_all(capability):
     from serving.ops.base import AttentionLayer, RMSNorm
     from serving.ops.cuda.backend import CudaBackend
     from serving.ops.cuda.noise import perturb
+    from tests.gpu.matrices import random_matrix
 
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
     triton.runtime.driver.set_active(driver)
@@ -49,6 +51,12 @@ def compile_all(capability):
     backend.linears()(weight)(x, torch.zeros(3, 64))
     for int8 in (False, True):
         backend.linears(int8=int8)(weight, weight, bias=torch.zeros(128), norm=norm, gated=True)(x)
+    # Between them, these take every branch of the dequantisation.
+    q5_k, *others = (random_matrix(name, 64, 4096) for name in ("Q5_K", "IQ4_XS", "act-order"))
+    backend.linears()(q5_k, q5_k, norm=norm, gated=True)(x)
+    backend.linears()(*others, norm=norm, gated=True)(x)
+    backend.linears()(random_matrix("FP8", 64, 4096))(x)
+    backend.embedding(random_matrix("Q6_K", 64, 4096).columns(5, 80))(torch.arange(3))
     norms = [RMSNorm(torch.ones(128), 1e-6)] * 2
     layers = [AttentionLayer(32, 8, 128, torch.zeros(16, 128), *rest) for rest in ([], [9, *norms])]
     cache = backend.cache(layers, 1)

@@ -6,16 +6,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serving.ops.base import AttentionLayer, Backend, LinearMaker
+from serving.ops.base import AttentionLayer, Backend, Linear, LinearMaker, Lookup
 from serving.ops.cuda.cache import CudaCache
+from serving.ops.cuda.embedding import look_up
 from serving.ops.cuda.linear import CudaLinear
 from serving.ops.cuda.transfer import Download, send
+from serving.ops.cuda.weights import pack
+from serving.ops.quant.matrix import Matrix
 
 
 class CudaBackend(Backend):
     """Keeps weights, the KV cache and the inputs of matrix products in `dtype`. Sums are float32.
 
-    Without `exact`, cuBLAS does the products. It is not batch-invariant.
+    Without `exact`, cuBLAS does the products. It is not batch-invariant. Quantised weights stay
+    packed, and always take the Triton kernel.
     """
 
     name = "cuda"
@@ -28,6 +32,15 @@ class CudaBackend(Backend):
 
     def linears(self, *, int8: bool = False) -> LinearMaker:
         return partial(CudaLinear, self.device, self.dtype, int8=int8, exact=self._exact)
+
+    def embedding(self, weight: Matrix) -> Lookup:
+        if isinstance(weight, Tensor):
+            return super().embedding(weight)
+        return partial(look_up, pack(weight, self.device, self.dtype))
+
+    def tied_embedding(self, output: Linear) -> Lookup | None:
+        table = output.exact_matrix() if isinstance(output, CudaLinear) else None
+        return None if table is None else partial(look_up, table)
 
     def cache(self, layers: Sequence[AttentionLayer], pages: int) -> CudaCache:
         return CudaCache(self.device, self.dtype, layers, pages)

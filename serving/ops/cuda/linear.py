@@ -1,5 +1,7 @@
 """Batch-invariant linear layers in Triton: the tiles are fixed, so a row's sum has one order."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -7,175 +9,232 @@ from torch import Tensor
 from torch.nn import functional
 
 from serving.ops.base import RMSNorm
+from serving.ops.cuda.weights import BLOCK_K, DeviceMatrix, join, load_tile, pack
 from serving.ops.quant.int8 import quantise
-from serving.ops.quant.matrix import BLOCK
+from serving.ops.quant.matrix import BLOCK, Encoding, Matrix, QuantisedMatrix, Scales
 
 BLOCK_M = 64  # rows
 BLOCK_N = 32  # outputs: few, so that one tile of rows still keeps a whole GPU reading weights
-BLOCK_K = 128  # inputs
 MAX_NORM_BLOCK = 4096
+SWIGLU_BLOCK = 1024
 
 
 @triton.jit
 def norm_cast_kernel(
     x: tl.tensor,
     norm: tl.tensor,
+    order: tl.tensor,
     out: tl.tensor,
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Apply an RMS norm to one row, if there is one, and cast the row to the weights' type."""
-    row_start = tl.program_id(0).to(tl.int64) * SIZE
+    """Apply an RMS norm to one row, if there is one, and give it the weights' type and order."""
+    row = tl.program_id(0).to(tl.int64)
     squares = tl.zeros([BLOCK], tl.float32)
     if norm is not None:
         for start in range(0, SIZE, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            part = tl.load(x + row_start + column, column < SIZE, 0.0)
+            part = tl.load(x + row * SIZE + column, column < SIZE, 0.0)
             squares += part * part
     scale = tl.rsqrt(tl.sum(squares) / SIZE + EPS)
-    for start in range(0, SIZE, BLOCK):
+    for start in range(0, COLUMNS, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        part = tl.load(x + row_start + column, column < SIZE, 0.0)
+        source, is_input = column, column < COLUMNS
+        if order is not None:
+            source = tl.load(order + column, is_input, -1)
+            is_input = source >= 0
+        part = tl.load(x + row * SIZE + source, is_input, 0.0)
         if norm is not None:
-            part *= scale * tl.load(norm + column, column < SIZE, 0.0)
-        tl.store(out + row_start + column, part.to(out.dtype.element_ty), column < SIZE)
-
-
-@triton.jit
-def _load_weights(
-    weights: tl.tensor,
-    scales: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    mask: tl.tensor,
-    STRIDE: tl.constexpr,
-    QUANT_BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Load a [k, n] tile of weights, and dequantise it if there are scales."""
-    offsets = n[None, :].to(tl.int64) * STRIDE + k[:, None]
-    tile = tl.load(weights + offsets, mask, 0)
-    if scales is not None:
-        scale = tl.load(scales + offsets // QUANT_BLOCK, mask, 0)
-        tile = tile.to(tl.float32) * scale.to(tl.float32)
-    return tile
+            part *= scale * tl.load(norm + source, is_input, 0.0)
+        tl.store(out + row * COLUMNS + column, part.to(out.dtype.element_ty), column < COLUMNS)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
     x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
+    buffers: tl.tuple,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     rows: tl.int32,
-    INPUTS: tl.constexpr,
+    LAYOUT: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    QUANT_BLOCK: tl.constexpr,
 ) -> None:
     """Compute one tile of `residual + x @ weights.T + bias`, with SwiGLU fused in if `GATED`."""
     m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    is_output = n[None, :] < OUTPUTS
+    weight_rows = n.to(tl.int64)[:, None]
+    is_weight_row = weight_rows < OUTPUTS
     accumulator = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for start in range(0, INPUTS, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        inputs = tl.load(x + m * INPUTS + k[None, :], (m < rows) & (k[None, :] < INPUTS), 0)
-        weight_mask = is_output & (k[:, None] < INPUTS)
-        tile = _load_weights(weights, scales, n, k, weight_mask, STRIDE, QUANT_BLOCK)
-        accumulator = tl.dot(inputs, tile.to(inputs.dtype), accumulator)
+    for start in range(0, LAYOUT.columns, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        inputs = tl.load(x + m * LAYOUT.columns + k, (m < rows) & (k < LAYOUT.columns), 0)
+        tile = load_tile(buffers, weight_rows, is_weight_row, start, LAYOUT, BLOCK_K)
+        accumulator = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), accumulator)
         if GATED:
-            tile = _load_weights(weights, scales, OUTPUTS + n, k, weight_mask, STRIDE, QUANT_BLOCK)
-            up = tl.dot(inputs, tile.to(inputs.dtype), up)
+            tile = load_tile(buffers, OUTPUTS + weight_rows, is_weight_row, start, LAYOUT, BLOCK_K)
+            up = tl.dot(inputs, tl.trans(tile.to(inputs.dtype)), up)
+    is_output = n[None, :] < OUTPUTS
     if bias is not None:
         accumulator += tl.load(bias + n[None, :], is_output)
         if GATED:
             up += tl.load(bias + OUTPUTS + n[None, :], is_output)
     if GATED:
         accumulator = accumulator * tl.sigmoid(accumulator) * up
-    offsets = m * OUTPUTS + n[None, :]
+    offsets = m * OUT_STRIDE + n[None, :]
     mask = (m < rows) & is_output
     if residual is not None:
         accumulator += tl.load(residual + offsets, mask)
     tl.store(out + offsets, accumulator, mask)
 
 
+@triton.jit
+def swiglu_kernel(
+    gate_up: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Compute a part of one row of `residual + silu(gate) * up`."""
+    row = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_up + 2 * row * OUTPUTS + n, n < OUTPUTS, 0.0)
+    up = tl.load(gate_up + (2 * row + 1) * OUTPUTS + n, n < OUTPUTS, 0.0)
+    result = gate * tl.sigmoid(gate) * up
+    if residual is not None:
+        result += tl.load(residual + row * OUTPUTS + n, n < OUTPUTS)
+    tl.store(out + row * OUTPUTS + n, result, n < OUTPUTS)
+
+
 class CudaLinear:
+    """Quantised weights stay packed. A layer whose parts are stored alike takes one product."""
+
     def __init__(
         self,
         device: torch.device,
         dtype: torch.dtype,
-        *weights: Tensor,
+        *weights: Matrix,
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
         int8: bool = False,
         exact: bool = True,
     ) -> None:
-        weight = torch.cat([part.to(device) for part in weights])
+        floats = [weight for weight in weights if isinstance(weight, Tensor)]
+        rounds_to_int8 = int8 and len(floats) == len(weights)
+        matrices: Sequence[Matrix] = weights
+        if rounds_to_int8:
+            matrices = [_to_int8(weight.to(device)) for weight in floats]
+        self._parts = join([pack(matrix, device, dtype) for matrix in matrices])
+        self._is_lossless = not rounds_to_int8 and all(weight.dtype == dtype for weight in floats)
         self._dtype = dtype
         self._gated = gated
-        self._use_cublas = not exact and not int8
-        self._outputs = len(weight) // 2 if gated else len(weight)
-        self._inputs = weight.shape[1]
-        self._scales: Tensor | None = None
-        if int8:
-            values, self._scales = quantise(weight)
-            self._weight = values.flatten(1)
-        else:
-            self._weight = weight.to(dtype)
+        self._use_cublas = not exact and not any(part.is_quantised for part in self._parts)
+        self._weight_rows = sum(map(len, self._parts))
+        self._outputs = self._weight_rows // 2 if gated else self._weight_rows
         self._bias = None if bias is None else bias.to(device, torch.float32)
         self._norm_weight = norm.weight.to(device) if norm else None
         self._eps = norm.eps if norm else 1.0
 
+    def exact_matrix(self) -> DeviceMatrix | None:
+        """Return the layer's weights, if they are one matrix and were not rounded."""
+        return self._parts[0] if self._is_lossless and len(self._parts) == 1 else None
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows = len(x)
-        out = x.new_empty((rows, self._outputs))
-        if not rows:
+        out = x.new_empty((len(x), self._outputs))
+        if not len(x):
             return out
-        x = self._normalise_and_cast(x)
         if self._use_cublas:
             return self._cublas(x, residual)
-        matmul_kernel[(triton.cdiv(rows, BLOCK_M), triton.cdiv(self._outputs, BLOCK_N))](
-            x,
-            self._weight,
-            self._scales,
-            self._bias,
-            residual,
-            out,
-            rows,
-            INPUTS=self._inputs,
-            OUTPUTS=self._outputs,
-            STRIDE=self._weight.shape[1],
-            GATED=self._gated,
-            BLOCK_M=BLOCK_M,
-            BLOCK_N=BLOCK_N,
-            BLOCK_K=BLOCK_K,
-            QUANT_BLOCK=BLOCK,
-            num_stages=3,
-        )
+        if len(self._parts) == 1:
+            (part,) = self._parts
+            inputs = self._prepare_inputs(x, part)
+            _multiply(inputs, part, self._bias, residual, out, gated=self._gated)
+        elif self._gated:
+            gate_up = x.new_empty((len(x), self._weight_rows))
+            self._multiply_each_part(x, None, gate_up)
+            grid = len(x), triton.cdiv(self._outputs, SWIGLU_BLOCK)
+            swiglu_kernel[grid](gate_up, residual, out, OUTPUTS=self._outputs, BLOCK=SWIGLU_BLOCK)
+        else:
+            self._multiply_each_part(x, residual, out)
         return out
 
-    def _normalise_and_cast(self, x: Tensor) -> Tensor:
-        out = torch.empty_like(x, dtype=self._dtype)
-        block = min(triton.next_power_of_2(self._inputs), MAX_NORM_BLOCK)
+    def _multiply_each_part(self, x: Tensor, residual: Tensor | None, out: Tensor) -> None:
+        inputs_by_order: dict[Tensor | None, Tensor] = {}
+        start = 0
+        for part in self._parts:
+            if part.order not in inputs_by_order:
+                inputs_by_order[part.order] = self._prepare_inputs(x, part)
+            columns = slice(start, start + len(part))
+            part_bias = None if self._bias is None else self._bias[columns]
+            part_residual = None if residual is None else residual[:, columns]
+            _multiply(inputs_by_order[part.order], part, part_bias, part_residual, out[:, columns])
+            start = columns.stop
+
+    def _prepare_inputs(self, x: Tensor, part: DeviceMatrix) -> Tensor:
+        """Normalise the inputs, and give them the type and the order of this part's columns."""
+        out = x.new_empty((len(x), part.layout.columns), dtype=self._dtype)
         norm_cast_kernel[(len(x),)](
-            x, self._norm_weight, out, EPS=self._eps, SIZE=self._inputs, BLOCK=block
+            x,
+            self._norm_weight,
+            part.order,
+            out,
+            EPS=self._eps,
+            SIZE=part.inputs,
+            COLUMNS=part.layout.columns,
+            BLOCK=min(triton.next_power_of_2(part.inputs), MAX_NORM_BLOCK),
         )
         return out
 
     def _cublas(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        out = functional.linear(x, self._weight).float()
+        (part,) = self._parts
+        out = functional.linear(self._prepare_inputs(x, part), part.buffers.weights).float()
         if self._bias is not None:
             out += self._bias
         if self._gated:
             gate, up = out.chunk(2, 1)
             out = functional.silu(gate) * up
         return out if residual is None else residual + out
+
+
+def _multiply(
+    inputs: Tensor,
+    matrix: DeviceMatrix,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    out: Tensor,
+    gated: bool = False,
+) -> None:
+    """Launch one product. `out` and `residual` may be the same columns of wider tensors."""
+    rows, outputs = out.shape
+    matmul_kernel[(triton.cdiv(rows, BLOCK_M), triton.cdiv(outputs, BLOCK_N))](
+        inputs,
+        matrix.buffers,
+        bias,
+        residual,
+        out,
+        rows,
+        LAYOUT=matrix.layout,
+        OUTPUTS=outputs,
+        OUT_STRIDE=out.stride(0),
+        GATED=gated,
+        BLOCK_M=BLOCK_M,
+        BLOCK_N=BLOCK_N,
+        BLOCK_K=BLOCK_K,
+        num_stages=3,
+    )
+
+
+def _to_int8(weight: Tensor) -> QuantisedMatrix:
+    values, scales = quantise(weight)
+    codes = values.flatten(1)[:, : weight.shape[1]].view(torch.uint8) + 128
+    return QuantisedMatrix(codes, Encoding.INT8, Scales(scales[..., 0], BLOCK), zero=128)
