@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from ray.exceptions import RayError
 
 from actors.cluster.placement import reserve
-from actors.engine import output_channel
+from actors.engine import channel
 from actors.engine.actor import EngineSetup
 from actors.engine.client import RayEngineClient
 from actors.engine.control import EngineControl
@@ -120,7 +120,7 @@ async def start_runtime(
             await engine.start()
         else:
             group = stack.enter_context(reserve(engine_setup.resources))
-            listener = stack.enter_context(output_channel.listen())
+            listener = stack.enter_context(channel.listen())
             engine = LocalEngineClient(engine_setup, group, listener, restart=True)
             stack.callback(engine.actor.kill)
         trainer = TrainerSupervisor(RemoteEngine(engine.actor), trainer_setup)

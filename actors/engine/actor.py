@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,14 +14,16 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from actors.cluster.resources import ResourcePlan
-from actors.engine.output_channel import OutputSender
+from actors.engine.channel import EngineEnd, receipt_for
 from actors.engine.state_saver import EngineState, StateSaver
 from actors.engine.tensor_parallel import start_ranks
+from conf.errors import summary
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
 from datastore.records import Acceptance, Trace
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
+from serving.core.outputs import RequestOutput
 from serving.core.request import Request
 from serving.core.status import EngineReport, EngineStatus, StorageStatus
 from serving.engine.builder import build_engine
@@ -36,6 +39,7 @@ from serving.spec_decode.context import Corpus
 EXPIRY_SECONDS = 30  # between two sweeps of the indexes for replies past their retention
 FLUSH_SECONDS = 5
 ERASE_SECONDS = 300
+GRAMMAR_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -70,18 +74,12 @@ class EngineActor:
 
     def __init__(self) -> None:
         self._started = threading.Event()
-        self._generation: int | None = None
         self._saver: StateSaver | None = None
         self._saved_progress = _Progress(0, 0)
         self._unshared_traces: deque[Trace] = deque(maxlen=0)  # only a replica keeps any
 
-    def start(
-        self, setup: EngineSetup, group: PlacementGroup, output_path: str, generation: int
-    ) -> None:
-        """Load the model and start stepping.
-
-        Outputs go to the Unix socket at `output_path`. `generation` counts the earlier processes.
-        """
+    def start(self, setup: EngineSetup, group: PlacementGroup, channel_path: str) -> None:
+        """Load the model, and serve the requests that come by the Unix socket at `channel_path`."""
         self._retention = setup.store_address.config.seconds
         self._writer = TraceWriter(TraceStore(setup.store_address), expires=setup.home is not None)
         self._core = self._build_engine(setup, group)
@@ -92,25 +90,12 @@ class EngineActor:
         else:
             self._unshared_traces = deque(maxlen=MAX_REPLIES)
         release_freed_memory()
-        self._loop = EngineLoop(self._core.engine, OutputSender(output_path).send)
-        self._generation = generation
+        self._channel = EngineEnd(channel_path)
+        self._loop = EngineLoop(self._core.engine, self._channel.send)
+        threading.Thread(target=self._receive_requests, name="requests", daemon=True).start()
         threading.Thread(target=self._expire_periodically, name="expiry", daemon=True).start()
         threading.Thread(target=self._exit_with_loop, name="loop-watcher", daemon=True).start()
         self._started.set()
-
-    def submit(self, requests: list[Request], generation: int) -> bool:
-        """Queue the requests. Return False, and queue none, if they are for another process."""
-        if generation != self._generation:
-            return False
-        engine = self._core.engine
-        seqs = [engine.prepare(request) for request in requests]
-
-        def add_all() -> None:
-            for seq in seqs:
-                engine.add(seq)
-
-        self._loop.between_steps(add_all)
-        return True
 
     def abort(self, request_ids: list[str]) -> None:
         def abort_all() -> None:
@@ -211,6 +196,33 @@ class EngineActor:
             retention=self._retention,
             corpora=setup.corpora,
         )
+
+    def _receive_requests(self) -> None:
+        """Queue each call's requests. A grammar may be slow to compile, so none waits for one."""
+        with ThreadPoolExecutor(GRAMMAR_THREADS, "grammar") as compilers:
+            for requests in self._channel.requests():
+                if any(request.sampling.grammar for request in requests):
+                    compilers.submit(self._queue, requests)
+                else:
+                    self._queue(requests)
+
+    def _queue(self, requests: list[Request]) -> None:
+        """Have the engine's thread add the requests and send their receipts, or else fail them."""
+        engine = self._core.engine
+        try:
+            seqs = [engine.prepare(request) for request in requests]
+            answers = [receipt_for(request) for request in requests]
+        except Exception as error:
+            seqs = []
+            reason = summary(error)
+            answers = [RequestOutput(each.id, finish="error", error=reason) for each in requests]
+
+        def add_all() -> None:
+            for seq in seqs:
+                engine.add(seq)
+            self._channel.send(answers)
+
+        self._loop.submit(add_all)
 
     def _on_trace(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
         if self._writer.offer(trace, acceptance, features):

@@ -8,13 +8,13 @@ import socket
 import time
 from dataclasses import replace
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
 from actors.cluster.placement import for_rank
-from actors.engine import output_channel
+from actors.engine import channel
 from actors.engine.actor import EngineActor, EngineSetup
-from actors.engine.client import RETRY_SECONDS, RayEngineClient, RequestStream
+from actors.engine.client import RayEngineClient, RequestStream
 from actors.rpc import describe_error, spawn
 from conf.errors import UserError
 from serving.api.engine_client import UnavailableError
@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 START_ATTEMPTS = 3
 START_RETRY_SECONDS = 5
+SUBMIT_ATTEMPTS = 2  # if two engines have ended as they were given a request, spare the third
 
 
 class LocalEngineClient(RayEngineClient[EngineActor]):
-    """Spawns an EngineActor on this node, and reads its outputs from a Unix socket.
+    """Spawns an EngineActor on this node, and exchanges requests and outputs with it.
 
     When the engine is replaced, the requests that it had not accepted wait for the next one. Those
     that it had accepted are lost with it, as one of them may have been the cause.
@@ -43,6 +44,9 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
         self._group = group
         self._listener = listener
         self._last_heartbeat = time.monotonic()
+        self._writer: asyncio.StreamWriter  # of the running engine's connection
+        # For each submission, by its first request's id: set once the engine answers or ends.
+        self._answered: dict[str, asyncio.Event] = {}
 
     @property
     def unavailable_reason(self) -> str | None:
@@ -60,20 +64,23 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
     async def start(self) -> None:
         path = self._listener.getsockname()
         try:
-            await self.actor.call(EngineActor.start, self._setup, self._group, path, self.restarts)
+            await self.actor.call(EngineActor.start, self._setup, self._group, path)
         except RayError as error:
             raise UserError(f"the engine could not start: {describe_error(error)}") from None
 
     async def run(self) -> None:
-        connection = self._accept_newest()
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._accept_newest())
         self._down_reason = None
         self._last_heartbeat = time.monotonic()
         self._up_or_closed.set()
         watchdog = asyncio.create_task(self._kill_when_stuck())
         try:
-            await self._receive_outputs(connection)
+            await self._receive_outputs(reader)
         finally:
             watchdog.cancel()
+            self._writer.close()
+            for answered in self._answered.values():
+                answered.set()
         self._down_reason = self._down_reason or "the engine's process ended"
         self._up_or_closed.clear()
         self.restarts += 1
@@ -104,15 +111,16 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
                 return connection
             connection.close()
 
-    async def _receive_outputs(self, connection: socket.socket) -> None:
+    async def _receive_outputs(self, reader: asyncio.StreamReader) -> None:
         """Pass outputs to their streams until the engine's process ends."""
-        reader, writer = await asyncio.open_unix_connection(sock=connection)
-        with contextlib.closing(writer):
-            async for outputs in output_channel.read_frames(reader):
-                self._last_heartbeat = time.monotonic()
-                for output in outputs:
-                    if stream := self._streams.get(output.id):
-                        stream.accepted = True
+        async for outputs in channel.read_frames(reader):
+            self._last_heartbeat = time.monotonic()
+            for output in outputs:
+                if answered := self._answered.get(output.id):
+                    answered.set()
+                if stream := self._streams.get(output.id):
+                    stream.accepted = True
+                    if not channel.is_receipt(output):
                         stream.outputs.put_nowait(output)
 
     async def _kill_when_stuck(self) -> None:
@@ -123,31 +131,21 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
         self.actor.kill(restart=True)
 
     async def _submit(self, stream: RequestStream) -> None:
-        await self._up_or_closed.wait()
-        first_generation = self.restarts
-        while stream.unfinished and not stream.accepted:
-            generation = self.restarts
-            # If two engines have ended as they were given these requests, spare the third.
-            if self.closed or generation > first_generation + 1:
-                stream.fail("lost", "the engine has stopped")
+        first_id = stream.requests[0].id
+        for _ in range(SUBMIT_ATTEMPTS):
+            await self._up_or_closed.wait()
+            if self.closed or not stream.unfinished:
+                break
+            self._answered[first_id] = asyncio.Event()
+            if not self._writer.is_closing():
+                self._writer.write(channel.encode_frame(stream.requests))
+            await self._answered[first_id].wait()
+            del self._answered[first_id]
+            if stream.accepted:
                 return
-            try:
-                accepted = await self.actor.call(EngineActor.submit, stream.requests, generation)
-            except RayTaskError as error:
-                stream.fail("error", describe_error(error))
-                return
-            except RayError:
-                accepted = False
-            if not accepted:
-                await asyncio.sleep(RETRY_SECONDS)
-                await self._up_or_closed.wait()
-            elif generation == self.restarts:
-                stream.accepted = True
-            else:
-                stream.fail("lost", "the engine's process ended during this request")
-                return
+        stream.fail("lost", "the engine has stopped")
 
     async def _abort(self, submission: asyncio.Task[None], request_ids: list[str]) -> None:
-        await asyncio.wait([submission])  # or the actor's threads could run the abort first
+        await asyncio.wait([submission])  # or the abort could overtake the requests
         with contextlib.suppress(UnavailableError):
             await self.call(EngineActor.abort, request_ids)

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Self
 
-from actors.engine.output_channel import encode_frame, read_frames
+from actors.engine.channel import encode_frame, read_frames
 from serving.core.outputs import RequestOutput
 
 HANDSHAKE_SECONDS = 30

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from actors.engine import output_channel
+from actors.engine import channel
 from actors.engine.actor import EngineActor, EngineSetup
 from actors.engine.client import RETRY_SECONDS
 from actors.engine.local_client import LocalEngineClient
@@ -40,7 +40,7 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._tasks: list[asyncio.Task[None]] = []
         self._exit_stack = contextlib.ExitStack()
-        listener = self._exit_stack.enter_context(output_channel.listen())
+        listener = self._exit_stack.enter_context(channel.listen())
         self._relay = await RelaySender.connect(relay_address)
         group = ray.util.get_current_placement_group()
         self._engine = LocalEngineClient(setup, group, listener, restart=False)

@@ -38,6 +38,10 @@ class EngineLoop:
 
     def between_steps(self, function: Callable[[], T]) -> T:
         """Run a function on the engine's thread before the next step, and return its result."""
+        return self.submit(function).result()
+
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """Queue a function as `between_steps` does, without waiting for it."""
         result: Future[T] = Future()
 
         def call() -> None:
@@ -47,7 +51,7 @@ class EngineLoop:
                 result.set_exception(error)
 
         self._calls.put(call)
-        return result.result()
+        return result
 
     def idle_seconds(self) -> float:
         """Return the time since the last step, which is 0 while there are requests."""

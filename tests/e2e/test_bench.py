@@ -98,7 +98,7 @@ def test_an_interrupted_demo_resumes_against_a_warmed_peer(tiny_bigram, tmp_path
         assert interrupted.returncode == 130
         demo = draftloop(*options, cwd=tmp_path)
         assert demo.returncode == 0, demo.stderr
-        assert peer.status()["traces"]["stored"] == 8 + 1 + 4  # train set, warm-up, eval set twice
+        assert peer.status()["traces"]["stored"] == 8, "it learns from the train set alone"
 
     assert "identical to plain decoding's in all 4 replies" in demo.stdout
     report = json.loads((tmp_path / "draftloop-demo.json").read_text())

@@ -33,6 +33,11 @@ class Contestant(ABC):
         return None
 
 
+def _eval_fields() -> dict[str, object]:
+    """Return the fields that keep draftloop from learning, and from its prefix cache."""
+    return {"learn": False, "cache_salt": uuid.uuid4().hex}
+
+
 class DraftloopServer(Contestant):
     """One of our own servers, with or without speculation. It learns nothing from the requests."""
 
@@ -42,11 +47,10 @@ class DraftloopServer(Contestant):
         self.name = name
         self._runtime = server.runtime
         self._client = client
-        self._fields = {"speculation": speculation, "learn": False}
+        self._fields = {"speculation": speculation}
 
     async def run(self, request: LoggedRequest) -> TimedReply:
-        # A new salt, so that no contestant finds another's prompt in the prefix cache.
-        body = request.body | self._fields | {"cache_salt": uuid.uuid4().hex}
+        body = request.body | self._fields | _eval_fields()
         return await stream(self._client, request.route, body)
 
     async def counts(self) -> Counter[str]:
@@ -58,18 +62,21 @@ class DraftloopServer(Contestant):
 
 
 class PeerServer(Contestant):
-    """Any OpenAI-compatible server."""
+    """Any OpenAI-compatible server. If it is a draftloop, it learns only while it is warmed."""
 
     def __init__(self, url: str, client: httpx.AsyncClient) -> None:
         self.name = redact(url)
         self._client = client
         self._model = ""
+        self._is_draftloop = False
 
     async def fetch_model_name(self) -> None:
         """Ask which model it serves. Call this before any request."""
         try:
             response = await self._client.get("/v1/models", timeout=10)
-            self._model = response.json()["data"][0]["id"]
+            card = response.json()["data"][0]
+            self._model = card["id"]
+            self._is_draftloop = card.get("owned_by") == "draftloop"
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise UserError(redact(f"the peer {self.name} lists no model: {error!r}")) from None
 
@@ -80,8 +87,11 @@ class PeerServer(Contestant):
             await send_requests(self._client, named, DEFAULT_CLIENTS, on_skip, bar)
 
     async def run(self, request: LoggedRequest) -> TimedReply:
+        body = request.body | {"model": self._model}
+        if self._is_draftloop:
+            body |= _eval_fields()
         with self._reporting_errors():
-            return await stream(self._client, request.route, request.body | {"model": self._model})
+            return await stream(self._client, request.route, body)
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
-"""Carries the engine's outputs to its client over a Unix socket, a step's worth in each frame.
+"""Carries requests to the engine and its outputs back, over a Unix socket.
 
-A Ray call for every step would wake several threads in both processes, on cores that the kernels
-need.
+A frame holds the requests of one call, or a step's outputs. A Ray call for each would wake several
+threads in both processes, on cores that the kernels need.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 
 from serving.core.outputs import RequestOutput
+from serving.core.request import Request
 
 FRAME_LENGTH = struct.Struct("<I")
 
@@ -27,8 +28,17 @@ def listen() -> Iterator[socket.socket]:
         yield listener
 
 
-def encode_frame(outputs: list[RequestOutput]) -> bytes:
-    payload = pickle.dumps(outputs)
+def receipt_for(request: Request) -> RequestOutput:
+    """Make the empty output by which the engine says that it has queued a request."""
+    return RequestOutput(request.id)
+
+
+def is_receipt(output: RequestOutput) -> bool:
+    return not output.tokens and not output.finish
+
+
+def encode_frame(content: list[RequestOutput] | list[Request]) -> bytes:
+    payload = pickle.dumps(content)
     return FRAME_LENGTH.pack(len(payload)) + payload
 
 
@@ -40,12 +50,19 @@ async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[list[Reques
             yield pickle.loads(await reader.readexactly(length))
 
 
-class OutputSender:
+class EngineEnd:
     """The engine's end of the channel."""
 
     def __init__(self, path: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(path)
+
+    def requests(self) -> Iterator[list[Request]]:
+        """Yield the requests in each frame, until the client hangs up."""
+        with self._socket.makefile("rb") as file, contextlib.suppress(ConnectionError):
+            while header := file.read(FRAME_LENGTH.size):
+                (length,) = FRAME_LENGTH.unpack(header)
+                yield pickle.loads(file.read(length))
 
     def send(self, outputs: list[RequestOutput]) -> None:
         try:
