@@ -48,7 +48,7 @@ def pack_fp8(weights: Sequence[QuantisedMatrix], lanes: int, gated: bool) -> Ten
     codes = panels(pad_inputs(torch.cat([weight.codes for weight in weights])), lanes, gated)
     scales = torch.cat([weight.scale.values(BLOCK, inputs) for weight in weights]) * FP8_GAIN
     scale_bytes = panels(scales, lanes, gated).permute(0, 3, 1, 2).contiguous().view(torch.uint8)
-    code_bytes = codes.permute(0, 3, 1, 2).reshape(*scale_bytes.shape[:2], -1)
+    code_bytes = codes.permute(0, 3, 2, 1).reshape(*scale_bytes.shape[:2], -1)
     return torch.cat([scale_bytes.flatten(2), code_bytes], 2)
 
 

@@ -23,7 +23,7 @@ static inline vec load_int8(const void *from) {
 const FloatKernels avx2_floats = {LANES, linear, lookup, attention};
 
 #define STRIPS 1
-#define DOT_ROWS 2
+#define DOT_ROWS 1
 #define SIGNED_BYTES 1
 
 /* `maddubs` gives sums of two products in 16 bits. They are widened only when more could overflow. */
@@ -44,6 +44,9 @@ INLINE void dot_step(Dot *dot, ivec weights, const int8_t *inputs, int step, int
     dot->narrow = step % steps_that_fit ? _mm256_add_epi16(dot->narrow, products) : products;
     if ((step + 1) % steps_that_fit == 0)
         dot->total = _mm256_add_epi32(dot->total, _mm256_madd_epi16(dot->narrow, _mm256_set1_epi16(1)));
+    /* Without this, GCC computes all the products first, and runs out of registers. */
+    if (steps_that_fit > 1) __asm__("" : "+x"(dot->narrow));
+    else __asm__("" : "+x"(dot->total));
 }
 
 INLINE ivec look_up(const int8_t *table, ivec indices) {

@@ -25,13 +25,13 @@ INLINE int in_pairs(int format) { return format == BF16_PAIRS || format == INT8;
 INLINE int tile_start(const Slab *slab, int tile) { return slab->rows * tile / slab->tiles; }
 
 /* Gives each e4m3 value over 256: its bits, moved into the fields of a float16. */
-INLINE vec load_fp8(const char *from) {
-    typedef int8_t bytes __attribute__((vector_size(LANES)));
-    typedef uint16_t halves __attribute__((vector_size(LANES * 2)));
-    bytes codes;
-    memcpy(&codes, from, sizeof codes);
-    halves bits = __builtin_convertvector(codes, halves) << 7 & 0xbf80;
-    return load_f16(&bits);
+INLINE void unpack_fp8(const char *from, vec *low, vec *high) {
+    typedef int16_t halves __attribute__((vector_size(LANES * 2)));
+    typedef uint16_t words __attribute__((vector_size(LANES * 2)));
+    words pairs; /* interleaved, as BF16 is */
+    memcpy(&pairs, from, sizeof pairs);
+    words low_bits = (words)((halves)(pairs << 8) >> 1) & 0xbf80, high_bits = (words)((halves)pairs >> 1) & 0xbf80;
+    *low = load_f16(&low_bits), *high = load_f16(&high_bits);
 }
 
 INLINE void unpack(const char *from, int format, vec *low, vec *high) {
@@ -43,7 +43,7 @@ INLINE void unpack(const char *from, int format, vec *low, vec *high) {
     } else if (format == INT8) {
         *low = load_int8(from), *high = load_int8(from + LANES);
     } else if (format == FP8) {
-        *low = load_fp8(from), *high = load_fp8(from + LANES);
+        unpack_fp8(from, low, high);
     } else {
         *low = load(from), *high = load(from + LANES * 4);
     }
