@@ -171,6 +171,7 @@ def test_each_rank_runs_its_own_attention_of_a_group_to_the_same_result(deep, si
         alone = LayerParallelModel(deep, TensorParallelExecutor(first.backend), 2, 32)
         together, ran = first.build(LayerParallelModel, deep, first, 2, 32), []
         cache = list(others[0]._objects.values())[-1]._cache
+        cache.run = lambda layers, x, metadata, kind: layers(x, metadata)  # with no recording
         cache.attend = lambda i, *rest, attend=cache.attend: ran.append(i) or attend(i, *rest)
         found = tree_logits(together, size)
     assert found.equal(tree_logits(alone, size)) and found[1].equal(found[3])

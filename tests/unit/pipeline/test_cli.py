@@ -124,7 +124,7 @@ def test_a_busy_port_is_refused_before_the_slow_imports(tmp_path):
 
 def test_a_mistyped_folder_is_refused_before_the_slow_imports(tmp_path):
     result = run_without_torch("serve", "./nowhere", "port=0", f"home={tmp_path}")
-    assert result == (1, "draftloop: model './nowhere' is not a folder\n")
+    assert result == (1, "draftloop: model './nowhere' is not a folder or a GGUF file\n")
 
 
 def test_a_port_is_busy_while_its_server_starts():
