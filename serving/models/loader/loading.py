@@ -14,7 +14,6 @@ from transformers import AutoConfig
 from conf.errors import UserError
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.gguf.files import find_gguf
-from serving.models.loader.gguf.loading import inspect_gguf
 from serving.models.loader.hub import snapshot
 from serving.models.loader.model_files import SMALL_FILES, WEIGHT_FILES, read_json
 from serving.models.loader.quantised.folders import read_scheme
@@ -37,6 +36,9 @@ def open_checkpoint(
     """
     families = [family for family in FAMILIES if drafter or family.can_be_target]
     if paths := find_gguf(model, revision):
+        # Here, so that deploy/gpu-check.sh runs without the gguf package.
+        from serving.models.loader.gguf.loading import inspect_gguf
+
         return inspect_gguf(paths, partial(_make_spec, families=families, source=paths[0]))
     folder = Path(model).expanduser()
     if folder.is_dir():

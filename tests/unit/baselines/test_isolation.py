@@ -54,5 +54,5 @@ def test_the_default_method_imports_no_baseline_and_no_alias(tiny, tmp_path):
     )
     assert finished.returncode == 0, finished.stderr
     modules = finished.stdout.split()
-    assert "serving.spec_decode.merged_policy" in modules
+    assert "serving.spec_decode.native.policy" in modules
     assert [name for name in modules if name.startswith(UNWANTED)] == []
