@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-def likeliest(logits: NDArray[np.floating], negligible: float, /) -> dict[int, float]:
+def likeliest(logits: NDArray[np.floating], negligible: float, count: int, /) -> dict[int, float]:
     """As `likeliest_in_numpy` in host.py, for one contiguous row of float32."""
 
 def draw(

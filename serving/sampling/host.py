@@ -63,18 +63,23 @@ def draw_in_numpy(
     return int(ids[(tempered + gumbels(key, ids)).argmax()])
 
 
-def likeliest_in_numpy(logits: Scores, negligible: float, /) -> dict[int, float]:
+def likeliest(logits: Scores, negligible: float, count: int) -> dict[int, float]:
     """Return the top tokens' probabilities, the highest last, or none if they are not finite.
 
-    Logits that are `negligible` below the highest are left out.
+    Logits that are `negligible` below the highest are left out. `count` is at most 64.
     """
+    find = _scan.likeliest if _scan and _suits_scan(logits) else likeliest_in_numpy
+    return find(logits, negligible, count)
+
+
+def likeliest_in_numpy(logits: Scores, negligible: float, count: int, /) -> dict[int, float]:
     max_score = logits.max()
     if not np.isfinite(max_score):
         return {}
     ids = (logits > max_score - negligible).nonzero()[0]
     probs = np.exp(logits[ids] - max_score)
     probs /= probs.sum()
-    best = probs.argsort()[-TOP_TOKENS:]
+    best = probs.argsort()[-count:]
     return dict(zip(ids[best].tolist(), probs[best].tolist(), strict=True))
 
 
@@ -160,9 +165,7 @@ class HostSamplerOutput:
         return logprobs(self.logits[row], token, self.seq.sampling.logprobs or 0)
 
     def likeliest(self, row: int) -> dict[int, float]:
-        logits = self.logits[row]
-        find = _scan.likeliest if _scan and _suits_scan(logits) else likeliest_in_numpy
-        return find(logits, NEGLIGIBLE)
+        return likeliest(self.logits[row], NEGLIGIBLE, TOP_TOKENS)
 
 
 def outputs_by_tree(trees: Sequence[Tree], logits: Tensor) -> list[HostSamplerOutput]:

@@ -26,7 +26,7 @@ class LayerParallelModel:
         self, weights: Weights, executor: TensorParallelExecutor, pages: int, context: int
     ) -> None:
         self._executor = executor
-        self._model = CausalLM(weights, executor.backend, int8=True)
+        self._model = CausalLM(weights, executor.backend)
         self._cache = self._model.new_cache(pages, context)
 
     def forward(self, batch: ForwardBatch, groups: Groups) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@
 #define VECTORISED
 #endif
 
-enum { BLOCK = 128, TOP_TOKENS = 8, INFINITY_BITS = 0x7f800000 };
+enum { BLOCK = 128, MAX_TOP_TOKENS = 64, INFINITY_BITS = 0x7f800000 };
 static const uint64_t NOISE_STEP = 0x9E3779B97F4A7C15u;
 static const double MAX_NOISE = 37; /* no Gumbel noise made from 52 bits is higher */
 
@@ -89,11 +89,11 @@ static void close_row(Row *row) {
 /* ---- The likeliest tokens ---- */
 
 typedef struct {
-    int count, tokens[TOP_TOKENS]; /* the likeliest first */
-    double total;                  /* of exp(score - max), over the scores that are not negligible */
+    int count, tokens[MAX_TOP_TOKENS]; /* the likeliest first */
+    double total;                      /* of exp(score - max), over the scores that are not negligible */
 } Top;
 
-static Top find_top(const Row *row, float least) {
+static Top find_top(const Row *row, float least, int wanted) {
     Top top = {0};
     const float *scores = row->scores;
     for (int block = 0; block < row->blocks; block++) {
@@ -101,10 +101,10 @@ static Top find_top(const Row *row, float least) {
         for (int token = block * BLOCK, end = token + block_size(row, block); token < end; token++) {
             if (scores[token] <= least) continue;
             top.total += expf(scores[token] - row->max);
-            int at = top.count < TOP_TOKENS ? top.count++ : TOP_TOKENS;
+            int at = top.count < wanted ? top.count++ : wanted;
             for (; at > 0 && scores[top.tokens[at - 1]] < scores[token]; at--)
-                if (at < TOP_TOKENS) top.tokens[at] = top.tokens[at - 1];
-            if (at < TOP_TOKENS) top.tokens[at] = token;
+                if (at < wanted) top.tokens[at] = top.tokens[at - 1];
+            if (at < wanted) top.tokens[at] = token;
         }
     }
     return top;
@@ -113,9 +113,13 @@ static Top find_top(const Row *row, float least) {
 static PyObject *likeliest(PyObject *self, PyObject *args) {
     PyObject *array;
     float negligible;
+    int count;
     Row row;
-    if (!PyArg_ParseTuple(args, "Of", &array, &negligible) || !open_row(&row, array)) return NULL;
-    Top top = isfinite(row.max) ? find_top(&row, row.max - negligible) : (Top){0};
+    if (!PyArg_ParseTuple(args, "Ofi", &array, &negligible, &count)) return NULL;
+    if (count < 1 || count > MAX_TOP_TOKENS)
+        return PyErr_Format(PyExc_ValueError, "the count must be from 1 to %d", MAX_TOP_TOKENS);
+    if (!open_row(&row, array)) return NULL;
+    Top top = isfinite(row.max) ? find_top(&row, row.max - negligible, count) : (Top){0};
     PyObject *dict = PyDict_New();
     for (int i = top.count - 1; dict && i >= 0; i--) {
         PyObject *token = PyLong_FromLong(top.tokens[i]);

@@ -18,12 +18,13 @@ from serving.models.draft.draft_model import ACCEPTANCE, FineTunedWeights, accep
 from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import SAMPLE, Groups, choose_groups
+from serving.models.draft.rounded_weights import RoundedWeights
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import Proposal, TrainedProposer
 from serving.spec_decode.proposers.token_trie import (
-    CANDIDATE_PIECES,
     PieceProbs,
     TokenTrie,
+    candidate_pieces,
     followed_piece,
     top_pieces,
     trie_from_pieces,
@@ -106,7 +107,8 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         changes = self._drafter_spec.open(drafter) if drafter else {}
         weights = FineTunedWeights(self._small, changes)
         executor = self._executor
-        model = executor.build(LayerParallelModel, weights, executor, self._pages, self._context)
+        served = RoundedWeights(weights)
+        model = executor.build(LayerParallelModel, served, executor, self._pages, self._context)
         acceptance = changes.get(ACCEPTANCE, torch.zeros(weights.spec.hidden_size + 2))
         return LoadedDraftModel(
             model,
@@ -238,18 +240,15 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         """Choose each chain's next pieces, with the probability that the first is accepted."""
         if self._config.mapping == "direct":
             logits.masked_fill_(self._unshared, -torch.inf)
-        probs, pieces = (
-            logits.softmax(1).nan_to_num_(0).topk(min(CANDIDATE_PIECES, logits.shape[1]))
-        )
-        accepted = (
-            acceptance_logits(self._loaded.acceptance, states, probs[:, 0]).sigmoid().tolist()
-        )
-        host_probs, host_pieces = probs.cpu().numpy(), pieces.cpu().numpy()
+        pieces, probs = candidate_pieces(logits)
+        first_probs = torch.from_numpy(probs[:, 0]).to(states.device)
+        log_odds = acceptance_logits(self._loaded.acceptance, states, first_probs)
+        accepted = log_odds.sigmoid().tolist()
         results = {}
         for row, (seq, depth) in enumerate(depths.items()):
             sampling = seq.sampling
             noise = SamplingNoise(sampling.temperature, sampling.seed, len(seq.tokens) + depth)
-            step = top_pieces(host_pieces[row], host_probs[row], self._vocab_mapper, noise)
+            step = top_pieces(pieces[row], probs[row], self._vocab_mapper, noise)
             results[seq] = step, accepted[row]
         return results
 

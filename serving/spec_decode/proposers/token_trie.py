@@ -11,16 +11,34 @@ from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from serving.core.noise import SamplingNoise
 from serving.models.draft.vocab_mapper import VocabMapper
+from serving.sampling.host import likeliest
 from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB
 
 CANDIDATE_PIECES = 16  # the likeliest, among which the sampling noise chooses
+NEGLIGIBLE = 9.0  # logits this far below the highest are left out of the softmax, on a CPU
 CONTINUATION_PROB = 0.95  # of a token that only goes on spelling a piece
 
 PieceProbs = dict[int, float]  # one depth of a chain; the piece that the chain follows comes first
 TokenTrie = dict[tuple[int, ...], dict[int, float]]  # a branch of tokens -> what may follow it
+
+
+def candidate_pieces(logits: Tensor) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Return each row's likeliest pieces in order, and their probabilities, padded with zeros."""
+    count = min(CANDIDATE_PIECES, logits.shape[1])
+    if not logits.is_cpu:
+        top = logits.softmax(1).nan_to_num_(0).topk(count)
+        return top.indices.cpu().numpy(), top.values.cpu().numpy()
+    pieces = np.zeros((len(logits), count), np.int64)
+    probs = np.zeros((len(logits), count), np.float32)
+    for row, scores in enumerate(logits.numpy()):
+        found = likeliest(scores, NEGLIGIBLE, count)
+        pieces[row, : len(found)] = list(reversed(found))
+        probs[row, : len(found)] = list(reversed(found.values()))
+    return pieces, probs
 
 
 def top_pieces(
@@ -33,7 +51,8 @@ def top_pieces(
     order = np.arange(len(pieces))
     if noise.temperature:
         order = np.argsort(-noise.perturb(np.log(probs + 1e-30), vocab_mapper.direct[pieces]))
-    return {int(pieces[i]): float(probs[i]) for i in order[:MAX_CHILDREN]}
+    kept = {int(pieces[i]): float(probs[i]) for i in order[:MAX_CHILDREN] if probs[i]}
+    return kept or {0: 0.0}  # the logits were not finite
 
 
 def followed_piece(step: PieceProbs) -> int:

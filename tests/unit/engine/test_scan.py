@@ -35,9 +35,11 @@ def test_a_draw_is_the_highest_of_all_the_perturbed_scores(size, temperature):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_the_likeliest_tokens_are_the_same(size):
+@pytest.mark.parametrize("count", [1, 8, 64])
+def test_the_likeliest_tokens_are_the_same(size, count):
     for row in rows(size, 24):
-        found, expected = _scan.likeliest(row, NEGLIGIBLE), likeliest_in_numpy(row, NEGLIGIBLE)
+        found = _scan.likeliest(row, NEGLIGIBLE, count)
+        expected = likeliest_in_numpy(row, NEGLIGIBLE, count)
         assert list(found) == list(expected) != []
         assert found == pytest.approx(expected, rel=1e-5)
 
@@ -47,7 +49,7 @@ def test_the_likeliest_tokens_are_the_same(size):
 def test_logits_that_are_not_finite_have_no_likeliest_tokens(bad, at):
     row = np.zeros(300, np.float32)
     row[at] = bad
-    assert _scan.likeliest(row, NEGLIGIBLE) == likeliest_in_numpy(row, NEGLIGIBLE) == {}
+    assert _scan.likeliest(row, NEGLIGIBLE, 8) == likeliest_in_numpy(row, NEGLIGIBLE, 8) == {}
 
 
 @pytest.mark.parametrize(
@@ -55,4 +57,10 @@ def test_logits_that_are_not_finite_have_no_likeliest_tokens(bad, at):
 )
 def test_a_scan_takes_only_one_contiguous_row_of_float32(scores):
     with pytest.raises((TypeError, ValueError)):
-        _scan.likeliest(scores, NEGLIGIBLE)
+        _scan.likeliest(scores, NEGLIGIBLE, 8)
+
+
+@pytest.mark.parametrize("count", [0, 65])
+def test_a_scan_refuses_a_count_that_it_has_no_room_for(count):
+    with pytest.raises(ValueError, match="from 1 to 64"):
+        _scan.likeliest(np.zeros(100, np.float32), NEGLIGIBLE, count)

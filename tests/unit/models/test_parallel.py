@@ -157,7 +157,7 @@ def test_groups_of_one_are_the_ordinary_drafter(name, request):
         found = tree_logits(
             first.build(LayerParallelModel, small, first, 2, 32), 1, small.spec.num_layers
         )
-        model = CausalLM(small, first.backend, int8=True)
+        model = CausalLM(small, first.backend)
         segment = Segment([0], 0, 13, 13)
         expected, _ = model.forward(
             ForwardBatch([*TEXT, 6, 7], [segment], [11, 12]), model.new_cache(1, 32)

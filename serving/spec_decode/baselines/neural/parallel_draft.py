@@ -25,9 +25,9 @@ from serving.spec_decode.proposers.draft_model import (
     LoadedDraftModel,
 )
 from serving.spec_decode.proposers.token_trie import (
-    CANDIDATE_PIECES,
     CONTINUATION_PROB,
     PieceProbs,
+    candidate_pieces,
     top_pieces,
 )
 
@@ -187,7 +187,7 @@ class ParallelDraftProposer(DraftModelProposer):
 
     def _rank_pieces(self, draft: AheadDraft, logits: Tensor, length: int) -> PieceProbs:
         """Rank the pieces that may follow a chain of this length."""
-        probs, pieces = logits.softmax(0).nan_to_num_(0).topk(min(CANDIDATE_PIECES, len(logits)))
+        pieces, probs = candidate_pieces(logits[None])
         position = draft.text_length + len(draft.verifying) + length
         noise = SamplingNoise(draft.sampling.temperature, draft.sampling.seed, position)
-        return top_pieces(pieces.cpu().numpy(), probs.cpu().numpy(), self._vocab_mapper, noise)
+        return top_pieces(pieces[0], probs[0], self._vocab_mapper, noise)
