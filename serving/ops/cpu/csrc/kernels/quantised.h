@@ -19,7 +19,7 @@ enum { STEPS = BLOCK / 4 };           /* vectors in one strip of a block, once u
 enum { OUTPUTS = STRIPS * LANES };    /* of a panel */
 enum { INTEGER_SLAB_ROWS = 64 };      /* rows whose inputs stay in cache while the weights stream past */
 enum { ROWS_TO_ROUND = 4 };           /* in one task */
-enum { INTEGER_LOOK_AHEAD = 4096 };   /* bytes of weights requested before they are needed */
+enum { INTEGER_LOOK_AHEAD = 8192 };   /* bytes of weights requested before they are needed */
 
 /* One row's block of inputs. It fills a cache line. */
 typedef struct {
@@ -199,8 +199,9 @@ INLINE void multiply_blocks(const IntegerSlab *slab, const PackedMatrix *matrix,
         UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = splat(0);
     const InputBlock *x = slab->inputs;
     for (int blocks = slab->op->blocks; blocks > 0; blocks--, x += rows) {
+        /* Into L2. On Zen 4, a pass takes up to twice as long if these go into L1. */
         UNROLL for (int line = 0; line < block_bytes; line += 64)
-            __builtin_prefetch((const void *)((uintptr_t)reader.at + INTEGER_LOOK_AHEAD + line));
+            __builtin_prefetch((const void *)((uintptr_t)reader.at + INTEGER_LOOK_AHEAD + line), 0, 2);
         WeightBlock w;
         read_block(&reader, &w, encoding, affine);
         int r = 0;
