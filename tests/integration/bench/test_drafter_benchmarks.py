@@ -59,7 +59,11 @@ def test_learning_scores_a_draft_model_by_the_targets_tokens(
     assert untrained(easy_model) < 0.2
 
 
-def test_easyspec_shows_what_groups_and_calibration_change(bench, model, logs, tmp_path):
+def test_easyspec_shows_what_groups_and_calibration_change(
+    bench, model, logs, tmp_path, monkeypatch
+):
+    # Eight random layers amplify the drafter's rounding, which would hide what the groups change.
+    monkeypatch.setattr("serving.spec_decode.proposers.draft_model.RoundedWeights", lambda w: w)
     settings = [f"model={model}", "method=osd", f"draft.model={model}", "draft.group_error=1"]
     pairs, fours, *lines = bench(easyspec, tmp_path, logs / "eval.jsonl", *settings)
     assert re.fullmatch(r"2 \[\d.*\]", pairs)
@@ -67,7 +71,7 @@ def test_easyspec_shows_what_groups_and_calibration_change(bench, model, logs, t
     shares = {line.partition(":")[0]: float(line.rpartition("all ")[2]) for line in lines}
     assert len(shares) == 5
     exact = shares["groups of 1, calibrated True"]
-    assert exact > 0.7, "the target drafts for itself"
+    assert exact > 0.95, "the target drafts for itself"
     for size in (2, 4):
         calibrated = shares[f"groups of {size}, calibrated True"]
         assert shares[f"groups of {size}, calibrated False"] < calibrated < exact

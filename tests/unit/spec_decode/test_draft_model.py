@@ -10,9 +10,14 @@ from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import ACCEPTANCE, change_shapes
 from serving.models.draft.drafter import BadDrafterError, DrafterSpec, DrafterWeights
+from serving.models.draft.rounded_weights import RoundedWeights
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
-from serving.spec_decode.proposers.token_trie import trie_from_pieces, trie_from_text
+from serving.spec_decode.proposers.token_trie import (
+    candidate_pieces,
+    trie_from_pieces,
+    trie_from_text,
+)
 from serving.tokenizer.tokenizer import Tokenizer
 from tests.support.engines import CheckedLLM, ask
 from tests.support.models import GPT2, ONE_VOCABULARY, TWO_VOCABULARIES, save_tiny
@@ -80,6 +85,24 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
     replies = llm.run(*requests, between_steps=lambda: swaps and llm.swap(swaps.pop()))
     assert replies == [llm.plain(request) for request in requests]
     assert llm.engine.counts["drafted"] > 20
+
+
+def test_float_matrices_are_rounded_to_8_bits_and_quantised_ones_are_left_alone(tiny):
+    name = "model.layers.0.mlp.up_proj.weight"
+    rounded, original = RoundedWeights(tiny).matrix(name), tiny.tensor(name).float()
+    assert rounded.encoding.bits == 8
+    assert (rounded.float() - original).norm() < 0.01 * original.norm()
+    assert RoundedWeights(tiny.with_precision("int4")).matrix(name).encoding.bits == 4
+
+
+def test_candidate_pieces_are_the_top_of_the_softmax_unless_it_is_not_finite():
+    logits = torch.randn(2, 1000, generator=torch.Generator().manual_seed(0))
+    logits[1, 7] = torch.nan
+    pieces, probs = candidate_pieces(logits)
+    expected = logits[0].softmax(0).topk(16)
+    assert pieces[0].tolist() == expected.indices.tolist()
+    assert probs[0].tolist() == pytest.approx(expected.values.tolist(), rel=1e-4)
+    assert not probs[1].any()
 
 
 def test_the_acceptance_head_ends_a_draft(tiny, monkeypatch):
