@@ -83,6 +83,7 @@ class CpuLinearMaker:
             inputs,
             layer.outputs,
             memory=(packed, bias, norm),
+            weights=(packed.data_ptr(), packed.nbytes),
             lookup_kernel=self._floats.lookup if can_look_up else NULL,
         )
 
@@ -119,12 +120,14 @@ class CpuLinearMaker:
         biases = [None] * len(weights) if bias is None else bias.float().split(sizes)
         parts = (native.PackedMatrix * len(weights))()
         memory: list[object] = [parts, norm]
+        part_bytes = []
         for index, (weight, own_bias) in enumerate(zip(weights, biases, strict=True)):
             packed = quantised_packing.pack(weight, kernels.lanes, kernels.strips)
             panels = self._arena.place(packed.panels)
             if own_bias is not None:
                 own_bias = functional.pad(own_bias, (0, kernels.lanes * kernels.strips))
             memory += [panels, own_bias]
+            part_bytes.append(panels.nbytes)
             parts[index] = native.PackedMatrix(
                 panels=panels.data_ptr(),
                 bias=NULL if own_bias is None else own_bias.data_ptr(),
@@ -157,6 +160,7 @@ class CpuLinearMaker:
             inputs,
             layer.outputs,
             memory=(memory, order),
+            weights=(parts[0].panels, part_bytes[0] if gated else sum(part_bytes)),
             lookup_kernel=kernels.lookup if len(parts) == 1 and order is None else NULL,
         )
 

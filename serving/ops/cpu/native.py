@@ -74,7 +74,12 @@ class Operand(Structure):
 
 
 class Instruction(Structure):
-    _fields_ = (*_fields(c_void_p, "kernel", "layer"), *_fields(Operand, "x", "residual", "out"))
+    _fields_ = (
+        *_fields(c_void_p, "kernel", "layer"),
+        *_fields(Operand, "x", "residual", "out"),
+        ("next_weights", c_void_p),
+        ("next_bytes", c_int64),
+    )
 
 
 class FloatKernels(Structure):

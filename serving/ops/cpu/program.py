@@ -34,6 +34,7 @@ class Op:
     inputs: int
     outputs: int  # 0: it has no output
     memory: object = None  # what the layer's addresses point into
+    weights: tuple[int, int] = NULL, 0  # the address and size of those that it starts on
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, batch: int = NULL) -> Tensor:
         """Run the kernel, or record it if `x` is a placeholder."""
@@ -115,10 +116,14 @@ class Program:
         operands, self._workspace_width = _plan_memory(self._steps, x, out)
         self._workspace = torch.empty(0)
         self._instructions = (native.Instruction * len(self._steps))()
-        for index, (op, *matrices) in enumerate(self._steps):
+        next_weights = NULL, 0
+        for index, (op, *matrices) in reversed(list(enumerate(self._steps))):
+            places = [operands[matrix] for matrix in matrices]
             self._instructions[index] = native.Instruction(
-                op.kernel, addressof(op.layer), *(operands[matrix] for matrix in matrices)
+                op.kernel, addressof(op.layer), *places, *next_weights
             )
+            if op.weights[1]:
+                next_weights = op.weights
 
     def __call__(self, x: Tensor, batch: int) -> Tensor:
         rows = x.shape[0]

@@ -98,6 +98,7 @@ static PyObject *replay(PyObject *self, PyObject *args) {
     for (const Instruction *step = program; step < program + length; step++) {
         Call call = {locate(step->x, buffers, rows), locate(step->residual, buffers, rows),
                      locate(step->out, buffers, rows), rows, batch};
+        pool_announce((Bytes){step->next_weights, step->next_bytes});
         step->kernel(step->layer, &call);
     }
     Py_END_ALLOW_THREADS

@@ -124,6 +124,8 @@ typedef struct {
     Kernel kernel;
     const void *layer;
     Operand x, residual, out;
+    const char *next_weights; /* that a later instruction reads first, or NULL */
+    int64_t next_bytes;
 } Instruction;
 
 /* ---- The kernels of each instruction set ---- */

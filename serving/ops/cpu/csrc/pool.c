@@ -13,18 +13,33 @@
 #include <time.h>
 
 enum { MAX_THREADS = 256, SPIN_NANOSECONDS = 2000000 };
+enum { IDLE_PREFETCH_BYTES = 64 << 10, LINES_IN_A_SPIN = 4 };
 
 /* Each thread starts on a contiguous share, which keeps its reads sequential, then steals. */
 static struct { _Alignas(64) atomic_int next; int end; } shares[MAX_THREADS];
-static Task current_task;
-static const void *current_job;
+/* All that the caller announces to the workers, in one cache line. */
+static struct {
+    _Alignas(64) atomic_uint generation;
+    atomic_int accepting;
+    Task prepare, task;
+    const void *job;
+    Bytes upcoming;
+} current;
+static struct { _Alignas(64) atomic_int count; } helpers;
+static _Thread_local Bytes announced;
+/* The part of the next weights that this thread is to start on, and has yet to prefetch. */
+static _Thread_local struct { const char *weights, *at, *end; } ahead;
 static int started = 1;
-static atomic_int threads = 1, accepting, helping, sleeping;
-static atomic_uint generation;
+static atomic_int threads = 1, sleeping;
 static pthread_mutex_t caller = PTHREAD_MUTEX_INITIALIZER, bed = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t alarm_bell = PTHREAD_COND_INITIALIZER;
 
+/* Waits a moment. A core's memory bandwidth is lost when idle, so it prefetches if it can. */
 static void relax(unsigned spins) {
+    if (ahead.at < ahead.end) {
+        for (int i = 0; i < LINES_IN_A_SPIN; i++, ahead.at += 64) __builtin_prefetch(ahead.at, 0, 2);
+        return;
+    }
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #endif
@@ -37,24 +52,38 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
+static void aim_prefetch(int self, Bytes weights) {
+    if (weights.start == ahead.weights) return;
+    size_t share = weights.size / threads;
+    ahead.weights = ahead.at = ahead.end = weights.start;
+    if (!share) return;
+    ahead.at += share * self;
+    ahead.end = ahead.at + (share < IDLE_PREFETCH_BYTES ? share : IDLE_PREFETCH_BYTES);
+}
+
 static void drain(int self) {
+    Task prepare = current.prepare, task = current.task;
+    const void *job = current.job;
+    aim_prefetch(self, current.upcoming);
     for (int i = 0, count = threads; i < count; i++) {
         int owner = (self + i) % count, index;
-        while ((index = atomic_fetch_add(&shares[owner].next, 1)) < shares[owner].end)
-            current_task(current_job, index);
+        while ((index = atomic_fetch_add(&shares[owner].next, 1)) < shares[owner].end) {
+            if (prepare) prepare(job, index), prepare = NULL;
+            task(job, index);
+        }
     }
 }
 
 static void await_job(int self, unsigned seen) {
     int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
     for (unsigned spins = 1; self < threads; spins++) {
-        if (generation != seen) return;
+        if (current.generation != seen) return;
         if (spins % 256 == 0 && nanoseconds() > deadline) break;
         relax(spins);
     }
     pthread_mutex_lock(&bed);
     sleeping++;
-    while (generation == seen) pthread_cond_wait(&alarm_bell, &bed);
+    while (current.generation == seen) pthread_cond_wait(&alarm_bell, &bed);
     sleeping--;
     pthread_mutex_unlock(&bed);
 }
@@ -63,10 +92,10 @@ static void *work(void *argument) {
     int self = (int)(intptr_t)argument;
     for (unsigned seen = 0;;) {
         await_job(self, seen);
-        seen = generation;
-        helping++; /* announced before looking, so the caller cannot retire the job under us */
-        if (accepting && self < threads) drain(self);
-        helping--;
+        seen = current.generation;
+        helpers.count++; /* announced before looking, so the caller cannot retire the job under us */
+        if (current.accepting && self < threads) drain(self);
+        helpers.count--;
     }
     return NULL;
 }
@@ -81,28 +110,35 @@ void pool_resize(int wanted) {
     pthread_mutex_unlock(&caller);
 }
 
-void parallel_for(Task task, const void *job, int count) {
+void pool_announce(Bytes weights) { announced = weights; }
+
+void parallel_for(Task task, const void *job, int count) { prepared_for(NULL, task, job, count); }
+
+void prepared_for(Task prepare, Task task, const void *job, int count) {
     if (count == 1) {
+        if (prepare) prepare(job, 0);
         task(job, 0);
         return;
     }
     pthread_mutex_lock(&caller);
-    current_task = task;
-    current_job = job;
     for (int i = 0, n = threads; i < n; i++) {
         atomic_store_explicit(&shares[i].next, (int)((int64_t)count * i / n), memory_order_relaxed);
         shares[i].end = (int)((int64_t)count * (i + 1) / n);
     }
-    accepting = 1;
-    generation++;
+    current.prepare = prepare;
+    current.task = task;
+    current.job = job;
+    current.upcoming = announced;
+    atomic_store_explicit(&current.accepting, 1, memory_order_release);
+    current.generation++;
     if (sleeping) {
         pthread_mutex_lock(&bed);
         pthread_cond_broadcast(&alarm_bell);
         pthread_mutex_unlock(&bed);
     }
     drain(0);
-    accepting = 0;
-    for (unsigned spins = 1; helping; spins++) relax(spins);
+    current.accepting = 0;
+    for (unsigned spins = 1; helpers.count; spins++) relax(spins);
     pthread_mutex_unlock(&caller);
 }
 

@@ -19,6 +19,7 @@ enum { STEPS = BLOCK / 4 };           /* vectors in one strip of a block, once u
 enum { OUTPUTS = STRIPS * LANES };    /* of a panel */
 enum { INTEGER_SLAB_ROWS = 64 };      /* rows whose inputs stay in cache while the weights stream past */
 enum { ROWS_TO_ROUND = 4 };           /* in one task */
+enum { FEW_ROWS = 16 };               /* which cost each thread less to round than to fetch from another */
 enum { INTEGER_LOOK_AHEAD = 8192 };   /* bytes of weights requested before they are needed */
 
 /* One row's block of inputs. It fills a cache line. */
@@ -45,7 +46,7 @@ typedef struct {
 typedef struct {
     const QuantisedLinear *op;
     const Call *call;
-    InputBlock *inputs; /* [block][row] */
+    InputBlock *inputs; /* [block][row]; NULL if each thread rounds its own */
     int first_row, rows;
 } IntegerSlab;
 
@@ -90,10 +91,9 @@ INLINE void round_block(const float *restrict x, InputBlock *restrict block) {
     block->start8 = -128 * sum;
 }
 
-static void round_rows(const void *job, int task) {
-    const IntegerSlab *slab = job;
+static void round_rows(const IntegerSlab *slab, InputBlock *inputs, int begin, int end) {
     const QuantisedLinear *op = slab->op;
-    for (int r = task * ROWS_TO_ROUND; r < min((task + 1) * ROWS_TO_ROUND, slab->rows); r++) {
+    for (int r = begin; r < end; r++) {
         const float *x = (const float *)slab->call->x + (size_t)(slab->first_row + r) * op->inputs;
         float scale = op->norm ? inverse_rms(x, op->inputs, op->eps) : 1;
         for (int b = 0; b < op->blocks; b++) {
@@ -111,9 +111,25 @@ static void round_rows(const void *job, int task) {
                     else block[i] = op->norm ? x[k] * scale * op->norm[k] : x[k];
                 }
             }
-            round_block(block, slab->inputs + (size_t)b * slab->rows + r);
+            round_block(block, inputs + (size_t)b * slab->rows + r);
         }
     }
+}
+
+static void round_task(const void *job, int task) {
+    const IntegerSlab *slab = job;
+    round_rows(slab, slab->inputs, task * ROWS_TO_ROUND, min((task + 1) * ROWS_TO_ROUND, slab->rows));
+}
+
+INLINE size_t rounded_bytes(const IntegerSlab *slab) { return sizeof(InputBlock) * slab->rows * slab->op->blocks; }
+
+INLINE InputBlock *inputs_of(const IntegerSlab *slab) {
+    return slab->inputs ? slab->inputs : scratch(FOR_TASK, rounded_bytes(slab));
+}
+
+static void round_own_inputs(const void *job, int panel) {
+    const IntegerSlab *slab = job;
+    round_rows(slab, inputs_of(slab), 0, slab->rows);
 }
 
 /* ---- Unpacking the weights ---- */
@@ -197,7 +213,7 @@ INLINE void multiply_blocks(const IntegerSlab *slab, const PackedMatrix *matrix,
     int rows = slab->rows, block_bytes = (stored_bits(encoding) * 4 + 4) * OUTPUTS; /* about */
     for (int r = 0; r < rows; r++)
         UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = splat(0);
-    const InputBlock *x = slab->inputs;
+    const InputBlock *x = inputs_of(slab);
     for (int blocks = slab->op->blocks; blocks > 0; blocks--, x += rows) {
         /* Into L2. On Zen 4, a pass takes up to twice as long if these go into L1. */
         UNROLL for (int line = 0; line < block_bytes; line += 64)
@@ -256,9 +272,12 @@ static void integer_linear(const void *layer, const Call *call) {
     for (int i = 0; i < (op->gated ? 1 : op->part_count); i++) panels += ceil_div(op->parts[i].outputs, OUTPUTS);
     for (int s = 0; s < slabs; s++) {
         int first = (int64_t)call->rows * s / slabs, rows = (int64_t)call->rows * (s + 1) / slabs - first;
-        IntegerSlab slab = {op, call, scratch(FOR_CALL, (size_t)rows * op->blocks * sizeof(InputBlock)), first, rows};
-        parallel_for(round_rows, &slab, ceil_div(rows, ROWS_TO_ROUND));
-        parallel_for(integer_panel_task, &slab, panels);
+        IntegerSlab slab = {op, call, NULL, first, rows};
+        if (rows > FEW_ROWS) {
+            slab.inputs = scratch(FOR_CALL, rounded_bytes(&slab));
+            parallel_for(round_task, &slab, ceil_div(rows, ROWS_TO_ROUND));
+        }
+        prepared_for(slab.inputs ? NULL : round_own_inputs, integer_panel_task, &slab, panels);
     }
 }
 
