@@ -14,6 +14,7 @@
 #define STRIPS 2
 #define DOT_ROWS 4
 #define SIGNED_BYTES 0
+#define STREAMS_UNAIDED __builtin_cpu_is("amd")
 
 typedef struct {
     __m512i total;

@@ -1,6 +1,8 @@
-/* The end of a linear layer, which the float and the integer kernels share. */
+/* What the float and the integer linear layers share. */
 #pragma once
 #include "vector.h"
+
+enum { FEW_ROWS = 16 }; /* which cost each thread less to prepare than to fetch from another */
 
 INLINE vec swiglu(vec gate, vec up) { return gate / (1 + exponential(-gate)) * up; }
 

@@ -9,7 +9,7 @@ enum { LOOK_AHEAD = 8192 }; /* bytes of weights requested before they are needed
 typedef struct {
     const Linear *op;
     const Call *call;
-    float *packed; /* for each tile: [input block][row of the tile][BLOCK] */
+    float *packed; /* for each tile: [input block][row of the tile][BLOCK]; NULL if each thread packs its own */
     int first_row, rows, tiles, blocks;
 } Slab;
 
@@ -23,6 +23,18 @@ INLINE int block_bytes(int format) { return BLOCK * input_bytes(format) + scale_
 INLINE int in_pairs(int format) { return format == BF16_PAIRS || format == INT8; }
 
 INLINE int tile_start(const Slab *slab, int tile) { return slab->rows * tile / slab->tiles; }
+
+/* With more rows, a request into L1 holds up the products. With fewer, one into L2 is slower. */
+INLINE void prefetch_weights(uintptr_t address, int rows) {
+    if (rows >= 4) __builtin_prefetch((const void *)address, 0, 2);
+    else __builtin_prefetch((const void *)address);
+}
+
+INLINE size_t packed_bytes(const Slab *slab) { return sizeof(float) * slab->rows * slab->blocks * BLOCK; }
+
+INLINE float *packed_inputs(const Slab *slab) {
+    return slab->packed ? slab->packed : scratch(FOR_TASK, packed_bytes(slab));
+}
 
 /* Gives each e4m3 value over 256: its bits, moved into the fields of a float16. */
 INLINE void unpack_fp8(const char *from, vec *low, vec *high) {
@@ -55,7 +67,7 @@ static void pack_tile(const void *job, int tile) {
     int start = tile_start(slab, tile), rows = tile_start(slab, tile + 1) - start;
     for (int r = 0; r < rows; r++) {
         const float *x = (const float *)slab->call->x + (size_t)(slab->first_row + start + r) * op->inputs;
-        float *to = slab->packed + ((size_t)start * slab->blocks + r) * BLOCK;
+        float *to = packed_inputs(slab) + ((size_t)start * slab->blocks + r) * BLOCK;
         float scale = op->norm ? inverse_rms(x, op->inputs, op->eps) : 1;
         for (int k = 0; k < op->inputs; k += BLOCK, to += rows * BLOCK) {
             int n = min(BLOCK, op->inputs - k), i = 0;
@@ -70,6 +82,10 @@ static void pack_tile(const void *job, int tile) {
 #endif
         }
     }
+}
+
+static void pack_own_inputs(const void *job, int panel) {
+    for (int tile = 0; tile < ((const Slab *)job)->tiles; tile++) pack_tile(job, tile);
 }
 
 static void finish_tile(const Slab *slab, int panel, int first_row, int rows, vec sums[][2]) {
@@ -105,13 +121,13 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
         if (in_pairs(format)) {
             _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK / 2; k++, w += 2 * input_bytes(format)) {
                 vec w_low, w_high, next_low, next_high;
-                __builtin_prefetch((const void *)(prefetch_at + 2 * k * step));
+                prefetch_weights(prefetch_at + 2 * k * step, rows);
                 if (format == INT8) {
                     unpack(w, INT8, &w_low, &w_high), unpack(w + PANEL, INT8, &next_low, &next_high);
                     w_low = pair_up(w_low * low_scale, next_low * low_scale);
                     w_high = pair_up(w_high * high_scale, next_high * high_scale);
                 } else {
-                    __builtin_prefetch((const void *)(prefetch_at + (2 * k + 1) * step));
+                    prefetch_weights(prefetch_at + (2 * k + 1) * step, rows);
                     w_low = load(w), w_high = load(w + sizeof(vec));
                 }
                 UNROLL for (int r = 0; r < rows; r++) {
@@ -125,7 +141,7 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
 #endif
         _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
             vec w_low, w_high;
-            __builtin_prefetch((const void *)(prefetch_at + k * step));
+            prefetch_weights(prefetch_at + k * step, rows);
             unpack(w, format, &w_low, &w_high);
             if (scale_bytes(format)) w_low *= low_scale, w_high *= high_scale;
             UNROLL for (int r = 0; r < rows; r++) {
@@ -143,7 +159,7 @@ INLINE void multiply_panel(const Slab *slab, int panel, int format) {
     const char *w = slab->op->weights + panel * bytes;
     for (int tile = 0; tile < slab->tiles; tile++) {
         int start = tile_start(slab, tile), rows = tile_start(slab, tile + 1) - start;
-        const float *x = slab->packed + (size_t)start * slab->blocks * BLOCK;
+        const float *x = packed_inputs(slab) + (size_t)start * slab->blocks * BLOCK;
         /* Several tiles share the fetching of the next panel, so memory is never idle. */
         uintptr_t ahead = (uintptr_t)w + (slab->tiles == 1 ? LOOK_AHEAD : bytes + bytes * tile / slab->tiles);
         int stride = ceil_div(block_bytes(format), slab->tiles);
@@ -180,10 +196,13 @@ static void linear(const void *layer, const Call *call) {
     int blocks = ceil_div(op->inputs, BLOCK), slabs = ceil_div(call->rows, SLAB_ROWS);
     for (int s = 0; s < slabs; s++) {
         int first = call->rows * s / slabs, rows = call->rows * (s + 1) / slabs - first;
-        float *packed = scratch(FOR_CALL, (size_t)rows * blocks * BLOCK * sizeof(float));
-        Slab slab = {op, call, packed, first, rows, ceil_div(rows, TILE_ROWS), blocks};
-        parallel_for(pack_tile, &slab, slab.tiles);
-        parallel_for(panel_task, &slab, ceil_div(op->outputs, op->gated ? LANES : PANEL));
+        Slab slab = {op, call, NULL, first, rows, ceil_div(rows, TILE_ROWS), blocks};
+        if (rows > FEW_ROWS) {
+            slab.packed = scratch(FOR_CALL, packed_bytes(&slab));
+            parallel_for(pack_tile, &slab, slab.tiles);
+        }
+        int panels = ceil_div(op->outputs, op->gated ? LANES : PANEL);
+        prepared_for(slab.packed ? NULL : pack_own_inputs, panel_task, &slab, panels);
     }
 }
 

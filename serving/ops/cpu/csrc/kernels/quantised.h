@@ -15,11 +15,14 @@
  */
 #include "epilogue.h"
 
+#ifndef STREAMS_UNAIDED /* whether the processor's own prefetcher is the best for one row of 8-bit weights */
+#define STREAMS_UNAIDED 0
+#endif
+
 enum { STEPS = BLOCK / 4 };           /* vectors in one strip of a block, once unpacked */
 enum { OUTPUTS = STRIPS * LANES };    /* of a panel */
 enum { INTEGER_SLAB_ROWS = 64 };      /* rows whose inputs stay in cache while the weights stream past */
 enum { ROWS_TO_ROUND = 4 };           /* in one task */
-enum { FEW_ROWS = 16 };               /* which cost each thread less to round than to fetch from another */
 enum { INTEGER_LOOK_AHEAD = 8192 };   /* bytes of weights requested before they are needed */
 
 /* One row's block of inputs. It fills a cache line. */
@@ -164,7 +167,7 @@ INLINE ivec unpack_step(const char *strip, int step, int encoding) {
     return (ivec)codes;
 }
 
-INLINE void read_block(PanelReader *reader, WeightBlock *block, int encoding, int affine) {
+INLINE void read_scales(PanelReader *reader, WeightBlock *block, int encoding, int affine) {
     if (reader->blocks_left == 0) {
         reader->blocks_left = reader->matrix->span_blocks;
         read_coarse(reader, reader->scale);
@@ -173,6 +176,10 @@ INLINE void read_block(PanelReader *reader, WeightBlock *block, int encoding, in
     reader->blocks_left--;
     UNROLL for (int half = 0; half < halves(encoding); half++) read_fine(reader, reader->scale, block->scale[half]);
     if (affine) read_fine(reader, reader->offset, block->offset);
+}
+
+INLINE void read_block(PanelReader *reader, WeightBlock *block, int encoding, int affine) {
+    read_scales(reader, block, encoding, affine);
     UNROLL for (int s = 0; s < STRIPS; s++, reader->at += stored_bits(encoding) * sizeof(vec))
         UNROLL for (int step = 0; step < STEPS; step++) block->codes[s][step] = unpack_step(reader->at, step, encoding);
 }
@@ -206,6 +213,20 @@ INLINE void add_block(const WeightBlock *w, const InputBlock *x, vec sums[][STRI
     }
 }
 
+/* As `add_block` on each block of one row, but reading the weights strictly in order. */
+INLINE void stream_blocks(PanelReader *reader, const InputBlock *x, int blocks, vec sums[STRIPS]) {
+    for (; blocks > 0; blocks--, x++) {
+        WeightBlock w;
+        read_scales(reader, &w, CODES8, 0);
+        UNROLL for (int s = 0; s < STRIPS; s++, reader->at += STEPS * sizeof(vec)) {
+            Dot dot = dot_start(starting_sum(x, 0, CODES8, 0));
+            UNROLL for (int step = 0; step < STEPS; step++)
+                dot_step(&dot, unpack_step(reader->at, step, CODES8), x->values, step, 8);
+            sums[s] = madd(__builtin_convertvector((ivec)dot.total, vec), w.scale[0][s] * x->scale, sums[s]);
+        }
+    }
+}
+
 INLINE void multiply_blocks(const IntegerSlab *slab, const PackedMatrix *matrix, int panel,
                             vec (*restrict sums)[STRIPS], int encoding, int affine) {
     PackedMatrix layout = *matrix; /* a copy, which no store can change */
@@ -214,6 +235,10 @@ INLINE void multiply_blocks(const IntegerSlab *slab, const PackedMatrix *matrix,
     for (int r = 0; r < rows; r++)
         UNROLL for (int s = 0; s < STRIPS; s++) sums[r][s] = splat(0);
     const InputBlock *x = inputs_of(slab);
+    if (encoding == CODES8 && !affine && rows == 1 && STREAMS_UNAIDED) {
+        stream_blocks(&reader, x, slab->op->blocks, sums[0]);
+        return;
+    }
     for (int blocks = slab->op->blocks; blocks > 0; blocks--, x += rows) {
         /* Into L2. On Zen 4, a pass takes up to twice as long if these go into L1. */
         UNROLL for (int line = 0; line < block_bytes; line += 64)
