@@ -131,6 +131,7 @@ class StatusMonitor:
                 "home": self._storage.save_error,
                 "trainer": trainer["error"],
                 "registry": trainer.get("registry_error"),
+                "drafting": "; ".join(engine["tuner"]["set_aside"].values()) or None,
                 "erasure": self._eraser.progress,
             },
         }

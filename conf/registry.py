@@ -93,6 +93,11 @@ DRAFTER_KINDS = {
         proposer=PROPOSERS["model"],
         recipe="training.recipes.draft_model:DraftModelRecipe",
     ),
+    "sibling": DrafterKind(
+        shapes="serving.models.draft.sibling:expected_shapes",
+        proposer=f"{_PROPOSERS}.sibling:SiblingProposer",
+        recipe="training.recipes.sibling:SiblingRecipe",
+    ),
     "light_head": DrafterKind(
         shapes=f"{_BASELINES}.light_heads.networks:expected_shapes",
         proposer=f"{_BASELINES}.light_heads.proposer:LightHeadProposer",

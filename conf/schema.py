@@ -108,10 +108,13 @@ class DraftConfig:
     history_tokens: int = bounded(262144, 2)  # the size of each tenant's index of past replies
     table_entries: int = bounded(131072, 2)  # the size of each tenant's token table
     head_depth: int = bounded(4, 1, 16)  # how deep the head drafts
+    # A small pretrained model with the target's vocabulary, which drafts in the head's place while
+    # it is the faster: a hub name or a folder, `auto` for a known one, or `none`.
+    sibling: str = "auto"
 
     # The rest are for a small draft model.
     model: str | None = None  # a hub name or a folder
-    model_depth: int = bounded(8, 1, 32)  # the most tokens that it drafts in a chain
+    model_depth: int = bounded(8, 1, 32)  # its most passes in a step, and a sibling's
     confidence: float = bounded(0.4, 0, 1)  # the chain ends once it is less likely to be right
     # How its tokens become the target's, if their vocabularies differ.
     mapping: Literal["ngram", "direct", "string"] = "ngram"
@@ -156,6 +159,8 @@ class TrainConfig:
     loss: LossName = "forward_kl"
     sharpness: float = bounded(2.0, 1, 16)  # the target's probabilities are raised to this power
     patience: int = bounded(1200, 1)  # steps with no promotion, after which the trainer sleeps
+    # The most tokens that an idle target writes to train on, for each token of real replies.
+    practice: float = bounded(2.0, 0)
     workers: int = bounded(1, 1, 64)  # data-parallel processes
     zero: int = bounded(1, 0, 2)  # DeepSpeed's ZeRO stage, for several workers
 
@@ -292,6 +297,21 @@ class Config:
         is_eagle3 = not self.draft.model and self.draft.head == "eagle3"
         if (self.train.start or self.train.adapters) and not is_eagle3:
             raise UserError("train.start and train.adapters are for the EAGLE-3 head only")
+        if self.draft.sibling not in ("auto", "none") and not (
+            self.can_use_sibling or self.methods
+        ):
+            raise UserError(
+                "draft.sibling is for the default method, without train.start or train.adapters"
+            )
+
+    @property
+    def can_use_sibling(self) -> bool:
+        """Whether the config leaves the kind of drafter open, as the default method does."""
+        draft = self.draft
+        is_default = draft.sources == DraftConfig.sources and draft.policy == DraftConfig.policy
+        return (
+            is_default and draft.head == "eagle3" and not (self.train.start or self.train.adapters)
+        )
 
 
 def _check_each(key: str, values: tuple[float, ...], low: float, high: float) -> None:

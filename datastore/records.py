@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from conf.errors import UserError
 
 FORMAT = 1
+TRACED_FEATURES = 1024  # a longer request's trace has the features of only its last tokens
 
 
 def check_format(found: object, supported: int, what: str) -> None:

@@ -118,7 +118,8 @@ class LLM:
 
     def swap(self, drafter: DrafterWeights | None, version: int | None = 1) -> None:
         """Draft with these trained weights from now on."""
-        self.core.swap(self.core.trained.prepare(drafter), version)
+        proposer = self.core.proposer_for(drafter)
+        self.core.swap(proposer.prepare(drafter), version, proposer)
 
 
 def join_outputs(

@@ -36,10 +36,12 @@ class TrainingBudget:
     is twice as much of it.
     """
 
-    def __init__(self, state_store: TrainerStateStore, config: TrainConfig) -> None:
+    def __init__(self, state_store: TrainerStateStore, config: TrainConfig, kind: str = "") -> None:
+        """`kind` is as for the state store."""
         self._state_store = state_store
+        self._kind = kind
         self._config = config
-        self._saved = Progress(**state_store.read_progress() or {})
+        self._saved = Progress(**state_store.read_progress(kind) or {})
         self.progress = replace(self._saved)
         self.drift = DriftDetector()
 
@@ -69,8 +71,7 @@ class TrainingBudget:
         """Count a trace that adds this many positions to learn from."""
         progress = self.progress
         shifted = self.drift.add(trace)
-        earned = positions * self._config.epochs / self._config.batch_tokens
-        progress.owed = min(progress.owed + earned, MAX_PENDING_STEPS)
+        self.earn(positions)
         progress.last_trace = trace.id
         progress.traces += 1
         if shifted:
@@ -81,22 +82,30 @@ class TrainingBudget:
         if trace.id == self._saved.last_trace:
             self.progress = replace(self._saved)
 
+    def earn(self, positions: int) -> None:
+        earned = positions * self._config.epochs / self._config.batch_tokens
+        self.progress.owed = min(self.progress.owed + earned, MAX_PENDING_STEPS)
+
     def record_step(self) -> None:
         self.progress.steps += 1
         self.progress.unjudged += 1
         self.progress.fruitless += 1
         self.progress.owed -= 1
 
-    def record_candidate(self, promoted: bool) -> None:
-        """Count the gate's decision, and go to sleep if patience has run out."""
+    def record_candidate(self, promoted: bool, improved: bool = False) -> None:
+        """Count the gate's decision, and go to sleep if patience has run out.
+
+        A candidate has `improved` if it is the best of its kind, even if another kind is faster.
+        """
         progress = self.progress
         progress.unjudged = 0
         if promoted:
             progress.promoted += 1
+        else:
+            progress.declined += 1
+        if promoted or improved:
             self.wake()
-            return
-        progress.declined += 1
-        if progress.fruitless >= self._config.patience:
+        elif progress.fruitless >= self._config.patience:
             progress.wake_at = progress.traces + min(progress.traces, MAX_TRAINING_TRACES)
 
     def wake(self) -> None:
@@ -104,4 +113,4 @@ class TrainingBudget:
         self.progress.wake_at = None
 
     def save(self) -> None:
-        self._state_store.write_progress(asdict(self.progress))
+        self._state_store.write_progress(asdict(self.progress), self._kind)

@@ -33,8 +33,10 @@ class CheckpointManager:
     Without it, nothing is lost but the steps since that champion.
     """
 
-    def __init__(self, state_store: TrainerStateStore, config: TrainConfig) -> None:
+    def __init__(self, state_store: TrainerStateStore, config: TrainConfig, kind: str = "") -> None:
+        """`kind` is as for the state store."""
         self._state_store = state_store
+        self._kind = kind
         self._config = config
         self._next_save = time.monotonic() + MIN_INTERVAL_SECONDS
 
@@ -56,7 +58,7 @@ class CheckpointManager:
             for name, tensor in tensors.items()
         }
         try:
-            self._state_store.write_checkpoint(flat, metadata)
+            self._state_store.write_checkpoint(flat, metadata, self._kind)
         except (OSError, SafetensorError) as error:  # a full disk need not cost the round
             log.warning("The trainer's checkpoint was not saved: %s", error)
         now = time.monotonic()
@@ -65,7 +67,7 @@ class CheckpointManager:
     def load(self, champion: int | None) -> TrainState | None:
         """Read the checkpoint that descends from this version, if there is a sound one."""
         try:
-            file = self._state_store.read_checkpoint(self._origin(champion))
+            file = self._state_store.read_checkpoint(self._origin(champion), self._kind)
         except SafetensorError as error:
             log.warning("Training goes on from the champion: its checkpoint is damaged (%s)", error)
             return None
@@ -77,6 +79,9 @@ class CheckpointManager:
             parts.setdefault(part, {})[name] = tensor
         tenants = file.metadata.get("tenants", DEFAULT_TENANT).split(",")
         return TrainState(dict(parts), int(file.metadata["steps"]), tenants)
+
+    def discard(self) -> None:
+        self._state_store.discard_checkpoint(self._kind)
 
     def _origin(self, champion: int | None) -> str:
         """Describe everything that a checkpoint must match to be loaded."""

@@ -3,10 +3,15 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from serving.core.status import DrafterStatus
+from conf.schema import DraftConfig
+from serving.core.outputs import BackgroundOutput
+from serving.core.request import Request
+from serving.core.status import DrafterStatus, TunerStatus
 from serving.models.draft.drafter import DrafterWeights
 from training.state_store import TrainerStateStore
 from training.worker_group import NO_REMOTE_WORKERS, RemoteWorkers
+
+NO_INDEXES = DraftConfig(sources=())
 
 
 class Engine(Protocol):
@@ -17,6 +22,12 @@ class Engine(Protocol):
 
     def drafter_status(self) -> DrafterStatus:
         """Report which version is being served, and how well it has drafted."""
+
+    def tuner_status(self) -> TunerStatus | None:
+        """Report what passes cost, or None if that is not known."""
+
+    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        """Run requests behind the clients'. Return None if they have not ended: ask again."""
 
     def idle_seconds(self) -> float:
         """Return the time since the engine last had a request to work on."""
@@ -31,3 +42,4 @@ class TrainerContext:
     device: str = "cpu"
     own_device: bool = False  # if so, training never gives way to requests
     cores: int | None = None
+    draft: DraftConfig = NO_INDEXES  # tells which indexes draft beside the drafter

@@ -21,24 +21,26 @@ class CheckpointFile(NamedTuple):
 
 
 class TrainerStateStore:
-    """All of the trainer's access to files, so that one on another node can go through a proxy."""
+    """All of the trainer's access to files, so that one on another node can go through a proxy.
+
+    `kind` is added to the files' names, where a second kind of drafter shares the fingerprint.
+    """
 
     def __init__(self, home: Path, fingerprint: str) -> None:
         self._folder = home / "trainer"
-        self._progress = self._folder / f"{fingerprint}.json"
-        self._checkpoint = self._folder / f"{fingerprint}.safetensors"
+        self._fingerprint = fingerprint
 
-    def read_progress(self) -> dict[str, Any] | None:
-        return read_document(self._progress, PROGRESS_FORMAT)
+    def read_progress(self, kind: str = "") -> dict[str, Any] | None:
+        return read_document(self._path(kind, "json"), PROGRESS_FORMAT)
 
-    def write_progress(self, progress: dict[str, Any]) -> None:
+    def write_progress(self, progress: dict[str, Any], kind: str = "") -> None:
         self._folder.mkdir(exist_ok=True)
-        write_document(self._progress, PROGRESS_FORMAT, progress)
+        write_document(self._path(kind, "json"), PROGRESS_FORMAT, progress)
 
-    def read_checkpoint(self, origin: str) -> CheckpointFile | None:
+    def read_checkpoint(self, origin: str, kind: str = "") -> CheckpointFile | None:
         """Read the checkpoint, if there is one whose metadata has this origin under "of"."""
         try:
-            with safe_open(self._checkpoint, "pt") as file:
+            with safe_open(self._path(kind, "safetensors"), "pt") as file:
                 metadata = file.metadata() or {}
                 if metadata.get("of") != origin:
                     return None
@@ -48,18 +50,20 @@ class TrainerStateStore:
         except FileNotFoundError:
             return None
 
-    def write_checkpoint(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    def write_checkpoint(
+        self, tensors: dict[str, Tensor], metadata: dict[str, str], kind: str = ""
+    ) -> None:
         """Replace the checkpoint atomically."""
         self._folder.mkdir(exist_ok=True)
-        partial = self._checkpoint.with_suffix(".partial")
+        partial = self._path(kind, "partial")
         try:
             save_file(tensors, partial, metadata)
-            partial.replace(self._checkpoint)
+            partial.replace(self._path(kind, "safetensors"))
         finally:
             partial.unlink(missing_ok=True)
 
-    def discard_checkpoint(self) -> None:
-        self._checkpoint.unlink(missing_ok=True)
+    def discard_checkpoint(self, kind: str = "") -> None:
+        self._path(kind, "safetensors").unlink(missing_ok=True)
 
     def read_start(self, drafter_spec: DrafterSpec) -> dict[str, Tensor]:
         """Read the head that train.start names."""
@@ -69,3 +73,6 @@ class TrainerStateStore:
         """Delete the progress and checkpoints of every kind of drafter that the target has had."""
         if self._folder.exists():
             shutil.rmtree(self._folder)
+
+    def _path(self, kind: str, extension: str) -> Path:
+        return self._folder / f"{self._fingerprint}{kind}.{extension}"

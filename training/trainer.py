@@ -1,48 +1,52 @@
 """The online training loop: read traces, train for a round, evaluate, and promote what passes."""
 
-import json
+import gc
 import logging
 import math
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 from conf.errors import summary
 from conf.schema import GateConfig, TrainConfig
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import StoreAddress, TraceStore
-from serving.core.status import TrainingStatus
+from serving.core.outputs import BackgroundOutput
+from serving.core.request import Request
+from serving.core.status import WAIT_REASONS, TrainingStatus
 from serving.models.draft.drafter import DrafterSpec
 from serving.ops.memory import release_freed_memory
-from training.budget import TrainingBudget
-from training.checkpoint import CheckpointManager, TrainState
 from training.context import Engine, TrainerContext
-from training.data.replay_buffer import Example, ReplayBuffer
+from training.data.feature_cache import FeatureCache
+from training.data.index_hits import IndexReplay
+from training.data.practice import Practice
+from training.data.replay_buffer import ReplayBuffer
+from training.learner import Learner
 from training.metrics import MetricsLogger
-from training.recipes.base import Tensors, build_recipe
+from training.promotion import Promoter
+from training.recipes.base import build_recipe
 from training.release.canary import CanaryMonitor
-from training.release.deployment import ActiveVersion, DeploymentManager
-from training.release.gate import run_gate
+from training.release.deployment import DeploymentManager
 from training.throttle import StoppedError, Throttle
-from training.worker import FROZEN, TRAINABLE
-from training.worker_group import WorkerGroup, WorkerGroupError
+from training.worker_group import WorkerGroupError
 
 log = logging.getLogger(__name__)
 
 LOG_EVERY = 8  # steps
 POLL_SECONDS = 1
 RETRY_SECONDS = 10
-CANDIDATES_IN_STATUS = 32
+CHALLENGER_SHARE = 0.25  # of the served kind's training time, which the other kind is sure to get
+PRACTICE_IDLE_SECONDS = 60
+WAIT_LOG_SECONDS = 600  # the least time between two log lines with the same reason
 
 
 class OnlineTrainer:
-    """Trains a drafter on the traffic, and keeps the engine serving the registry's champion.
+    """Trains drafters on the traffic, and keeps the engine serving the registry's champion.
 
-    Training goes in rounds. Each ends with a candidate, which becomes the champion if it passes
-    the gate. One thread calls `run`, and any other may call the remaining public methods.
+    Training goes in rounds, each for one kind of drafter. A round ends with a candidate, which
+    becomes the champion if it passes the gate. One thread calls `run`, and any other may call the
+    remaining public methods.
     """
 
     def __init__(
@@ -59,48 +63,58 @@ class OnlineTrainer:
         self._config = config
         self._gate_config = gate
         self._context = context
-        self._versions_to_keep = address.config.versions
+        self._engine = engine
 
         self._stop = threading.Event()
         self._catching_up = threading.Event()
         self._caught_up = threading.Event()
         self._state = "waiting"
         self._error: str | None = None
-        self._candidates: deque[dict[str, Any]] = deque(maxlen=CANDIDATES_IN_STATUS)
+        self._waiting_for: str | None = None
+        self._wait_logged_at: dict[str, float] = {}
 
-        self._recipe = build_recipe(drafter_spec, config, context.device)
+        recipes = [build_recipe(kind, config, context.device) for kind in drafter_spec.kinds]
         self._store = TraceStore(address)
         self._cursor: str | None = None
+        self._features = FeatureCache(self._store.features, self._run_requests)
         self._replay = ReplayBuffer(
-            self._recipe.target_head_on_device, self._store.features.get, gate.hold_out
+            recipes[0].target_head_on_device,
+            self._features,
+            gate.hold_out,
+            IndexReplay(context.draft, address.config.seconds),
         )
-        self._budget = TrainingBudget(context.state_store, config)
-        self._checkpoints = CheckpointManager(context.state_store, config)
-        self._workers: WorkerGroup | None = None
-        self._parent: ActiveVersion | None = None  # what the workers' weights descend from
+        self._practice = Practice(self._run_requests, drafter_spec.target.eos)
+        self._learners = [Learner(recipe, self._replay, context) for recipe in recipes]
+        self._last_learner = self._learners[0]
 
-        fingerprint = address.scope + drafter_spec.fingerprint
-        self._registry = Registry(mlflow_uri, address.home, fingerprint)
-        self._registry.aliases()  # fails now if MLflow is out of reach
-        self._metrics = MetricsLogger(self._registry, self._store, config)
-        self._deployment = DeploymentManager(self._registry, drafter_spec, engine.serve)
-        self._canary = CanaryMonitor(
-            self._deployment, self._recipe, self._store, engine.drafter_status
+        registry = Registry(mlflow_uri, address.home, address.scope + drafter_spec.fingerprint)
+        registry.aliases()  # fails now if MLflow is out of reach
+        self._metrics = MetricsLogger(registry, self._store, config)
+        self._deployment = DeploymentManager(
+            registry, drafter_spec, engine.serve, keep=address.config.versions
         )
+        self._canary = CanaryMonitor(self._deployment, recipes, self._store, engine.drafter_status)
         self._last_active = self._deployment.active
         if not self._last_active.version and not self._canary.error:
             engine.serve(None)  # an earlier trainer may have left a drafter there
 
         idle_seconds = (lambda: math.inf) if context.own_device else engine.idle_seconds
         self._throttle = Throttle(idle_seconds, config.share, self._stop, context.cores)
+        self._promoter = Promoter(
+            self._learners,
+            self._deployment,
+            self._replay,
+            self._metrics,
+            gate=gate,
+            tuner_status=engine.tuner_status,
+            throttle=self._throttle.wait,
+        )
 
     def run(self) -> None:
         """Train until `stop` is called. Raise WorkerGroupError if a worker fails."""
         threading.Thread(target=self._canary.run, args=[self._stop], daemon=True).start()
         threading.Thread(
-            target=self._metrics.follow_served,
-            args=[self._stop, lambda: self._budget.progress.steps],
-            daemon=True,
+            target=self._metrics.follow_served, args=[self._stop, self._promoter.steps], daemon=True
         ).start()
         try:
             while not self._stop.is_set():
@@ -128,22 +142,28 @@ class OnlineTrainer:
         self._deployment.redeploy()
 
     def status(self) -> TrainingStatus:
-        progress = self._budget.progress
+        budget = self._promoter.served_learner().budget
+        progresses = [learner.budget.progress for learner in self._learners]
         return {
             "state": self._state if self._config.enabled else "off",
             "error": self._error,
             "registry_error": self._canary.error,
+            "waiting_for": self._waiting_for,
             "silent_seconds": time.monotonic() - self._throttle.heartbeat,
-            "steps": progress.steps,
-            "steps_owed": int(progress.owed),
-            "asleep": self._budget.asleep,
-            "drift": self._budget.drift.score,
-            "shifts": progress.shifts,
+            "steps": self._promoter.steps(),
+            "steps_owed": int(budget.progress.owed),
+            "asleep": budget.asleep,
+            "drift": budget.drift.score,
+            "shifts": budget.progress.shifts,
             "training_traces": len(self._replay.training),
             "held_out_traces": len(self._replay.held_out),
-            "decisions": {"promoted": progress.promoted, "declined": progress.declined},
+            "practice_traces": len(self._replay.practice),
+            "decisions": {
+                "promoted": sum(progress.promoted for progress in progresses),
+                "declined": sum(progress.declined for progress in progresses),
+            },
             "rollbacks": self._deployment.rollbacks,
-            "candidates": list(self._candidates),
+            "candidates": list(self._promoter.candidates),
         }
 
     def _iterate(self, catching_up: bool) -> float:
@@ -153,19 +173,21 @@ class OnlineTrainer:
             self._read_traces()
             if self._last_active is not self._deployment.active:
                 self._last_active = self._deployment.active
-                self._budget.wake()  # after a rollback, there is a weaker champion to beat
+                # After a rollback, there is a weaker champion to beat.
+                self._promoter.served_learner().budget.wake()
             task = self._next_task(catching_up)
-            if task:
-                self._state = "training"
+            if isinstance(task, str):
+                self._state = "pinned" if self._deployment.pinned else "waiting"
+                self._wait_for(task)
+            else:
+                self._state, self._waiting_for = "training", None
                 self._throttle.reset()
                 self._throttle.wait()
                 self._metrics.start_run()
                 task()
                 release_freed_memory()
-            else:
-                self._state = "pinned" if self._deployment.pinned else "waiting"
             self._error = None
-            return 0 if task else POLL_SECONDS
+            return POLL_SECONDS if isinstance(task, str) else 0
         except StoppedError:
             return 0
         except WorkerGroupError:
@@ -174,6 +196,15 @@ class OnlineTrainer:
             self._recover(error)
             return RETRY_SECONDS
 
+    def _wait_for(self, reason: str) -> None:
+        """Show what the trainer waits for, and log it when that changes."""
+        if not self._config.enabled or reason == self._waiting_for:
+            return
+        self._waiting_for = reason
+        if time.monotonic() > self._wait_logged_at.get(reason, -math.inf) + WAIT_LOG_SECONDS:
+            self._wait_logged_at[reason] = time.monotonic()
+            log.info("The trainer waits for %s", WAIT_REASONS[reason])
+
     def _recover(self, error: Exception) -> None:
         """Report a failure, and have the next round start from the checkpoint, whatever failed."""
         if summary(error) != self._error:
@@ -181,8 +212,8 @@ class OnlineTrainer:
         self._state = "failing"
         self._error = summary(error)
         if isinstance(error, FloatingPointError):
-            self._context.state_store.discard_checkpoint()
-        self._parent = None
+            self._last_learner.checkpoints.discard()
+        self._last_learner.parent = None
 
     def _read_traces(self) -> None:
         while self._config.enabled and (entries := self._store.read(self._cursor)):
@@ -190,134 +221,113 @@ class OnlineTrainer:
                 self._cursor = cursor
                 usable = trace.shared or self._config.adapters
                 positions = self._replay.add(trace) if usable else 0
-                self._budget.add_trace(trace, positions)
-            self._replay.forget_evicted(self._store.features.has)
+                for learner in self._learners:
+                    learner.budget.add_trace(trace, positions)
+            self._throttle.heartbeat = time.monotonic()
+        self._replay.expire(time.time() - self._store.config.seconds)
 
-    def _next_task(self, catching_up: bool) -> Callable[[], None] | None:
+    def _next_task(self, catching_up: bool) -> Callable[[], None] | str:
+        """Return the work that is due, or else the reason why there is none."""
+        if self._deployment.pinned:
+            return "unpin"
+        has_traces = len(self._replay.shared) >= self._config.min_traces
         held_out = {entry.trace.conversation for entry in self._replay.held_out}
-        if self._deployment.pinned or len(held_out) < self._gate_config.min_conversations:
-            return None
-        start = self._recipe.drafter_spec.start
-        if start and self._budget.progress.start_tried != str(start):
-            return self._try_start_head
-        enough_traces = len(self._replay.shared) >= self._config.min_traces
-        if enough_traces and self._budget.has_work(catching_up):
-            return self._train_round
-        return None
+        if len(held_out) < self._gate_config.min_conversations:
+            return "held_out" if has_traces else "traces"
+        served = self._promoter.served_learner()
+        start = served.kind.start
+        if start and served.budget.progress.start_tried != str(start):
+            return partial(self._try_start_head, served)
+        if not has_traces:
+            return "traces"
+        for other in self._learners:
+            # Catching up must end, so there the challenger gets no more than its share.
+            has_spare_time = not (catching_up or served.budget.has_work(catching_up))
+            has_turn = has_spare_time or other.seconds <= CHALLENGER_SHARE * served.seconds
+            if other is not served and has_turn and other.budget.has_work(catching_up):
+                return partial(self._train_round, other)
+        if served.budget.has_work(catching_up):
+            return partial(self._train_round, served)
+        if not catching_up and self._should_practise(served):
+            return partial(self._practise, served)
+        return "plateau" if served.budget.asleep else "traffic"
 
-    def _try_start_head(self) -> None:
+    def _try_start_head(self, learner: Learner) -> None:
         """Put the head that train.start names to the gate, once."""
-        drafter_spec = self._recipe.drafter_spec
-        weights = self._context.state_store.read_start(drafter_spec)
+        weights = self._context.state_store.read_start(learner.kind)
+        parent = self._deployment.best_of(learner.kind)
         eval_set = self._replay.held_out_examples()
-        self._evaluate_and_promote(weights, self._deployment.active, eval_set, origin="train.start")
-        self._budget.progress.start_tried = str(drafter_spec.start)
-        self._budget.save()
+        self._promoter.judge(learner, weights, parent, eval_set, origin="train.start")
+        learner.budget.progress.start_tried = str(learner.kind.start)
+        learner.budget.save()
 
-    def _train_round(self) -> None:
+    def _should_practise(self, learner: Learner) -> bool:
+        """Tell whether practice is within its budget, still pays, and would delay nobody."""
+        real, practised = self._replay.positions()
+        is_paying = learner.budget.progress.fruitless < learner.recipe.config.patience / 2
+        if practised >= self._config.practice * real or learner.budget.asleep or not is_paying:
+            return False
+        return self._engine.idle_seconds() >= PRACTICE_IDLE_SECONDS
+
+    def _practise(self, learner: Learner) -> None:
+        self._state = "practising"
+        made = self._practice.generate([entry.trace for entry in self._replay.training])
+        if not made:
+            raise RuntimeError("the engine could run none of the practice requests")
+        for trace, features in made:
+            self._features.put(trace, features)
+            learner.budget.earn(self._replay.add_practice(trace))
+
+    def _train_round(self, learner: Learner) -> None:
         """Train, put the candidate to the gate, and save a checkpoint."""
-        if self._workers is None:
-            self._workers = WorkerGroup(self._recipe, self._context.remote_workers)
-        workers = self._workers
-        champion = self._deployment.active
-        if self._parent is not champion:  # drop the weights trained from a rolled-back version
-            self._resume_from(champion, workers)
-        workers.set_frozen(self._recipe.refresh_frozen(workers.rank0.frozen, self._replay))
+        if learner is not self._last_learner:
+            self._last_learner.give_up_workers()
+            gc.collect()  # DeepSpeed's engine is a cycle
+            self._last_learner = learner
+        started_at = time.monotonic()
+        parent = self._deployment.best_of(learner.kind)
+        learner.start_round(parent)
         try:
-            if not self._train_steps(workers):
+            if not self._train_steps(learner):
                 return
-            candidate = workers.rank0.candidate()
-            eval_set = self._recipe.tune(candidate, self._replay, self._throttle.wait)
-            promoted = self._evaluate_and_promote(candidate, champion, eval_set)
-            self._parent = promoted or champion
+            candidate = learner.candidate()
+            eval_set = learner.recipe.tune(candidate, self._replay, self._throttle.wait)
+            learner.parent = self._promoter.judge(learner, candidate, parent, eval_set) or parent
         except StoppedError:
             pass
-        self._save_checkpoint(workers)
+        finally:
+            learner.seconds += time.monotonic() - started_at
+        learner.save()
 
-    def _resume_from(self, champion: ActiveVersion, workers: WorkerGroup) -> None:
-        """Load the checkpoint that descends from the champion, or else the champion itself."""
-        state = self._checkpoints.load(champion.version)
-        if state is None:
-            trainable, frozen = self._recipe.init_tensors(champion.weights, self._replay)
-            state = TrainState({TRAINABLE: trainable, FROZEN: frozen}, steps=0, tenants=[])
-        self._replay.tenants.update(state.tenants)
-        workers.load_state_dict(state.tensors, state.steps, self._config.zero)
-        self._parent = champion
-
-    def _train_steps(self, workers: WorkerGroup) -> bool:
+    def _train_steps(self, learner: Learner) -> bool:
         """Take a round's steps. Return False if the champion is replaced or pinned meanwhile."""
-        positions_per_rank = math.ceil(self._config.batch_tokens / workers.world_size)
+        champion = self._deployment.active
         losses = []
-        for _ in range(self._budget.round_steps()):
+        for _ in range(learner.budget.round_steps()):
             self._throttle.wait()
             self._read_traces()
-            if self._deployment.pinned or self._parent is not self._deployment.active:
+            if self._deployment.pinned or champion is not self._deployment.active:
                 return False
-            batches = [
-                self._recipe.batch(workers.rank0.frozen, self._replay, positions_per_rank)
-                for _ in range(workers.world_size)
-            ]
-            if self._budget.progress.owed < 1 or not all(batches):
+            if (loss := learner.train_step()) is None:
                 break
-            losses.append(workers.train_step(batches))
-            self._budget.record_step()
+            losses.append(loss)
             if len(losses) == LOG_EVERY:
-                self._metrics.log(self._budget.progress.steps, {"loss": sum(losses) / LOG_EVERY})
+                name = "sibling/loss" if learner.kind.small_is_sibling else "loss"
+                self._metrics.log(self._promoter.steps(), {name: sum(losses) / LOG_EVERY})
                 losses.clear()
                 release_freed_memory()
-            if self._checkpoints.due:
-                self._save_checkpoint(workers)
+            if learner.checkpoints.due:
+                learner.save()
         return True
 
-    def _save_checkpoint(self, workers: WorkerGroup) -> None:
-        if self._parent and workers.rank0.steps:
-            self._checkpoints.save(
-                workers, champion=self._parent.version, tenants=self._replay.tenants
-            )
-        self._budget.save()
-
-    def _evaluate_and_promote(
-        self,
-        candidate: Tensors,
-        champion: ActiveVersion,
-        eval_set: Iterable[Example],
-        origin: str | None = None,
-    ) -> ActiveVersion | None:
-        """Put a candidate to the gate. Return its new version, or None if it was not promoted.
-
-        `origin` says where a candidate came from that was not trained here.
-        """
-        result = run_gate(
-            self._recipe.evaluator(candidate),
-            self._recipe.evaluator(champion.weights),
-            self._throttled(eval_set),
-            self._gate_config,
-        )
-        step = self._budget.progress.steps
-        scores = result.metrics()
-        self._metrics.log(step, {**scores, "drift": self._budget.drift.score})
-        promoted = None
-        if result.passed:
-            provenance = {"origin": origin} if origin else self._replay.describe()
-            settings = json.dumps(
-                {"train": asdict(self._config), "gate": asdict(self._gate_config)}
-            )
-            promoted = self._deployment.promote(
-                candidate,
-                parent=champion,
-                run=self._metrics.start_run(),
-                step=step,
-                tags={**scores, **provenance, "config": settings},
-                tenants=self._replay.tenants,
-            )
-        version = promoted.version if promoted else None
-        self._candidates.append({"time": time.time(), "step": step, "version": version, **scores})
-        self._budget.record_candidate(promoted=promoted is not None)
-        if promoted:
-            self._registry.prune(self._versions_to_keep)
-        return promoted
-
-    def _throttled(self, examples: Iterable[Example]) -> Iterator[Example]:
-        for example in examples:
-            self._throttle.wait()
-            yield example
+    def _run_requests(self, requests: list[Request]) -> list[BackgroundOutput | None]:
+        """Have the engine run requests behind its clients', however long that takes."""
+        while (outputs := self._engine.run_background(requests)) is None:
+            self._throttle.reset()
+            if self._stop.is_set():
+                raise StoppedError
+            if not self._engine.idle_seconds():
+                self._wait_for("engine")
+        self._waiting_for = None
+        self._throttle.reset()
+        return outputs

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import Store
 
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
-from training.data.replay_buffer import Example
+from training.data.example import Example
 from training.recipes.base import Recipe, Tensors
 from training.worker import StateDict, TrainWorker
 
@@ -62,7 +62,8 @@ class WorkerGroup:
         # This finds a worker that is already dead, for which joining would wait a long time.
         with self._remote_calls() as pending:
             for handle in self._handles:
-                pending.append(handle.create(recipe.drafter_spec, recipe.config, recipe.device))
+                wait = handle.create(recipe.drafter_spec, recipe.given_config, recipe.device)
+                pending.append(wait)
         ranks = range(self.world_size)
         self._scatter(TrainWorker.init_distributed, ranks, self.world_size, remote.store)
 

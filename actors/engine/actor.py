@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from datastore.home import Home
 from datastore.records import Acceptance, Trace
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
-from serving.core.outputs import RequestOutput
+from serving.core.outputs import BackgroundOutput, RequestOutput
 from serving.core.request import Request
 from serving.core.status import EngineReport, EngineStatus, StorageStatus
 from serving.engine.builder import build_engine
@@ -37,6 +37,7 @@ from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 
 EXPIRY_SECONDS = 30  # between two sweeps of the indexes for replies past their retention
+BACKGROUND_SECONDS = 2
 FLUSH_SECONDS = 5
 ERASE_SECONDS = 300
 GRAMMAR_THREADS = 8
@@ -117,9 +118,18 @@ class EngineActor:
         self._started.wait()
         version = drafter.version if drafter else None
         if version != self._core.trained.version:  # a restarted trainer sends the same one again
-            prepared = self._core.trained.prepare(drafter)
-            self._loop.between_steps(lambda: self._core.swap(prepared, version))
+            proposer = self._core.proposer_for(drafter)
+            prepared = proposer.prepare(drafter)
+            self._loop.between_steps(lambda: self._core.swap(prepared, version, proposer))
         return version
+
+    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        self._started.wait()
+        jobs = self._loop.between_steps(lambda: self._core.background.replace(requests))
+        if wait(jobs, BACKGROUND_SECONDS).not_done:
+            return None
+        self._loop.between_steps(lambda: self._core.background.replace([]))
+        return [job.result() for job in jobs]
 
     def status(self) -> EngineStatus:
         self._started.wait()

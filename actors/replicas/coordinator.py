@@ -20,6 +20,8 @@ from conf.schema import PlacementConfig
 from datastore.home import Home
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
+from serving.core.outputs import BackgroundOutput
+from serving.core.request import Request
 from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus
 from serving.engine.replica_totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
@@ -122,6 +124,16 @@ class ReplicaCoordinator(FileServer):
         replicas = self._poll(POLL_SECONDS, EngineActor.idle_seconds)
         idle = [replica.last_result(EngineActor.idle_seconds, 0.0) for replica in replicas]
         return min(idle, default=math.inf)
+
+    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        with self._membership:
+            oldest = next(iter(self._replicas.values()), None)
+        if oldest:
+            with contextlib.suppress(RayError, TimeoutError):  # the next call finds another
+                call = oldest.engine.call(EngineActor.run_background, requests)
+                return call.result(TRANSFER_SECONDS)
+        time.sleep(POLL_SECONDS)
+        return None
 
     def report(self) -> EngineReport:
         self._poll(POLL_SECONDS, EngineActor.status)

@@ -48,7 +48,8 @@ def with_remote_weights(drafter_spec: DrafterSpec, server: ActorHandle[FileServe
     reader = partial(_read_tensor, server)
     target = replace(drafter_spec.target, remote_reader=reader)
     small = replace(drafter_spec.small, remote_reader=reader) if drafter_spec.small else None
-    return replace(drafter_spec, target=target, small=small)
+    sibling = replace(drafter_spec.sibling, remote_reader=reader) if drafter_spec.sibling else None
+    return replace(drafter_spec, target=target, small=small, sibling=sibling)
 
 
 class _StoreProxy:

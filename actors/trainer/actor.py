@@ -13,9 +13,11 @@ from actors.engine.control import EngineControl
 from actors.rpc import ActorHandle
 from actors.trainer.worker import spawn_workers
 from conf.errors import summary
-from conf.schema import GateConfig, TrainConfig
+from conf.schema import DraftConfig, GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
-from serving.core.status import DrafterStatus, TrainingStatus
+from serving.core.outputs import BackgroundOutput
+from serving.core.request import Request
+from serving.core.status import DrafterStatus, TrainingStatus, TunerStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
 from training.release.erasure import erase_tenants
@@ -34,6 +36,7 @@ class TrainerSetup:
     drafter_spec: DrafterSpec
     store_address: StoreAddress
     mlflow_uri: str | None
+    draft: DraftConfig
     train: TrainConfig
     gate: GateConfig
     resources: ResourcePlan
@@ -56,6 +59,13 @@ class RemoteEngine:
         """
         status = self._actor.with_retries().call(EngineControl.report).result().status
         return status["drafter"] if status else {"version": None, "asked": 0, "right": 0}
+
+    def tuner_status(self) -> TunerStatus | None:
+        status = self._actor.call(EngineControl.report).result().status
+        return status["tuner"] if status else None
+
+    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        return self._actor.call(EngineControl.run_background, requests).result()
 
     def idle_seconds(self) -> float:
         return self._actor.call(EngineControl.idle_seconds).result()
@@ -147,6 +157,7 @@ def _make_context(setup: TrainerSetup) -> TrainerContext:
         device="cuda" if on_gpu else "cpu",
         own_device=plan.own_trainer,
         cores=plan.cores if plan.own_trainer and not on_gpu else None,
+        draft=setup.draft,
     )
 
 

@@ -18,6 +18,7 @@ from datastore.registry.weight_files import NOT_FOUND, Artifact, WeightFiles
 CHAMPION = "champion"  # the alias of the last version to pass the gate
 PINNED = "pinned"  # the alias of an operator's choice, which is served in place of the champion
 REJECTED = "rejected"  # a version's tag, holding the reason
+RESERVE = "reserve"  # the tag of a version that is the best of its kind, but was never champion
 # Keeps MLflow off the network and the terminal.
 MLFLOW_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -42,6 +43,11 @@ class Version:
     def tenants(self) -> set[str]:
         """The tenants whose traces it or any of its ancestors was trained or evaluated on."""
         return set(self.tags.get("tenants", DEFAULT_TENANT).split(",")) - {""}
+
+    @property
+    def can_succeed(self) -> bool:
+        """Whether it may become the champion again when a later one is taken out of service."""
+        return REJECTED not in self.tags and RESERVE not in self.tags
 
 
 class ServedVersion(NamedTuple):
@@ -127,9 +133,16 @@ class Registry:
         return ServedVersion(alias, aliases.get(alias))
 
     def previous_version(self, number: int) -> int | None:
-        """Return the newest earlier version that has not been rejected."""
-        sound = [version.number for version in self.versions() if REJECTED not in version.tags]
+        """Return the newest earlier version that has been champion, and was not rejected."""
+        sound = [version.number for version in self.versions() if version.can_succeed]
         return max((each for each in sound if each < number), default=None)
+
+    def newest(self, target: str) -> Version | None:
+        """Return the newest version with this tag `target` that has not been rejected."""
+        for version in reversed(self.versions()):
+            if version.tags.get("target") == target and REJECTED not in version.tags:
+                return version
+        return None
 
     def reject(self, number: int, reason: str, successor: int | None) -> None:
         """Take a version out of service. If it is the champion, `successor` takes its place."""
@@ -142,16 +155,19 @@ class Registry:
             self.set_alias(PINNED, None)
 
     def set_champion(self, number: int | None) -> None:
-        """Make a version the champion, even one that was rejected."""
-        if number and REJECTED in self.version(number).tags:
-            self._client.delete_model_version_tag(self.name, str(number), REJECTED)
+        """Make a version the champion, even a reserve or one that was rejected."""
+        for tag in self.version(number).tags.keys() & {REJECTED, RESERVE} if number else ():
+            self._client.delete_model_version_tag(self.name, str(number), tag)
         self.set_alias(CHAMPION, number)
 
     def prune(self, keep: int) -> None:
-        """Delete all but the newest versions, those with any alias and the champion's parent."""
+        """Delete all but the newest versions, the newest of each kind, those with any alias, and
+        the champion's parent."""
         versions = self.versions()
         aliases = self.aliases()
         protected = {str(number) for number in aliases.values()}
+        sound = [version for version in versions if REJECTED not in version.tags]
+        protected.update({each.tags.get("target"): str(each.number) for each in sound}.values())
         for version in versions:
             if version.number == aliases.get(CHAMPION):
                 protected.add(version.tags.get("parent", ""))

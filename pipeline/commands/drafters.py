@@ -12,10 +12,17 @@ from rich.text import Text
 from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.home import MANIFEST, model_of_home, pending_erasures
-from datastore.registry.model_registry import PINNED, REJECTED, Registry, Version, registry_errors
+from datastore.registry.model_registry import (
+    PINNED,
+    REJECTED,
+    RESERVE,
+    Registry,
+    Version,
+    registry_errors,
+)
 from pipeline.paths import absolute, output_path
 
-COLUMNS = ("version", "made", "parent", "traces", "tenants", "tokens a pass", "")
+COLUMNS = ("version", "kind", "made", "parent", "traces", "tenants", "tokens a pass", "")
 MIN_TABLE_WIDTH = 120
 
 
@@ -74,11 +81,11 @@ def _list(registry: Registry, config: Config) -> None:
     for version in versions:
         tags = version.tags
         notes = [alias for alias, number in aliases.items() if number == version.number]
-        if rejection := tags.get(REJECTED):
-            notes.append(rejection)
+        notes += [tags[tag] for tag in (REJECTED, RESERVE) if tag in tags]
         scores = [tags.get("candidate_tokens_per_pass"), tags.get("champion_tokens_per_pass")]
         cells = (
             str(version.number),
+            tags.get("kind", "model" if config.draft.model else "head"),
             f"{datetime.fromtimestamp(version.created):%Y-%m-%d %H:%M}",
             tags.get("parent", ""),
             tags.get("traces", ""),
@@ -123,15 +130,13 @@ def _export(registry: Registry, config: Config) -> None:
     out = output_path(config.out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"out={config.out} exists and is not an empty folder")
-    version = _chosen_version(registry, config)
+    version = _chosen_version(registry, config, prefer_head=True)
 
     # These take seconds to import, which the checks above need not wait for.
     from pipeline.launch.model import open_model
-    from training.recipes.base import build_recipe
     from training.release.export import export
 
-    recipe = build_recipe(open_model(config).drafter_spec, config.train)
-    export(recipe, registry, version, out, config.adapter)
+    export(open_model(config).drafter_spec, registry, version, out, config.adapter)
     print(f"Wrote version {version.number} to {out}")
 
 
@@ -153,7 +158,7 @@ def _import(config: Config) -> None:
     drafter_spec, home = model.drafter_spec, home_path(config, model)
     source_fingerprint = drafter_spec.fingerprint_for(source_model.fingerprint)
     source = _registry_of(source_home, source_fingerprint, config)
-    version = _chosen_version(source, config)
+    version = _chosen_version(source, config, prefer_head=drafter_spec.sibling is None)
     if erased := version.tenants & {*pending_erasures(source_home), *pending_erasures(home)}:
         raise UserError(f"version {version.number} learned from {min(erased)}, who is being erased")
     try:
@@ -169,11 +174,23 @@ def _import(config: Config) -> None:
     print(f"Imported as version {number} in {home}. It is the champion{note}.")
 
 
-def _chosen_version(registry: Registry, config: Config) -> Version:
-    """Return the version that the command names, or else the one being served."""
+def _chosen_version(registry: Registry, config: Config, *, prefer_head: bool = False) -> Version:
+    """Return the version that the command names, or else the one being served.
+
+    With `prefer_head`, the newest head takes the place of a sibling that was not named.
+    """
     number = config.version
     if number is None:
         _, number = registry.serving()
+        if prefer_head and (not number or registry.version(number).tags.get("kind") == "sibling"):
+            heads = [
+                each.number
+                for each in registry.versions()
+                if each.tags.get("kind", "head") == "head" and REJECTED not in each.tags
+            ]
+            if number and not heads:
+                raise UserError(f"no head has been trained yet; version={number} is the sibling")
+            number = max(heads, default=None)
     if number is None:
         raise UserError("no drafter is being served; `draftloop drafters list` shows any others")
     for version in registry.versions():

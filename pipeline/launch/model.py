@@ -1,5 +1,6 @@
 """Opens the model, its tokenizer and its drafter, without loading any weights."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,16 @@ from serving.api.chat.template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
+from serving.models.draft.siblings import known_sibling, open_sibling, try_sibling
 from serving.models.loader.checkpoint import Checkpoint
+from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint, open_tokenizer
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer
 from training.recipes.eagle3_folder import find_head, read_head
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,11 @@ class OpenedModel:
 
 def open_model(config: Config) -> OpenedModel:
     """Fetch the model if need be, and refuse a config that it cannot serve."""
-    checkpoint = open_checkpoint(config.model, config.revision).with_precision(config.weights)
+    try:
+        checkpoint, fetched = open_checkpoint(config.model, config.revision, fetch=False), False
+    except NotOnDiskError:
+        checkpoint, fetched = open_checkpoint(config.model, config.revision), True
+    checkpoint = checkpoint.with_precision(config.weights)
     spec = checkpoint.spec
     tokenizer = (
         open_tokenizer(config.tokenizer) if config.tokenizer else checkpoint.load_tokenizer()
@@ -57,11 +66,17 @@ def open_model(config: Config) -> OpenedModel:
     corpora = [read_corpus(name, tokenizer) for name in config.draft.corpus]
     for corpus in corpora:  # a tokenizer may have more tokens than its model
         corpus[corpus >= spec.vocab_size] = SEPARATOR
-    return OpenedModel(drafter_spec_for(config, checkpoint, tokenizer), served, corpora)
+    drafter_spec = drafter_spec_for(config, checkpoint, tokenizer, fetch_sibling=fetched)
+    return OpenedModel(drafter_spec, served, corpora)
 
 
-def drafter_spec_for(config: Config, target: Checkpoint, tokenizer: Tokenizer) -> DrafterSpec:
-    """Describe the drafter that the config asks for, and fetch any model that it starts from."""
+def drafter_spec_for(
+    config: Config, target: Checkpoint, tokenizer: Tokenizer, *, fetch_sibling: bool = False
+) -> DrafterSpec:
+    """Describe the drafter that the config asks for, and fetch any model that it starts from.
+
+    A sibling that the config does not name is fetched only with `fetch_sibling`.
+    """
     if config.draft.model:
         small = open_checkpoint(config.draft.model, drafter=True)
         tokenizers = tokenizer.serialise(), small.load_tokenizer().serialise()
@@ -70,7 +85,25 @@ def drafter_spec_for(config: Config, target: Checkpoint, tokenizer: Tokenizer) -
         drafter_spec = DrafterSpec(target, start=find_head(config.train.start))
         read_head(drafter_spec)  # raises if it does not fit the target
         return drafter_spec
+    if sibling := _sibling(config, target, tokenizer, fetch_sibling):
+        return DrafterSpec(target, tokenizers=(tokenizer.serialise(),) * 2, sibling=sibling)
     return DrafterSpec(target, head=config.draft.head)
+
+
+def _sibling(
+    config: Config, target: Checkpoint, tokenizer: Tokenizer, fetch: bool
+) -> Checkpoint | None:
+    name: str | None = config.draft.sibling
+    if name == "none" or not config.can_use_sibling:
+        return None
+    sibling = None
+    if name != "auto":
+        sibling = open_sibling(config.draft.sibling, tokenizer)
+    elif name := known_sibling(target, int8=config.weights == "int8"):
+        sibling = try_sibling(name, tokenizer, fetch=fetch)
+    if sibling:
+        log.info("The drafter starts from the sibling %s, at 4 bits", name)
+    return sibling
 
 
 def _chat_template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:

@@ -72,6 +72,7 @@ async def start_server(
         drafter_spec=model.drafter_spec,
         store_address=address,
         mlflow_uri=config.mlflow.uri,
+        draft=config.draft,
         train=config.train,
         gate=config.gate,
         resources=resources,

@@ -12,7 +12,6 @@ from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.registry.model_registry import Registry, registry_errors
 from serving.models.draft.drafter import DrafterSpec
-from training.recipes.base import build_recipe
 from training.release.export import export, origin
 
 if TYPE_CHECKING:
@@ -56,8 +55,7 @@ class Exporter:
             registry = Registry(self._config.mlflow.uri, self._home, self._drafter_spec.fingerprint)
             version = registry.version(number)
             if not folder.exists():
-                recipe = build_recipe(self._drafter_spec, self._config.train)
-                export(recipe, registry, version, folder)
+                export(self._drafter_spec, registry, version, folder)
             elif origin(folder) != (version.run_id, number):
                 raise UserError(f"{folder} is not this home's export; choose another out")
             self._point_latest_at(folder)
@@ -84,6 +82,9 @@ class Exporter:
         version = status["drafter"]["version"]
         if version and version != self._exported:
             await asyncio.to_thread(self.export_version, version)
+        elif not version and self._exported:  # the only version has been rolled back
+            (self._out / LATEST).unlink(missing_ok=True)
+            self._exported = None
 
     def _point_latest_at(self, folder: Path) -> None:
         """Replace the link atomically, since another server may read it at any time."""

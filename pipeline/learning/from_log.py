@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -34,8 +35,10 @@ POLL_SECONDS = 1
 def learn_from_log(config: Config, requests: RequestLog, out: Path | None) -> None:
     """Serve the requests on a private server until it has learned from them.
 
-    With `out`, each promoted drafter is exported there.
+    With `out`, each promoted drafter is exported there. That is a head, unless a sibling is named.
     """
+    if out and config.draft.sibling == "auto":
+        config = replace(config, draft=replace(config.draft, sibling="none"))
     resources = plan_placement(config)
     model = open_model(config)
     home = home_path(config, model)

@@ -23,7 +23,7 @@ class Load(NamedTuple):
     clients: int  # that send them at once
 
 
-# The trainer catches up after this many, so that their features are used before they are evicted.
+# The trainer catches up after this many, while their features are still stored.
 REQUESTS_PER_ROUND = 512
 DEFAULT_CLIENTS = 16
 FINAL_LOADS = (Load(32, clients=16), Load(16, clients=4), Load(24, clients=1))
@@ -136,9 +136,12 @@ def describe_learning(status: ServerStatus) -> str:
     version = status["drafter"]["version"]
     lines = []
     if candidates := trainer.get("candidates"):
-        lines.append("Candidates at the gate (tokens per pass of the drafter alone, held out):")
+        lines.append(
+            "Candidates at the gate (held out: tokens per pass of the drafter alone,"
+            " and the estimated speed-up with the indexes):"
+        )
         lines += map(_describe_candidate, candidates)
-    elif version is None and trainer["state"] == "waiting":
+    elif trainer.get("waiting_for") in ("traces", "held_out"):
         lines.append(
             f"Too few requests to train a drafter: {trainer['training_traces']} to learn from and"
             f" {trainer['held_out_traces']} held out (train.min_traces, gate.min_conversations)."
@@ -153,7 +156,13 @@ def describe_learning(status: ServerStatus) -> str:
 def _describe_candidate(candidate: dict[str, Any]) -> str:
     version = candidate["version"]
     outcome = f"promoted as version {version}" if version else "not promoted"
+    if not version and candidate["candidate_speed_up"] > candidate["champion_speed_up"]:
+        outcome += ": the gain is within the noise"
+    elif not version:
+        outcome += ": it is no faster"
     return (
-        f"  step {candidate['step']:>5}: {candidate['candidate_tokens_per_pass']:.2f} against"
-        f" {candidate['champion_tokens_per_pass']:.2f}, {outcome}"
+        f"  step {candidate['step']:>5}, {candidate['kind']}:"
+        f" {candidate['candidate_tokens_per_pass']:.2f} against"
+        f" {candidate['champion_tokens_per_pass']:.2f}, {candidate['candidate_speed_up']:.2f}x"
+        f" against {candidate['champion_speed_up']:.2f}x, {outcome}"
     )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch import Tensor
+
 FinishReason = Literal[
     "stop",
     "length",
@@ -40,3 +42,11 @@ class RequestOutput:
     finish: FinishReason | None = None
     timing: Timing | None = None
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class BackgroundOutput:
+    """The result of a request of the trainer's."""
+
+    tokens: list[int]  # the prompt, and then the reply
+    features: Tensor  # as a trace has them

@@ -20,3 +20,4 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     continues_prompt: bool = False  # the reply's text runs on from the prompt's, spaces and all
     prediction: tuple[int, ...] = ()  # what the client expects of the reply
+    background: bool = False  # the trainer's own: it gives way to all others, and is not counted

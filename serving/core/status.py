@@ -53,6 +53,8 @@ class IndexStatus(TypedDict):
 class TunerStatus(TypedDict):
     pass_seconds: dict[int, float]  # by the number of tokens in the pass
     arms: dict[str, Any]  # the tuner's saved state
+    draft_costs: dict[str, float]  # of a pass of each drafter that has run, in the target's passes
+    set_aside: dict[str, str]  # the error of each proposer that has failed
 
 
 class EngineStatus(TypedDict):
@@ -96,6 +98,17 @@ class StorageStatus:
     save_error: str | None = None  # of the last attempt to save the engine's state to home
 
 
+# What a trainer may be waiting for.
+WAIT_REASONS = {
+    "traces": "more requests to train on (train.min_traces)",
+    "held_out": "more held-out conversations (gate.min_conversations)",
+    "traffic": "new traffic, as it has trained on all that there is",
+    "plateau": "more or other traffic, as training has stopped paying",
+    "engine": "the engine to have time for its requests",
+    "unpin": "`draftloop drafters unpin`",
+}
+
+
 class GateDecisions(TypedDict):
     promoted: int
     declined: int
@@ -108,6 +121,8 @@ class TrainingStatus(TypedDict, total=False):
     error: Required[str | None]
     steps: Required[int | None]  # None while it is unreachable
     registry_error: str | None
+    waiting_for: str | None  # a key of WAIT_REASONS, unless it is at work
+    practice_traces: int
     silent_seconds: float | None  # since its last sign of life; None while it starts
     steps_owed: int
     asleep: bool
@@ -136,6 +151,7 @@ class PartsStatus(TypedDict):
     home: str | None
     trainer: str | None
     registry: str | None
+    drafting: str | None
     erasure: str | None
     replicas: NotRequired[str | None]
     keys: NotRequired[str | None]  # added by the HTTP layer, if it requires API keys

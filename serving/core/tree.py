@@ -9,6 +9,8 @@ from serving.core.sequence import SequenceState
 
 CONTEXT = 32  # the most tokens that a proposer may look back from a node
 
+Branch = tuple[int, ...]  # the draft tokens from the root down to a node
+
 
 @dataclass(frozen=True)
 class Draws:
@@ -52,8 +54,7 @@ class Node:
         return self.depth + 1 < self.seq.remaining
 
     @property
-    def branch(self) -> tuple[int, ...]:
-        """The draft tokens from the root down to this node."""
+    def branch(self) -> Branch:
         return (*self.parent.branch, self.token) if self.parent else ()
 
     def text(self) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
+from typing import Any
 
 from torch import Tensor
 
@@ -34,7 +35,6 @@ from serving.spec_decode.proposers.token_table import TokenTableProposer
 from serving.spec_decode.speculator import Speculator
 from serving.tokenizer.detokenizer import Decode
 
-TRACED_FEATURES = 1024  # a longer request's trace has the features of only its last tokens
 REJECTION_SAMPLER = "serving.spec_decode.baselines.rejection_sampling:RejectionSampler"
 
 TraceSink = Callable[[Trace, Acceptance, Tensor], None]
@@ -76,13 +76,17 @@ def build_engine(
     assert isinstance(table, TokenTableProposer)
     assert isinstance(trained, TrainedProposer)
     proposers = [built[name] for name in dict.fromkeys(draft.sources)]
+    drafters: list[TrainedProposer[Any]] = [trained]
+    if drafter_spec.sibling and trained in proposers:
+        guides = [proposer for proposer in proposers if proposer is not trained]
+        sibling = resolve_name(drafter_spec.kinds[0].kind.proposer)(ctx, guides)
+        proposers.append(sibling)
+        drafters.insert(0, sibling)
 
     def trace(seq: SequenceState) -> None:
         if on_trace:
-            features = cache.features((seq, max(seq.computed - TRACED_FEATURES, 0), seq.computed))
-            on_trace(
-                _trace_of(seq), replace(seq.acceptance, drafter_version=trained.version), features
-            )
+            acceptance = replace(seq.acceptance, drafter_version=core.trained.version)
+            on_trace(_trace_of(seq), acceptance, cache.traced_features(seq))
 
     engine = Engine(
         target=target,
@@ -95,7 +99,8 @@ def build_engine(
         on_finished=trace,
         stream_seconds=config.stream_ms / 1000,
     )
-    return EngineCore(engine, history, table, trained)
+    core = EngineCore(engine, history, table, drafters, drafter_spec)
+    return core
 
 
 def _run_dummy_pass(target: CausalLM, cache: TargetCache, rows: int, cached: int) -> None:

@@ -1,11 +1,14 @@
 """The engine as its owner sees it: swapping drafters, saving state, erasing and reporting."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from serving.core.status import EngineStatus
+from serving.engine.background import BackgroundJobs
 from serving.engine.engine import Engine
 from serving.engine.replica_delta import ReplicaDelta
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
@@ -25,20 +28,36 @@ class EngineCore:
         engine: Engine,
         history: HistorySuffixProposer,
         table: TokenTableProposer,
-        trained: TrainedProposer[Any],
+        drafters: Sequence[TrainedProposer[Any]],
+        drafter_spec: DrafterSpec,
     ) -> None:
+        """Of the `drafters`, one for each kind, only `trained` drafts."""
         self.engine = engine
         self.history = history
         self.table = table
-        self.trained = trained
+        self.trained = drafters[0]
+        self.background = BackgroundJobs(engine)
+        self._drafters = drafters
+        self._drafter_spec = drafter_spec
         self._other_methods_state: dict[str, Any] = {}  # restored, and saved again unchanged
 
-    def swap(self, prepared: object, version: int | None) -> None:
-        """Draft with the weights that `trained.prepare` returned."""
+    def proposer_for(self, drafter: DrafterWeights | None) -> TrainedProposer[Any]:
+        """Return the proposer whose `prepare` takes this version. Safe on any thread."""
+        kind = self._drafter_spec.kind_of(drafter.target if drafter else None)
+        return next((each for each in self._drafters if each.name == kind.name), self._drafters[0])
+
+    def swap(
+        self, prepared: object, version: int | None, proposer: TrainedProposer[Any] | None = None
+    ) -> None:
+        """Draft with the weights that a proposer has prepared: by default, the one in use."""
+        proposer = proposer or self.trained
         # After a restart, the first drafter is the one that the saved statistics are about.
         if self.trained.version or self.engine.counts["passes"]:
-            self.engine.speculator.drafter_swapped(self.trained.name)
-        self.trained.swap(prepared, version)
+            self.engine.speculator.drafter_swapped(proposer.name)
+        if proposer is not self.trained:
+            self.trained.swap(None, None)
+        proposer.swap(prepared, version)
+        self.trained = proposer
 
     def state(self) -> dict[str, Any]:
         """Return all that the proposers, the policy and the tuner have learned, as JSON's types."""
@@ -64,6 +83,7 @@ class EngineCore:
 
     def erase(self, tenant: str) -> None:
         """Forget a tenant. Its requests under way are still answered, but leave nothing behind."""
+        self.background.replace([])
         for seq in self.engine.seqs.values():
             if seq.request.tenant == tenant:
                 seq.request = replace(seq.request, learn=False)
@@ -115,11 +135,18 @@ class EngineCore:
                 "right": hits["right"],
             },
             "index": {"tokens": self.history.tokens, "table_entries": self.table.entries},
-            "tuner": {"pass_seconds": speculator.costs.curve(), "arms": speculator.tuner.state()},
+            "tuner": {
+                "pass_seconds": speculator.costs.curve(),
+                "arms": speculator.tuner.state(),
+                "draft_costs": {
+                    each.name: each.relative_cost for each in self._drafters if each.relative_cost
+                },
+                "set_aside": dict(speculator.set_aside),
+            },
         }
 
     def _all_proposers(self) -> set[Proposer]:
-        return {self.history, self.table, self.trained, *self.engine.speculator.proposers}
+        return {self.history, self.table, *self._drafters, *self.engine.speculator.proposers}
 
     def _stateful_parts(self) -> dict[str, Proposer | Policy | Tuner]:
         """Return the parts that have state, by their keys in engine.json."""

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from serving.core.batch import ForwardBatch, Segment
-from serving.core.outputs import RequestOutput
+from serving.core.outputs import BackgroundOutput, RequestOutput
 from serving.core.request import Request
 from serving.core.schedule import ScheduledBatch
 from serving.core.sequence import SequenceState
@@ -56,10 +57,16 @@ class Engine:
         self._grammars = grammars
         self._on_finished = on_finished
         self._stream_seconds = stream_seconds
+        self._background: dict[SequenceState, Future[BackgroundOutput | None]] = {}
 
     @property
     def counts(self) -> Counter[str]:
         return self.stats.counts
+
+    @property
+    def has_clients(self) -> bool:
+        """Whether any request is not in the background."""
+        return len(self.seqs) > len(self._background)
 
     def fits(self, request: Request) -> bool:
         return 0 < len(request.prompt) <= self.cache.context - request.sampling.max_tokens
@@ -73,6 +80,9 @@ class Engine:
             raise ValueError(f"the request does not fit a context of {self.cache.context} tokens")
         if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocab_size:
             raise ValueError("the prompt holds a token outside the vocabulary")
+        if max(request.prediction, default=0) >= self.target.spec.vocab_size:
+            known = [token for token in request.prediction if token < self.target.spec.vocab_size]
+            request = replace(request, prediction=tuple(known))
         grammar = None
         if request.sampling.grammar:
             assert self._grammars, "this engine has no tokenizer"
@@ -82,7 +92,19 @@ class Engine:
 
     def add(self, seq: SequenceState) -> None:
         self.seqs[seq.request.id] = seq
-        self.scheduler.waiting.append(seq)
+        self.scheduler.add(seq)
+
+    def add_background(self, request: Request) -> Future[BackgroundOutput | None]:
+        """Queue a request that gives way to all others. Its result is None if it fails."""
+        result: Future[BackgroundOutput | None] = Future()
+        try:
+            seq = self.prepare(replace(request, background=True, speculate=False, learn=False))
+        except ValueError:
+            result.set_result(None)
+        else:
+            self._background[seq] = result
+            self.add(seq)
+        return result
 
     def abort(self, request_id: str) -> None:
         if seq := self.seqs.get(request_id):
@@ -132,20 +154,25 @@ class Engine:
         except GrammarError as error:
             seq.refuse(error)
             return []
-        self.stats.record(tree, path, was_decoding)
+        if not seq.request.background:
+            self.stats.record(tree, path, was_decoding)
         return path
 
     def _emit(self, seqs: list[SequenceState]) -> list[RequestOutput]:
-        outputs = [output for seq in seqs if (output := seq.take_output(self._stream_seconds))]
+        clients = (seq for seq in seqs if not seq.request.background)
+        outputs = [output for seq in clients if (output := seq.take_output(self._stream_seconds))]
         for seq in seqs:
             if seq.finish:
                 self._retire(seq)
         return outputs
 
     def _retire(self, seq: SequenceState) -> None:
-        if seq.request.learn and seq.finish in ("stop", "length"):
-            for proposer in self.speculator.proposers:
-                proposer.learn(seq)
+        is_complete = seq.finish in ("stop", "length")
+        if result := self._background.pop(seq, None):
+            features = self.cache.traced_features(seq).cpu() if is_complete else None
+            result.set_result(None if features is None else BackgroundOutput(seq.tokens, features))
+        elif seq.request.learn and is_complete:
+            self.speculator.learn(seq)
             self._on_finished(seq)
         self.speculator.release(seq)
         self.scheduler.remove(seq)

@@ -54,16 +54,18 @@ class EngineLoop:
         return result
 
     def idle_seconds(self) -> float:
-        """Return the time since the last step, which is 0 while there are requests."""
-        return 0.0 if self._engine.seqs else time.monotonic() - self._last_step_at
+        """Return the time since the last step for a client, which is 0 while there are any."""
+        return 0.0 if self._engine.has_clients else time.monotonic() - self._last_step_at
 
     def _run(self) -> None:
         next_heartbeat = 0.0
         while self._failures < MAX_FAILURES:
             outputs = []
             if self._engine.seqs and self._calls.empty():
+                for_clients = self._engine.has_clients
                 outputs = self._step()
-                self._last_step_at = time.monotonic()
+                if for_clients:
+                    self._last_step_at = time.monotonic()
             else:
                 self._run_next_call()
             if outputs or time.monotonic() >= next_heartbeat:
@@ -96,6 +98,8 @@ class EngineLoop:
         """Fail the requests that were in the step, or all of them if none had left the queue."""
         waiting = {seq.request.id for seq in self._engine.scheduler.waiting}
         failed = [id_ for id_ in request_ids if id_ not in waiting] or request_ids
+        seqs = self._engine.seqs
+        clients = [id_ for id_ in failed if id_ not in seqs or not seqs[id_].request.background]
         for id_ in failed:
             self._engine.abort(id_)
-        return [RequestOutput(id_, finish="error", error=repr(error)) for id_ in failed]
+        return [RequestOutput(id_, finish="error", error=repr(error)) for id_ in clients]

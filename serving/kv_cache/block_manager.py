@@ -1,5 +1,6 @@
 """Allocates the KV cache's pages to sequences, and keeps the prefix cache."""
 
+from collections import OrderedDict
 from collections.abc import Hashable
 from itertools import count
 from typing import Protocol
@@ -33,7 +34,8 @@ class BlockManager:
         self._next_serial = count(1)
         self._ref_counts = [0] * pages
         self._free = list(reversed(range(pages)))
-        self._evictable: dict[int, None] = {}  # cached pages that nobody holds, the oldest first
+        # Cached pages that nobody holds, in the order in which they will be evicted.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._page_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
 
@@ -76,13 +78,18 @@ class BlockManager:
             seq.prefix.append(self.serials[self._page_of[key]])
 
     def release(self, seq: PageOwner) -> None:
-        """Take back all of a sequence's pages. Cached ones stay until their room is needed."""
-        for page in reversed(seq.pages):  # so that a prefix is evicted from its end
+        """Take back all of a sequence's pages. Cached ones stay until their room is needed.
+
+        A prefix is evicted from its end, and a background sequence's before any client's.
+        """
+        goes_first = seq.request.background
+        for page in seq.pages if goes_first else reversed(seq.pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page] > 0:
                 continue
             if page in self._key_of:
                 self._evictable[page] = None
+                self._evictable.move_to_end(page, last=not goes_first)
             else:
                 self._free.append(page)
         seq.pages = []

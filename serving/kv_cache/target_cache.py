@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from datastore.records import TRACED_FEATURES
 from serving.core.batch import PAGE_SIZE, Segment, slots_of
 from serving.core.sequence import SequenceState
 from serving.kv_cache.block_manager import BlockManager
@@ -32,6 +33,9 @@ class TargetCache:
         for seq, start, end in spans:
             slots += slots_of(seq.pages, range(start, end))
         return self._features.index_select(0, self._upload(slots))
+
+    def traced_features(self, seq: SequenceState) -> Tensor:
+        return self.features((seq, max(seq.computed - TRACED_FEATURES, 0), seq.computed))
 
     def commit(
         self,

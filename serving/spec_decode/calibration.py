@@ -99,10 +99,11 @@ def _mean_candidate(token: int, proposals: dict[str, Proposal], answered: str) -
         features.append((answered, name, _bucket(prob)))
         if prob:
             features.append((answered, name + " grade", proposal.grade))
-            total += prob
+            total += prob * proposal.votes
         if prob > highest:
             highest, source = prob, name
-    return Candidate(token, source, features, total / len(proposals))
+    votes = sum(proposal.votes for proposal in proposals.values())
+    return Candidate(token, source, features, total / votes)
 
 
 def _bucket(prob: float) -> int:

@@ -9,6 +9,7 @@ from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer
 from serving.spec_decode.proposers.eagle3_tree import Eagle3TreeProposer
+from serving.spec_decode.proposers.suffix_index import TextIndex
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,10 @@ def build_eagle3_proposer(ctx: ProposerContext) -> Proposer:
     from serving.spec_decode.proposers.eagle3_chain import Eagle3ChainProposer  # needs triton
 
     return Eagle3ChainProposer(ctx)
+
+
+def suffix_index_class() -> type[TextIndex]:
+    return resolve_name(_fastest(PROPOSERS["history"])).index_class
 
 
 @cache

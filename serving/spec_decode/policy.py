@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from serving.core.tree import Node, Tree
@@ -80,7 +81,7 @@ def within_grammar(node: Node, proposals: dict[str, Proposal]) -> dict[str, Prop
     proposed = {token for proposal in proposals.values() for token in proposal.probs}
     possible = grammar.possible(tokens, branch, proposed)
     return {
-        name: Proposal({t: prob for t, prob in each.probs.items() if t in possible}, each.grade)
+        name: replace(each, probs={t: prob for t, prob in each.probs.items() if t in possible})
         for name, each in proposals.items()
     }
 

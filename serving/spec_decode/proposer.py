@@ -17,6 +17,7 @@ Prepared = TypeVar("Prepared")
 
 MAX_CHILDREN = 4  # the most tokens that a trained proposer offers after a node
 MIN_PROB = 0.002  # and the least probability of any of them
+TIMING_RATE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Proposal:
     probs: dict[int, float]  # of a few tokens, summing to at most 1
     grade: int = 0  # a category of evidence, such as a match's length, for the calibrator
     state: Tensor | None = field(default=None, compare=False)  # of the network that gave it
+    votes: int = 1  # its weight in the mean of all proposals, which the calibrator corrects
 
 
 class Proposer(ABC):
@@ -100,6 +102,17 @@ class TrainedProposer(Proposer, Generic[Prepared]):
 
     cost = 2
     version: int | None = None
+    passes = 0
+    relative_cost: float | None = None  # of one of its passes, in the target's; None until timed
+
+    def time_pass(self, seconds: float, target_seconds: float) -> None:
+        """Record a pass's time, beside the modelled time of the target's on as many tokens."""
+        self.passes += 1
+        cost = seconds / target_seconds
+        mean = self.relative_cost or cost
+        # A pass that lost its core says nothing, so it is clipped, or if first, soon forgotten.
+        rate = TIMING_RATE if cost > mean / 2 else 0.5
+        self.relative_cost = mean + rate * (min(cost, 2 * mean) - mean)
 
     @abstractmethod
     def prepare(self, drafter: DrafterWeights | None) -> Prepared:

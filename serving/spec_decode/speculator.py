@@ -1,21 +1,28 @@
 """Drafts for a batch under the tuner's budget, and learns from how the drafts fare."""
 
+import logging
 import time
+import traceback
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from conf.errors import summary
 from conf.schema import DraftConfig
 from serving.core.schedule import ScheduledBatch
 from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
+from serving.distributed.executor import RanksOutOfSyncError
 from serving.sampling.base import SamplerOutput
 from serving.spec_decode.cost_model import Clock, CostModel, Work
 from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
+
+log = logging.getLogger(__name__)
 
 MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
 # Drafts that a new drafter gets, whatever they cost. In one short trial of the tuner, filling its
@@ -64,6 +71,7 @@ class Speculator:
         self.plain_seconds = 0.0  # modelled, for decoding the same tokens plainly
         # How often each proposer was "asked" and "right", whether or not its tokens got rows.
         self.hit_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.set_aside: dict[str, str] = {}  # the error of each proposer that has failed
         has_drafter = any(isinstance(each, TrainedProposer) and each.ready for each in proposers)
         self._warm_up_drafts = WARM_UP_DRAFTS if has_drafter else 0
         self._arms_by_ready: dict[tuple[Proposer, ...], list[Arm]] = {}
@@ -96,7 +104,11 @@ class Speculator:
         step.prefill_seconds = self.costs.seconds(work) - step.plain_seconds
         self._choose_arm(step, batch)
         if step.arm is not PLAIN:
-            self._grow_trees(step, work)
+            with self._setting_failures_aside(step):
+                self._grow_trees(step, work)
+            if step.arm is PLAIN:  # a proposer failed, and may have left the trees half grown
+                step.trees = {seq: Tree(seq) for seq in step.trees}
+                step.drafting = [step.trees[seq] for seq in batch.may_draft]
         self.drafting_seconds += self.clock() - step.started_at
         return step
 
@@ -110,8 +122,10 @@ class Speculator:
         for tree in step.trees.values():
             first_rows[tree] = row
             row += len(tree.tokens)
-        for proposer in self._proposers_of(step.arm):
-            proposer.anticipate({tree: first_rows[tree] for tree in step.drafting}, drawn, features)
+        drafting_rows = {tree: first_rows[tree] for tree in step.drafting}
+        with self._setting_failures_aside(step):
+            for proposer in self._proposers_of(step.arm):
+                proposer.anticipate(drafting_rows, drawn, features)
 
     def time_pass(
         self, step: DraftStep, rows: Mapping[SequenceState, int], started_at: float
@@ -132,6 +146,57 @@ class Speculator:
     ) -> None:
         """Let the proposers, the policy and the tuner learn from a verified step."""
         verify_seconds = (self.clock() - step.pass_ended_at) / step.slowdown
+        with self._setting_failures_aside(step):
+            self._teach_proposers(step, sampled, new_tokens)
+        if step.drafting and all(new_tokens[tree.seq] for tree in step.drafting):
+            self._reward(step, new_tokens, verify_seconds)
+
+    def learn(self, seq: SequenceState) -> None:
+        """Let the proposers learn from a finished reply."""
+        for proposer in self._sound_proposers():
+            with self._setting_failures_aside():
+                proposer.learn(seq)
+
+    def drafter_swapped(self, name: str) -> None:
+        """Discount what is known of a proposer that has new weights, and warm it up."""
+        self.tuner.forget(name)
+        self.hit_counts.pop(name, None)
+        self.set_aside.pop(name, None)
+        self._warm_up_drafts = WARM_UP_DRAFTS
+
+    def release(self, seq: SequenceState) -> None:
+        for proposer in self.proposers:
+            proposer.release(seq)
+
+    @contextmanager
+    def _setting_failures_aside(self, step: DraftStep | None = None) -> Iterator[None]:
+        """Catch an error from within a proposer, which then drafts no more until it is swapped."""
+        try:
+            yield
+        except RanksOutOfSyncError:
+            raise
+        except Exception as error:
+            owners = [
+                frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
+            ]
+            failed = [owner for owner in owners if isinstance(owner, Proposer)]
+            if not failed:
+                raise
+            name = failed[0].name
+            log.exception("The proposer %r failed, and is set aside", name)
+            self.set_aside[name] = f"{name} failed: {summary(error)}"
+            if step:
+                step.arm, step.rewards_tuner = PLAIN, False
+
+    def _sound_proposers(self) -> list[Proposer]:
+        return [proposer for proposer in self.proposers if proposer.name not in self.set_aside]
+
+    def _teach_proposers(
+        self,
+        step: DraftStep,
+        sampled: Mapping[SequenceState, SamplerOutput],
+        new_tokens: Mapping[SequenceState, int],
+    ) -> None:
         active = self._proposers_of(step.arm)
         for proposer in active:
             for tree in step.drafting:
@@ -139,29 +204,16 @@ class Speculator:
         for seq, tree in step.trees.items():
             if seq.request.learn and new_tokens[seq]:
                 self._calibrate(tree, seq.tokens[-new_tokens[seq] :])
-                for proposer in self.proposers if seq.generated % OBSERVE_EVERY == 1 else active:
+                is_for_all = seq.generated % OBSERVE_EVERY == 1
+                for proposer in self._sound_proposers() if is_for_all else active:
                     proposer.observe(tree, sampled[seq])
-        gains = [new_tokens[tree.seq] for tree in step.drafting]
-        if gains and all(gains):
-            self._reward(step, gains, verify_seconds)
-
-    def drafter_swapped(self, name: str) -> None:
-        """Discount what is known of a proposer that has new weights, and warm it up."""
-        self.tuner.forget(name)
-        self.hit_counts.pop(name, None)
-        self._warm_up_drafts = WARM_UP_DRAFTS
-
-    def release(self, seq: SequenceState) -> None:
-        for proposer in self.proposers:
-            proposer.release(seq)
 
     def _choose_arm(self, step: DraftStep, batch: ScheduledBatch) -> None:
         arms = self._arms()
         if not self.config.tune:
             step.arm = arms[0]
             return
-        # A step in which a request has opted out is no fair trial of an arm.
-        fair = all(seq.request.speculate and seq.request.learn for seq in batch.num_tokens)
+        fair = any(seq.request.learn for seq in batch.may_draft)  # so the step can try an arm
         if fair and self._warm_up_drafts > 0:
             arms = arms[:1]
             self._warm_up_drafts -= len(step.drafting)
@@ -169,7 +221,7 @@ class Speculator:
         step.rewards_tuner = fair
 
     def _arms(self) -> list[Arm]:
-        ready = tuple(proposer for proposer in self.proposers if proposer.ready)
+        ready = tuple(proposer for proposer in self._sound_proposers() if proposer.ready)
         if ready not in self._arms_by_ready:
             self._arms_by_ready[ready] = _list_arms(ready, self.config.max_rows)
         return self._arms_by_ready[ready]
@@ -208,16 +260,22 @@ class Speculator:
             hits["right"] += int(emitted[0] in tokens)
         self.policy.observe(tree, emitted)
 
-    def _reward(self, step: DraftStep, gains: list[int], verify_seconds: float) -> None:
+    def _reward(
+        self, step: DraftStep, new_tokens: Mapping[SequenceState, int], verify_seconds: float
+    ) -> None:
         """Account for a step's tokens and time, with time counted in plain passes."""
         seconds = (self.clock() - step.started_at) / step.slowdown
         plain_passes = max((seconds - step.prefill_seconds) / step.plain_seconds, 1)
+        gains = [new_tokens[tree.seq] for tree in step.drafting]
         # A sequence that did not draft counts for one token, under any arm.
         tokens = sum(gains) + step.load - len(gains)
         self.seconds += plain_passes * step.plain_seconds
         self.plain_seconds += tokens / step.load * step.plain_seconds + verify_seconds
-        if step.rewards_tuner:
-            self.tuner.observe(step.arm, step.load, tokens, plain_passes)
+        allowed = [new_tokens[tree.seq] for tree in step.drafting if tree.seq.request.learn]
+        if step.rewards_tuner and allowed:
+            # Requests that opted out of learning are taken to have fared as the others did.
+            estimate = tokens - sum(gains) + sum(allowed) * len(gains) / len(allowed)
+            self.tuner.observe(step.arm, step.load, estimate, plain_passes)
 
 
 def _list_arms(proposers: tuple[Proposer, ...], max_rows: int) -> list[Arm]:

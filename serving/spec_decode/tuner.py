@@ -112,7 +112,7 @@ class Tuner(ABC):
         self._trials[bucket] = trial
         return trial.arm
 
-    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> ArmStats:
+    def observe(self, arm: Arm, load: int, tokens: float, time: float) -> ArmStats:
         """Record the chosen arm's step, and return its statistics."""
         bucket = load.bit_length()
         step = ArmStats(steps=1, tokens=tokens / load, squares=(tokens / load) ** 2, time=time)
@@ -180,7 +180,7 @@ class Exp3Tuner(Tuner):
         self._probability = 1.0
         self._best_speed = 1.0
 
-    def observe(self, arm: Arm, load: int, tokens: int, time: float) -> ArmStats:
+    def observe(self, arm: Arm, load: int, tokens: float, time: float) -> ArmStats:
         stats = super().observe(arm, load, tokens, time)
         if arm == self._arm:
             # The share of a mean step's time that the fastest arm would have saved.

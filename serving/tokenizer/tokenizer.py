@@ -39,6 +39,9 @@ class Tokenizer:
         """Return tokenizer.json's text, which another process can load without transformers."""
         return self._backend.to_str()
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
     def save(self, folder: Path) -> None:
         self._hf.save_pretrained(folder)
 

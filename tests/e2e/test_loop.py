@@ -13,7 +13,7 @@ import pytest
 from conf.errors import UserError
 from datastore.registry.model_registry import Registry
 from pipeline.cli import entrypoint
-from tests.support.models import SMALL
+from tests.support.models import SMALL, save_tiny_chat
 from tests.support.servers import (
     QUICK,
     QUICK_TINY,
@@ -49,7 +49,7 @@ def learn_while_serving(server):
     plain = [server.chat(body, speculation=False) for body in EVAL_SET]
     assert_same_text(server, plain)
     assert server.drafter_version() is None
-    server.chat(TRAIN_SET[0])  # alone: the tuner learns nothing beside a request that opts out
+    server.chat(TRAIN_SET[0])  # alone, so that the tuner learns at a load of one
     with steady_traffic(server.chat, EVAL_SET, plain, pause=0):  # so the swap is under a request
         server.chat_at_once(TRAIN_SET[1:])
         server.wait_for_promotion()
@@ -69,6 +69,27 @@ def test_a_drafter_is_trained_promoted_and_swapped_in_and_no_text_changes(tiny_b
         assert not any(status["parts"].values())
         assert server.actor("redis-server")
         assert server.stop() == 0
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.long
+def test_a_sibling_drafts_at_once_and_is_distilled_from_features_computed_again(
+    tiny_bigram, smol, tmp_path
+):
+    sibling = save_tiny_chat(tmp_path / "sibling", smol.folder, seed=1, num_hidden_layers=1)
+    options = [*QUICK_TINY, UNTUNED, f"draft.sibling={sibling}", "store.feature_mb=0.01"]
+    with Server(tiny_bigram, tmp_path / "home", *options) as server:
+        plain = [server.chat(body, speculation=False) for body in EVAL_SET]
+        assert_same_text(server, plain)
+        assert "sibling" in server.status()["tuner"]["draft_costs"]
+        server.chat_at_once(TRAIN_SET)
+        server.wait_for_idle_trainer(traces=len(TRAIN_SET))
+        status = server.status()
+        assert {each["kind"] for each in status["trainer"]["candidates"]} == {"head", "sibling"}
+        assert_same_text(server, plain)
+        assert not any(status["parts"].values())
+        assert server.stop() == 0
+    assert "starts from the sibling" in server.log
     assert "Traceback" not in server.log
 
 

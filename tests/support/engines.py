@@ -48,7 +48,8 @@ def sequence_of(request):
 
 
 class CheckedLLM(LLM):
-    """Keeps its traces and streamed chunks, and checks after each run that no page has leaked.
+    """Keeps its traces and streamed chunks, and checks after each run that no page has leaked
+    and no proposer has failed.
 
     Unless it is given a clock, time is simulated: a pass takes what the cost model says, and all
     else takes none. So what the tuner does is the same on any machine.
@@ -72,6 +73,7 @@ class CheckedLLM(LLM):
         defaults = {"cache_tokens": 2048, "threads": min(usable_cores(), 2), "stream_ms": 0}
         self.traces = []
         self.chunks = []
+        self.may_fail = False  # whether a proposer may
         self.simulated_seconds = 0.0
         super().__init__(
             checkpoint,
@@ -112,6 +114,7 @@ class CheckedLLM(LLM):
         self.chunks = [output.text for output in outputs]
         block_manager = self.engine.cache.block_manager
         assert block_manager.available == block_manager.size, "a page leaked"
+        assert self.may_fail or not self.engine.speculator.set_aside, "a proposer failed"
         return [Reply.of(output) for output in join_outputs(requests, outputs)]
 
     def plain(self, request):

@@ -16,7 +16,7 @@ from serving.engine.loop import EngineLoop
 from serving.llm import LLM
 from serving.spec_decode.cost_model import CostModel
 
-PARTS = ("engine", "traces", "home", "trainer", "registry", "erasure")
+PARTS = ("engine", "traces", "home", "trainer", "registry", "drafting", "erasure")
 
 
 class ClosableLoop(EngineLoop):

@@ -12,7 +12,7 @@ from datastore.registry.model_registry import Registry
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
 from tests.support.engines import ask
-from training.data.replay_buffer import ReplayBuffer
+from training.data.replay_buffer import FeaturesInMemory, ReplayBuffer
 from training.recipes.eagle3 import Eagle3Recipe
 from training.worker import FROZEN, TRAINABLE
 from training.worker_group import WorkerGroup
@@ -34,7 +34,7 @@ def numbered(requests):
 def replay_of(llm, hold_out):
     """Return a buffer of the engine's traces, and the dict from which it reads their features."""
     features_by_id = {trace.id: features for trace, _, features in llm.traces}
-    replay = ReplayBuffer(TargetHead(llm.checkpoint), features_by_id.get, hold_out)
+    replay = ReplayBuffer(TargetHead(llm.checkpoint), FeaturesInMemory(features_by_id), hold_out)
     for trace, _, _ in llm.traces:
         replay.add(trace)
     return replay, features_by_id

@@ -1,102 +1,78 @@
 """Holds recent traces as a train set and a held-out eval set, and draws batches from them."""
 
 import random
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from datastore.records import Trace
 from serving.models.target_head import TargetHead
+from training.data.example import Example, Labels, count_positions, no_features
+from training.data.hold_out import ConversationSplitter, is_held_out
+from training.data.index_hits import IndexReplay
 
-MAX_TRAINING_TRACES = 4096
+MAX_TRAINING_TRACES = 4096  # real ones; there may be as many again from practice
 MAX_HELD_OUT_TRACES = 64  # the newest, so that the gate evaluates on today's traffic
 MIN_CROP = 16  # positions
 PROMPT_TOKEN_WEIGHT = 0.2  # in choosing the draft vocabulary, where a reply's token counts 1
 
 
-class Labels(NamedTuple):
-    """The target's likeliest next tokens at each position, with their probabilities."""
+class FeatureSource(Protocol):
+    def has(self, trace: Trace) -> bool:
+        """Tell whether `get` would be quick."""
 
-    tokens: Tensor
-    probs: Tensor
+    def get(self, trace: Trace) -> Tensor | None: ...
+
+    def forget(self, trace: Trace) -> None: ...
 
 
 @dataclass(frozen=True)
-class Example:
-    """A trace, or a stretch of one, with the target's features.
+class FeaturesInMemory:
+    by_trace_id: dict[str, Tensor]
 
-    The drafter reads `features[i]` and `tokens[i + 1]`, and predicts `tokens[i + 2]`. The example's
-    *positions* are the values of i that are trained on: `size` of them, from `first` on. Those
-    before `first` are only context.
-    """
+    def has(self, trace: Trace) -> bool:
+        return trace.id in self.by_trace_id
 
-    trace: Trace
-    tokens: Tensor  # one more than there are features
-    features: Tensor
-    first: int
-    labels: Labels | None = None  # for each position
-    topic_adapter: int = 0  # from 1, or 0 for none
+    def get(self, trace: Trace) -> Tensor | None:
+        return self.by_trace_id.get(trace.id)
 
-    @classmethod
-    def of(cls, trace: Trace, features: Tensor | None) -> "Example | None":
-        """Make an example of a whole reply, unless its features are missing or not finite."""
-        if features is None or not features.isfinite().all():
-            return None
-        skipped = len(trace.tokens) - 1 - len(features)  # a long trace keeps its last features only
-        first = max(trace.prompt_length - 1 - skipped, 0)
-        return cls(trace, torch.tensor(trace.tokens[skipped:]), features, first)
-
-    @property
-    def size(self) -> int:
-        return len(self.features) - 1 - self.first
-
-    @property
-    def next_tokens(self) -> Tensor:
-        """The token that the drafter should predict at each position."""
-        return self.tokens[self.first + 2 :]
-
-    def to(self, device: str) -> "Example":
-        labels = self.labels
-        if labels is not None:
-            labels = Labels(labels.tokens.to(device), labels.probs.to(device))
-        return replace(
-            self, tokens=self.tokens.to(device), features=self.features.to(device), labels=labels
-        )
+    def forget(self, trace: Trace) -> None:
+        self.by_trace_id.pop(trace.id, None)
 
 
 @dataclass(eq=False)
 class Entry:
     trace: Trace
+    index_hits: Tensor | None
     uses: int = 0
     labels: Labels | None = None  # computed at the first use
 
 
-def is_held_out(conversation: int, share: float) -> bool:
-    """Split by conversation, so that a repeated prompt or later turn cannot leak into the gate."""
-    return zlib.crc32(str(conversation).encode()) < share * 2**32
-
-
 class ReplayBuffer:
-    """Keeps traces and their labels. Features stay in their store, and are read for each use."""
+    """Keeps traces and their labels. Features stay in their source, and are read for each use."""
 
     def __init__(
         self,
         target_head: TargetHead,
-        read_features: Callable[[str], Tensor | None],
+        features: FeatureSource,
         hold_out: float,
+        indexes: IndexReplay | None = None,
     ) -> None:
         self._target_head = target_head
-        self._read_features = read_features
+        self._features = features
         self._hold_out = hold_out
+        self._indexes = indexes
+        self._splitter = ConversationSplitter()
         self._random = random.Random(0)
-        self.training: list[Entry] = []  # oldest first, as is `held_out`
+        self.training: list[Entry] = []  # oldest first, as are the next two
         self.held_out: list[Entry] = []
+        self.practice: list[Entry] = []
         self.tenants: set[str] = set()  # of all the traces that it has ever held
+        self._real = self._practised = 0
 
     @property
     def shared(self) -> list[Entry]:
@@ -104,26 +80,45 @@ class ReplayBuffer:
         return [entry for entry in self.training if entry.trace.shared]
 
     def add(self, trace: Trace) -> int:
-        """Add a trace, and return the number of positions that it adds to the train set."""
-        positions = len(trace.tokens) - trace.prompt_length - 1
-        if positions < 1:
+        """Add a real trace, and return the number of positions that it adds to the train set."""
+        if count_positions(trace) < 1:
             return 0
         self.tenants.add(trace.tenant)
-        if is_held_out(trace.conversation, self._hold_out):
-            self.held_out.append(Entry(trace))
-            del self.held_out[:-MAX_HELD_OUT_TRACES]
-            return 0
-        self.training.append(Entry(trace))
-        del self.training[:-MAX_TRAINING_TRACES]
+        trace = replace(trace, conversation=self._splitter.conversation_of(trace))
+        held_out = is_held_out(trace.conversation, self._hold_out)
+        if held_out:
+            self._append(trace, self.held_out, MAX_HELD_OUT_TRACES)
+        else:
+            self._append(trace, self.training, MAX_TRAINING_TRACES)
+        if self._indexes:
+            self._indexes.add(trace)
+        positions = 0 if held_out else count_positions(trace)
+        self._real += positions
         return positions
 
-    def forget_evicted(self, is_stored: Callable[[str], bool]) -> None:
-        """Drop the traces whose features are gone. The store evicts the oldest first."""
-        for split in (self.training, self.held_out):
-            while split and not is_stored(split[0].trace.id):
-                del split[0]
+    def add_practice(self, trace: Trace) -> int:
+        """Add a trace that the target wrote for practice, and return its number of positions."""
+        if count_positions(trace) < 1:
+            return 0
+        self._append(trace, self.practice, MAX_TRAINING_TRACES)
+        self._practised += count_positions(trace)
+        return count_positions(trace)
 
-    def batch(self, positions: int, *, whole_replies: bool = False) -> list[Example]:
+    def positions(self) -> tuple[int, int]:
+        """Count the positions that have ever been added to train on: real, and from practice."""
+        return self._real, self._practised
+
+    def expire(self, before: float) -> None:
+        """Drop the traces that ended before this Unix time, and the practice made from them."""
+        for split in (self.training, self.held_out, self.practice):
+            for entry in [entry for entry in split if 0 < entry.trace.finished < before]:
+                self._remove(entry)
+        if self._indexes:
+            self._indexes.expire(before)
+
+    def batch(
+        self, positions: int, *, whole_replies: bool = False, features: bool = True
+    ) -> list[Example]:
         """Draw labelled examples with about this many positions in all.
 
         Less used traces are favoured, so new traffic catches up and old is not forgotten. With
@@ -133,19 +128,23 @@ class ReplayBuffer:
         remaining = positions
         close_enough = 0.0
         while self.training and remaining > close_enough:
-            entry = min(self._random.choices(self.training, k=3), key=lambda entry: entry.uses)
-            example = self._load(entry, self.training)
+            entry = min(self._random.choices(self.training + self.practice, k=3), key=self._cost)
+            example = self._load(entry, features or entry.labels is None)
             if example is None:
                 continue
             entry.uses += 1
             if entry.labels is None:
-                features = example.features[example.first + 1 :]
-                entry.labels = Labels(*self._target_head.top_tokens(features))
-            example = self._crop(example, entry.labels, positions if whole_replies else remaining)
-            examples.append(example)
-            remaining -= example.size
+                states = example.features[example.first + 1 :]
+                entry.labels = Labels(*self._target_head.top_tokens(states))
+            example = replace(example, labels=entry.labels)
+            if not features:
+                example = replace(example, features=no_features(entry.trace))
+            # A random stretch, so that a step takes about the same time whatever it draws.
+            size = min(example.size, max(positions if whole_replies else remaining, MIN_CROP))
+            examples.append(example.crop(self._random.randint(0, example.size - size), size))
+            remaining -= size
             if whole_replies:
-                close_enough = example.size / 2
+                close_enough = size / 2
         return examples
 
     def sample(self, positions: int) -> list[Example]:
@@ -155,14 +154,16 @@ class ReplayBuffer:
         for entry in self._random.sample(shared, len(shared)):
             if sum(example.size for example in examples) >= positions:
                 break
-            if example := self._load(entry, self.training):
+            if example := self._load(entry):
                 examples.append(example)
         return examples
 
-    def held_out_examples(self, keep: Callable[[Trace], bool] | None = None) -> Iterator[Example]:
+    def held_out_examples(
+        self, keep: Callable[[Trace], bool] | None = None, *, features: bool = True
+    ) -> Iterator[Example]:
         """Load the eval set lazily: all of it, or the traces that `keep` selects."""
         entries = [entry for entry in self.held_out if keep is None or keep(entry.trace)]
-        return filter(None, (self._load(entry, self.held_out) for entry in entries))
+        return filter(None, (self._load(entry, features) for entry in entries))
 
     def vocabulary(self, size: int) -> Tensor:
         """Choose a draft vocabulary, as sorted token ids.
@@ -187,26 +188,30 @@ class ReplayBuffer:
             "last_trace": _iso_time(max(times)),
         }
 
-    def _load(self, entry: Entry, split: list[Entry]) -> Example | None:
-        """Read an entry's features. If they are unusable, remove the entry from its split."""
-        example = Example.of(entry.trace, self._read_features(entry.trace.id))
-        if example is None:
-            split.remove(entry)
-        return example
+    def _append(self, trace: Trace, split: list[Entry], limit: int) -> None:
+        split.append(Entry(trace, self._indexes.hits(trace) if self._indexes else None))
+        if len(split) > limit:
+            self._remove(split[0])
 
-    def _crop(self, example: Example, labels: Labels, max_size: int) -> Example:
-        """Take a random stretch, so that a step takes about the same time whatever it draws."""
-        size = min(example.size, max(max_size, MIN_CROP))
-        offset = self._random.randint(0, example.size - size)
-        first = example.first + offset
-        stretch = slice(offset, offset + size)
-        return Example(
-            example.trace,
-            tokens=example.tokens[: first + size + 2],
-            features=example.features[: first + size + 1],
-            first=first,
-            labels=Labels(labels.tokens[stretch], labels.probs[stretch]),
-        )
+    def _remove(self, entry: Entry) -> None:
+        for split in (self.training, self.held_out, self.practice):
+            if entry in split:
+                split.remove(entry)
+        self._features.forget(entry.trace)
+
+    def _cost(self, entry: Entry) -> float:
+        """Rank an entry for drawing. Of two that are equally used, a cached one comes first."""
+        return entry.uses + (0 if self._features.has(entry.trace) else 0.5)
+
+    def _load(self, entry: Entry, features: bool = True) -> Example | None:
+        """Make an entry's example. If its features are unusable, remove the entry."""
+        trace = entry.trace
+        example = Example.of(trace, self._features.get(trace) if features else no_features(trace))
+        if example is None:
+            self._remove(entry)
+            return None
+        hits = entry.index_hits
+        return example if hits is None else replace(example, index_hits=hits[-example.size :])
 
 
 def _iso_time(seconds: float) -> str:

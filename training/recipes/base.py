@@ -13,8 +13,9 @@ from torch import Tensor
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
-from training.data.replay_buffer import Example, ReplayBuffer
-from training.evaluation import AcceptanceEvaluator
+from training.data.example import Example
+from training.data.replay_buffer import ReplayBuffer
+from training.evaluation import Evaluator
 
 Tensors = Mapping[str, Tensor]
 
@@ -33,12 +34,20 @@ class Recipe(ABC):
     on the host.
     """
 
+    reads_features = True  # otherwise the drafter needs only tokens, and its loss only labels
+
     def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
         self.drafter_spec = drafter_spec
-        self.config = config
+        self.config = self.adapt(config)
+        self.given_config = config
         self.device = device
         self.target_head = TargetHead(drafter_spec.target)
         self.target_head_on_device = self.target_head.to(device)
+
+    @staticmethod
+    def adapt(config: TrainConfig) -> TrainConfig:
+        """Return the settings that this kind trains with."""
+        return config
 
     def on_device(self) -> AbstractContextManager[object]:
         """Return a context in which new tensors are made on the device."""
@@ -71,10 +80,10 @@ class Recipe(ABC):
 
         Call `throttle` before each short piece of work.
         """
-        return replay.held_out_examples()
+        return replay.held_out_examples(features=self.reads_features)
 
     @abstractmethod
-    def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
+    def evaluator(self, weights: Tensors | None) -> Evaluator:
         """Make the evaluator of these weights, or with None, of what drafts before any version."""
 
     @abstractmethod

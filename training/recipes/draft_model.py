@@ -9,7 +9,6 @@ from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -30,9 +29,11 @@ from serving.models.draft.draft_model import (
     layer_shapes,
 )
 from serving.models.draft.drafter import DrafterSpec
-from serving.spec_decode.proposers.token_trie import CANDIDATE_PIECES, top_pieces
-from training.data.replay_buffer import Example, Labels, ReplayBuffer
-from training.evaluation import AcceptanceEvaluator
+from serving.models.draft.shapes import Shapes
+from serving.spec_decode.proposers.token_trie import candidate_pieces, top_pieces
+from training.data.example import Example, Labels
+from training.data.replay_buffer import ReplayBuffer
+from training.evaluation import MISS, Evaluator, Ranks, chain_ranks
 from training.recipes.autograd_backend import AutogradBackend, LoraFactors, mixed_precision
 from training.recipes.base import DrafterTensors, Recipe, Tensors, cast_floats, to_device
 from training.recipes.losses import divergence, sharpen
@@ -52,6 +53,9 @@ class TranslatedExample:
 class DraftModelRecipe(Recipe):
     """Fine-tunes the small model's layers, in full or with LoRA, and its acceptance head."""
 
+    reads_features = False
+    logit_gain = 1.0
+
     def __init__(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str = "cpu") -> None:
         super().__init__(drafter_spec, config, device)
         assert drafter_spec.small is not None
@@ -66,7 +70,7 @@ class DraftModelRecipe(Recipe):
         A version of another rank is merged into the weights, if they are trained in full.
         """
         start = start or {}
-        shapes = change_shapes(self._small.spec, self.config.lora_rank)
+        shapes = self._shapes()
         if {name: tensor.shape for name, tensor in start.items()} == shapes:
             return DrafterTensors(cast_floats(start, torch.float32), frozen={})
         generator = torch.Generator().manual_seed(0)
@@ -83,7 +87,7 @@ class DraftModelRecipe(Recipe):
 
     def batch(self, frozen: Tensors, replay: ReplayBuffer, positions: int) -> list[Example]:
         """Draw whole replies, since even a part of one costs its whole prompt."""
-        return replay.batch(positions, whole_replies=True)
+        return replay.batch(positions, whole_replies=True, features=False)
 
     def loss(self, trainable: Tensors, frozen: Tensors, examples: Sequence[Example]) -> Tensor:
         """Return OmniDraft's hybrid loss, plus the acceptance head's.
@@ -104,12 +108,20 @@ class DraftModelRecipe(Recipe):
         buckets = sharpen(labels.probs[is_one_piece], self.config.sharpness)
         buckets[:, :-1].masked_fill_(draft_ids < 0, 0)
         buckets = functional.normalize(buckets, p=1)
-        distillation = divergence(
-            self.config.loss, logits[is_whole_token], draft_ids, buckets
-        ).sum()
+        weights = torch.cat(
+            [
+                example.loss_weights[-len(text.pieces_per_token) :]
+                for example, text in zip(examples, texts, strict=True)
+            ]
+        )
+        logits = logits * self.logit_gain
+        divergences = divergence(self.config.loss, logits[is_whole_token], draft_ids, buckets)
         multi_piece = functional.cross_entropy(
             logits[~is_whole_token], targets[~is_whole_token], reduction="sum"
         )
+        loss = divergences @ weights[is_one_piece] + MULTI_PIECE_WEIGHT * multi_piece
+        if ACCEPTANCE not in trainable:
+            return loss
 
         best = logits.detach().softmax(1).max(1)
         acceptance = functional.binary_cross_entropy_with_logits(
@@ -117,22 +129,19 @@ class DraftModelRecipe(Recipe):
             (best.indices == targets).float(),
             reduction="sum",
         )
-        return distillation + MULTI_PIECE_WEIGHT * multi_piece + acceptance / states.shape[1] ** 0.5
+        return loss + acceptance / states.shape[1] ** 0.5
 
     def weights(self, trainable: Tensors, frozen: Tensors) -> dict[str, Tensor]:
         return cast_floats(trainable, torch.bfloat16)
 
-    def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
+    def evaluator(self, weights: Tensors | None) -> Evaluator:
         changes = cast_floats(to_device(weights or {}, self.device), torch.float32)
 
-        def count_accepted(example: Example, depth: int) -> int:
-            accepted = streak = 0
-            for is_hit in self._hits(changes, example):
-                streak = streak + 1 if is_hit else 0
-                accepted += min(streak, depth)  # the chains that get as far as this token
-            return accepted
+        def evaluate(example: Example, depth: int) -> Ranks:
+            ranks = self._next_ranks(changes, example)
+            return chain_ranks([MISS] * (example.size - len(ranks)) + ranks, depth)
 
-        return count_accepted
+        return evaluate
 
     def export(self, weights: Tensors, folder: Path, topic_adapter: int | None) -> None:
         """Write the small model with the changes merged in, for transformers, vLLM and SGLang.
@@ -153,34 +162,35 @@ class DraftModelRecipe(Recipe):
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         base.save_config_and_tokenizer(folder)
 
-    @torch.no_grad()
-    def _hits(self, changes: Tensors, example: Example) -> list[bool]:
-        """Tell, for each position, whether every piece of its token is the model's first choice.
+    def _shapes(self) -> Shapes:
+        return change_shapes(self._small.spec, self.config.lora_rank)
 
-        With one vocabulary, that is exactly what the verifier accepts. Across two, serving also
-        gains where other pieces spell the same text.
+    @torch.no_grad()
+    def _next_ranks(self, changes: Tensors, example: Example) -> list[int]:
+        """Rank each position's token by the worst rank of its pieces.
+
+        With one vocabulary, a rank of 0 is exactly what the verifier accepts. Across two, serving
+        also gains where other pieces spell the same text.
         """
         trace = example.trace
         text = self._translate(example)
         with self.on_device(), mixed_precision(self.device):
             logits, _ = self._forward(changes, [text])
-        top = logits.softmax(1).topk(min(CANDIDATE_PIECES, logits.shape[1]))
-        probs = top.values.cpu().numpy()
-        pieces = top.indices.cpu().numpy()
+        pieces, probs = candidate_pieces(logits.float().cpu())
 
-        hits = []
+        ranks = []
         start = 0
         first_position = len(trace.tokens) - len(text.pieces_per_token)
         for position, count in enumerate(text.pieces_per_token, first_position):
             noise = SamplingNoise(trace.temperature, trace.seed, position)
-            drafted = [
-                next(iter(top_pieces(pieces[i], probs[i], self._vocab_mapper, noise)))
-                for i in range(start, start + count)
-            ]
-            is_finite = bool(np.isfinite(probs[start, 0]))
-            hits.append(is_finite and drafted == text.targets[start : start + count])
+            worst = 0
+            for row in range(start, start + count):
+                drafted = top_pieces(pieces[row], probs[row], self._vocab_mapper, noise)
+                piece = text.targets[row]
+                worst = max(worst, list(drafted).index(piece) if drafted.get(piece) else MISS)
+            ranks.append(worst)
             start += count
-        return hits
+        return ranks
 
     def _translate(self, example: Example) -> TranslatedExample:
         """Convert an example into pieces. It loses its start if the context is too short."""

@@ -13,8 +13,9 @@ from serving.core.noise import SamplingNoise
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3 import head_shapes, token_ids
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
-from training.data.replay_buffer import Example, ReplayBuffer
-from training.evaluation import AcceptanceEvaluator
+from training.data.example import Example
+from training.data.replay_buffer import ReplayBuffer
+from training.evaluation import MISS, Evaluator, Ranks, no_drafter
 from training.recipes.autograd_backend import mixed_precision
 from training.recipes.base import (
     DrafterTensors,
@@ -112,24 +113,24 @@ class Eagle3Recipe(Recipe):
             return replay.held_out_examples()
         tensors = cast_floats(to_device(candidate, self.device), torch.float32)
 
-        def count_accepted(example: Example, depth: int) -> int:
+        def evaluate(example: Example, depth: int) -> Ranks:
             throttle()
-            return self._count_accepted(tensors, example, depth)
+            return self._ranks(tensors, example, depth)
 
-        return self._topic_adapters.select(candidate, replay, count_accepted)
+        return self._topic_adapters.select(candidate, replay, evaluate)
 
-    def evaluator(self, weights: Tensors | None) -> AcceptanceEvaluator:
+    def evaluator(self, weights: Tensors | None) -> Evaluator:
         if weights is None:
-            return lambda example, depth: 0
+            return no_drafter
         tensors = cast_floats(to_device(weights, self.device), torch.float32)
         router = TopicRouter(weights) if ADAPTERS in weights else None
 
-        def count_accepted(example: Example, depth: int) -> int:
+        def evaluate(example: Example, depth: int) -> Ranks:
             trace = example.trace
             routed = router.adapter(trace.tenant, trace.prompt) if router else 0
-            return self._count_accepted(tensors, replace(example, topic_adapter=routed), depth)
+            return self._ranks(tensors, replace(example, topic_adapter=routed), depth)
 
-        return count_accepted
+        return evaluate
 
     def export(self, weights: Tensors, folder: Path, topic_adapter: int | None) -> None:
         write_head(weights, self.drafter_spec.target, folder, topic_adapter)
@@ -151,6 +152,7 @@ class Eagle3Recipe(Recipe):
         target_to_draft[vocabulary] = torch.arange(len(vocabulary))
         draft_ids = target_to_draft[torch.cat([each.tokens for each in labels])]
         buckets = sharpen(torch.cat([each.probs for each in labels]), self.config.sharpness)
+        weights = torch.cat([example.loss_weights for example in examples])
 
         losses = []
         with mixed_precision(self.device):
@@ -158,34 +160,36 @@ class Eagle3Recipe(Recipe):
             for depth, logits in enumerate(logits_by_depth):
                 shifted, valid = shift_positions(examples, depth)
                 loss = divergence(self.config.loss, logits, draft_ids[shifted], buckets[shifted])
-                losses.append(loss[valid].sum())
+                losses.append((loss * weights[shifted])[valid].sum())
         decay = DEPTH_DECAY ** torch.arange(len(losses))
         return (torch.stack(losses) * decay).sum() / decay.sum()
 
     @torch.no_grad()
-    def _count_accepted(self, tensors: Tensors, example: Example, depths: int) -> int:
-        """Count the accepted draft tokens of a chain from each position.
+    def _ranks(self, tensors: Tensors, example: Example, depths: int) -> Ranks:
+        """Rank the true token at each depth of a chain from each position.
 
         This is exact, since the verifier accepts a draft token if it equals the traced one.
         """
         vocabulary = token_ids(tensors)
         noise = _sampling_noise(example, vocabulary).to(self.device)
+        ranks = no_drafter(example, depths)
         example = example.to(self.device)
-        accepted = 0
         with self.on_device():
-            unbroken = torch.ones(example.size, dtype=torch.bool)
+            is_true = vocabulary == example.next_tokens[:, None]
             for depth, logits in enumerate(self.unroll(tensors, [example], depths)):
                 shifted, valid = shift_positions([example], depth)
-                drafted = vocabulary[(logits + noise[shifted]).argmax(1)]
-                unbroken &= valid & (drafted == example.next_tokens[shifted])
-                accepted += int(unbroken.sum())
-        return accepted
+                scores = logits + noise[shifted]
+                true_score = scores.where(is_true[shifted], -torch.inf).amax(1, keepdim=True)
+                better = (scores >= true_score).sum(1) - 1
+                valid &= true_score[:, 0].isfinite()
+                ranks[:, depth] = better.clamp_max(MISS).where(valid, MISS).cpu().numpy()
+        return ranks
 
     def _measure_aux_scale(self, replay: ReplayBuffer) -> Tensor:
         """Return 1 / RMS of each auxiliary channel. Their sizes differ by factors of 100."""
         sample = replay.sample(4 * self.config.batch_tokens)
         if not sample:
-            raise RuntimeError("no trace still has its features; raise store.feature_mb")
+            raise RuntimeError("the engine could give the features of no trace")
         features = torch.cat([example.features[example.first :] for example in sample])
         states = self.target_head.spec.aux_hidden_states(features).float()
         return (states.square().mean(0) + 1e-8).rsqrt()

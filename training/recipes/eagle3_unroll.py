@@ -10,7 +10,7 @@ from serving.models.draft.eagle3 import Eagle3Head
 from serving.models.target_head import TargetHead
 from serving.ops.base import AttentionLayer
 from serving.ops.reference import split_heads
-from training.data.replay_buffer import Example
+from training.data.example import Example
 from training.recipes.autograd_backend import AutogradLinear, attend
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from conf.errors import UserError
 from serving.spec_decode.baselines.light_heads.networks import DEPTH, light_head_class
-from training.data.replay_buffer import Example, ReplayBuffer
+from training.data.example import Example
+from training.data.replay_buffer import ReplayBuffer
 from training.recipes.autograd_backend import AutogradLinear
 from training.recipes.base import DrafterTensors, Tensors, cast_floats
 from training.recipes.eagle3 import (

@@ -23,8 +23,9 @@ from serving.models.draft.topic_router import (
     TopicRouter,
     hashed_features,
 )
-from training.data.replay_buffer import Example, ReplayBuffer
-from training.evaluation import CHAIN_DEPTH, AcceptanceEvaluator
+from training.data.example import Example
+from training.data.replay_buffer import ReplayBuffer
+from training.evaluation import CHAIN_DEPTH, Evaluator, count_accepted
 from training.recipes.base import Tensors
 
 # How the stored names of a head's tensors start.
@@ -112,7 +113,7 @@ class TopicAdapters:
         return routed
 
     def select(
-        self, candidate: dict[str, Tensor], replay: ReplayBuffer, evaluator: AcceptanceEvaluator
+        self, candidate: dict[str, Tensor], replay: ReplayBuffer, evaluator: Evaluator
     ) -> Iterable[Example]:
         """Point each of a candidate's topics at the topic adapter that drafts best for it.
 
@@ -131,8 +132,8 @@ class TopicAdapters:
             if topic is None:
                 continue
             for expert in experts.tolist():
-                accepted = evaluator(replace(example, topic_adapter=expert), CHAIN_DEPTH)
-                acceptance_length = 1 + accepted / example.size
+                ranks = evaluator(replace(example, topic_adapter=expert), CHAIN_DEPTH)
+                acceptance_length = 1 + count_accepted(ranks) / example.size
                 self._hedge_losses[topic, expert] += 1 - acceptance_length / (CHAIN_DEPTH + 1)
 
         own = np.eye(self._count, self._count + 1, 1)

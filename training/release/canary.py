@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from scipy import special
@@ -10,7 +10,8 @@ from scipy import special
 from conf.errors import summary
 from datastore.traces.store import TraceStore
 from serving.core.status import DrafterStatus
-from training.data.replay_buffer import Example
+from serving.spec_decode.proposer import MAX_CHILDREN
+from training.data.example import Example, no_features
 from training.recipes.base import Recipe
 from training.release.deployment import ActiveVersion, DeploymentManager
 
@@ -35,12 +36,12 @@ class CanaryMonitor:
     def __init__(
         self,
         deployment: DeploymentManager,
-        recipe: Recipe,
+        recipes: Sequence[Recipe],
         store: TraceStore,
         drafter_status: Callable[[], DrafterStatus],
     ) -> None:
         self._deployment = deployment
-        self._recipe = recipe
+        self._recipes = {recipe.drafter_spec.name: recipe for recipe in recipes}
         self._store = store
         self._drafter_status = drafter_status
         self._baseline: ActiveVersion | None = None  # None unless a version is being watched
@@ -87,20 +88,28 @@ class CanaryMonitor:
             self._baseline = None
 
     def _replay_baseline(self, baseline: ActiveVersion, trials: int) -> float | None:
-        """Return the baseline's first-token acceptance rate on the newest traces since the swap.
+        """Return how often the baseline's proposals had the next token, since the swap.
 
-        Return None if there are too few of them, or nothing has happened since the last replay.
+        Return None if there are too few traces, or nothing has happened since the last replay.
         """
         newest = self._store.newest(MAX_REPLAYED_TRACES)
         traces = list(takewhile(lambda trace: trace.id != self._trace_before_swap, newest))
         if len(traces) < MIN_REPLAYED_TRACES or self._last_replay == (trials, traces[0].id):
             return None
         self._last_replay = (trials, traces[0].id)
-        loaded = (Example.of(trace, self._store.features.get(trace.id)) for trace in traces)
+        if baseline.kind != self._watched.kind:  # the gate chose it for its cost, not for its hits
+            return MIN_BASELINE_RATE
+        recipe = self._recipes[baseline.kind]
+        get = self._store.features.get
+        loaded = (
+            Example.of(trace, get(trace.id) if recipe.reads_features else no_features(trace))
+            for trace in traces
+        )
         examples = [example for example in loaded if example and example.size > 0]
-        count_accepted = self._recipe.evaluator(baseline.weights)
+        evaluate = recipe.evaluator(baseline.weights)
         positions = sum(example.size for example in examples)
-        rate = sum(count_accepted(example, 1) for example in examples) / max(positions, 1)
+        hits = sum(int((evaluate(example, 1) < MAX_CHILDREN).sum()) for example in examples)
+        rate = hits / max(positions, 1)
         return rate if baseline.weights else max(rate, MIN_BASELINE_RATE)
 
     def _attempt(self, work: Callable[[], None]) -> None:

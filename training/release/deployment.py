@@ -7,16 +7,19 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from datastore.registry.model_registry import CHAMPION, Registry, Version
+from datastore.registry.model_registry import CHAMPION, RESERVE, Registry, Version
 from serving.models.draft.drafter import BadDrafterError, DrafterSpec, DrafterWeights
 
 log = logging.getLogger(__name__)
 
+UNKNOWN = -1
+
 
 @dataclass(frozen=True, eq=False)
 class ActiveVersion:
-    """What the engine is serving. Both fields are None if that is no trained drafter."""
+    """A version with its weights. Both are None for what its kind drafts with before training."""
 
+    kind: str  # the name of its DrafterSpec
     version: int | None = None
     weights: dict[str, Tensor] | None = None
 
@@ -44,12 +47,16 @@ class DeploymentManager:
         registry: Registry,
         drafter_spec: DrafterSpec,
         serve: Callable[[DrafterWeights | None], None],
+        keep: int | None = None,
     ) -> None:
+        """With `keep`, each new version is followed by pruning the registry to that many."""
+        self._keep = keep
         self._registry = registry
         self._drafter_spec = drafter_spec
         self._serve = serve
         self._lock = threading.RLock()
-        self.active = ActiveVersion()
+        self.active = self._untrained = ActiveVersion(drafter_spec.kinds[0].name)
+        self._named: int | None = None  # the version that the alias had when it was last followed
         self.pinned = False
         self.rollbacks = 0
 
@@ -62,19 +69,34 @@ class DeploymentManager:
             while True:
                 alias, number = self._registry.serving()
                 self.pinned = alias != CHAMPION
-                if number == self.active.version:
+                if number == self._named:
                     return
-                if number is None:
-                    self._serve(None)
-                    self.active = ActiveVersion()
-                    return
+                version = self._stand_in_for(self._registry.version(number)) if number else None
                 try:
-                    self._deploy(load_drafter(self._registry, self._registry.version(number)))
+                    if version:
+                        self._deploy(load_drafter(self._registry, version))
+                    elif self.active.version:
+                        self._serve(None)
+                        self.active = replace(self._untrained)
+                    self._named = number
                     return
                 except BadDrafterError as reason:
-                    log.warning("Drafter version %d is refused: %s", number, reason)
-                    successor = self.active.version or self._registry.previous_version(number)
-                    self._registry.reject(number, f"refused: {reason}", successor)
+                    assert version is not None
+                    self._refuse(version.number, reason)
+
+    def best_of(self, kind: DrafterSpec) -> ActiveVersion:
+        """Return the version to train a kind from: the active one, or else that kind's newest."""
+        with self._lock:
+            while kind.name != self.active.kind:
+                version = self._registry.newest(kind.fingerprint)
+                if version is None:
+                    return ActiveVersion(kind.name)
+                try:
+                    weights = kind.open(load_drafter(self._registry, version))
+                    return ActiveVersion(kind.name, version.number, weights)
+                except BadDrafterError as reason:
+                    self._refuse(version.number, reason)
+            return self.active
 
     def promote(
         self,
@@ -85,30 +107,41 @@ class DeploymentManager:
         step: int,
         tags: Mapping[str, object],
         tenants: Collection[str],
+        kind: DrafterSpec | None = None,
+        champion: ActiveVersion | None = None,
+        as_reserve: bool = False,
     ) -> ActiveVersion | None:
-        """Register weights that have beaten `parent`, serve them, and make them the champion.
+        """Register weights that were trained from `parent`, serve them, and make them champion.
 
-        Do nothing and return None if `parent` has been replaced or pinned since.
+        Do nothing and return None if `champion`, which by default is `parent`, has been replaced or
+        pinned since. A reserve is only registered.
         """
-        self._drafter_spec.check(weights)  # before they take a version's number
-        drafter = DrafterWeights.of(weights, self._drafter_spec.fingerprint)
+        kind = kind or self._drafter_spec
+        kind.check(weights)  # before they take a version's number
+        drafter = DrafterWeights.of(weights, kind.fingerprint)
         with self._lock:
             self.sync()
-            if self.active is not parent or self.pinned:
+            if self.active is not (champion or parent) or self.pinned:
                 return None
             inherited = self._registry.version(parent.version).tenants if parent.version else set()
             all_tags = {
                 "format": drafter.format,
                 "target": drafter.target,
+                "kind": kind.name,
                 "parent": parent.version,
                 "tenants": ",".join(sorted({*tenants, *inherited})),
+                RESERVE: "slower than the champion" if as_reserve else None,
                 **tags,
             }
             number = self._registry.register(run, step, drafter.weights, all_tags).number
-            self._deploy(replace(drafter, version=number))
-            # Last, so that the alias names only what an engine has accepted.
-            self._registry.set_alias(CHAMPION, number)
-            return self.active
+            if not as_reserve:
+                self._deploy(replace(drafter, version=number))
+                # Last, so that the alias names only what an engine has accepted.
+                self._named = number
+                self._registry.set_alias(CHAMPION, number)
+            if self._keep:
+                self._registry.prune(self._keep)
+            return ActiveVersion(kind.name, number, dict(weights)) if as_reserve else self.active
 
     def roll_back(self, active: ActiveVersion, reason: str, successor: int | None) -> bool:
         """Reject the active version and serve `successor`.
@@ -122,6 +155,7 @@ class DeploymentManager:
             log.warning("Drafter version %d is rolled back: %s", active.version, reason)
             self._registry.reject(active.version, reason, successor)
             self.rollbacks += 1
+            self._named = UNKNOWN  # a stand-in has no alias to lose
             self.sync()
             return True
 
@@ -134,12 +168,26 @@ class DeploymentManager:
         while sent is not self.active:
             sent = self.active
             if sent.weights:
-                drafter = DrafterWeights.of(sent.weights, self._drafter_spec.fingerprint)
+                kind = next(each for each in self._drafter_spec.kinds if each.name == sent.kind)
+                drafter = DrafterWeights.of(sent.weights, kind.fingerprint)
                 self._serve(replace(drafter, version=sent.version))
             else:
                 self._serve(None)
 
+    def _stand_in_for(self, version: Version) -> Version | None:
+        """Return a version itself, or the newest head if it is of a sibling that is not in use."""
+        if not self._drafter_spec.lacks_sibling_of(version.tags.get("target", "")):
+            return version
+        log.info("Drafter version %d is of a sibling that is not in use", version.number)
+        return self._registry.newest(self._drafter_spec.fingerprint)
+
+    def _refuse(self, number: int, reason: BadDrafterError) -> None:
+        log.warning("Drafter version %d is refused: %s", number, reason)
+        successor = self.active.version or self._registry.previous_version(number)
+        self._registry.reject(number, f"refused: {reason}", successor)
+
     def _deploy(self, drafter: DrafterWeights) -> None:
         weights = self._drafter_spec.open(drafter)
         self._serve(drafter)
-        self.active = ActiveVersion(drafter.version, weights)
+        kind = self._drafter_spec.kind_of(drafter.target)
+        self.active = ActiveVersion(kind.name, drafter.version, weights)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from datastore.registry.model_registry import REJECTED, Registry
+from datastore.registry.model_registry import Registry
 
 
 def erase_tenants(tenants: Collection[str], uri: str | None, home: Path, target: str) -> None:
@@ -26,7 +26,7 @@ def _delete_versions(registry: Registry, tenants: Collection[str]) -> None:
     for version in registry.versions():  # oldest first
         if not version.tenants.isdisjoint(tenants):
             affected.append(version)
-        elif REJECTED not in version.tags:
+        elif version.can_succeed:
             successor = version.number
     for version in affected:
         registry.reject(version.number, "a tenant was erased", successor)

@@ -1,14 +1,16 @@
 """Exports a registered version as a folder for another server. Its recipe writes the files."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from conf.errors import UserError
+from conf.schema import TrainConfig
 from datastore.files import read_document, write_document
 from datastore.registry.model_registry import Registry, Version
-from serving.models.draft.drafter import BadDrafterError
-from training.recipes.base import Recipe
+from serving.models.draft.drafter import BadDrafterError, DrafterSpec
+from training.recipes.base import build_recipe
 from training.release.deployment import load_drafter
 
 MANIFEST = "draftloop.json"
@@ -21,23 +23,28 @@ class Origin(NamedTuple):
 
 
 def export(
-    recipe: Recipe,
+    drafter_spec: DrafterSpec,
     registry: Registry,
     version: Version,
     out: Path,
     topic_adapter: int | None = None,
 ) -> None:
     """Write a version to the folder `out`, which appears whole or not at all."""
+    kind = drafter_spec.kind_of(version.tags.get("target"))
     try:
-        weights = recipe.drafter_spec.open(load_drafter(registry, version))
+        if drafter_spec.lacks_sibling_of(version.tags.get("target", "")):
+            raise BadDrafterError("it needs the draft.sibling that it was trained from")
+        weights = kind.open(load_drafter(registry, version))
     except BadDrafterError as reason:
         raise UserError(f"version {version.number} cannot be exported: {reason}") from None
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
         folder = Path(scratch, "drafter")
         folder.mkdir()
-        recipe.export(weights, folder, topic_adapter)
+        build_recipe(kind, TrainConfig()).export(weights, folder, topic_adapter)
         manifest = {"drafter": registry.name, "run": version.run_id, "version": version.number}
         write_document(folder / MANIFEST, FORMAT, manifest)
+        for file in folder.iterdir():  # safetensors ignores the umask
+            shutil.copymode(folder / MANIFEST, file)
         folder.rename(out)
 
 

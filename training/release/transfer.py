@@ -4,13 +4,14 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from datastore.registry.model_registry import Registry, Version
-from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.draft.drafter import SIBLING, DrafterSpec, DrafterWeights
 from training.release.deployment import load_drafter
 
 
 def read_version(source: Registry, version: Version, drafter_spec: DrafterSpec) -> DrafterWeights:
     """Read a version as a drafter for this spec. Raise BadDrafterError if it cannot be one."""
-    drafter = replace(load_drafter(source, version), target=drafter_spec.fingerprint, version=None)
+    kind = drafter_spec.kinds[0 if version.tags.get("kind") == SIBLING else -1]
+    drafter = replace(load_drafter(source, version), target=kind.fingerprint, version=None)
     drafter_spec.open(drafter)
     return drafter
 
@@ -22,6 +23,7 @@ def import_version(
     tags = {
         "format": drafter.format,
         "target": drafter.target,
+        "kind": SIBLING if f"-{SIBLING}-" in drafter.target else None,
         "tenants": ",".join(sorted(tenants)),
         "origin": origin,
     }

@@ -31,8 +31,8 @@ from pipeline.paths import output_path
 from serving.core.tree import Tree
 from serving.models.draft.drafter import DrafterWeights
 from serving.spec_decode.proposers.draft_model import DraftModelProposer
-from training.data.replay_buffer import Example
-from training.evaluation import CHAIN_DEPTH
+from training.data.example import Example
+from training.evaluation import CHAIN_DEPTH, count_accepted
 from training.recipes.base import build_recipe
 
 MAX_PIECES = 3  # of a draft model's, that are looked at for one token of the target's
@@ -104,11 +104,12 @@ class HeadScores(NamedTuple):
 
 def score_head(model: BenchModel, head: DrafterWeights, eval_set: Sequence[Example]) -> HeadScores:
     """Score a head as the gate does."""
-    recipe = build_recipe(model.drafter_spec, model.config.train)
-    accepted = recipe.evaluator(model.drafter_spec.open(head))
+    kind = model.drafter_spec.kind_of(head.target)
+    evaluate = build_recipe(kind, model.config.train).evaluator(kind.open(head))
+    ranks = [evaluate(example, CHAIN_DEPTH) for example in eval_set]
     places = sum(example.size for example in eval_set)
-    first_tokens = sum(accepted(example, 1) for example in eval_set)
-    chain_tokens = sum(accepted(example, CHAIN_DEPTH) for example in eval_set)
+    first_tokens = sum(count_accepted(each[:, :1]) for each in ranks)
+    chain_tokens = sum(map(count_accepted, ranks))
     return HeadScores(first_tokens / places, 1 + chain_tokens / places)
 
 

@@ -10,10 +10,12 @@ from conf.errors import UserError
 from conf.schema import Config
 from datastore.records import Acceptance
 from datastore.traces.store import StoreAddress, TraceStore
-from serving.core.status import DrafterStatus, TrainingStatus
+from serving.core.outputs import BackgroundOutput
+from serving.core.request import Request
+from serving.core.status import DrafterStatus, TrainingStatus, TunerStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
-from training.data.replay_buffer import Example
+from training.data.example import Example
 from training.state_store import TrainerStateStore
 from training.trainer import OnlineTrainer
 
@@ -30,8 +32,14 @@ class IdleEngine:
     def drafter_status(self) -> DrafterStatus:
         return {"version": None, "asked": 0, "right": 0}
 
+    def tuner_status(self) -> TunerStatus | None:
+        return None
+
+    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        return [None] * len(requests)
+
     def idle_seconds(self) -> float:
-        return 60
+        return 30  # too short for practice
 
 
 class OfflineTrainer:
@@ -73,7 +81,9 @@ def offline_trainer(drafter_spec: DrafterSpec, config: Config) -> Iterator[Offli
             config=config.train,
             gate=config.gate,
             engine=engine,
-            context=TrainerContext(TrainerStateStore(home, drafter_spec.fingerprint)),
+            context=TrainerContext(
+                TrainerStateStore(home, drafter_spec.fingerprint), draft=config.draft
+            ),
         )
         thread = threading.Thread(target=trainer.run)
         thread.start()

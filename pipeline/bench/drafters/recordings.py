@@ -11,7 +11,7 @@ from datastore.traces.store import StoreAddress, TraceStore
 from pipeline.bench.model import PLAIN, BenchModel
 from pipeline.bench.workload import read_bodies
 from serving.models.draft.drafter import DrafterWeights
-from training.data.replay_buffer import Example
+from training.data.example import Example
 
 
 def recorded_examples(model: BenchModel, cache: Path, file: str, count: int) -> list[Example]:

@@ -1,10 +1,11 @@
 """What a small model's draft token costs, as a share of one plain pass of the target.
 
-    python -m pipeline.bench.engine.draft_cost REQUESTS.jsonl draft.model=SMALL [--requests 6]
+    python -m pipeline.bench.engine.draft_cost REQUESTS.jsonl [--requests 6]
 
 Two bare engines serve the same requests, taking turns step by step. One decodes plainly. The other
-drafts chains of exactly `draft.model_depth` tokens, and all of its drafting time is counted: the
-small model's passes, its catching up on accepted tokens, and the building of the tree.
+drafts a chain with the sibling alone, or with `draft.model` if that is given. All of its drafting
+time is counted, and divided by its passes: the passes themselves, the catching up on accepted
+tokens, and the building of the tree. The prefill of the prompt is left out.
 """
 
 from collections.abc import Sequence
@@ -20,39 +21,42 @@ from pipeline.bench.workload import read_bodies
 from serving.core.request import Request
 from serving.llm import LLM
 
-DEFAULTS = ("draft.sources=[model]", "draft.model_depth=4", "draft.max_rows=5")
+DEFAULTS = ("draft.model_depth=4", "draft.max_rows=5")
 
 
 class DraftingRun(EngineRun):
-    """Serves one request, and adds up the time of the steps that draft a whole chain."""
+    """Serves one request, and adds up the time of the steps that draft."""
 
     def __init__(self, llm: LLM, request: Request) -> None:
         super().__init__(llm, [request])
+        self._drafter = llm.core.trained
         self.drafting = Measurement(0, 0.0)
 
     def step(self) -> None:
         speculator = self._engine.speculator
-        depth = speculator.config.model_depth
-        # The first draft also prefills the prompt, and the last are cut short by the reply's limit.
-        counts = any(seq.generated > 1 and seq.remaining > depth for seq in self._seqs)
-        seconds_before = speculator.drafting_seconds
+        counts = any(seq.generated > 1 for seq in self._seqs)  # the first draft prefills the prompt
+        seconds_before, passes_before = speculator.drafting_seconds, self._drafter.passes
         super().step()
         if counts:
             seconds = speculator.drafting_seconds - seconds_before
+            passes = self._drafter.passes - passes_before
             self.drafting = Measurement(
-                self.drafting.tokens + depth, self.drafting.seconds + seconds
+                self.drafting.tokens + passes, self.drafting.seconds + seconds
             )
 
 
 def run(config: Config, file: str, *, count: int, tokens: int) -> None:
     if tokens < 3 * config.draft.max_rows + config.draft.model_depth:
-        raise UserError(f"--tokens {tokens} leaves too few steps that draft a whole chain")
+        raise UserError(f"--tokens {tokens} leaves too few steps that draft")
     bodies = read_bodies(file, count)
     if len(bodies) < 2:
         raise UserError(f"{file} needs at least two requests")
     model = BenchModel(with_cache_tokens(config, 2048))
+    if not (config.draft.model or model.drafter_spec.sibling):
+        raise UserError("this model has no sibling; name one as draft.sibling")
     plain = model.llm(PLAIN)
-    drafting = model.llm(replace(config.draft, tune=False, confidence=0))
+    sources = config.draft.sources if config.draft.model else ("head",)
+    drafting = model.llm(replace(config.draft, sources=sources, tune=False, confidence=0))
     passes = []
     drafts = []
     for request in model.requests(bodies, temperature=0, max_tokens=tokens, ignore_eos=True):

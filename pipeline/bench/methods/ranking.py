@@ -22,6 +22,7 @@ from pipeline.bench.methods.leaderboard import MethodResult, publish_leaderboard
 from pipeline.bench.methods.presets import DEFAULT_METHOD
 from pipeline.bench.methods.replay import Recording
 from pipeline.bench.methods.runner import MethodRunner
+from pipeline.bench.methods.timed_training import train_offline
 from pipeline.bench.model import PLAIN, BenchModel
 from pipeline.bench.stats import speed_up
 from pipeline.bench.workload import servable, unseen
@@ -35,7 +36,6 @@ from serving.models.target_head import TargetHead
 from serving.ops.select import usable_cores
 from serving.sampling.base import TOP_TOKENS
 from serving.spec_decode.cost_model import Work
-from training.offline import train_offline
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""A benchmark's plot: each contestant's speed, and how the head learned."""
+"""A benchmark's plot: each contestant's speed, and how the drafters learned."""
 
 import math
 from pathlib import Path
@@ -45,12 +45,12 @@ def _plot_candidates(axes: Axes, candidates: list[dict[str, Any]]) -> None:
     """Plot the gate's score for each candidate drafter, and mark those that it promoted."""
     promoted = [candidate for candidate in candidates if candidate["version"]]
     for label, style, colour, shown in (
-        ("candidate", "o-", "silver", candidates),
+        ("candidate", "o", "silver", candidates),
         ("promoted", "o", "tab:blue", promoted),
     ):
         steps = [candidate["step"] for candidate in shown]
-        scores = [candidate["candidate_tokens_per_pass"] for candidate in shown]
+        scores = [candidate["candidate_speed_up"] for candidate in shown]
         axes.plot(steps, scores, style, color=colour, label=label)
-    axes.set(title="The head alone, on held-out traces", xlabel="training step")
-    axes.set_ylabel("tokens per pass")
+    axes.set(title="The gate's estimate, on held-out traces", xlabel="training step")
+    axes.set_ylabel("speed against plain")
     axes.legend(loc="lower right")

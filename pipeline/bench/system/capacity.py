@@ -36,7 +36,7 @@ from pipeline.bench.system.server_process import cpu_seconds
 from pipeline.launch.cluster import open_cluster
 from serving.spec_decode.factory import build_proposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
-from training.data.replay_buffer import Example
+from training.data.example import Example
 from training.state_store import TrainerStateStore
 
 # Stored beside each trace, so that the statistics have a real request's size.

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from serving.core.outputs import RequestOutput
-from serving.core.status import ServerStatus
+from serving.core.status import WAIT_REASONS, ServerStatus
 
 
 class Scalar(NamedTuple):
@@ -197,6 +197,13 @@ class _StatusCollector:
         for part, error in self._status["parts"].items():
             up.add_metric([*self._labels, part], 0 if error else 1)
         yield up
+        waiting = GaugeMetricFamily(
+            "draftloop:trainer_waiting", "1 for what it waits for", labels=[*LABELS, "reason"]
+        )
+        for reason in WAIT_REASONS:
+            is_waiting = reason == self._status["trainer"].get("waiting_for")
+            waiting.add_metric([*self._labels, reason], int(is_waiting))
+        yield waiting
 
     def _scalars(
         self,

@@ -1,7 +1,7 @@
 """Describes the trained drafter, and checks each version of its weights before it is used."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -17,6 +17,7 @@ from serving.models.loader.checkpoint import Checkpoint
 
 FORMAT = 1
 INTEGER_TENSORS = ("d2t", topic_router.ADAPTERS)
+SIBLING = "sibling"
 
 
 class BadDrafterError(ValueError):
@@ -39,17 +40,48 @@ class DrafterWeights:
 
 @dataclass(frozen=True)
 class DrafterSpec:
-    """What is trained for a target: a draft model if `small` is given, and otherwise a head."""
+    """What is trained for a target: a draft model if `small` is given, and otherwise a head.
+
+    With a `sibling`, two kinds of drafter compete, and their versions share the head's registry.
+    """
 
     target: Checkpoint
     small: Checkpoint | None = None
     tokenizers: tuple[str, str] = "", ""  # the target's and the small model's, serialised
     start: Path | None = None  # the folder of a head trained elsewhere, to offer to the gate
     head: str = "eagle3"  # or one of LIGHT_HEADS
+    sibling: Checkpoint | None = None
+    small_is_sibling: bool = False
+
+    @cached_property
+    def kinds(self) -> tuple["DrafterSpec", ...]:
+        """A spec for each kind of drafter. The first is the one that drafts before any version."""
+        if self.sibling is None:
+            return (self,)
+        sibling = replace(self, small=self.sibling, sibling=None, small_is_sibling=True)
+        return sibling, replace(self, sibling=None)
+
+    def kind_of(self, fingerprint: str | None) -> "DrafterSpec":
+        """Return the kind that has this fingerprint, or else the first."""
+        return next((each for each in self.kinds if each.fingerprint == fingerprint), self.kinds[0])
+
+    def lacks_sibling_of(self, fingerprint: str) -> bool:
+        """Tell whether a fingerprint is that of a sibling of this target, but not of ours."""
+        is_sibling = fingerprint.startswith(f"{self.target.fingerprint}-{SIBLING}-")
+        return is_sibling and self.kind_of(fingerprint).fingerprint != fingerprint
+
+    @property
+    def name(self) -> str:
+        """What the kind is called in the status and in a version's tags."""
+        if self.small:
+            return SIBLING if self.small_is_sibling else "model"
+        return "head"
 
     @property
     def kind(self) -> DrafterKind:
-        return DRAFTER_KINDS["draft_model"] if self.small else self.head_kind
+        if self.small:
+            return DRAFTER_KINDS[SIBLING if self.small_is_sibling else "draft_model"]
+        return self.head_kind
 
     @property
     def head_kind(self) -> DrafterKind:
@@ -64,7 +96,8 @@ class DrafterSpec:
     def fingerprint_for(self, target: str) -> str:
         """Identify this kind of drafter, for a target that has this fingerprint."""
         if self.small:
-            return f"{target}-{self.small.fingerprint}"
+            infix = f"-{SIBLING}" if self.small_is_sibling else ""
+            return f"{target}{infix}-{self.small.fingerprint}"
         return target if self.head == "eagle3" else f"{target}-{self.head}"
 
     @cached_property
@@ -74,6 +107,8 @@ class DrafterSpec:
 
     def open(self, drafter: DrafterWeights) -> dict[str, Tensor]:
         """Deserialise and check a version, or raise BadDrafterError."""
+        if self.sibling:
+            return self.kind_of(drafter.target).open(drafter)
         if drafter.format != FORMAT:
             raise BadDrafterError(
                 f"it has format {drafter.format}, and this draftloop reads {FORMAT}"

@@ -98,9 +98,11 @@ class Eagle3Head:
 
         self.token_ids = token_ids(tensors)
         self.fuse = make(tensors["fc.weight"])
-        self._embedding_norm = norm(layer("input_layernorm"))
-        self._state_norm = norm(layer("hidden_norm"))
-        self._qkv = make(*(layer(f"self_attn.{part}_proj") for part in "qkv"))
+        # Each half of the input has its own norm, which a back end can fuse into a linear layer.
+        halves = [layer(f"self_attn.{part}_proj").chunk(2, 1) for part in "qkv"]
+        of_embedding, of_state = zip(*halves, strict=True)
+        self._embedding_qkv = make(*of_embedding, norm=norm(layer("input_layernorm")))
+        self._state_qkv = make(*of_state, norm=norm(layer("hidden_norm")))
         self._attention_out = make(layer("self_attn.o_proj"))
         count = len(tensors.get(ADAPTERS, ()))
         gate, up, down = mlp_weights(tensors, range(1, count + 1)).values()
@@ -111,7 +113,7 @@ class Eagle3Head:
         self.logits = make(tensors["lm_head.weight"], norm=norm(tensors["norm.weight"]))
 
     def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
-        return self._qkv(torch.cat([self._embedding_norm(embeddings), self._state_norm(states)], 1))
+        return self._state_qkv(states, self._embedding_qkv(embeddings))
 
     def after_attention(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
         """Finish the layer. `adapters` gives each row's topic adapter, if there is a router."""

@@ -10,6 +10,10 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from conf.errors import UserError
 
 
+class NotOnDiskError(UserError):
+    """A model would have to be fetched, which the caller did not allow."""
+
+
 def snapshot(
     model: str, files: list[str], revision: str | None = None, local_files_only: bool = False
 ) -> Path:

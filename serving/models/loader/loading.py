@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from conf.errors import UserError
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.gguf.files import find_gguf
-from serving.models.loader.hub import snapshot
+from serving.models.loader.hub import NotOnDiskError, snapshot
 from serving.models.loader.model_files import SMALL_FILES, WEIGHT_FILES, read_json
 from serving.models.loader.quantised.folders import read_scheme
 from serving.models.loader.quantised.scheme import Headers, Scheme
@@ -27,15 +27,16 @@ Families = Sequence[type[ModelSpec]]
 
 
 def open_checkpoint(
-    model: str, revision: str | None = None, *, drafter: bool = False
+    model: str, revision: str | None = None, *, drafter: bool = False, fetch: bool = True
 ) -> Checkpoint:
     """Find and check a model, given as a folder, a GGUF file, a hub name, or NAME:QUANTISATION.
 
     It is downloaded only if it is not on disk, and safetensors only if their config is supported.
-    With `drafter`, families that can only be a draft model are accepted too.
+    With `drafter`, families that can only be a draft model are accepted too. Without `fetch`, a
+    model that is not on disk raises NotOnDiskError.
     """
     families = [family for family in FAMILIES if drafter or family.can_be_target]
-    if paths := find_gguf(model, revision):
+    if paths := find_gguf(model, revision, fetch=fetch):
         # Here, so that deploy/gpu-check.sh runs without the gguf package.
         from serving.models.loader.gguf.loading import inspect_gguf
 
@@ -51,6 +52,8 @@ def open_checkpoint(
         folder = snapshot(model, SMALL_FILES + WEIGHT_FILES, revision, local_files_only=True)
         if (folder / "tokenizer_config.json").exists():
             return _inspect(folder, families)
+    if not fetch:
+        raise NotOnDiskError(f"{model} is not on disk")
     _read_config(snapshot(model, SMALL_FILES, revision), families)
     return _inspect(snapshot(model, SMALL_FILES + WEIGHT_FILES, revision), families)
 

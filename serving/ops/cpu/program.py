@@ -2,7 +2,7 @@
 
 This is the CPU's counterpart of a CUDA graph, except that one recording serves any number of rows.
 The layers run once on a `Placeholder`, so a model family needs no code for it. Layers that use
-anything but kernels and `torch.cat`, such as collectives, run from Python.
+anything but kernels, `torch.cat` and slices of columns, such as collectives, run from Python.
 """
 
 from collections import defaultdict
@@ -96,10 +96,21 @@ class Placeholder:
             column += part.width
         return out
 
+    def __getitem__(self, index: object) -> "Placeholder":
+        match index:
+            case slice() as rows, slice(step=None) as columns if rows == slice(None):
+                start, stop, _ = columns.indices(self.width)
+                layer = native.CopyColumns(self.width, stop - start, start, 0, stop - start)
+                return self.record(Op(native.COPY_COLUMNS, layer, self.width, stop - start), None)
+        raise UnrecordableError
+
+    def contiguous(self) -> "Placeholder":
+        return self
+
     def _refuse(self, *_: object) -> NoReturn:
         raise UnrecordableError
 
-    __getattr__ = __getitem__ = __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __getattr__ = __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = _refuse
 
 
 class Program:

@@ -61,7 +61,9 @@ class Forest:
     def frontier(self) -> list[int]:
         """List the nodes that the next `expand` gives children."""
 
-    def offer(self, node: int, proposer: int, probs: Mapping[int, float], grade: int, /) -> None:
+    def offer(
+        self, node: int, proposer: int, probs: Mapping[int, float], grade: int, votes: int = 1, /
+    ) -> None:
         """Set one proposer's proposal after a node."""
 
     def withdraw(self, node: int, /) -> None:
@@ -88,8 +90,8 @@ class Forest:
     def describe(self, node: int, /) -> tuple[int, int, float, str]:
         """Return a node's parent, token, weight and source."""
 
-    def proposals(self, node: int, /) -> dict[str, tuple[dict[int, float], int]]:
-        """Return the probabilities and the grade of each proposal after a node."""
+    def proposals(self, node: int, /) -> dict[str, tuple[dict[int, float], int, int]]:
+        """Return the probabilities, grade and votes of each proposal after a node."""
 
     def best(self, tree: int, /) -> list[int]:
         """List a tree's likeliest nodes below the root, in order."""

@@ -41,7 +41,7 @@ class ForestNodes:
         return [self.node(number) for number in self.forest.nodes(tree)]
 
     def root_proposals(self, tree: int) -> dict[str, Mapping[int, float]]:
-        return {name: probs for name, (probs, _) in self.forest.proposals(tree).items()}
+        return {name: probs for name, (probs, *_) in self.forest.proposals(tree).items()}
 
 
 class GrownForest(Mapping[Tree, list[Node]]):
@@ -161,7 +161,7 @@ def _ask(
         return
     for node, proposal in zip(selected, proposer.propose(selected), strict=True):
         if proposal:
-            forest.offer(numbers[node], slot, proposal.probs, proposal.grade)
+            forest.offer(numbers[node], slot, proposal.probs, proposal.grade, proposal.votes)
 
 
 def _uncertainty(
@@ -174,7 +174,10 @@ def _apply_grammars(forest: _drafting.Forest, numbers: dict[Node, int], names: l
     for node, number in numbers.items():
         if node.seq.grammar is None:
             continue
-        proposals = {name: Proposal(*own) for name, own in forest.proposals(number).items()}
+        proposals = {
+            name: Proposal(probs, grade, votes=votes)
+            for name, (probs, grade, votes) in forest.proposals(number).items()
+        }
         forest.withdraw(number)
-        for name, proposal in within_grammar(node, proposals).items():
-            forest.offer(number, names.index(name), proposal.probs, proposal.grade)
+        for name, each in within_grammar(node, proposals).items():
+            forest.offer(number, names.index(name), each.probs, each.grade, each.votes)

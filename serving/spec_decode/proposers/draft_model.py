@@ -20,6 +20,7 @@ from serving.models.draft.easyspec import LayerParallelModel
 from serving.models.draft.layer_groups import SAMPLE, Groups, choose_groups
 from serving.models.draft.rounded_weights import RoundedWeights
 from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.cost_model import Work
 from serving.spec_decode.proposer import Proposal, TrainedProposer
 from serving.spec_decode.proposers.token_trie import (
     PieceProbs,
@@ -78,6 +79,7 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         executor = executor or ctx.target.executor
         config = ctx.config
         assert ctx.drafter_spec.small is not None
+        self._ctx = ctx
         self._config = config
         self._drafter_spec = ctx.drafter_spec
         self._small = ctx.drafter_spec.small
@@ -198,8 +200,11 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
             chunks[seq] = (draft_seq, draft_seq.computed, draft_seq.tokens[draft_seq.computed :])
         group_size = EXACT
         while chunks:
+            started_at = self._ctx.clock()
             logits, states = self._forward(list(chunks.values()), group_size)
             results = self._next_pieces({seq: len(chains[seq]) for seq in chunks}, logits, states)
+            rows = Work(sum(len(pieces) for *_, pieces in chunks.values()))
+            self.time_pass(self._ctx.clock() - started_at, self._ctx.costs.seconds(rows))
             chunks = {}
             for seq, (step, prob) in results.items():
                 chains[seq].append(step)

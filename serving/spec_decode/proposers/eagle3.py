@@ -25,10 +25,10 @@ class Span(NamedTuple):
 
 
 class HeadInput(NamedTuple):
-    """Rows that are ready for the head's attention."""
+    """Rows for the head to run."""
 
+    embeddings: Tensor
     states: Tensor
-    qkv: Tensor
     segments: list[Segment]
 
 
@@ -56,8 +56,8 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         self.scratch_slots = scratch_slots
         spec = target.spec
         rotary = spec.rotary(cache.context + scratch_slots).to(target.backend.device)
-        layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
-        self._kv = target.backend.cache([layer], cache.block_manager.size)
+        self._layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
+        self._kv = target.backend.cache([self._layer], cache.block_manager.size)
         self._head: Eagle3Head | None = None
         self._adapter_of: dict[SequenceState, int] = {}
         self._computed: dict[SequenceState, int] = {}  # rows made from true features
@@ -105,10 +105,13 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         end = len(seq.tokens) - 1
         while end - start > PAGE_SIZE:
             stop = min(start + PREFILL_CHUNK, end)
-            rows = self._rows_from_features(head, [Span(seq, start, stop)])
-            self._kv.store(0, rows.qkv, self._kv.build_metadata(rows.segments))
+            self._store(head, self._rows_from_features(head, [Span(seq, start, stop)]))
             start = stop
         return start
+
+    def _store(self, head: Eagle3Head, rows: HeadInput) -> None:
+        qkv = head.qkv(rows.embeddings, rows.states)
+        self._kv.store(0, qkv, self._kv.build_metadata(rows.segments))
 
     def _cached_rows(self, seq: SequenceState) -> int:
         """Count a sequence's cached rows, with the pages that others filled for its prefix."""
@@ -133,7 +136,7 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
             self._computed[seq] = end
             for page in seq.pages[start // PAGE_SIZE : end // PAGE_SIZE]:
                 self._computed_pages[page] = self._cache.block_manager.serials[page]
-        return HeadInput(states, head.qkv(self._target.embed(tokens), states), segments)
+        return HeadInput(self._target.embed(tokens), states, segments)
 
     def _fuse(self, head: Eagle3Head, features: Tensor) -> Tensor:
         """Project the auxiliary hidden states, rounded as stored features are."""

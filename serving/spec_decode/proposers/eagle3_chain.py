@@ -53,8 +53,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
         head = self._head
         assert head is not None
         seqs = [tree.seq for tree in first_rows]
-        missing = self._missing_rows(head, seqs)
-        self._kv.store(0, missing.qkv, self._kv.build_metadata(missing.segments))
+        self._store(head, self._missing_rows(head, seqs))
 
         paths = self._accepted_paths(first_rows, drawn)
         longest = paths.shape[1]

@@ -9,10 +9,12 @@ from torch import Tensor
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
 from serving.models.draft.eagle3 import Eagle3Head
+from serving.ops.base import AttentionMetadata
 from serving.spec_decode.context import ProposerContext
+from serving.spec_decode.cost_model import Work
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.draft_slots import DraftSlots
-from serving.spec_decode.proposers.eagle3 import Eagle3Proposer
+from serving.spec_decode.proposers.eagle3 import Eagle3Proposer, HeadInput
 from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 
 NODES_PER_DEPTH = 3  # of one sequence, under the default policy
@@ -30,6 +32,7 @@ class Eagle3TreeProposer(Eagle3Proposer):
         else:
             slots = scratch_slots(config)
         super().__init__(ctx, slots)
+        self._ctx = ctx
         self._slots = DraftSlots(slots, first=1)
         self._top_tokens = TopTokens(config)
         self._states: dict[Node | None, Tensor] = {}  # the head's output at this step's nodes
@@ -53,37 +56,59 @@ class Eagle3TreeProposer(Eagle3Proposer):
         expected_gain = sum(node.weight * uncertainty(node) for node in chosen)
         return chosen if expected_gain >= WORTH_A_PASS else []
 
+    def swap(self, prepared: Eagle3Head | None, version: int | None) -> None:
+        super().swap(prepared, version)
+        # The old cache holds a recording of the old head's pass.
+        self._kv = self._target.backend.cache([self._layer], self._cache.block_manager.size)
+
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         head = self._head
         assert head is not None
+        started_at = self._ctx.clock()
         if nodes[0].depth == 0:
             self._states.clear()
             run = list(nodes)
-            states, attended = self._attend_roots(head, nodes)
+            rows = self._missing_rows(head, [node.seq for node in nodes])
+            for node in nodes:
+                self._slots.open(node.seq, node.seq.pages, len(node.seq.tokens))
+            row_seqs = [
+                node.seq
+                for node, segment in zip(nodes, rows.segments, strict=True)
+                for _ in range(segment.count)
+            ]
+            last_rows = [end - 1 for end in accumulate(each.count for each in rows.segments)]
+            outputs = self._run(head, rows, row_seqs)[last_rows]
         else:
             run, segments = self._slots.place(self._continuable(nodes))
             if not run:
                 return [None] * len(nodes)
+            embeddings = self._target.embed([node.token for node in run])
             states = torch.stack([self._states[node.parent] for node in run])
-            qkv = head.qkv(self._target.embed([node.token for node in run]), states)
-            attended = self._kv.attend(0, qkv, self._kv.build_metadata(segments))
-        states = head.after_attention(
-            states, attended, self._adapters(head, [node.seq for node in run])
-        )
+            rows = HeadInput(embeddings, states, segments)
+            outputs = self._run(head, rows, [node.seq for node in run]).clone()
+        hidden = self._target.spec.hidden_size
+        states, logits = outputs[:, :hidden], outputs[:, hidden:]
         self._states.update(zip(run, states, strict=True))
-        token_ids = head.token_ids.cpu().numpy()
-        return self._top_tokens(nodes, run, head.logits(states), states, token_ids)
+        proposals = self._top_tokens(nodes, run, logits, states, head.token_ids.cpu().numpy())
+        self.time_pass(self._ctx.clock() - started_at, self._ctx.costs.seconds(Work(len(run))))
+        return proposals
 
     def _continuable(self, nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if node.parent in self._states]
 
-    def _attend_roots(self, head: Eagle3Head, roots: Sequence[Node]) -> tuple[Tensor, Tensor]:
-        """Bring the head's cache up to date, and return each root's state and attention output."""
-        seqs = [root.seq for root in roots]
-        states, qkv, segments = self._missing_rows(head, seqs)
-        attended = self._kv.attend(0, qkv, self._kv.build_metadata(segments))
-        ends = accumulate(segment.count for segment in segments)
-        last_rows = self._target.backend.upload([end - 1 for end in ends])
-        for seq in seqs:
-            self._slots.open(seq, seq.pages, len(seq.tokens))
-        return states.index_select(0, last_rows), attended.index_select(0, last_rows)
+    def _run(self, head: Eagle3Head, rows: HeadInput, seqs: Sequence[SequenceState]) -> Tensor:
+        """Return each row's new state and logits, side by side. `seqs` has each row's sequence."""
+        adapters = self._adapters(head, seqs)
+        hidden = self._target.spec.hidden_size
+
+        def layer(inputs: Tensor, metadata: AttentionMetadata) -> Tensor:
+            embeddings, states = inputs[:, :hidden].contiguous(), inputs[:, hidden:].contiguous()
+            attended = self._kv.attend(0, head.qkv(embeddings, states), metadata)
+            states = head.after_attention(states, attended, adapters)
+            return torch.cat([states, head.logits(states)], 1)
+
+        inputs = torch.cat([rows.embeddings, rows.states], 1)
+        metadata = self._kv.build_metadata(rows.segments)
+        if adapters is not None:  # they differ from pass to pass, so no recording would do
+            return layer(inputs, metadata)
+        return self._kv.run(layer, inputs, metadata)

@@ -17,9 +17,9 @@ from serving.core.noise import SamplingNoise
 from serving.models.draft.vocab_mapper import VocabMapper
 from serving.sampling.host import likeliest
 from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB
+from serving.spec_decode.proposers.top_tokens import NEGLIGIBLE
 
 CANDIDATE_PIECES = 16  # the likeliest, among which the sampling noise chooses
-NEGLIGIBLE = 9.0  # logits this far below the highest are left out of the softmax, on a CPU
 CONTINUATION_PROB = 0.95  # of a token that only goes on spelling a piece
 
 PieceProbs = dict[int, float]  # one depth of a chain; the piece that the chain follows comes first

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from conf.schema import DraftConfig
 from serving.core.tree import Node
+from serving.sampling.host import likeliest
 from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB, Proposal
 
 DISTRIBUTION_TOKENS = 64  # proposed under rejection sampling, which needs a distribution
+NOISE_CANDIDATES = 24  # the likeliest tokens, among which the sampling noise chooses
+NEGLIGIBLE = 9.0  # logits this far below the highest are left out of the softmax
 
 
 def scratch_slots(config: DraftConfig) -> int:
@@ -43,21 +46,21 @@ class TopTokens:
         return [found.get(node) for node in asked]
 
     def of(
-        self, node: Node, logits: NDArray[np.float32], state: Tensor, ids: NDArray[np.int64] | None
+        self,
+        node: Node,
+        logits: NDArray[np.float32],
+        state: Tensor | None,
+        ids: NDArray[np.int64] | None,
     ) -> Proposal:
-        """Make the proposal for one node."""
-        max_logit = logits.max()
-        if not np.isfinite(max_logit):
-            return Proposal({})  # counts as a miss
-        scores = logits - max_logit
-        probs = np.exp(scores)
-        probs /= probs.sum()
-        likely = np.flatnonzero(probs > MIN_PROB)
-        tokens = likely if ids is None else ids[likely]
-        ranks = scores[likely]
-        if self._uses_noise:
-            ranks = node.next_noise.perturb(ranks, tokens)
-        best = ranks.argsort()[-self._count :]
-        found = dict(zip(tokens[best].tolist(), probs[likely[best]].tolist(), strict=True))
-        found.pop(-1, None)
-        return Proposal(found, node.depth, state)
+        """Make the proposal for one node. It is empty, and so a miss, if a logit is NaN."""
+        samples = self._uses_noise and node.seq.sampling.temperature
+        count = max(self._count, NOISE_CANDIDATES) if samples else self._count
+        probs = {
+            index if ids is None else int(ids[index]): prob
+            for index, prob in likeliest(logits, NEGLIGIBLE, count).items()
+            if prob > MIN_PROB
+        }
+        probs.pop(-1, None)
+        if samples:
+            probs = {token: probs[token] for token in node.next_noise.rank(probs)[: self._count]}
+        return Proposal(probs, node.depth, state)

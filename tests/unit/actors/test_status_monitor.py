@@ -12,7 +12,7 @@ from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus
 from tests.support.engines import CheckedLLM, ask
 
 TRACES = {"stored": 3, "bytes": 300, "dropped": 0, "unsampled": 0, "error": None}
-PARTS = {"engine", "traces", "home", "trainer", "registry", "erasure"}
+PARTS = {"engine", "traces", "home", "trainer", "registry", "drafting", "erasure"}
 SCRAPE_SECONDS = 60  # far more than any scenario may take
 
 

@@ -10,7 +10,7 @@ from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import GRAMMARS, CheckedLLM, ask, drafter_of, random_head
 from tests.support.models import TWO_VOCABULARIES
 
-# By seed. Odd seeds use the tuner, and 6 and 7 a draft model.
+# By seed. Odd seeds use the tuner, 6 and 7 a draft model, and 4 and 5 a sibling.
 CASES = [
     (0, {}),
     (1, {"int8": True}),
@@ -63,10 +63,15 @@ def test_every_reply_is_plain_decodings_and_no_page_leaks(request, tiny_gpt2, se
     tiny = request.getfixturevalue(settings.pop("model", "tiny"))
     rng, small = random.Random(seed), seed in (6, 7)
     sources = ("request", "history", "table", "model" if small else "head")
+    drafter_spec = None
+    if small:
+        drafter_spec = DrafterSpec(tiny, tiny_gpt2, TWO_VOCABULARIES)
+    elif seed in (4, 5):
+        drafter_spec = DrafterSpec(tiny, sibling=tiny)
     llm = CheckedLLM(
         tiny,
         draft=DraftConfig(sources, rng.choice([4, 16]), tune=bool(seed % 2), confidence=0.1),
-        drafter_spec=DrafterSpec(tiny, tiny_gpt2, TWO_VOCABULARIES) if small else None,
+        drafter_spec=drafter_spec,
         grammars=GRAMMARS,
         **{"cache_tokens": 256, "max_batch_tokens": 23, "prefill_chunk": 7, **settings},
     )
@@ -76,7 +81,10 @@ def test_every_reply_is_plain_decodings_and_no_page_leaks(request, tiny_gpt2, se
 
     def meddle():
         if rng.random() < 0.03:
-            llm.swap(None if small else drafter_of(tiny, random_head(tiny, rng.randrange(99))))
+            untrained = small or (drafter_spec and rng.random() < 0.7)
+            llm.swap(None if untrained else drafter_of(tiny, random_head(tiny, rng.randrange(99))))
+        if rng.random() < 0.05:
+            llm.core.background.replace([ask(stem, rng.choice([1, 9]))])
         if rng.random() < 0.01:
             llm.core.erase("other")
         if rng.random() < 0.03 and len(llm.engine.seqs) in range(1, 41):
@@ -85,7 +93,7 @@ def test_every_reply_is_plain_decodings_and_no_page_leaks(request, tiny_gpt2, se
 
     replies, scheduler = llm.run(*requests, between_steps=meddle), llm.engine.scheduler
     assert aborted and scheduler.preemptions and scheduler.reused_tokens
-    assert llm.engine.counts["accepted"]
+    assert llm.engine.counts["accepted"] and not llm.engine.speculator.set_aside
     for asked, reply in zip(requests, replies, strict=True):
         if asked.id not in aborted:
             assert reply == llm.plain(asked) and reply.finish in ("stop", "length")

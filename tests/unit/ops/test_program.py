@@ -36,7 +36,14 @@ class Network:
         return self.calls - len(row_counts)
 
 
-@pytest.mark.parametrize("finish", [lambda states: states[-1], lambda s: torch.cat([*s, s[1]], 1)])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda states: states[-1],
+        lambda states: torch.cat([*states, states[1]], 1),
+        lambda states: torch.cat([states[2][:, 5:], states[0][:, :-3]], 1),
+    ],
+)
 def test_one_recording_serves_any_number_of_rows(kernels, finish):
     assert Network(kernels, finish).python_runs() == 1
 
@@ -48,6 +55,7 @@ def test_one_recording_serves_any_number_of_rows(kernels, finish):
         lambda states: states[2].tanh(),
         lambda states: torch.nn.functional.gelu(states[2]),
         lambda states: torch.cat(states),
+        lambda states: states[2][:, ::2],
     ],
 )
 def test_layers_with_no_kernel_run_from_python(kernels, finish):

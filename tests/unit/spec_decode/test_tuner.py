@@ -3,6 +3,7 @@ import json
 import queue
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -121,17 +122,42 @@ def test_a_failed_step_fails_its_requests_and_not_the_next_unless_all_fail(tiny)
     llm, emitted = CheckedLLM(tiny), queue.SimpleQueue()
     engine, runner = llm.engine, EngineLoop(llm.engine, lambda events: [*map(emitted.put, events)])
 
-    def finish(*sources):
-        llm.use(*sources)
+    def finish():
         runner.between_steps(lambda: engine.add(engine.prepare(ask([1, 2], stream=False))))
         return emitted.get(timeout=20).finish
 
-    assert [finish(Oracle({}, 3)), finish()] == ["error", "length"]  # the oracle raises KeyError
+    engine.target.forward = None
+    assert finish() == "error"
+    del engine.target.forward
+    assert finish() == "length"
     assert engine.cache.block_manager.available == engine.cache.block_manager.size
     engine.target.forward = None
     assert [finish() for _ in range(3)] == ["error"] * 3
     runner.thread.join(5)
     assert not runner.thread.is_alive()
+
+
+def test_a_proposer_that_fails_is_set_aside_and_reported_and_the_others_go_on(tiny):
+    llm, request = CheckedLLM(tiny), ask([1, 2] * 9, 40)
+    llm.may_fail = True
+    llm.use(Oracle({}, 3), *llm.engine.speculator.proposers)  # the oracle raises KeyError
+    replies, counts = llm.counted(request)
+    assert replies == [llm.plain(request)]
+    assert counts["drafted"]
+    assert list(llm.core.status()["tuner"]["set_aside"]) == ["oracle"]
+
+
+def test_a_predicted_token_beyond_the_embedding_is_ignored(tiny):
+    llm, request = CheckedLLM(tiny), ask([1, 2], 8)
+    expected = llm.plain(request)
+    assert llm.run(replace(request, prediction=(expected.tokens[0], 5000) * 4)) == [expected]
+
+
+def test_a_request_that_opts_out_does_not_keep_the_tuner_from_learning_from_others(tiny):
+    llm = CheckedLLM(tiny, draft=DraftConfig())
+    llm.run(ask([1, 2], 60, learn=False), ask([3, 4], 40, learn=True))
+    (load,) = llm.engine.speculator.tuner.state()
+    assert load == "2"
 
 
 def test_a_new_drafters_warm_up_counts_in_its_statistics(tiny):

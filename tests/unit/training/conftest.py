@@ -1,7 +1,23 @@
 import pytest
 
+from conf.schema import StoreConfig
+from datastore.traces.store import StoreAddress
 from tests.support.engines import CheckedLLM
-from tests.support.training import NO_DRAFTS, distil, eagle3_recipe, numbered, replay_of, traffic
+from tests.support.training import (
+    NO_DRAFTS,
+    distil,
+    eagle3_recipe,
+    numbered,
+    replay_of,
+    traffic,
+    with_empty_registry,
+)
+
+
+@pytest.fixture
+def address(tiny, tmp_path):
+    home = with_empty_registry(tmp_path / "home")
+    return StoreAddress(home, None, tiny.fingerprint, StoreConfig())
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.models import TWO_VOCABULARIES
+from training.evaluation import count_accepted
 from training.recipes.base import build_recipe, to_device
 
 DEVICE_TYPES = (str, torch.device)
@@ -83,9 +84,9 @@ def test_no_tensor_is_left_on_the_wrong_device(kind, tiny, tiny_gpt2, replay, mo
         with recipe.on_device():
             loss = recipe.loss(*tensors, [example.to(recipe.device) for example in examples])
         assert loss.device.type == recipe.device
-        accepted = recipe.evaluator(host.weights(trainable, frozen))(examples[0], 2)
+        ranks = recipe.evaluator(host.weights(trainable, frozen))(examples[0], 2)
         _, probs = recipe.target_head_on_device.top_tokens(examples[0].features)
-        return loss.item(), accepted, probs.numpy().sum()
+        return loss.item(), count_accepted(ranks), probs.numpy().sum()
 
     expected = figures(host)
     with FakeGpu():

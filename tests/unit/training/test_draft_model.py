@@ -10,6 +10,7 @@ from serving.models.loader.loading import open_checkpoint
 from tests.support.engines import CheckedLLM
 from tests.support.models import ONE_VOCABULARY, TWO_VOCABULARIES, save_tiny
 from tests.support.training import distil, replay_of, traffic
+from training.evaluation import count_accepted
 from training.recipes.base import cast_floats
 from training.recipes.draft_model import DraftModelRecipe, TranslatedExample
 
@@ -17,7 +18,7 @@ MODEL_ONLY = DraftConfig(("model",), tune=False)
 
 
 def accepted_per_position(evaluator, examples, depth):
-    accepted = sum(evaluator(example, depth) for example in examples)
+    accepted = sum(count_accepted(evaluator(example, depth)) for example in examples)
     return accepted / sum(example.size for example in examples)
 
 

@@ -10,7 +10,8 @@ from serving.spec_decode.proposers import eagle3_tree
 from tests.support.engines import CheckedLLM, ask, drafter_of, random_head
 from tests.support.training import HEAD_ONLY, NO_DRAFTS, eagle3_recipe, replay_of, traffic
 from training.recipes.eagle3_unroll import unroll
-from training.release.gate import run_gate
+from training.release.gate import Contender, run_gate
+from training.release.speed_model import FREE_ROWS
 
 
 def test_a_distilled_head_saves_passes_and_changes_no_text(tiny, untrained_head, trained_head):
@@ -34,7 +35,8 @@ def test_the_gate_promotes_only_a_clear_winner(tiny, replay, untrained_head, tra
 
     def promotes(candidate, champion, **settings):
         evaluators = recipe.evaluator(candidate), recipe.evaluator(champion)
-        return run_gate(*evaluators, eval_set, GateConfig(**settings)).passed
+        contenders = (Contender(evaluator, FREE_ROWS) for evaluator in evaluators)
+        return run_gate(*contenders, eval_set, GateConfig(**settings)).promotes
 
     not_finite = trained_head | {"fc.weight": trained_head["fc.weight"] * torch.nan}
     assert promotes(trained_head, None)
@@ -87,9 +89,5 @@ def test_a_conversation_is_on_one_side_of_the_hold_out(tiny):
     assert held_out
     assert training
     assert held_out.isdisjoint(training)
-    for evicted in list(features)[:50]:
-        del features[evicted]
-    replay.forget_evicted(features.__contains__)
-    assert len(replay.training) + len(replay.held_out) == 10
-    features.clear()  # before the buffer has noticed
+    features.clear()  # and nothing can compute them again
     assert replay.batch(10) == list(replay.held_out_examples()) == []

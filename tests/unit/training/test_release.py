@@ -37,7 +37,7 @@ class Deployment:
     def restart(self):
         recipe = eagle3_recipe(self.llm.checkpoint)
         self.manager = DeploymentManager(self.registry, self.llm.drafter_spec, self.serve)
-        self.canary = CanaryMonitor(self.manager, recipe, self.store, self.drafter_status)
+        self.canary = CanaryMonitor(self.manager, [recipe], self.store, self.drafter_status)
 
     def serve(self, drafter):
         self.versions_served.append(drafter.version if drafter else None)

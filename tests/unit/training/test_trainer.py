@@ -4,30 +4,28 @@ import random
 import threading
 import time
 import weakref
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
-from conf.schema import GateConfig, StoreConfig, TrainConfig
+from conf.schema import TrainConfig
 from datastore.records import Acceptance, Trace
 from datastore.registry.model_registry import Registry
-from datastore.traces.store import StoreAddress, TraceStore
+from datastore.traces.store import TraceStore
 from serving.models.draft.drafter import DrafterSpec
 from tests.support.engines import CheckedLLM, ask
 from tests.support.servers import wait_for
-from tests.support.training import NO_DRAFTS, eagle3_recipe, with_empty_registry, workers_for
+from tests.support.trainers import LocalEngine, caught_up, running_trainer, store_traces
+from tests.support.training import NO_DRAFTS, eagle3_recipe, workers_for
 from training import metrics
 from training.budget import TrainingBudget
 from training.checkpoint import CheckpointManager
-from training.context import TrainerContext
 from training.metrics import MetricsLogger
 from training.recipes.base import build_recipe
 from training.recipes.eagle3_folder import write_head
 from training.state_store import TrainerStateStore
 from training.throttle import StoppedError, Throttle
-from training.trainer import OnlineTrainer
 from training.worker import EMA
 from training.worker_group import WorkerGroup
 
@@ -35,12 +33,6 @@ from training.worker_group import WorkerGroup
 @pytest.fixture
 def rng():
     return random.Random(0)
-
-
-@pytest.fixture
-def address(tiny, tmp_path):
-    home = with_empty_registry(tmp_path / "home")
-    return StoreAddress(home, None, tiny.fingerprint, StoreConfig())
 
 
 def random_trace(rng, words):
@@ -61,52 +53,6 @@ def served_metrics(registry, run):
         for key in client.get_run(run).data.metrics
         if key.startswith("served/")
     }
-
-
-class IdleEngine:
-    drafter = None
-
-    def serve(self, drafter):
-        self.drafter = drafter
-
-    def drafter_status(self):
-        return {"version": None, "asked": 0, "right": 0}
-
-    def idle_seconds(self):
-        return 60
-
-
-@contextmanager
-def running_trainer(drafter_spec, address, config, engine):
-    trainer = OnlineTrainer(
-        drafter_spec,
-        address=address,
-        mlflow_uri=None,
-        config=config,
-        gate=GateConfig(hold_out=0.15),
-        engine=engine,
-        context=TrainerContext(TrainerStateStore(address.home, drafter_spec.fingerprint)),
-    )
-    thread = threading.Thread(target=trainer.run)
-    thread.start()
-    try:
-        yield trainer
-    finally:
-        trainer.stop()
-        thread.join()
-
-
-def store_traces(address, traces):
-    store = TraceStore(address)
-    for trace, acceptance, features in traces:
-        store.add(trace, acceptance, features)
-
-
-def caught_up(trainer):
-    trainer.catch_up()
-    status = trainer.status()
-    assert status["error"] is None
-    return status
 
 
 def test_a_steady_mix_is_no_drift_and_another_kind_of_traffic_is(rng, tmp_path):
@@ -172,7 +118,7 @@ def test_a_start_goes_through_the_gate_a_plateau_sleeps_and_a_shift_wakes(
 ):
     write_head(trained_head, tiny, tmp_path)
     config = TrainConfig(learning_rate=0, patience=32, round_steps=32, unroll=1, vocabulary=96)
-    engine = IdleEngine()
+    engine = LocalEngine()
     shifted = CheckedLLM(tiny, draft=NO_DRAFTS)
     shifted.run(*(ask(rng.choices(range(60, 90), k=12), 8, learn=True) for _ in range(40)))
     store_traces(address, traced.traces[:150])
@@ -223,7 +169,7 @@ def test_the_trainer_logs_what_is_served_and_trains_on_while_it_cannot(
     store.stats.append(b'{"format": 2}')
     (unreadable,) = store.stats.read(None, 1)
     store_traces(address, traced.traces[:60])
-    with running_trainer(DrafterSpec(tiny), address, config, IdleEngine()) as trainer:
+    with running_trainer(DrafterSpec(tiny), address, config, LocalEngine()) as trainer:
         steps = caught_up(trainer)["steps"]
         wait_for(lambda: "not being logged" in caplog.text, 10, "the warning")
         assert steps >= 8

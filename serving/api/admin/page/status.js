@@ -56,7 +56,7 @@ function draw(status, points) {
     "Drafter": status.drafter.version ? `v${status.drafter.version}` : "none",
     "Running, waiting": `${status.engine.running}, ${status.engine.waiting}`,
     "Traces": formatNumber(status.traces.stored),
-    "Trainer": status.trainer.state,
+    "Trainer": status.trainer.state + (status.trainer.waiting_for ? ` (${status.trainer.waiting_for.replace("_", "-")})` : ""),
   };
   byId("model").textContent = status.model;
   byId("figures").replaceChildren(

@@ -8,12 +8,12 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, list_repo_files
 
 from conf.errors import UserError
-from serving.models.loader.hub import hub_errors, snapshot
+from serving.models.loader.hub import NotOnDiskError, hub_errors, snapshot
 
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 
 
-def find_gguf(model: str, revision: str | None) -> list[Path] | None:
+def find_gguf(model: str, revision: str | None, *, fetch: bool = True) -> list[Path] | None:
     """Return the files of FILE.gguf, FOLDER, FOLDER:TAG or REPO:TAG, or None for another model."""
     path = Path(model).expanduser()
     tag = ""
@@ -21,7 +21,7 @@ def find_gguf(model: str, revision: str | None) -> list[Path] | None:
         model, _, tag = model.rpartition(":")
         path = Path(model).expanduser()
         if not path.exists() and not model.startswith(("/", ".", "~")):
-            return _fetch(model, tag, revision)
+            return _on_hub(model, tag, revision, fetch)
 
     if path.is_dir() and (tag or (any(path.glob("*.gguf")) and not _has_safetensors(path))):
         path /= _choose(_names_in(path), tag, model)
@@ -71,13 +71,15 @@ def _stem(name: str) -> str:
     return SPLIT.sub("", name).removesuffix(".gguf")
 
 
-def _fetch(repo: str, tag: str, revision: str | None) -> list[Path]:
+def _on_hub(repo: str, tag: str, revision: str | None, fetch: bool) -> list[Path]:
     """Download the files of one model in a repository, unless they are all on disk."""
     with contextlib.suppress(UserError):
         folder = snapshot(repo, [], revision, local_files_only=True)
         paths = [folder / name for name in _splits(_choose(_names_in(folder), tag, repo))]
         if all(path.exists() for path in paths):
             return paths
+    if not fetch:
+        raise NotOnDiskError(f"{repo}:{tag} is not on disk")
     with hub_errors(repo):
         listed = list_repo_files(repo, revision=revision)
     names = _splits(_choose(listed, tag, repo))

@@ -65,25 +65,24 @@ static int list_tokens(const Proposals *proposals, Candidate *candidates) {
 
 /* Write a candidate's features, and return the mean of the proposers' probabilities. */
 static double describe(const Proposals *proposals, Candidate *candidate, Feature *features) {
-    double total = 0, highest = 0;
-    int answered = 0;
+    double total = 0, highest = 0, votes = 0;
     for (int proposer = 0; proposer < proposals->proposers; proposer++) {
         const Answer *answer = &proposals->answers[proposer];
         if (!answer->given) continue;
-        answered++;
+        votes += answer->votes;
         FeatureNames names = proposals->names[proposer];
         double prob = prob_of(proposals, answer, candidate->token);
         features[candidate->feature_count++] = (Feature){proposals->answered, names.prob, bucket(prob)};
         if (prob) {
             features[candidate->feature_count++] = (Feature){proposals->answered, names.grade, answer->grade};
-            total += prob;
+            total += prob * answer->votes;
         }
         if (prob > highest) {
             highest = prob;
             candidate->source = proposer;
         }
     }
-    return total / answered;
+    return total / votes;
 }
 
 bool calibrator_score(const Calibrator *calibrator, const Proposals *proposals, Scored *scored) {

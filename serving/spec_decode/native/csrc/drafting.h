@@ -158,7 +158,7 @@ typedef struct {
 typedef struct {
     bool given;
     int32_t first, count; /* of a shared array of TokenProb */
-    int32_t grade;
+    int32_t grade, votes;
 } Answer;
 
 /* The names in the features that describe one proposer's answers. */

@@ -62,7 +62,7 @@ static bool ask_about(Forest *forest, int32_t id) {
     Context context = context_of(forest, node);
     const Source *source = forest->sources + (size_t)node->tree * forest->proposers;
     for (int proposer = 0; proposer < forest->proposers; proposer++, source++) {
-        Answer answer = {.first = forest->probs.count};
+        Answer answer = {.first = forest->probs.count, .votes = 1};
         TokenProb *out = forest->probs.items + answer.first;
         if (source->table)
             answer.count = table_propose(source->table, &context, noise_after(forest, node), forest->table_width,

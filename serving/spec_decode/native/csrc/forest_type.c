@@ -124,13 +124,14 @@ static PyObject *frontier(ForestObject *self, PyObject *unused) {
 static PyObject *offer(ForestObject *self, PyObject *args) {
     Forest *forest = &self->forest;
     PyObject *node, *number, *mapping;
-    int grade;
-    if (!PyArg_ParseTuple(args, "OOOi", &node, &number, &mapping, &grade)) return NULL;
+    int grade, votes = 1;
+    if (!PyArg_ParseTuple(args, "OOOi|i", &node, &number, &mapping, &grade, &votes)) return NULL;
+    if (votes < 1) return PyErr_Format(PyExc_ValueError, "a proposal must have a vote");
     Py_ssize_t proposer = read_index(number, forest->proposers);
     PyObject *items = proposer < 0 ? NULL : PyMapping_Items(mapping);
     if (!items) return NULL;
     Py_ssize_t count = PyList_Size(items);
-    Answer answer = {.given = true, .first = forest->probs.count, .count = count, .grade = grade};
+    Answer answer = {.given = true, .first = forest->probs.count, .count = count, .grade = grade, .votes = votes};
     bool ok = RESERVE(forest->probs, count) || fail(PyExc_MemoryError, "no memory for a proposal");
     if (ok) forest->probs.count += count;
     for (int i = 0; ok && i < count; i++) {
@@ -252,7 +253,8 @@ static PyObject *proposals(ForestObject *self, PyObject *node) {
     PyObject *dict = answer ? PyDict_New() : NULL;
     for (int proposer = 0; dict && proposer < forest->proposers; proposer++, answer++) {
         if (!answer->given) continue;
-        PyObject *own = Py_BuildValue("Ni", dict_of(forest->probs.items + answer->first, answer->count), answer->grade);
+        PyObject *own = Py_BuildValue("Nii", dict_of(forest->probs.items + answer->first, answer->count), answer->grade,
+                                      answer->votes);
         if (!own || PyDict_SetItem(dict, PyTuple_GetItem(self->names, proposer), own) < 0) Py_CLEAR(dict);
         Py_XDECREF(own);
     }

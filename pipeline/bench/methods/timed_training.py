@@ -8,9 +8,10 @@ from torch import Tensor
 from conf.schema import GateConfig, TrainConfig
 from datastore.records import Trace
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
-from training.data.replay_buffer import ReplayBuffer
+from training import evaluation
+from training.data.replay_buffer import FeaturesInMemory, ReplayBuffer
 from training.recipes.base import build_recipe
-from training.release.gate import run_gate
+from training.release.gate import compare
 from training.worker import FROZEN, TRAINABLE
 from training.worker_group import WorkerGroup
 
@@ -28,9 +29,12 @@ def train_offline(
 
     Return None if there is nothing to learn from, or the gate declines the result.
     """
+    drafter_spec = drafter_spec.kinds[0]
     recipe = build_recipe(drafter_spec, config, device)
     features_by_id = {trace.id: features for trace, features in traces}
-    replay = ReplayBuffer(recipe.target_head_on_device, features_by_id.get, gate.hold_out)
+    replay = ReplayBuffer(
+        recipe.target_head_on_device, FeaturesInMemory(features_by_id), gate.hold_out
+    )
     for trace, _ in traces:
         replay.add(trace)
     if not replay.training:
@@ -41,12 +45,15 @@ def train_offline(
     workers = WorkerGroup(recipe)
     workers.load_state_dict({TRAINABLE: trainable, FROZEN: frozen})
     while seconds > 0:
-        batch = recipe.batch(frozen, replay, config.batch_tokens)
+        batch = recipe.batch(frozen, replay, recipe.config.batch_tokens)
         started = time.monotonic()  # after the labels, which cost every drafter the same
         workers.train_step([batch])
         seconds -= time.monotonic() - started
 
     candidate = workers.rank0.candidate()
     eval_set = replay.held_out_examples()
-    result = run_gate(recipe.evaluator(candidate), recipe.evaluator(None), eval_set, gate)
-    return DrafterWeights.of(candidate, drafter_spec.fingerprint) if result.passed else None
+    results = evaluation.replay([recipe.evaluator(candidate), recipe.evaluator(None)], eval_set)
+    trained, untrained = map(evaluation.acceptance_lengths, results)
+    if not compare(trained, untrained, gate).passed:
+        return None
+    return DrafterWeights.of(candidate, drafter_spec.fingerprint)

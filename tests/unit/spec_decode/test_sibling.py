@@ -1,0 +1,156 @@
+"""The sibling as a proposer, and how one is found."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conf.errors import UserError
+from conf.schema import Config, DraftConfig, TrainConfig
+from pipeline.launch import model as launch
+from serving.core.batch import ForwardBatch, Segment, pages_for
+from serving.models.draft import siblings
+from serving.models.draft.drafter import DrafterSpec
+from serving.models.draft.sibling import ServedWeights, SiblingModel
+from serving.models.loader.hub import NotOnDiskError
+from serving.models.loader.loading import open_checkpoint
+from serving.spec_decode.proposers import sibling, sibling_cache
+from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
+from tests.support.models import DEFAULT, ONE_VOCABULARY, SMALL, save_tiny
+from tests.support.training import traffic
+
+
+def with_sibling(target, small=None, **settings):
+    """An engine whose sibling is, unless another is given, the target itself at 4 bits."""
+    drafter_spec = DrafterSpec(target, tokenizers=ONE_VOCABULARY, sibling=small or target)
+    return CheckedLLM(target, drafter_spec=drafter_spec, **settings)
+
+
+def test_it_drafts_from_the_first_request_and_changes_no_text(tiny):
+    llm, requests = with_sibling(tiny), traffic(8, 0, temperature=0.5)
+    replies, counts = llm.counted(*requests)
+    assert replies == [llm.plain(request) for request in requests]
+    assert counts["tokens"] > 1.5 * counts["passes"]
+    assert llm.engine.stats.accepted_by_source["sibling"]
+
+
+def test_its_logits_are_those_of_the_nodes_text_whatever_was_kept_or_moved(tiny, monkeypatch):
+    monkeypatch.setattr(sibling, "PREFILL_TOKENS", 20)
+    llm = with_sibling(tiny)
+    proposer = llm.core.trained
+    fresh = SiblingModel(ServedWeights(tiny, 101), llm.engine.target.backend, 16, 256)
+    make_proposal, move = proposer._top_tokens.of, proposer._loaded.model.cache.move
+    depths, moves = set(), []
+
+    def check(node, logits, *rest):
+        text = node.text()
+        segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
+        expected = fresh.forward(ForwardBatch(text, [segment], [len(text) - 1]))
+        assert torch.tensor(logits).equal(expected[0])
+        depths.add(node.depth)
+        return make_proposal(node, logits, *rest)
+
+    proposer._top_tokens.of = check
+    proposer._loaded.model.cache.move = lambda pairs: moves.append(move(pairs))
+    for _ in range(2):  # the second time, its prefix cache and the indexes know the text
+        llm.run(*(ask([*range(40), seed], 30, learn=True, seed=seed) for seed in range(3)))
+    assert not llm.engine.speculator.set_aside
+    assert moves and depths >= {0, 1, 2, 3}
+    assert proposer._loaded.block_manager.available == proposer._loaded.block_manager.size
+
+
+def test_right_guesses_of_the_other_proposers_save_it_passes(tiny):
+    llm, request = with_sibling(tiny), ask([1, 2, 3], 60)
+    proposer, oracle = llm.core.trained, Oracle({request.id: llm.plain(request).tokens}, 99)
+    llm.use(proposer)
+    passes = []
+    for guides in ([], [oracle]):
+        proposer._guides, before = guides, proposer.passes
+        llm.run(request)
+        passes.append(proposer.passes - before)
+    assert passes[1] < 0.9 * passes[0]
+
+
+def test_it_is_not_run_where_the_others_are_sure_or_it_costs_too_much(tiny, monkeypatch):
+    llm, request = with_sibling(tiny), ask([1, 2, 3], 30)
+    proposer = llm.core.trained
+    llm.use(Oracle({request.id: llm.plain(request).tokens}, 99), proposer)
+    llm.run(request)
+    assert proposer.passes == 0
+    llm.use(proposer)
+    monkeypatch.setattr(type(proposer), "relative_cost", property(lambda _: 0.9, lambda *_: None))
+    llm.run(request)
+    assert proposer.passes <= 4, "only enough to notice if it has become cheaper"
+
+
+def test_it_reads_the_end_of_a_text_that_is_too_long_and_fits_another_padding(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sibling_cache, "MAX_PROMPT", 24)
+    for vocab_size in (96, 128):
+        folder = save_tiny(
+            tmp_path / str(vocab_size), vocab_size=vocab_size, max_position_embeddings=96
+        )
+        llm, request = with_sibling(tiny, open_checkpoint(str(folder))), ask(range(101), 120)
+        assert llm.run(request) == [llm.plain(request)]
+        assert llm.core.trained.passes > 60
+        assert not llm.engine.speculator.set_aside
+
+
+def test_a_head_takes_its_place_and_gives_it_back(tiny):
+    llm, (request,) = with_sibling(tiny), traffic(1, 0)
+    expected = llm.plain(request)
+    for drafter, name in [(drafter_of(tiny, random_head(tiny)), "head"), (None, "sibling")]:
+        llm.swap(drafter, 1 if drafter else None)
+        assert llm.run(request) == [expected]
+        ready = [each.name for each in llm.engine.speculator.proposers if each.ready]
+        assert ready == ["request", "history", "table", name]
+
+
+def test_a_known_sibling_is_chosen_only_where_it_is_small_beside_the_target(smol):
+    default = open_checkpoint(DEFAULT)
+    assert siblings.known_sibling(default, int8=False) == SMALL
+    assert siblings.known_sibling(default.with_precision("int4"), int8=False) is None
+    assert siblings.known_sibling(smol, int8=False) is None
+
+
+@pytest.mark.parametrize("target_is_fetched", [False, True])
+def test_a_sibling_is_fetched_only_when_the_target_is(
+    tiny_bigram, monkeypatch, caplog, target_is_fetched
+):
+    on_disk = set() if target_is_fetched else {"a/target"}
+
+    def open_from_the_hub(name, revision=None, *, fetch=True):
+        if name not in on_disk and not fetch:
+            raise NotOnDiskError(name)
+        on_disk.add(name)
+        return open_checkpoint(str(tiny_bigram))
+
+    for module in (launch, siblings):
+        monkeypatch.setattr(module, "open_checkpoint", open_from_the_hub)
+    known = {("llama", 1023): siblings.KnownSibling("a/small", 1)}
+    monkeypatch.setattr(siblings, "KNOWN_SIBLINGS", known)
+    caplog.set_level(logging.INFO)
+    config = Config(model="a/target")
+
+    def has_sibling(**draft):
+        return bool(
+            launch.open_model(replace(config, draft=DraftConfig(**draft))).drafter_spec.sibling
+        )
+
+    assert has_sibling() == ("a/small" in on_disk) == target_is_fetched
+    assert "a/small" in caplog.text
+    assert has_sibling(sibling="a/small")
+    assert has_sibling(), "it is on disk now"
+    assert not has_sibling(sibling="none")
+    assert not has_sibling(sources=("head",))
+
+
+def test_a_sibling_that_cannot_be_one_is_refused(tiny_bigram, smol):
+    with pytest.raises(UserError, match="another vocabulary"):
+        launch.open_model(
+            Config(model=str(tiny_bigram), draft=DraftConfig(sibling=str(smol.folder)))
+        )
+    with pytest.raises(UserError, match="is for the default method"):
+        Config(draft=DraftConfig(sibling=SMALL), train=TrainConfig(adapters=2))
