@@ -94,7 +94,7 @@ DRAFTER_KINDS = {
         recipe="training.recipes.draft_model:DraftModelRecipe",
     ),
     "sibling": DrafterKind(
-        shapes="serving.models.draft.sibling:expected_shapes",
+        shapes="serving.models.draft.sibling.model:expected_shapes",
         proposer=f"{_PROPOSERS}.sibling:SiblingProposer",
         recipe="training.recipes.sibling:SiblingRecipe",
     ),

@@ -13,7 +13,7 @@ from serving.api.chat.template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.draft.siblings import known_sibling, open_sibling, try_sibling
+from serving.models.draft.sibling.finding import known_sibling, open_sibling, try_sibling
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint, open_tokenizer

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
-from torch import Tensor
 
 from conf.schema import EngineConfig, TrainConfig
 from serving.core.batch import ForwardBatch, Segment, pages_for
 from serving.core.noise import SamplingNoise
-from serving.models.draft.draft_model import ACCEPTANCE, FineTunedWeights
+from serving.models.draft.draft_model import ACCEPTANCE
 from serving.models.draft.shapes import Shapes
-from serving.models.draft.sibling import LOGIT_GAIN, ServedWeights, SiblingModel
+from serving.models.draft.sibling.model import LOGIT_GAIN, SiblingBuilder, SiblingModel
 from serving.ops.select import select_backend
 from serving.sampling.host import likeliest
 from serving.spec_decode.proposers.top_tokens import NEGLIGIBLE, NOISE_CANDIDATES
@@ -41,19 +41,21 @@ class SiblingRecipe(DraftModelRecipe):
         )
 
     def evaluator(self, weights: Tensors | None) -> Evaluator:
-        threads = torch.get_num_threads()
-        config = EngineConfig(backend="cuda" if self.device == "cuda" else "cpu", threads=threads)
-        backend = select_backend(config, self._small.spec.head_dim)
-        torch.set_num_threads(threads)
-        merged = FineTunedWeights(self._small, weights or {})
-        served = ServedWeights(merged, self.target_head.spec.vocab_size)
         context = min(self._small.spec.context, MAX_CONTEXT)
-        model = SiblingModel(served, backend, pages_for(context), context)
+        model = self._builder.build(weights or {}, pages_for(context), context)
 
         def evaluate(example: Example, depth: int) -> Ranks:
             return chain_ranks(_next_ranks(model, example, context), depth)
 
         return evaluate
+
+    @cached_property
+    def _builder(self) -> SiblingBuilder:
+        threads = torch.get_num_threads()
+        config = EngineConfig(backend="cuda" if self.device == "cuda" else "cpu", threads=threads)
+        backend = select_backend(config, self._small.spec.head_dim)
+        torch.set_num_threads(threads)
+        return SiblingBuilder(self._small, backend, self.target_head.spec.vocab_size)
 
     def _shapes(self) -> Shapes:
         return {name: shape for name, shape in super()._shapes().items() if name != ACCEPTANCE}
@@ -71,8 +73,7 @@ def _next_ranks(model: SiblingModel, example: Example, context: int) -> Sequence
         rows = range(max(first, start), end)
         segment = Segment(range(pages_for(end)), start, end - start, trunk=end)
         batch = ForwardBatch(tokens[start:end], [segment], [row - start for row in rows])
-        logits: Tensor = model.forward(batch)
-        for row, scores in zip(rows, logits.cpu().numpy(), strict=True):
+        for row, scores in zip(rows, model.forward(batch), strict=True):
             noise = SamplingNoise(trace.temperature * LOGIT_GAIN, trace.seed, skipped + row + 1)
             order = noise.rank(likeliest(scores, NEGLIGIBLE, NOISE_CANDIDATES))
             ranks.append(order.index(tokens[row + 1]) if tokens[row + 1] in order else MISS)

@@ -12,9 +12,8 @@ from serving.core.batch import PAGE_SIZE, ForwardBatch
 from serving.core.sequence import SequenceState
 from serving.core.tree import Branch, Node
 from serving.kv_cache.block_manager import BlockManager
-from serving.models.draft.draft_model import FineTunedWeights
 from serving.models.draft.drafter import DrafterWeights
-from serving.models.draft.sibling import ServedWeights, SiblingModel
+from serving.models.draft.sibling.model import SiblingBuilder, SiblingModel
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
 from serving.spec_decode.proposer import Proposal, Proposer, TrainedProposer
@@ -52,10 +51,11 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
         self._ctx = ctx
         self._guides = guides
         self._drafter_spec = ctx.drafter_spec.kinds[0]
-        assert self._drafter_spec.small is not None
-        self._small = self._drafter_spec.small
+        small = self._drafter_spec.small
+        assert small is not None
+        self._builder = SiblingBuilder(small, ctx.target.backend, ctx.target.spec.vocab_size)
         self._pages = min(ctx.cache.block_manager.size * 5 // 4, MAX_PAGES)
-        self._context = min(self._small.spec.context, self._pages * PAGE_SIZE)
+        self._context = min(small.spec.context, self._pages * PAGE_SIZE)
         self._top_tokens = TopTokens(ctx.config)
         self._seqs: dict[SequenceState, SiblingSequence] = {}
         # Of this step, for each sequence that can be drafted for:
@@ -70,9 +70,7 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
 
     def prepare(self, drafter: DrafterWeights | None) -> LoadedSibling:
         changes = self._drafter_spec.open(drafter) if drafter else {}
-        target = self._ctx.target
-        weights = ServedWeights(FineTunedWeights(self._small, changes), target.spec.vocab_size)
-        model = SiblingModel(weights, target.backend, self._pages, self._context)
+        model = self._builder.build(changes, self._pages, self._context)
         shares_prefixes = self._ctx.cache.block_manager.shares_prefixes
         return LoadedSibling(model, BlockManager(self._pages, shares_prefixes))
 
@@ -150,7 +148,7 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
         """Give a sequence its new tokens and room for a draft. Return None if there is none."""
         own = self._seqs.get(seq)
         if own and (moves := own.advance(seq)):
-            loaded.model.cache.move(moves)
+            loaded.model.decoder.cache.move(moves)
         if own is None or len(own.tokens) + DRAFT_SLOTS > self._context:
             self.release(seq)
             own = self._seqs[seq] = SiblingSequence(seq, self._context)
@@ -185,7 +183,7 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
         if not tokens:
             return
         logits = self._loaded.model.forward(ForwardBatch(tokens, segments, list(answered)))
-        for node, row in zip(answered.values(), logits.cpu().numpy(), strict=True):
+        for node, row in zip(answered.values(), logits, strict=True):
             proposal = self._top_tokens.of(node, row, None, None)
             self._proposals[node.seq][node.branch] = replace(proposal, grade=0, votes=VOTES)
         self._steps_without_pass = 0

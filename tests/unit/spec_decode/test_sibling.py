@@ -1,20 +1,23 @@
 """The sibling as a proposer, and how one is found."""
 
+import argparse
+import inspect
 import logging
 from dataclasses import replace
 
 import pytest
-import torch
 
 from conf.errors import UserError
-from conf.schema import Config, DraftConfig, TrainConfig
+from conf.schema import Config, DraftConfig, EngineConfig, TrainConfig
 from pipeline.launch import model as launch
 from serving.core.batch import ForwardBatch, Segment, pages_for
-from serving.models.draft import siblings
+from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.draft.sibling import ServedWeights, SiblingModel
+from serving.models.draft.sibling import finding
+from serving.models.draft.sibling.model import SiblingBuilder
 from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint
+from serving.ops.select import select_backend
 from serving.spec_decode.proposers import sibling, sibling_cache
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import DEFAULT, ONE_VOCABULARY, SMALL, save_tiny
@@ -39,20 +42,20 @@ def test_its_logits_are_those_of_the_nodes_text_whatever_was_kept_or_moved(tiny,
     monkeypatch.setattr(sibling, "PREFILL_TOKENS", 20)
     llm = with_sibling(tiny)
     proposer = llm.core.trained
-    fresh = SiblingModel(ServedWeights(tiny, 101), llm.engine.target.backend, 16, 256)
-    make_proposal, move = proposer._top_tokens.of, proposer._loaded.model.cache.move
+    fresh = SiblingBuilder(tiny, llm.engine.target.backend, 101).build({}, 16, 256)
+    make_proposal, move = proposer._top_tokens.of, proposer._loaded.model.decoder.cache.move
     depths, moves = set(), []
 
     def check(node, logits, *rest):
         text = node.text()
         segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
         expected = fresh.forward(ForwardBatch(text, [segment], [len(text) - 1]))
-        assert torch.tensor(logits).equal(expected[0])
+        assert (logits == expected[0]).all()
         depths.add(node.depth)
         return make_proposal(node, logits, *rest)
 
     proposer._top_tokens.of = check
-    proposer._loaded.model.cache.move = lambda pairs: moves.append(move(pairs))
+    proposer._loaded.model.decoder.cache.move = lambda pairs: moves.append(move(pairs))
     for _ in range(2):  # the second time, its prefix cache and the indexes know the text
         llm.run(*(ask([*range(40), seed], 30, learn=True, seed=seed) for seed in range(3)))
     assert not llm.engine.speculator.set_aside
@@ -110,9 +113,9 @@ def test_a_head_takes_its_place_and_gives_it_back(tiny):
 
 def test_a_known_sibling_is_chosen_only_where_it_is_small_beside_the_target(smol):
     default = open_checkpoint(DEFAULT)
-    assert siblings.known_sibling(default, int8=False) == SMALL
-    assert siblings.known_sibling(default.with_precision("int4"), int8=False) is None
-    assert siblings.known_sibling(smol, int8=False) is None
+    assert finding.known_sibling(default, int8=False) == SMALL
+    assert finding.known_sibling(default.with_precision("int4"), int8=False) is None
+    assert finding.known_sibling(smol, int8=False) is None
 
 
 @pytest.mark.parametrize("target_is_fetched", [False, True])
@@ -127,10 +130,10 @@ def test_a_sibling_is_fetched_only_when_the_target_is(
         on_disk.add(name)
         return open_checkpoint(str(tiny_bigram))
 
-    for module in (launch, siblings):
+    for module in (launch, finding):
         monkeypatch.setattr(module, "open_checkpoint", open_from_the_hub)
-    known = {("llama", 1023): siblings.KnownSibling("a/small", 1)}
-    monkeypatch.setattr(siblings, "KNOWN_SIBLINGS", known)
+    known = {("llama", 1023): finding.KnownSibling("a/small", 1)}
+    monkeypatch.setattr(finding, "KNOWN_SIBLINGS", known)
     caplog.set_level(logging.INFO)
     config = Config(model="a/target")
 
@@ -154,3 +157,18 @@ def test_a_sibling_that_cannot_be_one_is_refused(tiny_bigram, smol):
         )
     with pytest.raises(UserError, match="is for the default method"):
         Config(draft=DraftConfig(sibling=SMALL), train=TrainConfig(adapters=2))
+
+
+def test_at_4_bits_it_agrees_with_its_own_16_bit_weights_more_than_plain_rounding_does(smol):
+    text = smol.load_tokenizer().encode(inspect.getdoc(argparse))[:256]
+    segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
+    batch = ForwardBatch(text, [segment], range(len(text)))
+    backend = select_backend(EngineConfig(), smol.spec.head_dim)
+
+    def likeliest_tokens(checkpoint):
+        model = CausalLM(checkpoint, backend)
+        return model.forward(batch, model.new_cache(16, 256))[0].argmax(1).numpy()
+
+    exact, rounded = likeliest_tokens(smol), likeliest_tokens(smol.with_precision("int4"))
+    served = SiblingBuilder(smol, backend, smol.spec.vocab_size).build({}, 16, 256).forward(batch)
+    assert (served.argmax(1) == exact).mean() > (rounded == exact).mean() + 0.03

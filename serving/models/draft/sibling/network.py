@@ -1,0 +1,51 @@
+"""A decoder's layers and KV cache on one rank, built by any `LayerFactory`."""
+
+from torch import Tensor
+
+from serving.core.batch import ForwardBatch
+from serving.distributed.executor import TensorParallelExecutor
+from serving.layers.factory import LayerFactory, TensorSource
+from serving.models.spec import ModelSpec
+from serving.ops.base import AttentionMetadata, Backend, Lookup
+
+
+class PlainFactory(LayerFactory):
+    """Builds whole layers, for one rank."""
+
+    def __init__(self, weights: TensorSource, backend: Backend) -> None:
+        super().__init__(weights, backend, TensorParallelExecutor(backend).group)
+
+
+class Decoder:
+    """Turns tokens into last hidden states. Unlike `CausalLM`, it gives no features or logits."""
+
+    def __init__(
+        self, spec: ModelSpec, factory: LayerFactory, embedding: Lookup, pages: int, context: int
+    ) -> None:
+        self._backend = backend = factory.backend
+        self._last_token = spec.vocab_size - 1
+        self._embedding = embedding
+        self._layers = [spec.build_layer(factory, index) for index in range(spec.num_layers)]
+        rotary = spec.rotary(context).to(backend.device)
+        layers = [layer.attention.cache_layer(rotary, float16=True) for layer in self._layers]
+        self.cache = backend.cache(layers, pages)
+
+    def __call__(self, batch: ForwardBatch, record: bool = True) -> Tensor:
+        """Return the states of `batch.logits_indices`, which must be in order.
+
+        Without `record`, the layers run from Python, and not from a recording or a CUDA graph.
+        """
+        upload = self._backend.upload
+        # The target's vocabulary may be padded to a larger size.
+        x = self._embedding(upload([min(token, self._last_token) for token in batch.tokens]))
+        metadata = self.cache.build_metadata(batch.segments)
+        layers = self._run_layers
+        states = self.cache.run(layers, x, metadata) if record else layers(x, metadata)
+        if len(batch.logits_indices) < len(batch.tokens):
+            return states.index_select(0, upload(batch.logits_indices))
+        return states
+
+    def _run_layers(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
+        for layer in self._layers:
+            x = layer(x, self.cache, metadata)
+        return x
