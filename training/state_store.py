@@ -10,7 +10,7 @@ from torch import Tensor
 
 from datastore.files import read_document, write_document
 from serving.models.draft.drafter import DrafterSpec
-from training.recipes.eagle3_folder import read_head
+from serving.models.draft.eagle3_published import read_head
 
 PROGRESS_FORMAT = 1
 

@@ -23,7 +23,9 @@ class _File(NamedTuple):
 class FeatureStore:
     """A file for each trace, up to a size in all. One process writes, and any may read."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, kind: str = "") -> None:
+        """Files of another `kind` hold other layers' states. They are evicted, but never read."""
+        self._suffix = kind + SUFFIX
         self._folder = folder
         self._max_bytes = max_bytes
         self._write_lock = threading.Lock()
@@ -59,7 +61,7 @@ class FeatureStore:
         return self._path(trace_id).exists()
 
     def keep_only(self, trace_ids: Collection[str]) -> None:
-        self._remove_if(lambda path: path.name.removesuffix(SUFFIX) not in trace_ids)
+        self._remove_if(lambda path: path.name.removesuffix(self._suffix) not in trace_ids)
 
     def expire(self, before: float) -> None:
         """Delete the features that were written before this time."""
@@ -75,7 +77,7 @@ class FeatureStore:
     def _path(self, trace_id: str) -> Path:
         if not trace_id.isalnum():
             raise ValueError(f"{trace_id!r} is not a trace id")
-        return self._folder / (trace_id + SUFFIX)
+        return self._folder / (trace_id + self._suffix)
 
     def _scan(self) -> list[_File]:
         """List the folder, oldest file first."""

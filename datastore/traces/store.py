@@ -31,6 +31,7 @@ class StoreAddress:
     private: bool = False  # the Redis is ours, and so are its files
     scope: str = ""  # keeps a benchmark's streams and drafters apart from a server's
     features: FeatureStore | None = None  # on another node, a proxy for home's
+    features_kind: str = ""  # as `ModelSpec.features_suffix`
 
 
 class TraceEntry(NamedTuple):
@@ -53,7 +54,7 @@ class TraceStore:
         self.traces = _open_stream(address, "traces", 1 - STATS_SHARE)
         self.stats = _open_stream(address, "stats", STATS_SHARE)
         self.features = address.features or FeatureStore(
-            address.home / "features", int(address.config.feature_mb * 1e6)
+            address.home / "features", int(address.config.feature_mb * 1e6), address.features_kind
         )
 
     def add(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:

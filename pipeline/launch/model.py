@@ -13,6 +13,7 @@ from serving.api.chat.template import ChatTemplate
 from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
+from serving.models.draft.eagle3_published import read_aux_layers, read_head
 from serving.models.draft.sibling.finding import known_sibling, open_sibling, try_sibling
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import NotOnDiskError
@@ -20,7 +21,7 @@ from serving.models.loader.loading import open_checkpoint, open_tokenizer
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer
-from training.recipes.eagle3_folder import find_head, read_head
+from training.recipes.eagle3_folder import find_head
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,11 @@ def drafter_spec_for(
         tokenizers = tokenizer.serialise(), small.load_tokenizer().serialise()
         return DrafterSpec(target, small, tokenizers)
     if config.train.start:
-        drafter_spec = DrafterSpec(target, start=find_head(config.train.start))
+        folder = find_head(config.train.start)
+        target = target.with_aux_layers(read_aux_layers(folder, target.spec))
+        drafter_spec = DrafterSpec(target, start=folder)
         read_head(drafter_spec)  # raises if it does not fit the target
+        log.info("The drafter starts from the head %s", config.train.start)
         return drafter_spec
     if sibling := _sibling(config, target, tokenizer, fetch_sibling):
         return DrafterSpec(target, tokenizers=(tokenizer.serialise(),) * 2, sibling=sibling)

@@ -57,7 +57,11 @@ def open_storage(
         elif not redis_url:
             log.info("Traces go to the embedded SQLite store: this home was made without Redis")
         private = not config.redis.url
-        yield Storage(home, StoreAddress(path, redis_url, fingerprint, config.store, private))
+        kind = model.checkpoint.spec.features_suffix
+        address = StoreAddress(
+            path, redis_url, fingerprint, config.store, private, features_kind=kind
+        )
+        yield Storage(home, address)
 
 
 def prepare_home(config: Config, model: OpenedModel, path: Path) -> None:

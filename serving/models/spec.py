@@ -1,7 +1,7 @@
 """What a model family must tell the rest of the server: its shapes, its tensors and its layers."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self
 
 from torch import Tensor
@@ -40,6 +40,8 @@ class ModelSpec(ABC):
     eps: float
     rotary: RotaryEmbedding
     tied: bool  # the output layer is the embedding
+    # For a published head that reads other layers than the usual ones.
+    chosen_aux_layers: tuple[int, ...] = field(default=(), kw_only=True)
 
     @classmethod
     @abstractmethod
@@ -100,7 +102,13 @@ class ModelSpec(ABC):
     @property
     def aux_layers(self) -> tuple[int, ...]:
         """The layers whose inputs EAGLE-3 reads. They repeat in a model of under 7 layers."""
-        return min(2, self.num_layers - 1), self.num_layers // 2, max(self.num_layers - 3, 0)
+        usual = min(2, self.num_layers - 1), self.num_layers // 2, max(self.num_layers - 3, 0)
+        return self.chosen_aux_layers or usual
+
+    @property
+    def features_suffix(self) -> str:
+        """Is added to names, to keep features of chosen layers and their heads from the usual."""
+        return "-".join(["-aux", *map(str, self.aux_layers)]) if self.chosen_aux_layers else ""
 
     @property
     def aux_size(self) -> int:

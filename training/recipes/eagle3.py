@@ -11,7 +11,8 @@ from torch import Tensor
 from conf.schema import TrainConfig
 from serving.core.noise import SamplingNoise
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.draft.eagle3 import head_shapes, token_ids
+from serving.models.draft.eagle3 import EMBEDDING, has_input_norm, head_shapes, token_ids
+from serving.models.draft.eagle3_config import CONFIG
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from training.data.example import Example
 from training.data.replay_buffer import ReplayBuffer
@@ -53,6 +54,8 @@ class Eagle3Recipe(Recipe):
 
     def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> DrafterTensors:
         scale = self._measure_aux_scale(replay)
+        if start and has_input_norm(start):
+            scale = torch.ones_like(scale)
         trainable = self._random_tensors()
         frozen = {AUX_SCALE: scale}
         if not start:
@@ -63,9 +66,9 @@ class Eagle3Recipe(Recipe):
         for name, tensor in start.items():
             if name.startswith((TOPIC_ADAPTER_PREFIX, ROUTER_PREFIX)) and not keeps_topic_adapters:
                 continue
-            if name.startswith(ROUTER_PREFIX):
+            if name.startswith(ROUTER_PREFIX) or name in (CONFIG, EMBEDDING):
                 frozen[name] = tensor
-            elif name in trainable:
+            elif name not in OUTPUT_TENSORS:
                 trainable[name] = tensor
         if self._has_own_output(start):
             frozen |= {name: start[name] for name in OUTPUT_TENSORS}

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from serving.models.draft.eagle3 import Eagle3Head
 from serving.models.target_head import TargetHead
-from serving.ops.base import AttentionLayer
 from serving.ops.reference import split_heads
 from training.data.example import Example
 from training.recipes.autograd_backend import AutogradLinear, attend
@@ -44,13 +43,13 @@ def unroll(
     firsts = [example.first for example in examples]
     sizes = [example.size for example in examples]
     lengths = [example.first + example.size for example in examples]
-    rotary = spec.rotary(max(lengths) + depths)
-    layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
+    layer = head.attention_layer(max(lengths) + depths)
 
     # Prefill: the keys and values of each example's whole text.
     positions = torch.cat([torch.arange(length) for length in lengths])
     tokens = torch.cat([example.tokens[1:-1] for example in examples])
-    embeddings = target_head.embedding[tokens].float()
+    embedding = target_head.embedding if head.embedding is None else head.embedding
+    embeddings = embedding[tokens].float()
     aux_states = torch.cat([spec.aux_hidden_states(example.features[:-1]) for example in examples])
     aux_states = aux_states.float() if aux_scale is None else aux_states * aux_scale
     states = head.fuse(aux_states)

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from conf.registry import DRAFTER_KINDS, HEADS, DrafterKind
 from serving.models.draft import eagle3, topic_router
+from serving.models.draft.eagle3_config import CONFIG
 from serving.models.draft.vocab_mapper import VocabMapper
 from serving.models.loader.checkpoint import Checkpoint
 
 FORMAT = 1
-INTEGER_TENSORS = ("d2t", topic_router.ADAPTERS)
+INTEGER_TENSORS = ("d2t", CONFIG, topic_router.ADAPTERS)
 SIBLING = "sibling"
 
 
@@ -48,7 +49,7 @@ class DrafterSpec:
     target: Checkpoint
     small: Checkpoint | None = None
     tokenizers: tuple[str, str] = "", ""  # the target's and the small model's, serialised
-    start: Path | None = None  # the folder of a head trained elsewhere, to offer to the gate
+    start: Path | None = None  # the folder of a head trained elsewhere, to start from
     head: str = "eagle3"  # or one of LIGHT_HEADS
     sibling: Checkpoint | None = None
     small_is_sibling: bool = False
@@ -98,6 +99,7 @@ class DrafterSpec:
         if self.small:
             infix = f"-{SIBLING}" if self.small_is_sibling else ""
             return f"{target}{infix}-{self.small.fingerprint}"
+        target += self.target.spec.features_suffix
         return target if self.head == "eagle3" else f"{target}-{self.head}"
 
     @cached_property
@@ -127,7 +129,10 @@ class DrafterSpec:
     def check(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise BadDrafterError unless these are the tensors of a version that can be served."""
         spec = (self.small or self.target).spec
-        shapes = resolve_name(self.kind.shapes)(spec, self.head, tensors)
+        try:
+            shapes = resolve_name(self.kind.shapes)(spec, self.head, tensors)
+        except ValueError as error:
+            raise BadDrafterError(error) from None
         if mismatched := sorted(shapes.keys() ^ tensors.keys()):
             name = mismatched[0]
             raise BadDrafterError(f"{name} is {'missing' if name in shapes else 'unknown'}")

@@ -8,17 +8,25 @@ rows with different topic adapters share a pass and a KV cache, and each exports
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from serving.models.draft.eagle3_config import CONFIG, HeadConfig
 from serving.models.draft.shapes import Shapes, count_rows
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter, topic_shapes
 from serving.models.spec import ModelSpec
-from serving.ops.base import LinearMaker, RMSNorm
+from serving.ops.base import AttentionLayer, LinearMaker, RMSNorm
 
 TOPIC_ADAPTER_SIZE = 64
 MLP_AXES = {"gate_proj": 0, "up_proj": 0, "down_proj": 1}  # along which each has the neurons
+
+# Tensors that only some published heads have.
+EMBEDDING = "embed_tokens.weight"
+INPUT_NORM = "input_norm.weight"  # over all the auxiliary hidden states together
+FC_NORM = "fc_norm.{}.weight"  # over each of them (EAGLE-3.1)
+Q_NORM, K_NORM = "midlayer.self_attn.q_norm.weight", "midlayer.self_attn.k_norm.weight"
 
 
 def head_shapes(
@@ -55,12 +63,28 @@ def head_shapes(
 
 def expected_shapes(spec: ModelSpec, head: str, tensors: Mapping[str, Tensor]) -> Shapes:
     """Return the shapes that these tensors must have, given the sizes that they chose."""
-    return head_shapes(
-        spec,
+    config = HeadConfig.of(tensors, spec)
+    optional: list[Shapes] = [
+        {CONFIG: (count_rows(tensors, CONFIG),)},
+        {EMBEDDING: (spec.vocab_size, spec.hidden_size)},
+        {INPUT_NORM: (spec.aux_size,)},
+        {FC_NORM.format(index): (spec.hidden_size,) for index in range(len(spec.aux_layers))},
+        {Q_NORM: (spec.head_dim,), K_NORM: (spec.head_dim,)},
+    ]
+    shapes = head_shapes(
+        replace(spec, heads=config.heads, kv_heads=config.kv_heads),
         vocabulary=max(count_rows(tensors, "d2t"), 1),
         intermediate_size=max(count_rows(tensors, "mlp.up_proj.weight"), 1),
         adapters=count_rows(tensors, ADAPTERS),
     )
+    for group in optional:
+        if group.keys() & tensors.keys():
+            shapes |= group
+    return shapes
+
+
+def has_input_norm(tensors: Mapping[str, Tensor]) -> bool:
+    return INPUT_NORM in tensors or FC_NORM.format(0) in tensors
 
 
 def token_ids(tensors: Mapping[str, Tensor]) -> Tensor:
@@ -94,15 +118,25 @@ class Eagle3Head:
             return tensors[f"midlayer.{name}.weight"]
 
         def norm(weight: Tensor) -> RMSNorm:
-            return RMSNorm(weight.float(), spec.eps)
+            return RMSNorm(weight.float(), config.eps)
 
+        def optional_norm(name: str) -> RMSNorm | None:
+            return norm(tensors[name]) if name in tensors else None
+
+        self._config = config = HeadConfig.of(tensors, spec)
+        self._head_dim = spec.head_dim
+        self._q_norm, self._k_norm = optional_norm(Q_NORM), optional_norm(K_NORM)
+        self.embedding = tensors.get(EMBEDDING)  # None if it uses the target's
         self.token_ids = token_ids(tensors)
-        self.fuse = make(tensors["fc.weight"])
+        self._fc = make(tensors["fc.weight"], norm=optional_norm(INPUT_NORM))
+        fc_norms = map(FC_NORM.format, range(len(spec.aux_layers)))
+        self._fc_norms = [norm(tensors[name]) for name in fc_norms if name in tensors]
         # Each half of the input has its own norm, which a back end can fuse into a linear layer.
         halves = [layer(f"self_attn.{part}_proj").chunk(2, 1) for part in "qkv"]
         of_embedding, of_state = zip(*halves, strict=True)
         self._embedding_qkv = make(*of_embedding, norm=norm(layer("input_layernorm")))
-        self._state_qkv = make(*of_state, norm=norm(layer("hidden_norm")))
+        self._hidden_norm = norm(layer("hidden_norm"))
+        self._state_qkv = make(*of_state, norm=self._hidden_norm)
         self._attention_out = make(layer("self_attn.o_proj"))
         count = len(tensors.get(ADAPTERS, ()))
         gate, up, down = mlp_weights(tensors, range(1, count + 1)).values()
@@ -110,18 +144,35 @@ class Eagle3Head:
         self._down = make(down)
         self.router = TopicRouter(tensors) if count else None
         self._neuron_masks = _neuron_masks(len(up), count).to(up.device)
-        self.logits = make(tensors["lm_head.weight"], norm=norm(tensors["norm.weight"]))
+        self._final_norm = norm(tensors["norm.weight"])
+        logits_norm = None if config.norm_output else self._final_norm
+        self.logits = make(tensors["lm_head.weight"], norm=logits_norm)
+
+    def attention_layer(self, positions: int) -> AttentionLayer:
+        config = self._config
+        rotary = config.rotary(positions).to(self.token_ids.device)
+        sizes = config.heads, config.kv_heads, self._head_dim
+        return AttentionLayer(*sizes, rotary, q_norm=self._q_norm, k_norm=self._k_norm)
+
+    def fuse(self, aux_states: Tensor) -> Tensor:
+        if self._fc_norms:
+            parts = zip(self._fc_norms, aux_states.chunk(len(self._fc_norms), 1), strict=True)
+            aux_states = torch.cat([norm(part) for norm, part in parts], 1)
+        return self._fc(aux_states)
 
     def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self._state_qkv(states, self._embedding_qkv(embeddings))
 
     def after_attention(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
         """Finish the layer. `adapters` gives each row's topic adapter, if there is a router."""
+        if self._config.norm_before_residual:
+            states = self._hidden_norm(states)
         states = self._attention_out(attended, states)
         neurons = self._gate_up(states)
         if adapters is not None:
             neurons = neurons * self._neuron_masks.index_select(0, adapters)
-        return self._down(neurons, states)
+        states = self._down(neurons, states)
+        return self._final_norm(states) if self._config.norm_output else states
 
 
 def _neuron_masks(neurons: int, adapters: int) -> Tensor:

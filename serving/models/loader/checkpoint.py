@@ -52,6 +52,12 @@ class Checkpoint:
             raise UserError(f"weights={weights} is for a 16-bit model, and this one is quantised")
         return replace(self, int4=True) if weights == "int4" else self
 
+    def with_aux_layers(self, layers: tuple[int, ...]) -> Self:
+        """Take the features from the inputs of these layers."""
+        if layers == self.spec.aux_layers:
+            return self
+        return replace(self, spec=replace(self.spec, chosen_aux_layers=layers))
+
     def tensor(self, name: str, part: Part = ()) -> Tensor:
         """Read a tensor or a slice of it, dequantised if need be. A matrix is [outputs, inputs]."""
         return dequantised(self._fetch(name, part))

@@ -9,7 +9,8 @@ from serving.core.batch import PAGE_SIZE, Segment
 from serving.core.sequence import SequenceState
 from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.eagle3 import Eagle3Head
-from serving.ops.base import AttentionLayer
+from serving.models.draft.eagle3_published import read_head
+from serving.ops.base import KeyValueCache
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import TrainedProposer
 
@@ -44,6 +45,7 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
     """
 
     name = "head"
+    _kv: KeyValueCache  # made for each head, in `swap`
 
     def __init__(self, ctx: ProposerContext, scratch_slots: int) -> None:
         target = ctx.target
@@ -54,36 +56,46 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         self._depth = ctx.config.head_depth
         self.max_depth = self._depth
         self.scratch_slots = scratch_slots
-        spec = target.spec
-        rotary = spec.rotary(cache.context + scratch_slots).to(target.backend.device)
-        self._layer = AttentionLayer(spec.heads, spec.kv_heads, spec.head_dim, rotary)
-        self._kv = target.backend.cache([self._layer], cache.block_manager.size)
         self._head: Eagle3Head | None = None
         self._adapter_of: dict[SequenceState, int] = {}
         self._computed: dict[SequenceState, int] = {}  # rows made from true features
         self._computed_pages: dict[int, int] = {}  # full page -> its serial when it was filled
+        self._start: Eagle3Head | None = None  # drafts while there is no version
+        start = ctx.drafter_spec.start
+        if start and start.is_dir():  # a node that lacks the folder waits for the first version
+            self._start = self._pack(read_head(ctx.drafter_spec))
+        self.swap(self._start, None)
 
     @property
     def ready(self) -> bool:
         return self._head is not None
 
     def prepare(self, drafter: DrafterWeights | None) -> Eagle3Head | None:
-        if drafter is None:
-            return None
-        spec, backend = self._target.spec, self._target.backend
-        tensors = self._drafter_spec.open(drafter)
-        tensors = {name: tensor.to(backend.device) for name, tensor in tensors.items()}
-        return Eagle3Head(tensors, spec, backend.linears(int8=True))
+        return self._pack(self._drafter_spec.open(drafter)) if drafter else self._start
 
     def swap(self, prepared: Eagle3Head | None, version: int | None) -> None:
         self._head, self.version = prepared, version
         self._adapter_of.clear()
         self._computed.clear()
         self._computed_pages.clear()
+        if prepared:
+            layer = prepared.attention_layer(self._cache.context + self.scratch_slots)
+            self._kv = self._target.backend.cache([layer], self._cache.block_manager.size)
 
     def release(self, seq: SequenceState) -> None:
         self._computed.pop(seq, None)
         self._adapter_of.pop(seq, None)
+
+    def _pack(self, tensors: dict[str, Tensor]) -> Eagle3Head:
+        backend = self._target.backend
+        tensors = {name: tensor.to(backend.device) for name, tensor in tensors.items()}
+        return Eagle3Head(tensors, self._target.spec, backend.linears(int8=True))
+
+    def _embed(self, head: Eagle3Head, tokens: Sequence[int] | Tensor) -> Tensor:
+        if head.embedding is None:
+            return self._target.embed(tokens)
+        ids = tokens if isinstance(tokens, Tensor) else self._target.backend.upload(tokens)
+        return head.embedding.index_select(0, ids).float()
 
     def _adapters(self, head: Eagle3Head, seqs: Sequence[SequenceState]) -> Tensor | None:
         """Return each sequence's topic adapter, if the head has any."""
@@ -136,7 +148,7 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
             self._computed[seq] = end
             for page in seq.pages[start // PAGE_SIZE : end // PAGE_SIZE]:
                 self._computed_pages[page] = self._cache.block_manager.serials[page]
-        return HeadInput(self._target.embed(tokens), states, segments)
+        return HeadInput(self._embed(head, tokens), states, segments)
 
     def _fuse(self, head: Eagle3Head, features: Tensor) -> Tensor:
         """Project the auxiliary hidden states, rounded as stored features are."""

@@ -62,7 +62,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
         # and are overwritten before they are read.
         rows = paths.flatten()
         states = self._fuse(head, features.index_select(0, rows))
-        qkv = head.qkv(self._target.embed(drawn.gather(0, rows)), states)
+        qkv = head.qkv(self._embed(head, drawn.gather(0, rows)), states)
         attended = self._kv.attend(0, qkv, self._kv.build_metadata(_segments(seqs, 0, longest)))
         last = torch.arange(len(seqs), device=self._backend.device) * longest + new_tokens - 1
         states, attended = states.index_select(0, last), attended.index_select(0, last)
@@ -113,7 +113,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
             if depth > 0:
                 metadata = self._kv.build_metadata(_segments(seqs, longest + depth - 1, 1))
                 metadata.rewind(longest - new_tokens)
-                qkv = head.qkv(self._target.embed(tokens[-1][:, 0]), states)
+                qkv = head.qkv(self._embed(head, tokens[-1][:, 0]), states)
                 attended = self._kv.attend(0, qkv, metadata)
             states = head.after_attention(states, attended, adapters)
             logits = head.logits(states)

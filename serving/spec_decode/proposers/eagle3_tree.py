@@ -56,11 +56,6 @@ class Eagle3TreeProposer(Eagle3Proposer):
         expected_gain = sum(node.weight * uncertainty(node) for node in chosen)
         return chosen if expected_gain >= WORTH_A_PASS else []
 
-    def swap(self, prepared: Eagle3Head | None, version: int | None) -> None:
-        super().swap(prepared, version)
-        # The old cache holds a recording of the old head's pass.
-        self._kv = self._target.backend.cache([self._layer], self._cache.block_manager.size)
-
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         head = self._head
         assert head is not None
@@ -82,7 +77,7 @@ class Eagle3TreeProposer(Eagle3Proposer):
             run, segments = self._slots.place(self._continuable(nodes))
             if not run:
                 return [None] * len(nodes)
-            embeddings = self._target.embed([node.token for node in run])
+            embeddings = self._embed(head, [node.token for node in run])
             states = torch.stack([self._states[node.parent] for node in run])
             rows = HeadInput(embeddings, states, segments)
             outputs = self._run(head, rows, [node.seq for node in run]).clone()

@@ -160,7 +160,7 @@ def test_a_sibling_that_cannot_be_one_is_refused(tiny_bigram, smol):
 
 
 def test_at_4_bits_it_agrees_with_its_own_16_bit_weights_more_than_plain_rounding_does(smol):
-    text = smol.load_tokenizer().encode(inspect.getdoc(argparse))[:256]
+    text = smol.load_tokenizer().encode(inspect.getdoc(argparse), False)[:256]
     segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
     batch = ForwardBatch(text, [segment], range(len(text)))
     backend = select_backend(EngineConfig(), smol.spec.head_dim)

@@ -7,12 +7,13 @@ from transformers import AutoConfig
 
 from conf.errors import UserError
 from serving.models.draft.drafter import DrafterSpec
+from serving.models.draft.eagle3_published import read_head
 from serving.models.loader.loading import open_checkpoint
 from serving.models.target_head import TargetHead
 from tests.support.engines import random_head
 from tests.support.models import save_tiny
 from tests.support.training import distil, eagle3_recipe
-from training.recipes.eagle3_folder import read_head, write_head
+from training.recipes.eagle3_folder import write_head
 from training.recipes.eagle3_unroll import unroll
 
 ROPE = {"rope_type": "linear", "factor": 4.0}
@@ -72,8 +73,8 @@ def test_a_published_head_is_a_starting_point_and_keeps_its_own_output_layer(
     save_file(theirs | {"fc.weight": torch.ones(64, 96)}, tmp_path / "model.safetensors")
     with pytest.raises(UserError, match=r"fc.weight has shape \(64, 96\)"):
         read_head(drafter_spec)
-    (tmp_path / "config.json").write_text('{"norm_before_residual": true}')
-    with pytest.raises(UserError, match="sets norm_before_residual"):
+    (tmp_path / "config.json").write_text('{"fc_norm": true}')
+    with pytest.raises(UserError, match=r"sets fc_norm, and fc_norm\.0\.weight is missing"):
         read_head(drafter_spec)
 
 
