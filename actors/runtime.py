@@ -73,9 +73,13 @@ class ServingRuntime:
         """Wait until the engine has the home's drafter, which start-up waits for only briefly."""
         await self._trainer.wait_for_drafter()
 
+    async def save(self) -> None:
+        """Write the traces and the engine's state to the home now."""
+        await self._engine.call(EngineControl.save)
+
     async def catch_up(self) -> None:
         """Wait until the trainer has learned what it can from the requests so far."""
-        await self._engine.call(EngineControl.save)
+        await self.save()
         await self._eraser.wait()
         await self._trainer.catch_up()
 

@@ -264,6 +264,7 @@ class Config:
     clients: tuple[int, ...] = ()  # bench, demo: the loads to time; empty as for temperature
     peers: tuple[str, ...] = ()  # bench: other servers to time, by URL, or `transformers`
     warm_peers: tuple[str, ...] = ()  # bench: more URLs, which are first sent the `learn` log
+    ablations: bool | None = None  # bench, demo: also time the indexes alone, and before training
     methods: tuple[str, ...] = ()  # bench: rank these presets, or `all`
     train_seconds: float = bounded(120.0, 0.1)  # bench: the training that each of those gets
 

@@ -20,6 +20,7 @@ def run(config: Config) -> None:
         out=str(out),
         clients=config.clients or (1,),
         temperature=config.temperature or (0,),
+        ablations=config.model == Config.model if config.ablations is None else config.ablations,
     )
     train_set, eval_set = demo_workload(config.limit or TRAIN_REQUESTS, requests_needed(config))
     log.info("Learning from %d requests, then timing %d new ones", len(train_set), len(eval_set))

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.long
 
 REQUESTS = chat_requests(35, max_tokens=24)
 TRAIN_SET, EVAL_SET = REQUESTS[:32], REQUESTS[32:]
-OURS = ["plain", "plain again", "cold", "learned"]
+OURS = ["plain", "plain again", "cold", "indexes", "untrained", "learned"]
 
 
 def test_bench_measures_the_home_that_learn_made(tiny_bigram, tmp_path):
@@ -43,15 +43,17 @@ def test_bench_measures_the_home_that_learn_made(tiny_bigram, tmp_path):
     peers = ["transformers", "transformers:lookup", f"transformers:assisted:{tiny_bigram}"]
     options = [f"eval={write_log(tmp_path / 'eval.jsonl', EVAL_SET)}", "eval_limit=3"]
     options += ["clients=[1,2]", "temperature=0", f"peers=[{','.join(peers)}]", UNTUNED]
-    bench = draftloop("bench", *options, *common, cwd=tmp_path)
+    bench = draftloop("bench", *options, *common, "ablations=true", cwd=tmp_path)
     assert bench.returncode == 0, bench.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     alone, in_pairs = (cell["contestants"] for cell in report["cells"])
     assert alone["learned"]["tokens_per_pass"] > alone["cold"]["tokens_per_pass"] >= 1
     assert alone["plain"]["tokens_per_pass"] == alone["plain"]["rows_per_pass"] == 1
     assert alone["plain"]["peak_bytes"] > 100e6  # importing torch takes more than that
-    assert [alone[name]["same_text"] for name in OURS] == [3] * 4
-    assert [figures["same_text"] for figures in in_pairs.values()] == [6] * 4
+    assert [alone[name]["same_text"] for name in OURS] == [3] * len(OURS)
+    assert [figures["same_text"] for figures in in_pairs.values()] == [6] * len(OURS)
+    assert alone["untrained"]["tokens_per_pass"] > alone["cold"]["tokens_per_pass"]
+    assert "Decoding against indexes" in bench.stdout
     assert [name.split()[0] for name in alone][len(OURS) :] == peers
     assert report["status"]["traces"]["stored"] == 32, "nothing may learn from the eval requests"
 

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from conf.errors import UserError, summary
-from conf.schema import DEFAULT_TENANT, Config
+from conf.schema import DEFAULT_TENANT, Config, DraftConfig
 from datastore.files import read_document, write_document
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
@@ -40,6 +40,16 @@ TrainSet = RequestLog | list[LoggedRequest]
 WARM_UP = LoggedRequest("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
 PROGRESS_FILE = "bench.json"
 PROGRESS_FORMAT = 1
+COLD = "cold"
+
+
+def rival_servers(config: Config) -> dict[str, DraftConfig]:
+    """Say how each of our other servers drafts. All but the cold one get the learned indexes."""
+    rivals = {COLD: config.draft}
+    if config.ablations:
+        rivals["indexes"] = DraftConfig(("request", "history"))  # as method=suffix
+        rivals["untrained"] = config.draft
+    return rivals
 
 
 @dataclass
@@ -82,12 +92,13 @@ class ServerBenchmark:
         self._peer_urls = list(dict.fromkeys([*urls, *config.warm_peers]))
         self._local_peers = [name for name in dict.fromkeys(config.peers) if name not in urls]
         asyncio.run(self._check_peer_urls())
-        self.plan = plan_placement(config, servers=2)
+        self.rivals = rival_servers(config)
+        self.plan = plan_placement(config, servers=1 + len(self.rivals))
         self.model = open_model(config)
         for name in self._local_peers:
             assistant_folder(name, self.model)
 
-    async def run(self, storage: Storage, cold_storage: Storage) -> Progress:
+    async def run(self, storage: Storage, rival_storage: Mapping[str, Storage]) -> Progress:
         """Learn, and then time each cell, leaving out what an interrupted run has done."""
         config = self._config
         progress_path = storage.home.path / PROGRESS_FILE
@@ -109,8 +120,13 @@ class ServerBenchmark:
                 progress.save(progress_path)
             await learned.runtime.stop_trainer()  # nothing learns while the clock runs
 
-            cold = await self._start_cold_server(stack, cold_storage)
-            contestants = await self._open_contestants(stack, learned, cold)
+            await learned.runtime.save()
+            rivals = {}
+            for name, own_storage in rival_storage.items():
+                if name != COLD and (state := storage.home.read_engine_state()):
+                    own_storage.home.write_engine_state(state)
+                rivals[name] = await self._start_rival(stack, self.rivals[name], own_storage)
+            contestants = await self._open_contestants(stack, learned, rivals)
             for cell in list(cells(config, eval_set))[len(progress.cells) :]:
                 progress.cells.append(await self._measure(contestants, cell))
                 progress.save(progress_path)
@@ -129,24 +145,32 @@ class ServerBenchmark:
             count = len(self._train_set)
             await replay_and_train(server, self._train_set, count, self._config, self._skip_train)
 
-    async def _start_cold_server(self, stack: AsyncExitStack, storage: Storage) -> RunningServer:
-        config = replace(self._config, train=replace(self._config.train, enabled=False))
+    async def _start_rival(
+        self, stack: AsyncExitStack, draft: DraftConfig, storage: Storage
+    ) -> RunningServer:
+        train = replace(self._config.train, enabled=False)
+        config = replace(self._config, draft=draft, train=train)
         plan = replace(self.plan, trainer={})
         server = await stack.enter_async_context(start_server(config, self.model, storage, plan))
         await server.runtime.stop_trainer()
         return server
 
     async def _open_contestants(
-        self, stack: AsyncExitStack, learned: RunningServer, cold: RunningServer
+        self, stack: AsyncExitStack, learned: RunningServer, rivals: Mapping[str, RunningServer]
     ) -> list[Contestant]:
         """Connect to our servers and to the peers, and warm each one up."""
         config = self._config
         to_learned = await stack.enter_async_context(connect(learned.url))
-        to_cold = await stack.enter_async_context(connect(cold.url))
+        to = {
+            name: await stack.enter_async_context(connect(each.url))
+            for name, each in rivals.items()
+        }
         contestants: list[Contestant] = [
             DraftloopServer("plain", learned, to_learned, speculation=False),
-            DraftloopServer("plain again", cold, to_cold, speculation=False),  # the control
-            DraftloopServer("cold", cold, to_cold, speculation=True),
+            DraftloopServer(
+                "plain again", rivals[COLD], to[COLD], speculation=False
+            ),  # the control
+            *(DraftloopServer(name, rivals[name], to[name], speculation=True) for name in rivals),
             DraftloopServer("learned", learned, to_learned, speculation=True),
             *load_peers(self._local_peers, self.model, config.engine.threads),
         ]
@@ -188,9 +212,12 @@ def benchmark(
             storage = stack.enter_context(open_storage(config, model, home_path(config, model)))
         else:
             storage = stack.enter_context(_scratch_storage(config, model, scratch / "learned"))
-        cold_storage = stack.enter_context(_scratch_storage(config, model, scratch / "cold"))
+        rival_storage = {
+            name: stack.enter_context(_scratch_storage(config, model, scratch / name))
+            for name in bench.rivals
+        }
         stack.enter_context(open_cluster(config))
-        done = run_until_signalled(bench.run(storage, cold_storage))
+        done = run_until_signalled(bench.run(storage, rival_storage))
     print(describe_learning(done.status))
     settings = {
         "draftloop": version("draftloop"),

@@ -10,6 +10,7 @@ from pipeline.bench.stats import Interval, Quartiles, quartiles, speed_up
 from serving.core.status import ServerStatus
 
 MIN_LOOP_LENGTH = 8  # characters
+ABLATIONS = ("indexes", "untrained")
 
 
 class ContestantFigures(TypedDict):
@@ -26,7 +27,7 @@ class ContestantFigures(TypedDict):
     same_text: int  # replies that were equal to those of "plain"
     looping: int
     ours: bool  # it is a draftloop server, not a peer
-    # For a peer: the decoding speed of "plain" and of "learned", over its own.
+    # The decoding speed of "plain" and of "learned", over that of a peer or an ablation.
     plain_lead: NotRequired[Interval]
     learned_lead: NotRequired[Interval]
 
@@ -56,7 +57,7 @@ def summarise(results: Mapping[str, Sequence[RoundResult]]) -> dict[str, Contest
     figures = {}
     for name, rounds in results.items():
         figures[name] = own = _compare(rounds, results["plain"])
-        if not own["ours"]:
+        if not own["ours"] or name in ABLATIONS:
             own["plain_lead"] = speed_up(_decoding(results["plain"]), _decoding(rounds))
             own["learned_lead"] = speed_up(_decoding(results["learned"]), _decoding(rounds))
     return figures

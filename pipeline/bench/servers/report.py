@@ -37,7 +37,7 @@ def publish(report: Report, out: Path) -> None:
         print(f"\n{_title(cell)}")
         console.print(_table(cell))
         for name, figures in cell["contestants"].items():
-            if not figures["ours"]:
+            if "learned_lead" in figures:
                 plain = format_range(figures["plain_lead"])
                 learned = format_range(figures["learned_lead"])
                 print(f"Decoding against {name}: plain {plain}, learned {learned}.")
