@@ -32,6 +32,9 @@ PROPOSERS = {
     "quantised": f"{_BASELINES}.neural.self_draft:QuantSpecProposer",
 }
 
+# Those that run the target's own layers, and write to its KV cache.
+SELF_DRAFTING = ("searched_skips", "planned_skips", "early_exit", "quantised")
+
 # The choices of draft.policy. Each is called with a ProposerContext.
 POLICIES = {
     "merged": "serving.spec_decode.merged_policy:MergedPolicy",
@@ -88,6 +91,11 @@ DRAFTER_KINDS = {
         proposer="serving.spec_decode.factory:build_eagle3_proposer",
         recipe="training.recipes.eagle3:Eagle3Recipe",
     ),
+    "mtp": DrafterKind(
+        shapes="serving.models.draft.mtp:expected_shapes",
+        proposer="serving.spec_decode.factory:build_eagle3_proposer",
+        recipe="training.recipes.mtp:MtpRecipe",
+    ),
     "draft_model": DrafterKind(
         shapes="serving.models.draft.draft_model:expected_shapes",
         proposer=PROPOSERS["model"],
@@ -106,4 +114,4 @@ DRAFTER_KINDS = {
 }
 
 # The choices of draft.head, each with its kind. With draft.model, the kind is "draft_model".
-HEADS = {"eagle3": "eagle3", **dict.fromkeys(LIGHT_HEADS, "light_head")}
+HEADS = {"eagle3": "eagle3", "mtp": "mtp", **dict.fromkeys(LIGHT_HEADS, "light_head")}

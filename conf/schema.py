@@ -55,6 +55,9 @@ class ApiConfig:
     names: tuple[str, ...] = ()  # the names that the model is served under; empty: `model`
     chat_template: str | None = None  # a Jinja file, or the template itself; unset: the model's
     tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"  # how the model writes a call
+    # Where a request's sampling gets its defaults: `auto` is the model's generation_config.json.
+    generation_config: str = "vllm"  # or a folder
+    sampling_defaults: str | None = None  # a JSON object, which wins over that file
     max_body_mb: float = bounded(16.0, 0.001)  # a larger request gets a 413
     max_queue: int = bounded(1024, 1)  # choices running or waiting, beyond which requests get a 429
     # How long a client may take to send its body, or may go without reading.
@@ -111,6 +114,7 @@ class DraftConfig:
     # A small pretrained model with the target's vocabulary, which drafts in the head's place while
     # it is the faster: a hub name or a folder, `auto` for a known one, or `none`.
     sibling: str = "auto"
+    mtp: bool = True  # the default method drafts with the target's own MTP head, if it has one
 
     # The rest are for a small draft model.
     model: str | None = None  # a hub name or a folder
@@ -243,6 +247,8 @@ class Config:
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # a hub name, a folder or a GGUF file
     revision: str | None = None  # its branch, tag or commit on the hub
     tokenizer: str | None = None  # a hub name or a folder; unset: the model's own
+    hf_overrides: str | None = None  # a JSON object of changes to the model's config
+    loras: tuple[str, ...] = ()  # LoRA adapters as NAME=DIR, which a request chooses by its `model`
     weights: Literal["checkpoint", "int8", "int4"] = "checkpoint"  # or round them as they load
     tensor_parallel: int = bounded(1, 1, 256)  # the ranks that the target is split across
     home: str | None = None  # the folder of all local state; unset: in ~/.local/share/draftloop

@@ -16,6 +16,16 @@ def check_format(found: object, supported: int, what: str) -> None:
         raise UserError(f"{what} has format {found}, and this draftloop reads format {supported}")
 
 
+def scope_of(tenant: str, lora: str) -> str:
+    """Name the requests that share indexes and a prefix cache: one tenant's, to one adapter."""
+    return f"{tenant} {lora}" if lora else tenant
+
+
+def drop_tenant(by_scope: dict[str, Any], tenant: str) -> None:
+    for scope in [scope for scope in by_scope if scope.partition(" ")[0] == tenant]:
+        del by_scope[scope]
+
+
 @dataclass(frozen=True)
 class Trace:
     """A finished request: its text, and what is needed to reproduce its sampling."""
@@ -29,6 +39,11 @@ class Trace:
     seed: int
     finished: float = 0.0  # seconds since 1970
     shared: bool = True  # otherwise only its tenant's own topic adapter may learn from it
+    lora: str = ""  # the fingerprint of the LoRA adapter that wrote it, if any
+
+    @property
+    def scope(self) -> str:
+        return scope_of(self.tenant, self.lora)
 
     @property
     def prompt(self) -> list[int]:

@@ -7,7 +7,7 @@ import difflib
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,13 +33,22 @@ SHORT = {
     "-sc": "--speculative-config",
     "-q": "--quantization",
 }
-SAME_NAME = ("host", "port", "revision", "tokenizer")  # as flags of vLLM's and as our keys
+SAME_NAME = (
+    "host",
+    "port",
+    "revision",
+    "tokenizer",
+    "hf_overrides",
+)  # as flags of vLLM's and as our keys
 # vLLM's other flags, and our key for each.
 RENAMED = {
     "served_model_name": "api.names",
     "api_key": "api.key",
     "chat_template": "api.chat_template",
     "tool_call_parser": "api.tool_format",
+    "lora_modules": "loras",
+    "generation_config": "api.generation_config",
+    "override_generation_config": "api.sampling_defaults",
     "max_model_len": "engine.context",
     "max_num_seqs": "engine.max_requests",
     "max_num_batched_tokens": "engine.max_batch_tokens",
@@ -57,6 +66,9 @@ WITHOUT_EFFECT = {
     "enforce_eager": NoEffect("the back end decides on CUDA graphs", "false"),
     "enable_auto_tool_choice": NoEffect("tool calls are always on", "true"),
     "enable_chunked_prefill": NoEffect("prompts always go in chunks", "true"),
+    "enable_lora": NoEffect("--lora-modules alone turns adapters on", "true"),
+    "max_loras": NoEffect("a batch may use every adapter", None),
+    "max_lora_rank": NoEffect("adapters may have any rank", None),
     "disable_log_requests": NoEffect("requests are never logged", "true"),
     "enable_log_requests": NoEffect("requests are never logged", "false"),
 }
@@ -68,6 +80,7 @@ SWITCHES = {
     for name in [*RENAMED, *WITHOUT_EFFECT]
     if name.startswith(("enable_", "disable_", "enforce_", "trust_"))
 }
+JSON_KEYS = ("hf_overrides", "api.sampling_defaults")
 SPECULATIVE = "speculative_config"
 KEY_VALUE = re.compile(r"\+*[\w.]+=")
 FLAG_OR_KEY_VALUE = re.compile(r"-|[\w.]+=")
@@ -85,7 +98,7 @@ def overrides(arguments: list[str], defaults: Mapping[str, Any]) -> list[str]:
     The command line wins over --config, and a key of ours over what a flag of vLLM's implies.
     """
     switches = SWITCHES | {key for key, value in defaults.items() if isinstance(value, bool)}
-    key_values, flags = _parse(arguments, switches)
+    key_values, flags = _parse(arguments, switches, defaults)
     from_files: list[Setting] = []
     for flag in flags:
         if flag.name == "config":
@@ -107,7 +120,9 @@ def overrides(arguments: list[str], defaults: Mapping[str, Any]) -> list[str]:
     return [f"{key}={value}" for key, value in ours.items() if key not in typed] + key_values
 
 
-def _parse(arguments: list[str], switches: set[str]) -> tuple[list[str], list[Setting]]:
+def _parse(
+    arguments: list[str], switches: set[str], keys: Collection[str]
+) -> tuple[list[str], list[Setting]]:
     """Separate the KEY=VALUE arguments from the flags. A bare first word is the model."""
     key_values = []
     flags = []
@@ -118,7 +133,7 @@ def _parse(arguments: list[str], switches: set[str]) -> tuple[list[str], list[Se
         if KEY_VALUE.match(word):
             key_values.append(word)
         elif word.startswith("-"):
-            flags.append(_parse_flag(word, remaining, switches))
+            flags.append(_parse_flag(word, remaining, switches, keys))
         elif position == 1:
             flags.append(Setting("model", word))
         else:
@@ -126,7 +141,9 @@ def _parse(arguments: list[str], switches: set[str]) -> tuple[list[str], list[Se
     return key_values, flags
 
 
-def _parse_flag(word: str, remaining: list[str], switches: set[str]) -> Setting:
+def _parse_flag(
+    word: str, remaining: list[str], switches: set[str], keys: Collection[str]
+) -> Setting:
     """Read one flag, and take its value off the front of `remaining` if it is there."""
     flag, equals, value = word.partition("=")
     stem, dot, rest = flag.partition(".")
@@ -143,7 +160,14 @@ def _parse_flag(word: str, remaining: list[str], switches: set[str]) -> Setting:
     if name == "served_model_name":  # it takes any number of words
         while remaining and not FLAG_OR_KEY_VALUE.match(remaining[0]):
             value += "," + remaining.pop(0)
+    if name == "lora_modules":  # NAME=DIR, which is told from our own KEY=VALUE by the keys
+        while remaining and "=" in remaining[0] and not _is_flag_or_key(remaining[0], keys):
+            value += "," + remaining.pop(0)
     return Setting(name, value)
+
+
+def _is_flag_or_key(word: str, keys: Collection[str]) -> bool:
+    return word.startswith("-") or word.partition("=")[0] in (*keys, "method", "placement")
 
 
 def _read_config_file(file: Path) -> Iterator[Setting]:
@@ -154,7 +178,9 @@ def _read_config_file(file: Path) -> Iterator[Setting]:
 
 def _flatten(name: str, value: object) -> Iterator[Setting]:
     """Give each leaf of nested mappings its dotted name."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and RENAMED.get(name, name) in JSON_KEYS:
+        yield Setting(name, json.dumps(value))
+    elif isinstance(value, dict):
         for key, item in value.items():
             yield from _flatten(f"{name}.{key}".strip(".").replace("-", "_"), item)
     elif isinstance(value, list):

@@ -11,6 +11,7 @@ METHODS = {
     "ngram": {"method": "suffix", "draft.sources": "request"},
     "suffix": {"method": "suffix"},
     "eagle3": {"method": "eagle3"},
+    "mtp": {"method": "eagle3", "draft.head": "mtp"},
     "draft_model": {"method": "osd"},
 }
 MODEL_KEYS = {"eagle3": "train.start", "draft_model": "draft.model"}  # where `model` goes

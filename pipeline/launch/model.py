@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from conf.documents import read_text
 from conf.errors import UserError
 from conf.schema import Config
+from pipeline.launch.sampling_defaults import json_object, sampling_defaults
 from pipeline.traffic.corpus import SEPARATOR, read_corpus
 from serving.api.chat.template import ChatTemplate
 from serving.api.served_model import ServedModel
@@ -18,6 +20,7 @@ from serving.models.draft.sibling.finding import known_sibling, open_sibling, tr
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint, open_tokenizer
+from serving.models.loader.lora import LoraAdapter, base_of, open_lora
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
 from serving.tokenizer.tokenizer import Tokenizer
@@ -41,11 +44,19 @@ class OpenedModel:
 
 def open_model(config: Config) -> OpenedModel:
     """Fetch the model if need be, and refuse a config that it cannot serve."""
+    base = base_of(config.model)
+    overrides = json_object("hf_overrides", config.hf_overrides)
+    open_target = partial(
+        open_checkpoint, base or config.model, config.revision, overrides=overrides
+    )
     try:
-        checkpoint, fetched = open_checkpoint(config.model, config.revision, fetch=False), False
+        checkpoint, fetched = open_target(fetch=False), False
     except NotOnDiskError:
-        checkpoint, fetched = open_checkpoint(config.model, config.revision), True
-    checkpoint = checkpoint.with_precision(config.weights)
+        checkpoint, fetched = open_target(), True
+    checkpoint = checkpoint.with_precision(config.weights).for_context(config.engine.context)
+    names = config.api.names or (config.model,)
+    loras = _open_loras(config, checkpoint, names, model_is_adapter=base is not None)
+    checkpoint = replace(checkpoint, loras=tuple(dict.fromkeys(loras.values())))
     spec = checkpoint.spec
     tokenizer = (
         open_tokenizer(config.tokenizer) if config.tokenizer else checkpoint.load_tokenizer()
@@ -56,13 +67,15 @@ def open_model(config: Config) -> OpenedModel:
     eos = checkpoint.end_tokens(tokenizer.eos)
     served = ServedModel(
         root=config.model,
-        names=config.api.names or (config.model,),
+        names=names,
         tokenizer=tokenizer,
         chat_template=_chat_template(config, tokenizer),
         grammars=GrammarCompiler(tokenizer.serialise(), spec.vocab_size, sorted(eos)),
         vocab_size=spec.vocab_size,
         context=spec.context,
         eos=eos,
+        loras={name: lora.fingerprint for name, lora in loras.items()},
+        sampling_defaults=sampling_defaults(config.api, checkpoint),
     )
     corpora = [read_corpus(name, tokenizer) for name in config.draft.corpus]
     for corpus in corpora:  # a tokenizer may have more tokens than its model
@@ -89,6 +102,12 @@ def drafter_spec_for(
         read_head(drafter_spec)  # raises if it does not fit the target
         log.info("The drafter starts from the head %s", config.train.start)
         return drafter_spec
+    is_open = config.can_use_sibling and config.draft.sibling in ("auto", "none")
+    if config.draft.head == "mtp" or (is_open and config.draft.mtp and target.spec.has_mtp):
+        if not target.spec.has_mtp:
+            raise UserError("draft.head=mtp needs a model that comes with an MTP head")
+        log.info("The drafter starts from the model's own MTP head")
+        return DrafterSpec(target, head="mtp")
     if sibling := _sibling(config, target, tokenizer, fetch_sibling):
         return DrafterSpec(target, tokenizers=(tokenizer.serialise(),) * 2, sibling=sibling)
     return DrafterSpec(target, head=config.draft.head)
@@ -108,6 +127,21 @@ def _sibling(
     if sibling:
         log.info("The drafter starts from the sibling %s, at 4 bits", name)
     return sibling
+
+
+def _open_loras(
+    config: Config, target: Checkpoint, names: Sequence[str], *, model_is_adapter: bool
+) -> dict[str, LoraAdapter]:
+    """Open the LoRA adapters, by the names under which they are served."""
+    loras = dict.fromkeys(names, open_lora(config.model, target.spec)) if model_is_adapter else {}
+    for module in config.loras:
+        name, _, folder = module.partition("=")
+        if not (name and folder):
+            raise UserError(f"loras: {module!r} is not NAME=DIR")
+        if name in (config.model, *names, *loras):
+            raise UserError(f"loras: the name {name!r} is taken")
+        loras[name] = open_lora(folder, target.spec)
+    return loras
 
 
 def _chat_template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:

@@ -35,10 +35,10 @@ POLL_SECONDS = 1
 def learn_from_log(config: Config, requests: RequestLog, out: Path | None) -> None:
     """Serve the requests on a private server until it has learned from them.
 
-    With `out`, each promoted drafter is exported there. That is a head, unless a sibling is named.
+    With `out`, each promoted drafter is exported there. That is an EAGLE-3 head by default.
     """
-    if out and config.draft.sibling == "auto":
-        config = replace(config, draft=replace(config.draft, sibling="none"))
+    if out and config.draft.sibling in ("auto", "none"):
+        config = replace(config, draft=replace(config.draft, sibling="none", mtp=False))
     resources = plan_placement(config)
     model = open_model(config)
     home = home_path(config, model)

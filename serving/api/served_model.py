@@ -1,7 +1,7 @@
 """What the routes know of the model: its names, tokenizer, chat template and limits."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from serving.api.chat.template import ChatTemplate
 from serving.api.errors import ApiError
@@ -21,13 +21,19 @@ class ServedModel:
     vocab_size: int  # of the model's output, which may be padded beyond the tokenizer's
     context: int  # the most tokens in a prompt and its reply
     eos: frozenset[int]
+    loras: Mapping[str, str] = field(default_factory=dict)  # adapters' fingerprints, by model name
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)  # by a request's field
 
     @property
     def name(self) -> str:
         return self.names[0]
 
+    def listed_name(self, asked: str | None) -> str:
+        """Return the name under which a request for this model is answered."""
+        return asked if asked and asked in self.loras and asked != self.root else self.name
+
     def check_name(self, name: str | None) -> None:
-        if name is not None and name not in (self.root, *self.names):
+        if name is not None and name not in (self.root, *self.names, *self.loras):
             message = f"the model {name[:200]!r} is not served here; {self.name!r} is"
             raise ApiError(message, "model", status=404, code="model_not_found")
 

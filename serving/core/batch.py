@@ -21,6 +21,7 @@ class Segment:
     trunk: int
     parents: Sequence[int] = ()
     first: int = 0
+    state: int = 0  # the sequence's slot of recurrent states, if the model has any
 
     def __post_init__(self) -> None:
         end = self.start + self.count
@@ -46,6 +47,7 @@ class ForwardBatch:
     tokens: Sequence[int]  # the segments' tokens, end to end
     segments: Sequence[Segment]
     logits_indices: Sequence[int]  # the rows whose logits are needed
+    loras: Sequence[int] = ()  # each token's LoRA adapter, from 1, or 0 for none; empty for all 0
 
     def positions(self) -> list[int]:
         return [position for segment in self.segments for position in segment.positions()]

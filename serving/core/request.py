@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from conf.schema import DEFAULT_TENANT
+from datastore.records import scope_of
 from serving.core.sampling_params import SamplingParams
 
 
@@ -21,3 +22,8 @@ class Request:
     continues_prompt: bool = False  # the reply's text runs on from the prompt's, spaces and all
     prediction: tuple[int, ...] = ()  # what the client expects of the reply
     background: bool = False  # the trainer's own: it gives way to all others, and is not counted
+    lora: str = ""  # the fingerprint of its LoRA adapter, if any
+
+    @property
+    def scope(self) -> str:
+        return scope_of(self.tenant, self.lora)

@@ -24,6 +24,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     sharded_by: Dimension | None = None  # None: every rank holds all of it
     axis: int = 0  # a matrix is [outputs, inputs], so 0 is column-parallel and 1 row-parallel
+    heads: tuple[int, int] | None = None  # its layer's query and key heads, if not the model's
 
 
 def split(total: int, parts: int, unit: int = 1) -> list[range]:

@@ -1,6 +1,7 @@
 """Puts an engine together from its config."""
 
 import math
+import random
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from conf.registry import PROPOSERS, SELF_DRAFTING
 from conf.schema import DraftConfig, EngineConfig
 from datastore.records import Acceptance, Trace
 from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment, pages_for
@@ -19,10 +21,14 @@ from serving.engine.core import EngineCore
 from serving.engine.engine import Engine
 from serving.engine.scheduler import Scheduler
 from serving.kv_cache.block_manager import BlockManager
-from serving.kv_cache.sizing import limits_for
+from serving.kv_cache.recurrent_manager import RecurrentBlockManager
+from serving.kv_cache.sizing import EngineLimits, extras_for, limits_for
 from serving.kv_cache.target_cache import TargetCache
+from serving.kv_cache.window_manager import WindowBlockManager
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
+from serving.models.spec import ModelSpec
+from serving.ops.base import CacheExtras
 from serving.sampling.base import Sampler
 from serving.sampling.grammar import GrammarCompiler
 from serving.sampling.host import HostSampler
@@ -30,6 +36,7 @@ from serving.spec_decode.context import Corpus, ProposerContext
 from serving.spec_decode.cost_model import Clock, CostModel
 from serving.spec_decode.factory import build_policy, build_proposer
 from serving.spec_decode.proposer import TrainedProposer
+from serving.spec_decode.proposers.sibling import sibling_bytes
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
 from serving.spec_decode.speculator import Speculator
@@ -59,10 +66,13 @@ def build_engine(
     `on_trace` gets each finished request that allows learning, with its features. `retention` is
     the seconds for which a reply may be kept. Without `costs`, some passes are timed to find them.
     """
-    limits = limits_for(target, config)
-    block_manager = BlockManager(limits.cache_tokens // PAGE_SIZE, config.prefix_cache)
+    limits = limits_for(target, config, draft.max_rows, _sibling_bytes(drafter_spec, draft))
+    extras = extras_for(target.spec, limits, draft.max_rows)
+    if any(name in SELF_DRAFTING or name not in PROPOSERS for name in draft.sources):
+        extras = replace(extras, window_pages=0)  # they may write anywhere in a sequence's pages
+    block_manager = _build_block_manager(target.spec, limits, extras, config.prefix_cache)
     context = min(config.context or target.spec.context, block_manager.size * PAGE_SIZE)
-    cache = TargetCache(target, block_manager, context)
+    cache = TargetCache(target, block_manager, context, extras)
     costs = costs or CostModel.measure(partial(_run_dummy_pass, target, cache), context)
 
     ctx = ProposerContext(
@@ -103,11 +113,35 @@ def build_engine(
     return core
 
 
+def _sibling_bytes(drafter_spec: DrafterSpec, draft: DraftConfig) -> int:
+    sibling = drafter_spec.sibling
+    return sibling_bytes(sibling.spec) if sibling and "head" in draft.sources else 0
+
+
+def _build_block_manager(
+    spec: ModelSpec, limits: EngineLimits, extras: CacheExtras, share_prefixes: bool
+) -> BlockManager:
+    pages = limits.cache_tokens // PAGE_SIZE
+    if spec.state_size:
+        return RecurrentBlockManager(pages, share_prefixes, extras.states)
+    if extras.window_pages:
+        return WindowBlockManager(
+            pages,
+            share_prefixes,
+            window=max(spec.windows),
+            places=extras.window_pages,
+            max_owners=limits.max_requests,
+        )
+    return BlockManager(pages, share_prefixes)
+
+
 def _run_dummy_pass(target: CausalLM, cache: TargetCache, rows: int, cached: int) -> None:
     """Run a pass of `rows` tokens after `cached` others, and wait for it."""
     end = cached + rows
     segment = Segment(range(pages_for(end)), start=cached, count=rows, trunk=end)
-    target.forward(ForwardBatch([0] * rows, [segment], range(rows)), cache.kv)
+    # Different tokens, so that the time of a mixture of experts grows as more of them are read.
+    tokens = random.Random(0).choices(range(target.spec.vocab_size), k=rows)
+    target.forward(ForwardBatch(tokens, [segment], range(rows)), cache.kv)
     target.backend.synchronise()
 
 
@@ -122,6 +156,7 @@ def _trace_of(seq: SequenceState) -> Trace:
         seed=seq.sampling.seed,
         finished=round(time.time(), 3),
         shared=seq.request.shared,
+        lora=seq.request.lora,
     )
 
 

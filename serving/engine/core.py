@@ -79,7 +79,7 @@ class EngineCore:
         speculator.tuner.apply_delta(delta.arm_stats)
         if self.history in speculator.proposers:
             for trace in delta.replies:
-                self.history.add(trace.tenant, trace.prompt, trace.tokens[trace.prompt_length :])
+                self.history.add(trace.scope, trace.prompt, trace.tokens[trace.prompt_length :])
 
     def erase(self, tenant: str) -> None:
         """Forget a tenant. Its requests under way are still answered, but leave nothing behind."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Tree
 from serving.engine.scheduler import Scheduler
 from serving.engine.stats import EngineStats
+from serving.kv_cache.block_manager import BlockManager
 from serving.kv_cache.target_cache import TargetCache
 from serving.models.causal_lm import CausalLM
 from serving.sampling.base import Sampler, SamplerOutput
@@ -80,6 +82,8 @@ class Engine:
             raise ValueError(f"the request does not fit a context of {self.cache.context} tokens")
         if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocab_size:
             raise ValueError("the prompt holds a token outside the vocabulary")
+        if request.lora and request.lora not in self.target.loras:
+            raise ValueError("the request's LoRA adapter is not loaded")
         if max(request.prediction, default=0) >= self.target.spec.vocab_size:
             known = [token for token in request.prediction if token < self.target.spec.vocab_size]
             request = replace(request, prediction=tuple(known))
@@ -114,6 +118,7 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Advance the running sequences by one forward pass, and return their new outputs."""
         batch = self.scheduler.schedule(self.speculator.lookahead_slots)
+        self.cache.prepare(batch, self.speculator.config.max_rows - 1)
         drafts = self.speculator.draft(batch)
         output = self._run_target(batch, drafts)
         paths = {seq: self._verify(tree, output.sampled[seq]) for seq, tree in drafts.trees.items()}
@@ -124,8 +129,13 @@ class Engine:
 
     def _run_target(self, batch: ScheduledBatch, drafts: DraftStep) -> TargetOutput:
         """Run the forward pass, and sample from its logits."""
-        inputs = _forward_batch(batch, drafts.trees)
+        inputs = _forward_batch(batch, drafts.trees, self.cache.block_manager)
         segments = dict(zip(batch.num_tokens, inputs.segments, strict=True))
+        if loras := self.target.loras:
+            choices = (
+                [loras.get(seq.request.lora, 0)] * own.count for seq, own in segments.items()
+            )
+            inputs = replace(inputs, loras=list(chain.from_iterable(choices)))
         started_at = self.speculator.clock()
         logits, features = self.target.forward(inputs, self.cache.kv)
         sampled = {}
@@ -179,7 +189,9 @@ class Engine:
         del self.seqs[seq.request.id]
 
 
-def _forward_batch(batch: ScheduledBatch, trees: dict[SequenceState, Tree]) -> ForwardBatch:
+def _forward_batch(
+    batch: ScheduledBatch, trees: dict[SequenceState, Tree], block_manager: BlockManager
+) -> ForwardBatch:
     """Lay out each sequence's scheduled tokens, followed by its draft tokens."""
     tokens: list[int] = []
     segments = []
@@ -193,5 +205,6 @@ def _forward_batch(batch: ScheduledBatch, trees: dict[SequenceState, Tree]) -> F
             logits_indices += range(root_row, root_row + len(tree.tokens))
             tokens += tree.tokens[1:]
             parents = [trunk - 1 + row for row in tree.parents[1:]]
-        segments.append(Segment(seq.pages, seq.computed, count + len(parents), trunk, parents))
+        rows, state = count + len(parents), block_manager.state_of(seq)
+        segments.append(Segment(seq.pages, seq.computed, rows, trunk, parents, state=state))
     return ForwardBatch(tokens, segments, logits_indices)

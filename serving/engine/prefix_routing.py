@@ -52,7 +52,7 @@ class PrefixAwareRouter(Generic[Replica]):
 
 def _block_hashes(request: Request) -> list[int]:
     """Return a hash of each prefix of whole blocks. Tenants and salts share no cache."""
-    digest = hash((request.tenant, request.cache_salt))
+    digest = hash((request.scope, request.cache_salt))
     hashes = []
     for end in range(BLOCK_SIZE, len(request.prompt), BLOCK_SIZE):
         digest = hash((digest, *request.prompt[end - BLOCK_SIZE : end]))

@@ -91,7 +91,7 @@ class Scheduler:
         budget = self._limits.prefill_chunk
         for seq in seqs:
             if budget and self._reserve_for_background(seq, must_run=not chunks):
-                chunks[seq] = min(len(seq.tokens) - seq.computed, budget)
+                chunks[seq] = self._block_manager.chunk(seq, budget)
                 budget -= chunks[seq]
         return chunks
 
@@ -116,7 +116,7 @@ class Scheduler:
             seq = unfinished.popleft() if unfinished else self._admit()
             if seq is None:
                 break
-            chunks[seq] = min(len(seq.tokens) - seq.computed, budget)
+            chunks[seq] = self._block_manager.chunk(seq, budget)
             budget -= chunks[seq]
         return chunks
 
@@ -125,6 +125,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.max_requests:
             return None
         seq = self.waiting[0]
+        if not self._block_manager.has_place:
+            self._release_background()
         self._block_manager.reuse_prefix(seq)
         fits = self._reserve(seq, len(seq.tokens))
         # Keep a spare page for each running sequence, or the new one would soon be preempted.

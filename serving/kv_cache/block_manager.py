@@ -43,12 +43,29 @@ class BlockManager:
     def available(self) -> int:
         return len(self._free) + len(self._evictable)
 
+    @property
+    def has_place(self) -> bool:
+        """Whether one more sequence could have what it needs beside pages."""
+        return True
+
+    def state_of(self, seq: PageOwner) -> int:
+        """Return the slot of a sequence's recurrent states."""
+        return 0
+
+    def chunk(self, seq: PageOwner, most: int) -> int:
+        """Count the tokens that a sequence is to prefill in one pass."""
+        return min(len(seq.tokens) - seq.computed, most)
+
     def reuse_prefix(self, seq: PageOwner) -> None:
         """Give a sequence that has no pages every cached page before its last token."""
-        while seq.computed + PAGE_SIZE < len(seq.tokens):
-            page = self._page_of.get(self._next_key(seq))
+        cached: list[int] = []
+        while (len(cached) + 1) * PAGE_SIZE < len(seq.tokens):
+            parent = self.serials[cached[-1]] if cached else None
+            page = self._page_of.get(_key(seq, len(cached), parent))
             if page is None:
-                return
+                break
+            cached.append(page)
+        for page in self._resumable(seq, cached):
             self._evictable.pop(page, None)
             self._ref_counts[page] += 1
             seq.pages.append(page)
@@ -70,11 +87,8 @@ class BlockManager:
     def publish(self, seq: PageOwner) -> None:
         """Add to the prefix cache the pages that a sequence has filled with verified tokens."""
         while self.shares_prefixes and len(seq.prefix) < seq.computed // PAGE_SIZE:
-            key = self._next_key(seq)
-            if key not in self._page_of:  # another sequence may have computed the same page
-                page = seq.pages[len(seq.prefix)]
-                self._page_of[key] = page
-                self._key_of[page] = key
+            key = _key(seq, len(seq.prefix), seq.prefix[-1] if seq.prefix else None)
+            self._cache(key, seq.pages[len(seq.prefix)])
             seq.prefix.append(self.serials[self._page_of[key]])
 
     def release(self, seq: PageOwner) -> None:
@@ -109,8 +123,17 @@ class BlockManager:
         del self._page_of[self._key_of.pop(page)]
         return page
 
-    def _next_key(self, seq: PageOwner) -> Hashable:
-        """Make the cache key of the page that follows `seq.prefix`."""
-        parent = seq.prefix[-1] if seq.prefix else (seq.request.tenant, seq.request.cache_salt)
-        start = len(seq.prefix) * PAGE_SIZE
-        return parent, tuple(seq.tokens[start : start + PAGE_SIZE])
+    def _resumable(self, seq: PageOwner, pages: list[int]) -> list[int]:
+        """Return as many of a sequence's cached pages as it can go on from."""
+        return pages
+
+    def _cache(self, key: Hashable, page: int) -> None:
+        if key not in self._page_of:  # another sequence may have computed the same page
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+
+def _key(seq: PageOwner, index: int, parent: Hashable | None) -> Hashable:
+    """Make the cache key of a sequence's page, given the serial of the page before it."""
+    root = (seq.request.scope, seq.request.cache_salt)
+    return parent or root, tuple(seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])

@@ -1,6 +1,6 @@
 """Sizes the KV cache and the batch: as configured, or else as suits the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,8 +8,11 @@ from conf.errors import UserError
 from conf.schema import EngineConfig
 from serving.core.batch import PAGE_SIZE, pages_for
 from serving.models.causal_lm import CausalLM
+from serving.models.spec import ModelSpec
+from serving.ops.base import NO_EXTRAS, CacheExtras
 
 WORKSPACE_BYTES = 1536 << 20  # on a GPU, for activations, logits, graphs and the head's weights
+SNAPSHOTS = 16  # of recurrent states, that the prefix cache keeps even under a full batch
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,14 @@ def default_max_requests(on_gpu: bool) -> int:
     return 64 if on_gpu else 16
 
 
-def limits_for(target: CausalLM, config: EngineConfig) -> EngineLimits:
+def limits_for(
+    target: CausalLM, config: EngineConfig, max_rows: int = 1, drafter_bytes: int = 0
+) -> EngineLimits:
+    """`max_rows` is `draft.max_rows`, and `drafter_bytes` what a drafter will take of a GPU."""
     on_gpu = target.backend.device.type == "cuda"
-    defaults = _gpu_defaults(target, config) if on_gpu else _cpu_defaults(config)
+    defaults = (
+        _gpu_defaults(target, config, max_rows, drafter_bytes) if on_gpu else _cpu_defaults(config)
+    )
     return EngineLimits(
         cache_tokens=config.cache_tokens or defaults.cache_tokens,
         max_requests=config.max_requests or defaults.max_requests,
@@ -35,18 +43,42 @@ def limits_for(target: CausalLM, config: EngineConfig) -> EngineLimits:
     )
 
 
-def bytes_per_token(target: CausalLM) -> int:
+def extras_for(spec: ModelSpec, limits: EngineLimits, max_rows: int) -> CacheExtras:
+    """Size the recurrent states, or else the sliding-window layers' pages if they can be fewer."""
+    requests = limits.max_requests
+    if spec.state_size:
+        return CacheExtras(states=requests + SNAPSHOTS, draft_rows=requests * (max_rows - 1))
+    # A window, a chunk and a draft may each start and end within a page.
+    pages = requests * (pages_for(max(spec.windows) + max_rows) + 3)
+    pages += pages_for(max(limits.max_batch_tokens, limits.prefill_chunk) + limits.prefill_chunk)
+    if any(spec.windows) and pages < limits.cache_tokens // PAGE_SIZE:
+        return CacheExtras(window_pages=pages)
+    return NO_EXTRAS
+
+
+def bytes_per_token(target: CausalLM, extras: CacheExtras = NO_EXTRAS) -> int:
     """Count a cache slot's bytes on the fullest rank: the keys and values of the target and of an
     EAGLE-3 head, and the features."""
     spec = target.spec
     head_kv_size = 2 * spec.kv_heads * spec.head_dim
-    kv_size = spec.kv_size(target.executor.group.size) + head_kv_size
+    windowed = False if extras.window_pages else None
+    kv_size = spec.kv_size(target.executor.group.size, windowed=windowed) + head_kv_size
     return kv_size * target.backend.dtype.itemsize + spec.feature_size * torch.bfloat16.itemsize
 
 
-def cache_that_fits(target: CausalLM, config: EngineConfig, free_bytes: int) -> int:
+def cache_that_fits(
+    target: CausalLM, config: EngineConfig, free_bytes: int, extras: CacheExtras = NO_EXTRAS
+) -> int:
     """Return the most cache slots that fit in GPU memory, or refuse if that is too few."""
-    slots = max(free_bytes - WORKSPACE_BYTES, 0) // bytes_per_token(target)
+    spec, ranks = target.spec, target.executor.group.size
+    window_size = extras.window_pages * PAGE_SIZE * spec.kv_size(ranks, windowed=True)
+    # A draft token's records are under a 32nd of a state.
+    state_size = (extras.states + extras.draft_rows // 32) * spec.state_size // ranks
+    free_bytes -= WORKSPACE_BYTES
+    slots = max(free_bytes - 4 * state_size, 0) // bytes_per_token(target)
+    if slots > extras.window_pages * PAGE_SIZE > 0:
+        free_bytes -= window_size * target.backend.dtype.itemsize
+        slots = free_bytes // bytes_per_token(target, extras)
     tokens = slots // PAGE_SIZE * PAGE_SIZE
     needed = config.cache_tokens or 8 * PAGE_SIZE
     if tokens < needed:
@@ -66,18 +98,22 @@ def _cpu_defaults(config: EngineConfig) -> EngineLimits:
     )
 
 
-def _gpu_defaults(target: CausalLM, config: EngineConfig) -> EngineLimits:
+def _gpu_defaults(
+    target: CausalLM, config: EngineConfig, max_rows: int, drafter_bytes: int
+) -> EngineLimits:
     device = target.backend.device
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     left_of_share = int(total * config.memory_share) - torch.cuda.memory_reserved(device)
-    fits = cache_that_fits(target, config, min(free, left_of_share))
     max_requests = config.max_requests or default_max_requests(on_gpu=True)
     # A small model would otherwise fill a large device with pages that nothing can use.
     useful = 2 * max_requests * pages_for(config.context or target.spec.context) * PAGE_SIZE
-    return EngineLimits(
-        cache_tokens=min(fits, useful),
+    limits = EngineLimits(
+        cache_tokens=config.cache_tokens or useful,
         max_requests=max_requests,
-        max_batch_tokens=1024,
-        prefill_chunk=256,
+        max_batch_tokens=config.max_batch_tokens or 1024,
+        prefill_chunk=config.prefill_chunk or 256,
     )
+    extras = extras_for(target.spec, limits, max_rows)
+    fits = cache_that_fits(target, config, min(free, left_of_share) - drafter_bytes, extras)
+    return replace(limits, cache_tokens=min(fits, useful))

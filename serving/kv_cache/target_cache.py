@@ -7,9 +7,13 @@ from torch import Tensor
 
 from datastore.records import TRACED_FEATURES
 from serving.core.batch import PAGE_SIZE, Segment, slots_of
+from serving.core.schedule import ScheduledBatch
 from serving.core.sequence import SequenceState
 from serving.kv_cache.block_manager import BlockManager
+from serving.kv_cache.recurrent_manager import RecurrentBlockManager
+from serving.kv_cache.window_manager import WindowBlockManager
 from serving.models.causal_lm import CausalLM
+from serving.ops.base import NO_EXTRAS, CacheExtras
 
 
 class TargetCache:
@@ -18,10 +22,16 @@ class TargetCache:
     So a prefix cache hit drafts and trains as well as a miss.
     """
 
-    def __init__(self, target: CausalLM, block_manager: BlockManager, context: int) -> None:
+    def __init__(
+        self,
+        target: CausalLM,
+        block_manager: BlockManager,
+        context: int,
+        extras: CacheExtras = NO_EXTRAS,
+    ) -> None:
         self.block_manager = block_manager
         self.context = context  # the most tokens in one sequence
-        self.kv = target.new_cache(block_manager.size, context)
+        self.kv = target.new_cache(block_manager.size, context, extras)
         self._target = target
         self._upload = target.backend.upload
         shape = (block_manager.size * PAGE_SIZE, target.spec.feature_size)
@@ -36,6 +46,17 @@ class TargetCache:
 
     def traced_features(self, seq: SequenceState) -> Tensor:
         return self.features((seq, max(seq.computed - TRACED_FEATURES, 0), seq.computed))
+
+    def prepare(self, batch: ScheduledBatch, draft_tokens: int) -> None:
+        """Give a batch its cached recurrent states, or its sliding windows' pages."""
+        manager = self.block_manager
+        if isinstance(manager, RecurrentBlockManager):
+            self._copy_states(manager)
+        elif isinstance(manager, WindowBlockManager):
+            tokens = batch.num_tokens.items()
+            pairs = manager.map_pages({seq: seq.computed + n + draft_tokens for seq, n in tokens})
+            if pairs:
+                self._target.executor.call(self.kv.map_pages, pairs)
 
     def commit(
         self,
@@ -65,6 +86,39 @@ class TargetCache:
         if len(rows) < len(features):
             features = features.index_select(0, self._upload(rows))
         self._features.index_copy_(0, self._upload(to_slots), features.bfloat16())
+        if isinstance(self.block_manager, RecurrentBlockManager):
+            self._advance_states(self.block_manager, segments, paths)
+
+    def _advance_states(
+        self,
+        manager: RecurrentBlockManager,
+        segments: Mapping[SequenceState, Segment],
+        paths: Mapping[SequenceState, Sequence[int]],
+    ) -> None:
+        """Take each state over its accepted path, pausing at a page's end for a snapshot."""
+        before, after = [], []
+        first_record = 0
+        for seq, segment in segments.items():
+            records = [first_record + row - 1 for row in paths.get(seq, [])[1:]]
+            first_record += len(segment.parents)
+            page_end = seq.computed // PAGE_SIZE * PAGE_SIZE
+            pause = 0
+            if page_end >= segment.trunk:
+                pause = page_end - segment.trunk
+                manager.snapshot(seq, page_end, in_reply=page_end > seq.prompt_length)
+            before.append((segment.state, records[:pause]))
+            after.append((segment.state, records[pause:]))
+        self._advance(before)
+        self._copy_states(manager)
+        self._advance(after)
+
+    def _advance(self, paths: list[tuple[int, list[int]]]) -> None:
+        if paths := [(state, records) for state, records in paths if records]:
+            self._target.executor.call(self.kv.advance_states, paths)
+
+    def _copy_states(self, manager: RecurrentBlockManager) -> None:
+        if copies := manager.take_copies():
+            self._target.executor.call(self.kv.copy_states, copies)
 
 
 def _kept_rows(segment: Segment, path: Sequence[int]) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from serving.layers.attention import Attention
+from serving.layers.recurrent import GatedDeltaNet
 from serving.ops.base import AttentionMetadata, KeyValueCache
 
 
@@ -13,7 +14,7 @@ from serving.ops.base import AttentionMetadata, KeyValueCache
 class DecoderLayer:
     """Attention and then a feed-forward block, each added to the residual stream."""
 
-    attention: Attention
+    attention: Attention | GatedDeltaNet
     mlp: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, cache: KeyValueCache, metadata: AttentionMetadata) -> Tensor:

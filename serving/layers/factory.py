@@ -1,14 +1,16 @@
 """Builds linear layers and norms from a checkpoint's named tensors."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from serving.distributed.group import RankGroup
+from serving.distributed.sharding import shard_heads
 from serving.layers.linear import RowParallelLinear
 from serving.layers.norm import LayerNorm
-from serving.ops.base import Backend, Linear, Lookup, RMSNorm
+from serving.ops.base import Activation, Backend, Linear, Lookup, RMSNorm
 from serving.ops.quant.matrix import Matrix, QuantisedMatrix
 
 
@@ -36,6 +38,7 @@ class LayerFactory:
         self.backend = backend
         self.group = group
         self._make_linear = backend.linears(int8=int8)
+        self._make_unrounded = backend.linears()
         self.read_quantised = False  # whether any layer so far came with quantised weights
 
     def parameter(self, name: str) -> Tensor:
@@ -59,6 +62,7 @@ class LayerFactory:
         *names: str,
         norm: RMSNorm | LayerNorm | None = None,
         gated: bool = False,
+        activation: Activation = Activation.SILU,
         use_bias: bool = True,
     ) -> Linear:
         """Build one layer from these projections, side by side, with `norm` applied to its input.
@@ -70,12 +74,36 @@ class LayerFactory:
             return norm.before(self.linear(*names, gated=gated, use_bias=use_bias))
         matrices = [self.weights.matrix(f"{name}.weight") for name in names]
         self.read_quantised |= any(isinstance(each, QuantisedMatrix) for each in matrices)
-        bias = None
-        if use_bias and f"{names[0]}.bias" in self.weights:
-            bias = torch.cat([self.weights.tensor(f"{name}.bias") for name in names])
-        return self._make_linear(*matrices, bias=bias, norm=norm, gated=gated)
+        bias = self._bias(names) if use_bias else None
+        return self._make_linear(
+            *matrices, bias=bias, norm=norm, gated=gated, activation=activation
+        )
+
+    def unrounded_linear(self, *names: str, norm: RMSNorm) -> Linear:
+        """Build a small layer that decides much, such as a router. It is never quantised."""
+        matrices = [self.weights.tensor(f"{name}.weight").float() for name in names]
+        return self._make_unrounded(*matrices, bias=self._bias(names), norm=norm)
+
+    def gated_mlp(self, block: str, norm: RMSNorm, activation: Activation) -> tuple[Linear, Linear]:
+        """Build this rank's part of a gated MLP's two layers."""
+        names = f"{block}.gate_proj", f"{block}.up_proj"
+        gate_up = self.linear(*names, norm=norm, gated=True, activation=activation)
+        return gate_up, self.linear(f"{block}.down_proj")
 
     def row_parallel_linear(self, name: str) -> Linear:
         """Build a layer whose inputs are divided among the ranks."""
-        linear = self.linear(name)
-        return RowParallelLinear(linear, self.group) if self.group.size > 1 else linear
+        return self.summed(self.linear(name))
+
+    def summed(self, shard: Linear) -> Linear:
+        """Make a layer that adds up the results of every rank's shard."""
+        return RowParallelLinear(shard, self.group) if self.group.size > 1 else shard
+
+    def own_heads(self, heads: int, kv_heads: int) -> tuple[int, int]:
+        """Count this rank's share of a layer's query heads and key-value heads."""
+        own, own_kv = shard_heads(heads, kv_heads, self.group.size)[self.group.rank]
+        return len(own), len(own_kv)
+
+    def _bias(self, names: Sequence[str]) -> Tensor | None:
+        if f"{names[0]}.bias" not in self.weights:
+            return None
+        return torch.cat([self.weights.tensor(f"{name}.bias") for name in names])

@@ -59,7 +59,7 @@ class TargetHead:
         self.output = self.embedding
         if not spec.tied:
             self.output = _load_rows(checkpoint, spec.output_module)
-        self.norm = RMSNorm(checkpoint.tensor(f"{spec.final_norm_module}.weight").float(), spec.eps)
+        self.norm = spec.final_norm(checkpoint.tensor(f"{spec.final_norm_module}.weight"))
 
     def to(self, device: str) -> "TargetHead":
         moved = copy.copy(self)
@@ -75,5 +75,7 @@ class TargetHead:
         for start in range(0, len(self.output), VOCABULARY_CHUNK):
             chunk = slice(start, start + VOCABULARY_CHUNK)
             logits[:, chunk] = states @ self.output[chunk].float().T
+        if cap := self.spec.logit_cap:
+            logits = cap * (logits / cap).tanh()
         probs, tokens = logits.softmax(1).topk(min(LABEL_TOKENS, logits.shape[1]))
         return tokens.int().cpu(), probs.cpu()

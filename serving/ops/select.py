@@ -10,7 +10,7 @@ import torch
 from conf.errors import UserError
 from conf.schema import EngineConfig
 from serving.ops.base import Backend
-from serving.ops.reference import TorchBackend
+from serving.ops.reference.backend import TorchBackend
 
 log = logging.getLogger(__name__)
 

@@ -39,6 +39,11 @@ GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 LLAMA3 = rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 QWEN2 = rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+_SUFFIX = f"(?i:{_CONTRACTION})?"
+_SUFFIXED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+GPT_4O = rf"{_SUFFIXED_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+_MARKED_WORD = rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+"
+QWEN35 = rf"{_MARKED_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 DIGIT = r"\p{N}"
 DEEPSEEK_CODER = (
     r"[\r\n]",
@@ -61,6 +66,8 @@ class BpeRules:
 
 BPE_RULES = {
     "gpt-2": BpeRules((GPT2,)),
+    "gpt-4o": BpeRules((GPT_4O,), whole_words=True),
+    "qwen35": BpeRules((QWEN35,), nfc=True),
     "deepseek-coder": BpeRules(DEEPSEEK_CODER),
     **dict.fromkeys(["smollm", "starcoder", "refact"], BpeRules((DIGIT, GPT2))),
     **dict.fromkeys(["smaug-bpe", "dbrx"], BpeRules((LLAMA3,))),
@@ -89,7 +96,7 @@ def build_tokenizer(metadata: Mapping[str, Any], path: Path) -> PreTrainedTokeni
 
 def _build(vocabulary: Metadata, template: str | dict[str, str] | None) -> PreTrainedTokenizerFast:
     tokens = vocabulary["tokens"]
-    if vocabulary["model"] == "llama":
+    if vocabulary["model"] in ("llama", "gemma4"):
         vocabulary = {"bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0, **vocabulary}
         tokenizer = _sentencepiece(vocabulary)
         add_bos = True
@@ -148,7 +155,12 @@ def _sentencepiece(vocabulary: Metadata) -> Tokenizer:
     tokens = vocabulary["tokens"]
     ids = {text: token for token, text in enumerate(tokens)}
     unknown = tokens[vocabulary["unknown_token_id"]]
-    merges = _merges_by_score(vocabulary, ids)
+    if vocabulary["model"] == "gemma4":  # the same, but with a list of merges
+        merges = [
+            (left, right) for left, right in (each.split(" ") for each in vocabulary["merges"])
+        ]
+    else:
+        merges = _merges_by_score(vocabulary, ids)
     model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
     normalising: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]

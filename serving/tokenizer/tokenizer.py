@@ -107,7 +107,9 @@ def _load(folder: Path) -> PreTrainedTokenizerFast:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer.json")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:  # each kind of tokenizer fails in its own way
         raise UserError(f"cannot load the tokenizer in {folder}: {error}") from None
     if not isinstance(tokenizer, PreTrainedTokenizerFast):

@@ -25,6 +25,7 @@ FORMATS = {
     "Q5_K": Format(Encoding.INT5, 256, fine_group=32, has_offset=True),
     "Q6_K": Format(Encoding.INT6, 256, zero=32, fine_group=16),
     "IQ4_XS": Format(Encoding.NONLINEAR4, 256, fine_group=32),
+    "MXFP4": Format(Encoding.FP4, 32, dtype=torch.float32),
     "FP8": Format(Encoding.FP8, 128, dtype=torch.float32),
     "act-order": Format(Encoding.INT4, 96, 8, None, True, has_order=True, dtype=torch.bfloat16),
 }

@@ -29,8 +29,8 @@ with mock.patch.dict(os.environ, INTERPRET := {"TRITON_INTERPRET": str(int(not G
         raise unittest.SkipTest("needs triton") from None
     from serving.ops.cuda import cache, metadata
     from serving.ops.cuda.backend import CudaBackend
+    from serving.ops.cuda.layers.weights import pack
     from serving.ops.cuda.noise import perturb
-    from serving.ops.cuda.weights import pack
     from serving.sampling.device import DeviceSampler
 
 from conf.schema import DraftConfig
@@ -39,9 +39,9 @@ from serving.core.noise import gumbels, noise_key, seed_key
 from serving.core.tree import Tree
 from serving.models.causal_lm import CausalLM
 from serving.models.loader.loading import open_checkpoint
-from serving.ops.base import AttentionLayer, RMSNorm
+from serving.ops.base import AttentionLayer, Expert, RMSNorm
 from serving.ops.quant.int8 import round_trip
-from serving.ops.reference import TorchBackend
+from serving.ops.reference.backend import TorchBackend
 from serving.sampling.grammar import Grammar
 from serving.sampling.host import logprobs, sample
 from tests.gpu.matrices import FORMATS, random_matrix
@@ -54,6 +54,7 @@ from tests.support.engines import (
     random_head,
     sequence_of,
 )
+from tests.support.families import FAMILIES
 from tests.support.models import save_tiny
 
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -257,6 +258,53 @@ class QuantisedModel:
 
     def matrix(self, name):
         return self._matrices[name]
+
+
+class Families(Case):
+    def checkpoint(self, name, **changes):
+        folder = self.enterContext(tempfile.TemporaryDirectory())
+        return open_checkpoint(str(save_tiny(folder, **FAMILIES[name] | changes)))
+
+    def test_logits_are_near_the_references(self):
+        batch = ForwardBatch(range(9), [Segment([0], 0, 9, 9)], range(9))
+        for name in ("gpt-oss", "gemma4-small", "gemma4-moe", "qwen3.5-moe"):
+            with self.subTest(name):
+                checkpoint = self.checkpoint(name, initializer_range=0.05)
+                targets = (CausalLM(checkpoint, each) for each in (self.backend, TorchBackend()))
+                found, expected = (
+                    each.forward(batch, each.new_cache(1, 16))[0] for each in targets
+                )
+                # The median, since rounding may give a token other experts.
+                errors = (found.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+                self.assertLess(errors.median(), 16 * ROUNDING)
+
+    def test_a_row_without_a_router_gets_the_expert_that_it_names(self):
+        weights = [(torch.randn(8, 40), torch.randn(50, 8)) for _ in range(2)]
+        x = torch.cat([torch.randn(3, 40), torch.tensor([[2.0], [0], [1]])], 1)
+        results = []
+        for backend in (self.backend, TorchBackend()):
+            experts = [Expert(*map(backend.linears(), pair)) for pair in weights]
+            results.append(backend.experts(None, experts)(x.to(backend.device)))
+        self.assert_near(*results, 4)
+        self.assertFalse(results[0][1].any())
+
+    def test_speculation_and_batches_change_nothing(self):
+        layers = {
+            "qwen3.5": {"layer_types": ["linear_attention", "full_attention"]},
+            "gpt-oss": {"sliding_window": 4, "num_local_experts": 3, "num_experts_per_tok": 2},
+        }
+        for name, changes in layers.items():
+            checkpoint = self.checkpoint(name, num_hidden_layers=2, **changes)
+            limits = {"max_requests": 2, "max_batch_tokens": 16, "prefill_chunk": 16}
+            target, draft = CausalLM(checkpoint, self.backend), DraftConfig(tune=False, max_rows=5)
+            llm = CheckedLLM(checkpoint, draft=draft, on=target, cache_tokens=256, **limits)
+            requests = [ask([5, 17], 6, logprobs=1), ask(range(13), 6, logprobs=1)]
+            plain = [llm.plain(request) for request in requests]
+            scripts = {each.id: reply.tokens for each, reply in zip(requests, plain, strict=True)}
+            llm.use(Oracle(scripts, 2, decoy=True))
+            replies, counts = llm.counted(*requests)
+            self.assertEqual(replies, plain)
+            self.assertGreaterEqual(counts["accepted"], 4)
 
 
 class WholeEngine(Case):

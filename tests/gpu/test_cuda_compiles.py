@@ -21,7 +21,8 @@ def test_the_kernels_compile_and_fit_for_llama_3_8b(tmp_path, capability):
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=env, text=True)
     shared = [(name, int(size)) for name, size in map(str.split, lines.splitlines())]
     kernels = {"norm_cast", "matmul", "store", "attention", "merge_splits", "perturb"}
-    kernels |= {"swiglu", "lookup"}
+    kernels |= {"swiglu", "lookup", "elementwise", "route", "expert_matmul", "sum_experts"}
+    kernels |= {"convolve", "keep_tail", "delta"}
     assert {name.removesuffix("_kernel") for name, _ in shared} == kernels
     assert [kernel for kernel in shared if kernel[1] > SHARED_MEMORY] == []
 
@@ -33,7 +34,16 @@ def compile_all(capability):
     from triton.backends.compiler import GPUTarget
 
     from serving.core.batch import Segment
-    from serving.ops.base import AttentionLayer, RMSNorm
+    from serving.ops.base import (
+        Activation,
+        AttentionLayer,
+        CacheExtras,
+        Elementwise,
+        Expert,
+        RecurrentLayer,
+        RMSNorm,
+        Router,
+    )
     from serving.ops.cuda.backend import CudaBackend
     from serving.ops.cuda.noise import perturb
     from tests.gpu.matrices import random_matrix
@@ -64,6 +74,22 @@ def compile_all(capability):
         cache.attend(
             layer, torch.zeros(3, 6144), cache.build_metadata([Segment([0], 0, 3, 2, [1])])
         )
+    make, gelu = backend.linears(), Activation.GELU
+    backend.elementwise(Elementwise(4096, norm, activation=gelu))(x, x)
+    backend.elementwise(Elementwise(4096, multiplies=True, broadcasts=True))(x[:, :1], x)
+    mxfp4, clamped = random_matrix("MXFP4", 64, 4096), Activation.CLAMPED_SWIGLU
+    first = make(mxfp4, mxfp4, bias=torch.zeros(128), norm=norm, gated=True, activation=clamped)
+    experts = [Expert(first, make(weight.T))] * 64
+    backend.experts(Router(make(weight), 4, scales=torch.ones(64)), experts)(x, x)
+    large, ones = RMSNorm(torch.ones(512), 1e-6), torch.ones(32)
+    layers = [
+        AttentionLayer(8, 2, 512, torch.zeros(16, 128), 9, large, large, v_norm=large, sinks=ones),
+        RecurrentLayer(32, 16, 128, 128, torch.zeros(4, 8192), ones, ones, norms[0]),
+    ]
+    cache = backend.cache(layers, 2, CacheExtras(window_pages=1, draft_rows=1))
+    for index, layer in enumerate(layers):
+        metadata = cache.build_metadata([Segment([0], 0, 3, 2, [1])])
+        cache.attend(index, torch.zeros(3, layer.inputs), metadata)
     for ids in (None, torch.arange(4096)):
         perturb(x, torch.arange(3), torch.arange(3), torch.ones(3), ids)
 

@@ -1,6 +1,7 @@
 """Tiny GGUF files, written by the `gguf` package and laid out as llama.cpp's converter does."""
 
 import json
+import re
 import zlib
 from itertools import cycle
 
@@ -43,11 +44,6 @@ def write_gguf(path, source, types=tuple(QUANTISED_TYPES), metadata=None, tensor
     """
     spec = source.spec
     family = spec.model_type.replace("mistral", "llama")
-    writer = gguf.GGUFWriter(path, family, **options)
-    for key, value in (_metadata(source, family) | (metadata or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], spec.num_layers)
     converted = {}
     for name in sorted(source.files):
@@ -56,10 +52,21 @@ def write_gguf(path, source, types=tuple(QUANTISED_TYPES), metadata=None, tensor
             halves = weights.reshape(-1, 2, spec.head_dim // 2, *weights.shape[1:])
             weights = np.stack([halves[:, 0], halves[:, 1]], 2).reshape(weights.shape)
         converted[names.get_name(name, (".weight", ".bias"))] = weights
+    metadata = _metadata(source, family) | (metadata or {})
+    return write_tensors(path, family, metadata, converted | (tensors or {}), types, **options)
+
+
+def write_tensors(path, family, metadata, tensors, types, **options):
+    """Write a file, leaving out what is None. Its matrices take the types in turn."""
+    writer = gguf.GGUFWriter(path, family, **options)
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     next_types = cycle(types)
-    for name, weights in (converted | (tensors or {})).items():
+    for name, weights in tensors.items():
         if weights is not None:
-            type_name = next(next_types) if weights.ndim == 2 else "F32"
+            is_matrix = weights.ndim > 1 and not re.search("conv1d|gate_inp", name)
+            type_name = next(next_types) if is_matrix else "F32"
             data = encode(weights, type_name, zlib.crc32(name.encode()))
             writer.add_tensor(name, data, raw_dtype=GGMLQuantizationType[type_name])
     writer.write_header_to_file()

@@ -51,6 +51,9 @@ def save_tiny(
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start at constants, which would hide a mix-up
             parameter.data += torch.randn_like(parameter) * 0.2
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer += torch.randn(1) * 0.1
     model.lm_head.weight.data *= gain
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
     if tokenizer:

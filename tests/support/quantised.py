@@ -18,6 +18,7 @@ FORMATS = {
     "q6_k": (Encoding.INT6, 32, 256, 16, torch.float16),
     "iq4_nl": (Encoding.NONLINEAR4, 0, 32, None, torch.float16),
     "iq4_xs": (Encoding.NONLINEAR4, 0, 256, 32, torch.float16),
+    "mxfp4": (Encoding.FP4, 0, 32, None, torch.float32),
     "awq": (Encoding.INT4, None, 128, None, torch.float32),
     "act_order": (Encoding.INT4, 8, 64, None, torch.bfloat16),
     "int8_by_channel": (Encoding.INT8, None, 4096, None, torch.float32),

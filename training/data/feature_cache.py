@@ -61,4 +61,6 @@ def background_request(
 ) -> Request:
     """Make a request for the tenant of a trace. Without `sampling`, it only prefills."""
     sampling = sampling or SamplingParams(max_tokens=1)
-    return Request(request_id, prompt, sampling, tenant=origin.tenant, cache_salt=CACHE_SALT)
+    return Request(
+        request_id, prompt, sampling, tenant=origin.tenant, cache_salt=CACHE_SALT, lora=origin.lora
+    )

@@ -18,7 +18,7 @@ class IndexReplay:
         self._config = config
         self._retention = retention
         self._index_class = suffix_index_class()
-        self._tenants: dict[str, History] = {}
+        self._scopes: dict[str, History] = {}
 
     def hits(self, trace: Trace) -> Tensor:
         """Tell for each of a trace's positions whether the indexes' first choice was right."""
@@ -26,7 +26,7 @@ class IndexReplay:
         start = len(tokens) - count_positions(trace)
         own = self._index_class()
         indexes = [own] if "request" in self._config.sources else []
-        if history := self._tenants.get(trace.tenant):
+        if history := self._scopes.get(trace.scope):
             indexes += history.indexes
         own.extend(tokens[:start])
         hits = []
@@ -39,12 +39,12 @@ class IndexReplay:
     def add(self, trace: Trace) -> None:
         if "history" not in self._config.sources:
             return
-        if trace.tenant not in self._tenants:
+        if trace.scope not in self._scopes:
             size = self._config.history_tokens
-            self._tenants[trace.tenant] = History(size, self._retention, self._index_class)
+            self._scopes[trace.scope] = History(size, self._retention, self._index_class)
         reply = trace.tokens[trace.prompt_length :]
-        self._tenants[trace.tenant].add(trace.prompt[-CONTEXT // 2 :], reply, trace.finished)
+        self._scopes[trace.scope].add(trace.prompt[-CONTEXT // 2 :], reply, trace.finished)
 
     def expire(self, before: float) -> None:
-        for history in self._tenants.values():
+        for history in self._scopes.values():
             history.expire(before)

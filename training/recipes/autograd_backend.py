@@ -12,15 +12,23 @@ from torch.nn import functional
 from serving.core.batch import Segment
 from serving.models.loader.checkpoint import dequantised
 from serving.ops.base import (
+    NO_EXTRAS,
+    Activation,
     AttentionLayer,
     AttentionMetadata,
     Backend,
+    CacheExtras,
+    CacheLayer,
+    Elementwise,
+    Expert,
     KeyValueCache,
+    Linear,
     LinearMaker,
     RMSNorm,
+    Router,
 )
 from serving.ops.quant.matrix import Matrix
-from serving.ops.reference import split_heads
+from serving.ops.reference.cache import split_heads
 
 PAD_TOKENS_TO = 32  # under autocast, a CPU compiles a matrix product for each new shape
 
@@ -49,13 +57,14 @@ class AutogradLinear:
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
+        activation: Activation = Activation.SILU,
         lora: LoraByWeight | None = None,
     ) -> None:
         assert bias is None or not gated
         self._weights = [dequantised(weight) for weight in weights]
         self._bias = bias
         self._norm = norm
-        self._gated = gated
+        self._activation = activation if gated else None
         self._lora = lora or {}
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -65,9 +74,8 @@ class AutogradLinear:
         if torch.is_autocast_enabled("cpu"):
             x = functional.pad(x, (0, 0, 0, -num_tokens % PAD_TOKENS_TO))
         parts = [self._multiply(x, weight)[:num_tokens] for weight in self._weights]
-        if self._gated:
-            gate, up = parts
-            return functional.silu(gate) * up
+        if self._activation:
+            return self._activation.gate(*parts)
         out = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).float()
         if self._bias is not None:
             out = out + self._bias
@@ -100,6 +108,8 @@ class CachelessAttention(KeyValueCache[PackedSequences]):
         for sequence in qkv.split(metadata.lengths):
             positions = torch.arange(len(sequence))
             queries, keys, values = split_heads(spec, sequence, positions)
+            if spec.scale:
+                queries = queries * (spec.scale * spec.head_dim**0.5)
             distance = positions[:, None] - positions
             mask = (distance >= 0) & (distance < (spec.window or len(sequence)))
             outputs.append(attend(queries, keys, values, mask))
@@ -141,5 +151,29 @@ class AutogradBackend(Backend):
     def linears(self, *, int8: bool = False) -> LinearMaker:
         return partial(AutogradLinear, lora=self._lora)
 
-    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> CachelessAttention:
-        return CachelessAttention(layers)
+    def elementwise(self, layer: Elementwise) -> Linear:
+        return layer
+
+    def experts(self, router: Router | None, experts: Sequence[Expert]) -> Linear:
+        assert router is not None
+
+        def mixture(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            logits = router.logits(x)
+            best = logits.topk(router.top_k)
+            probs = logits.softmax(1).gather(1, best.indices)
+            weights = probs / probs.sum(1, keepdim=True) if router.normalise else probs
+            out = torch.zeros_like(x) if residual is None else residual
+            for index in best.indices.unique().tolist():
+                rows, ranks = (best.indices == index).nonzero(as_tuple=True)
+                result = experts[index].second(experts[index].first(x[rows]))
+                out = out.index_add(0, rows, weights[rows, ranks, None] * result)
+            return out
+
+        return mixture
+
+    def cache(
+        self, layers: Sequence[CacheLayer], pages: int, extras: CacheExtras = NO_EXTRAS
+    ) -> CachelessAttention:
+        attention_layers = [layer for layer in layers if isinstance(layer, AttentionLayer)]
+        assert len(attention_layers) == len(layers), "no drafter has recurrent layers"
+        return CachelessAttention(attention_layers)

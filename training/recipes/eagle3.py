@@ -11,13 +11,20 @@ from torch import Tensor
 from conf.schema import TrainConfig
 from serving.core.noise import SamplingNoise
 from serving.models.draft.drafter import DrafterSpec
-from serving.models.draft.eagle3 import EMBEDDING, has_input_norm, head_shapes, token_ids
+from serving.models.draft.eagle3 import (
+    EMBEDDING,
+    Eagle3Head,
+    has_input_norm,
+    head_shapes,
+    token_ids,
+)
 from serving.models.draft.eagle3_config import CONFIG
+from serving.models.draft.mtp import MtpHead
 from serving.models.draft.topic_router import ADAPTERS, TopicRouter
 from training.data.example import Example
 from training.data.replay_buffer import ReplayBuffer
 from training.evaluation import MISS, Evaluator, Ranks, no_drafter
-from training.recipes.autograd_backend import mixed_precision
+from training.recipes.autograd_backend import AutogradLinear, mixed_precision
 from training.recipes.base import (
     DrafterTensors,
     Recipe,
@@ -143,7 +150,11 @@ class Eagle3Recipe(Recipe):
     ) -> Iterator[Tensor]:
         """Yield the head's logits at each draft depth, for every position of the examples."""
         target_head = self.target_head_on_device
-        return unroll(tensors, target_head, examples, depths, aux_scale=tensors.get(AUX_SCALE))
+        head = self.build_head(tensors)
+        return unroll(tensors, target_head, examples, depths, tensors.get(AUX_SCALE), head)
+
+    def build_head(self, tensors: Tensors) -> Eagle3Head | MtpHead:
+        return Eagle3Head(tensors, self.target_head.spec, AutogradLinear)
 
     def _distillation_loss(
         self, trainable: Tensors, frozen: Tensors, examples: Sequence[Example]
@@ -201,7 +212,10 @@ class Eagle3Recipe(Recipe):
         """Initialise the trainable tensors. A new topic adapter changes nothing."""
         spec = self.target_head.spec
         generator = torch.Generator().manual_seed(0)
-        shapes = head_shapes(spec, 1, int(spec.intermediate_size * MLP_RATIO), self.config.adapters)
+        neurons = spec.intermediate_size
+        if spec.experts:
+            neurons = max(spec.experts.top_k * spec.experts.intermediate_size, neurons)
+        shapes = head_shapes(spec, 1, int(neurons * MLP_RATIO), self.config.adapters)
         tensors = {
             name: random_weight(shape, generator) if len(shape) == 2 else torch.ones(shape)
             for name, shape in shapes.items()

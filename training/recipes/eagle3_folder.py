@@ -78,12 +78,16 @@ def _head_config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str,
     from transformers import AutoConfig  # slow to import, and seldom needed
 
     spec = target.spec
-    target_config = AutoConfig.for_model(**target.config())
+    target_config = AutoConfig.for_model(**target.config()).get_text_config()
+    unusual: dict[str, Any] = {}
     own = HeadConfig.of(tensors, spec)
-    rope = dict(own.rope_parameters or target_config.rope_parameters)
+    rope = own.rope_parameters or target_config.rope_parameters
+    rope = dict(rope.get("sliding_attention", rope))  # as `ModelSpec.rotary`
+    if share := rope.pop("partial_rotary_factor", None):
+        unusual["partial_rotary_factor"] = share
     flags = {flag: name in tensors for flag, name in NORM_OF_FLAG.items()}
     flags |= {"norm_before_residual": own.norm_before_residual, "norm_output": own.norm_output}
-    unusual: dict[str, Any] = {flag: True for flag, is_set in flags.items() if is_set}
+    unusual |= {flag: True for flag, is_set in flags.items() if is_set}
     if layers := spec.chosen_aux_layers:
         unusual[AUX_LAYERS_KEY] = layers
         unusual["eagle_config"] = {AUX_LAYERS_KEY: [layer - 1 for layer in layers]}

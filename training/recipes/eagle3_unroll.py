@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from serving.models.draft.eagle3 import Eagle3Head
+from serving.models.draft.mtp import MtpHead
 from serving.models.target_head import TargetHead
-from serving.ops.reference import split_heads
+from serving.ops.reference.cache import split_heads
 from training.data.example import Example
 from training.recipes.autograd_backend import AutogradLinear, attend
 
@@ -32,14 +33,16 @@ def unroll(
     examples: Sequence[Example],
     depths: int,
     aux_scale: Tensor | None = None,
+    head: Eagle3Head | MtpHead | None = None,
 ) -> Iterator[Tensor]:
     """Yield the head's logits at each draft depth, for every position of the examples.
 
     At depth j, a position reads its own state from depth j - 1 and the traced token j further on.
-    It attends to the traced text up to itself, and to its own earlier depths.
+    It attends to the traced text up to itself, and to its own earlier depths. `head` is the
+    network on these tensors, unless it is EAGLE-3.
     """
     spec = target_head.spec
-    head = Eagle3Head(tensors, spec, AutogradLinear)
+    head = head or Eagle3Head(tensors, spec, AutogradLinear)
     firsts = [example.first for example in examples]
     sizes = [example.size for example in examples]
     lengths = [example.first + example.size for example in examples]
@@ -50,10 +53,10 @@ def unroll(
     tokens = torch.cat([example.tokens[1:-1] for example in examples])
     embedding = target_head.embedding if head.embedding is None else head.embedding
     embeddings = embedding[tokens].float()
-    aux_states = torch.cat([spec.aux_hidden_states(example.features[:-1]) for example in examples])
+    aux_states = torch.cat([head.inputs(example.features[:-1]) for example in examples])
     aux_states = aux_states.float() if aux_scale is None else aux_states * aux_scale
-    states = head.fuse(aux_states)
-    queries, new_keys, new_values = split_heads(layer, head.qkv(embeddings, states), positions)
+    qkv, states = head.qkv(embeddings, head.fuse(aux_states))
+    queries, new_keys, new_values = split_heads(layer, qkv, positions)
     keys = list(new_keys.split(lengths))
     values = list(new_values.split(lengths))
 
@@ -70,7 +73,7 @@ def unroll(
 
     for depth in range(depths):
         if depth:
-            qkv = head.qkv(embeddings[shift_positions(examples, depth).indices], states)
+            qkv, states = head.qkv(embeddings[shift_positions(examples, depth).indices], states)
             queries, new_keys, new_values = split_heads(layer, qkv, positions + depth)
             keys = _extend_each(keys, new_keys.split(sizes))
             values = _extend_each(values, new_values.split(sizes))

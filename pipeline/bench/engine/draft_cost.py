@@ -8,6 +8,7 @@ time is counted, and divided by its passes: the passes themselves, the catching 
 tokens, and the building of the tree. The prefill of the prompt is left out.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -78,7 +79,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("file", metavar="REQUESTS.jsonl")
     parser.add_argument("--requests", type=at_least(2), default=6)
     parser.add_argument("--tokens", type=at_least(1), default=64, help="in each reply")
-    options, _, config = parser.parse_with_config(argv, DEFAULTS)
+    names_a_model = any(each.startswith("draft.model=") for each in argv or sys.argv)
+    method = ("method=osd",) if names_a_model else ()
+    options, _, config = parser.parse_with_config(argv, (*method, *DEFAULTS))
     run(config, options.file, count=options.requests, tokens=options.tokens)
 
 

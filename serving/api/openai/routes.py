@@ -52,13 +52,14 @@ def openai_router(handler: GenerationHandler) -> APIRouter:
     @router.get("/v1/models", openapi_extra=takes(keyed=True))
     async def models(request: Request) -> Json:
         access.authenticate(request)
-        return {"object": "list", "data": [model_card(name) for name in model.names]}
+        names = dict.fromkeys([*model.names, *model.loras])
+        return {"object": "list", "data": [model_card(name) for name in names]}
 
     @router.get("/v1/models/{name:path}", openapi_extra=takes(keyed=True))
     async def one_model(request: Request, name: str) -> Json:
         access.authenticate(request)
         model.check_name(name)
-        return model_card(name if name in model.names else model.name)
+        return model_card(name if name in model.names else model.listed_name(name))
 
     @router.post("/tokenize", openapi_extra=takes(TokenizeCompletionRequest, TokenizeChatRequest))
     async def tokenize(request: Request) -> Json:

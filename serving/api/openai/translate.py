@@ -46,6 +46,8 @@ def translate(
 ) -> list[Request]:
     """Return one request for each choice, in the order of the choices' indices."""
     model.check_name(body.model)
+    if unset := model.sampling_defaults.keys() - body.model_fields_set:
+        body = body.model_copy(update={name: model.sampling_defaults[name] for name in unset})
     model.check_tokens(body.logit_bias, "logit_bias")
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
     logprobs = _num_logprobs(body)
@@ -73,6 +75,7 @@ def translate(
             cache_salt=body.cache_salt,
             continues_prompt=continues_prompt,
             prediction=prediction,
+            lora=model.loras.get(model.listed_name(body.model), ""),
         )
         for prompt, max_tokens in zip(prompts, limits, strict=True)
         for seed in _seeds(body)

@@ -124,7 +124,7 @@ class Eagle3Head:
             return norm(tensors[name]) if name in tensors else None
 
         self._config = config = HeadConfig.of(tensors, spec)
-        self._head_dim = spec.head_dim
+        self._spec = spec
         self._q_norm, self._k_norm = optional_norm(Q_NORM), optional_norm(K_NORM)
         self.embedding = tensors.get(EMBEDDING)  # None if it uses the target's
         self.token_ids = token_ids(tensors)
@@ -151,8 +151,12 @@ class Eagle3Head:
     def attention_layer(self, positions: int) -> AttentionLayer:
         config = self._config
         rotary = config.rotary(positions).to(self.token_ids.device)
-        sizes = config.heads, config.kv_heads, self._head_dim
+        sizes = config.heads, config.kv_heads, self._spec.head_dim
         return AttentionLayer(*sizes, rotary, q_norm=self._q_norm, k_norm=self._k_norm)
+
+    def inputs(self, features: Tensor) -> Tensor:
+        """Select what `fuse` takes from the target's features."""
+        return self._spec.aux_hidden_states(features)
 
     def fuse(self, aux_states: Tensor) -> Tensor:
         if self._fc_norms:
@@ -160,8 +164,9 @@ class Eagle3Head:
             aux_states = torch.cat([norm(part) for norm, part in parts], 1)
         return self._fc(aux_states)
 
-    def qkv(self, embeddings: Tensor, states: Tensor) -> Tensor:
-        return self._state_qkv(states, self._embedding_qkv(embeddings))
+    def qkv(self, embeddings: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the queries, keys and values, and what `after_attention` goes on from."""
+        return self._state_qkv(states, self._embedding_qkv(embeddings)), states
 
     def after_attention(self, states: Tensor, attended: Tensor, adapters: Tensor | None) -> Tensor:
         """Finish the layer. `adapters` gives each row's topic adapter, if there is a router."""

@@ -86,7 +86,7 @@ def _head_config(config: dict[str, Any], target: Checkpoint) -> HeadConfig:
         return HeadConfig(spec.heads, spec.kv_heads, spec.eps, spec.rotary, *flags)
     try:
         layer = AutoConfig.for_model(**{"model_type": "llama", **described})
-        rotary = read_rotary(layer, spec.head_dim)
+        rotary = read_rotary(layer, spec.head_dim, partial=True)
     except Exception as error:  # transformers' checks raise many kinds
         raise BadDrafterError(f"its {CONFIG_FILE} cannot be read: {summary(error)}") from None
     if layer.hidden_act != "silu" or getattr(layer, "head_dim", None) not in (None, spec.head_dim):

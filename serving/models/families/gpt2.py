@@ -93,5 +93,8 @@ class Gpt2Spec(ModelSpec):
     def canonical_name(self, stored: str) -> str:
         return stored.removeprefix("transformer.")
 
+    def is_extra(self, name: str) -> bool:
+        return name.endswith((".attn.bias", ".attn.masked_bias"))  # the causal mask
+
     def is_transposed(self, name: str) -> bool:
         return name.endswith(CONV1D_WEIGHTS)

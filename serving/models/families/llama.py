@@ -1,59 +1,55 @@
 """Llama, and the models that share its architecture, such as SmolLM2."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from conf.errors import UserError
-from serving.distributed.sharding import Dimension, TensorSpec
-from serving.layers.attention import Attention
+from serving.distributed.sharding import TensorSpec
+from serving.layers.attention import Attention, attention_tensors
 from serving.layers.decoder import DecoderLayer
 from serving.layers.factory import LayerFactory
-from serving.layers.mlp import GatedMLP
-from serving.models.hf_config import read_rotary
+from serving.layers.mlp import Chain, Residual, gated_mlp_tensors
+from serving.models.experts import ExpertsSpec
+from serving.models.hf_config import read_dimensions
 from serving.models.spec import ModelSpec
+from serving.models.views import View
+from serving.ops.base import Activation, Linear
 
 
 class LlamaSpec(ModelSpec):
+    """A subclass that sets `experts` gets them in place of its MLPs."""
+
     architecture = "LlamaForCausalLM"
     model_type = "llama"
+    activation: ClassVar[Activation] = Activation.SILU
+    mlp_norm_module: ClassVar[str] = "post_attention_layernorm"
+    rotates_part_of_a_head: ClassVar[bool] = False  # if its config says so
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        if config.hidden_act != "silu" or getattr(config, "rope_interleaved", False):
-            raise UserError("only the silu activation and non-interleaved rope are supported")
-        heads = config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return cls(
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            heads=heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=head_dim,
-            windows=(0,) * config.num_hidden_layers,
-            context=config.max_position_embeddings,
-            eps=config.rms_norm_eps,
-            rotary=read_rotary(config, head_dim),
-            tied=config.tie_word_embeddings,
-        )
+        return cls(**read_dimensions(config, cls.activation, cls.rotates_part_of_a_head))
+
+    def experts_of(self, index: int) -> ExpertsSpec | None:
+        return self.experts
 
     def layer_tensors(self, index: int) -> dict[str, TensorSpec]:
-        hidden, intermediate = self.hidden_size, self.intermediate_size
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        modules = {
-            "input_layernorm": TensorSpec((hidden,)),
-            "self_attn.q_proj": TensorSpec((queries, hidden), Dimension.QUERY_HEADS),
-            "self_attn.k_proj": TensorSpec((keys, hidden), Dimension.KV_HEADS),
-            "self_attn.v_proj": TensorSpec((keys, hidden), Dimension.KV_HEADS),
-            "self_attn.o_proj": TensorSpec((hidden, queries), Dimension.QUERY_HEADS, axis=1),
-            "post_attention_layernorm": TensorSpec((hidden,)),
-            "mlp.gate_proj": TensorSpec((intermediate, hidden), Dimension.INTERMEDIATE),
-            "mlp.up_proj": TensorSpec((intermediate, hidden), Dimension.INTERMEDIATE),
-            "mlp.down_proj": TensorSpec((hidden, intermediate), Dimension.INTERMEDIATE, axis=1),
-        }
-        return {f"model.layers.{index}.{name}.weight": spec for name, spec in modules.items()}
+        layer, hidden = f"model.layers.{index}", self.hidden_size
+        tensors = {f"{layer}.input_layernorm.weight": TensorSpec((hidden,))}
+        tensors |= self.attention_tensors(index)
+        tensors[f"{layer}.{self.mlp_norm_module}.weight"] = TensorSpec((hidden,))
+        if experts := self.experts_of(index):
+            return tensors | experts.tensors(f"{layer}.mlp", hidden)
+        return tensors | gated_mlp_tensors(f"{layer}.mlp", hidden, self.intermediate_size)
+
+    def attention_tensors(self, index: int) -> dict[str, TensorSpec]:
+        sizes = self.hidden_size, self.heads, self.kv_heads, self.head_dim
+        return attention_tensors(f"model.layers.{index}.self_attn", *sizes)
+
+    def layer_views(self, index: int) -> dict[str, View]:
+        experts = self.experts_of(index)
+        return experts.views(f"model.layers.{index}.mlp", self.hidden_size) if experts else {}
 
     def build_layer(self, factory: LayerFactory, index: int) -> DecoderLayer:
-        return DecoderLayer(self.build_attention(factory, index), self.build_mlp(factory, index))
+        attention = self.build_attention(factory, index)
+        return DecoderLayer(attention, Residual(self.build_mlp(factory, index)))
 
     def build_attention(self, factory: LayerFactory, index: int) -> Attention:
         layer = f"model.layers.{index}"
@@ -63,7 +59,7 @@ class LlamaSpec(ModelSpec):
                 f"{layer}.self_attn.q_proj",
                 f"{layer}.self_attn.k_proj",
                 f"{layer}.self_attn.v_proj",
-                norm=factory.rms_norm(f"{layer}.input_layernorm", self.eps),
+                norm=self.build_norm(factory, f"{layer}.input_layernorm"),
             ),
             o_proj=factory.row_parallel_linear(f"{layer}.self_attn.o_proj"),
             heads=self.heads,
@@ -72,14 +68,9 @@ class LlamaSpec(ModelSpec):
             window=self.windows[index],
         )
 
-    def build_mlp(self, factory: LayerFactory, index: int) -> GatedMLP:
+    def build_mlp(self, factory: LayerFactory, index: int) -> Linear:
         layer = f"model.layers.{index}"
-        return GatedMLP(
-            gate_up_proj=factory.linear(
-                f"{layer}.mlp.gate_proj",
-                f"{layer}.mlp.up_proj",
-                norm=factory.rms_norm(f"{layer}.post_attention_layernorm", self.eps),
-                gated=True,
-            ),
-            down_proj=factory.row_parallel_linear(f"{layer}.mlp.down_proj"),
-        )
+        norm = self.build_norm(factory, f"{layer}.{self.mlp_norm_module}")
+        if experts := self.experts_of(index):
+            return factory.summed(experts.build(factory, f"{layer}.mlp", norm, self.activation))
+        return factory.summed(Chain(*factory.gated_mlp(f"{layer}.mlp", norm, self.activation)))

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from conf.errors import UserError
-from serving.models.loader.model_files import SMALL_FILES, read_json
+from serving.models.loader.lora import LoraAdapter
+from serving.models.loader.model_files import SMALL_FILES, overridden, read_json
 from serving.models.spec import ModelSpec
+from serving.models.views import View
 from serving.ops.quant.matrix import Matrix, QuantisedMatrix
 from serving.ops.quant.rounding import round_to_int4, round_to_int8
 
@@ -24,6 +27,7 @@ Part = tuple[slice, ...]
 Reader = Callable[["Checkpoint", str, Part], Matrix]
 
 FIRST_ROWS = (slice(4),)
+LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,13 @@ class Checkpoint:
     fingerprint: str  # the same for the same weights, wherever and however they are stored
     remote_reader: Reader | None = None  # reads for a node that lacks the folder
     int4: bool = False  # `matrix` rounds the weights
+    views: Mapping[str, View] = field(default_factory=dict)  # of tensors that `files` lacks
+    untied: bool = False  # its config says tied, but it has an output layer of its own
+    loras: tuple[LoraAdapter, ...] = ()  # that requests may choose among
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
 
     def __contains__(self, name: str) -> bool:
-        return name in self.files
+        return name in self.files or name in self.views
 
     @property
     def is_quantised(self) -> bool:
@@ -51,6 +59,10 @@ class Checkpoint:
         if weights != "checkpoint" and self.is_quantised:
             raise UserError(f"weights={weights} is for a 16-bit model, and this one is quantised")
         return replace(self, int4=True) if weights == "int4" else self
+
+    def for_context(self, tokens: int | None) -> Self:
+        """Apply the config key `engine.context`."""
+        return replace(self, spec=self.spec.for_context(tokens or 0))
 
     def with_aux_layers(self, layers: tuple[int, ...]) -> Self:
         """Take the features from the inputs of these layers."""
@@ -76,12 +88,15 @@ class Checkpoint:
 
     def read(self, name: str, part: Part = ()) -> Matrix:
         """Read a tensor, or a slice of it, from this node's files, as it is stored."""
-        tensor = self._stored(name, part)
-        return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
+        view = self.views.get(name)
+        if view is None:
+            return self._read_file(name, part)
+        source = self._read_source(view)
+        return select_columns(select_rows(source, view.rows(len(source))[part[:1]]), part)
 
     def config(self) -> dict[str, Any]:
         """Return the config.json of this model with float weights."""
-        config = read_json(self.folder / "config.json")
+        config = overridden(read_json(self.folder / "config.json"), self.overrides)
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
     def load_tokenizer(self) -> "Tokenizer":
@@ -105,10 +120,25 @@ class Checkpoint:
 
     def digest(self) -> str:
         """Hash the first rows of every tensor, which is enough to tell fine-tunes apart."""
-        content = b"".join(map(self._sample, sorted(self.spec.tensor_shapes())))
-        return hashlib.sha256(content).hexdigest()[:16]
+        # Without an output layer that release 0.1 ignored, so that its homes still open.
+        spec = replace(self.spec, tied=True) if self.untied else self.spec
+        names = [name for name in sorted(spec.tensor_shapes()) if not LATER_EXPERT.search(name)]
+        return hashlib.sha256(b"".join(map(self._sample, names))).hexdigest()[:16]
+
+    def _read_file(self, name: str, part: Part = ()) -> Matrix:
+        tensor = self._stored(name, part)
+        return tensor.T.contiguous() if self.spec.is_transposed(name) else tensor
+
+    def _read_source(self, view: View) -> Matrix:
+        """Read the whole matrix or vector of which a view is some rows."""
+        if view.index is None:
+            return self._read_file(view.name)
+        tensor = self._stored(view.name, (slice(view.index, view.index + 1),))[0]
+        return tensor.T if view.transposed else tensor
 
     def _sample(self, name: str) -> bytes:
+        if name in self.views:
+            return dequantised(self.read(name, FIRST_ROWS)).float().numpy().tobytes()
         return self._stored(name, FIRST_ROWS).float().numpy().tobytes()
 
     def _fetch(self, name: str, part: Part) -> Matrix:
@@ -126,6 +156,10 @@ class Checkpoint:
 def dequantised(matrix: Matrix) -> Tensor:
     """Return a quantised matrix in float32, and any other in its own type."""
     return matrix.float() if isinstance(matrix, QuantisedMatrix) else matrix
+
+
+def select_rows(matrix: Matrix, rows: Tensor) -> Matrix:
+    return matrix[rows].contiguous() if isinstance(matrix, Tensor) else matrix.rows(rows)
 
 
 def select_columns(matrix: Matrix, part: Part) -> Matrix:

@@ -20,19 +20,18 @@ class QuantisedCheckpoint(Checkpoint):
     """
 
     scheme: Scheme
-    modules: frozenset[str]  # those that are quantised
+    modules: Mapping[str, tuple[int, int]]  # the shapes of those that are quantised
     stored_files: Mapping[str, tuple[str, str]]  # like `files`, for the codes, scales and the rest
 
     @property
     def is_quantised(self) -> bool:
         return True
 
-    def read(self, name: str, part: Part = ()) -> Matrix:
+    def _read_file(self, name: str, part: Part = ()) -> Matrix:
         module = name.removesuffix(".weight")
         if module not in self.modules:
-            return super().read(name, part)
-        outputs, inputs = self.spec.tensor_shapes()[name]
-        matrix = self.scheme.read(module, (outputs, inputs), self._read_stored)
+            return super()._read_file(name, part)
+        matrix = self.scheme.read(module, self.modules[module], self._read_stored)
         return select_columns(matrix.rows(part[0]) if part else matrix, part)
 
     def _sample(self, name: str) -> bytes:

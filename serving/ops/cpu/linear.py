@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.base import RMSNorm
+from serving.ops.base import Activation, RMSNorm
 from serving.ops.cpu import _kernels, native, packing, quantised_packing
 from serving.ops.cpu.native import NULL, address
 from serving.ops.cpu.packing import FLOAT_FORMATS, Format
 from serving.ops.cpu.program import Op
 from serving.ops.memory import Arena
-from serving.ops.quant.matrix import BLOCK, Encoding, Matrix, QuantisedMatrix
+from serving.ops.quant.matrix import BLOCK, LEVEL_TABLES, Encoding, Matrix, QuantisedMatrix
+
+LEVELS = {name: torch.tensor(table, dtype=torch.int8) for name, table in LEVEL_TABLES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,18 +50,25 @@ class CpuLinearMaker:
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
+        activation: Activation = Activation.SILU,
     ) -> CpuLinear:
         outputs, inputs = zip(*(weight.shape for weight in weights), strict=True)
         if len(set(inputs)) > 1 or (gated and outputs != (outputs[0],) * 2):
             raise ValueError(f"matrices of {outputs} outputs by {inputs} inputs make no layer")
+        gate = activation if gated else None
         quantised = [weight for weight in weights if isinstance(weight, QuantisedMatrix)]
         if len(quantised) == len(weights) and _can_multiply_as_integers(quantised):
-            return self._integer_linear(quantised, bias, norm, gated)
-        return self._float_linear(weights, bias, norm, gated)
+            return self._integer_linear(quantised, bias, norm, gate)
+        return self._float_linear(weights, bias, norm, gate)
 
     def _float_linear(
-        self, weights: Sequence[Matrix], bias: Tensor | None, norm: RMSNorm | None, gated: bool
+        self,
+        weights: Sequence[Matrix],
+        bias: Tensor | None,
+        norm: RMSNorm | None,
+        gate: Activation | None,
     ) -> CpuLinear:
+        gated = gate is not None
         lanes = self._floats.lanes
         rows, inputs = sum(map(len, weights)), weights[0].shape[1]
         format_, packed = self._pack_floats(weights, gated)
@@ -71,7 +80,7 @@ class CpuLinearMaker:
             bias=NULL if bias is None else bias.data_ptr(),
             norm=address(norm.weight, inputs) if norm else NULL,
             format=format_,
-            gated=gated,
+            gated=gate or 0,
             inputs=inputs,
             outputs=rows // 2 if gated else rows,
             eps=norm.eps if norm else 0,
@@ -113,8 +122,9 @@ class CpuLinearMaker:
         weights: Sequence[QuantisedMatrix],
         bias: Tensor | None,
         norm: RMSNorm | None,
-        gated: bool,
+        gate: Activation | None,
     ) -> CpuLinear:
+        gated = gate is not None
         kernels, first = self._integers, weights[0]
         sizes = [len(weight) for weight in weights]
         biases = [None] * len(weights) if bias is None else bias.float().split(sizes)
@@ -130,6 +140,7 @@ class CpuLinearMaker:
             part_bytes.append(panels.nbytes)
             parts[index] = native.PackedMatrix(
                 panels=panels.data_ptr(),
+                levels=LEVELS[weight.encoding].data_ptr() if weight.encoding in LEVELS else NULL,
                 bias=NULL if own_bias is None else own_bias.data_ptr(),
                 panel_bytes=panels.shape[1],
                 outputs=packed.outputs,
@@ -148,7 +159,7 @@ class CpuLinearMaker:
             order=NULL if order is None else order.data_ptr(),
             norm=address(norm.weight, inputs) if norm else NULL,
             part_count=len(parts),
-            gated=gated,
+            gated=gate or 0,
             inputs=inputs,
             outputs=sizes[0] if gated else sum(sizes),
             blocks=-(-first.codes.shape[1] // BLOCK),

@@ -18,8 +18,8 @@ CHUNK_TASK_ROWS = 32  # tokens, of any sequences, in a task that covers one chun
 class CpuAttentionMetadata(AttentionMetadata):
     """Owns a `Batch` of csrc/ops.h, and the arrays that it points to."""
 
-    def __init__(self, segments: Sequence[Segment], chunk: int) -> None:
-        """`chunk` is the number of positions in one softmax."""
+    def __init__(self, segments: Sequence[Segment], chunk: int, runs: bool = False) -> None:
+        """`chunk` is the number of positions in one softmax. Recurrent layers need `runs`."""
         self.tokens = 0
         self._chunk = chunk
         self._partials = 0
@@ -28,6 +28,9 @@ class CpuAttentionMetadata(AttentionMetadata):
         self._groups = array("i")
         self._tasks = array("i")
         self._lists = array("i")
+        self._runs = array("i")
+        if runs:
+            self._add_runs(segments)
         # The rows that attend to each chunk, by its number and its pages.
         self._chunk_rows: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for segment in segments:
@@ -38,10 +41,20 @@ class CpuAttentionMetadata(AttentionMetadata):
                 self._add_task(number * chunk, (number + 1) * chunk, some, partial=number)
         group_count = len(self._groups)
         self._groups.append(self.tokens)
-        arrays = (self._rows, self._groups, self._tasks, self._lists)
+        arrays = (self._rows, self._groups, self._tasks, self._lists, self._runs)
         addresses = [each.buffer_info()[0] for each in arrays]
-        self._batch = native.Batch(*addresses, group_count, self.task_count, self._partials)
+        counts = group_count, self.task_count, self._partials, len(segments) if runs else 0
+        self._batch = native.Batch(*addresses, *counts)
         self.address = addressof(self._batch)
+
+    def _add_runs(self, segments: Sequence[Segment]) -> None:
+        row = record = 0
+        for segment in segments:
+            rows = (row, segment.count, segment.trunk - segment.start)
+            self._runs.extend((*rows, len(self._lists), segment.state, segment.start == 0, record))
+            self._lists.extend(parent - segment.start for parent in segment.parents)
+            row += segment.count
+            record += len(segment.parents)
 
     def _add_segment(self, segment: Segment) -> None:
         rows = range(self.tokens, self.tokens + segment.count)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from serving.ops.cpu import _kernels
-from serving.ops.cpu._kernels import copy_kernels, struct_sizes
+from serving.ops.cpu._kernels import shared_kernels, struct_sizes
 
 NULL = 0
 
@@ -21,8 +21,8 @@ def _fields(c_type: Any, *names: str) -> list[tuple[str, Any]]:
 
 class Batch(Structure):
     _fields_ = (
-        *_fields(c_void_p, "rows", "groups", "tasks", "lists"),
-        *_fields(c_int, "group_count", "task_count", "partials"),
+        *_fields(c_void_p, "rows", "groups", "tasks", "lists", "runs"),
+        *_fields(c_int, "group_count", "task_count", "partials", "run_count"),
     )
 
 
@@ -36,7 +36,7 @@ class Linear(Structure):
 
 class PackedMatrix(Structure):
     _fields_ = (
-        *_fields(c_void_p, "panels", "bias"),
+        *_fields(c_void_p, "panels", "levels", "bias"),
         ("panel_bytes", c_int64),
         *_fields(c_int, "outputs", "encoding", "affine", "span_blocks", "wide", "fine"),
     )
@@ -52,9 +52,40 @@ class QuantisedLinear(Structure):
 
 class Attention(Structure):
     _fields_ = (
-        *_fields(c_void_p, "keys", "values", "rotary", "q_norm", "k_norm"),
-        *_fields(c_int, "heads", "kv_heads", "head_dim", "window", "half", "chunk"),
+        *_fields(c_void_p, "keys", "values", "rotary", "q_norm", "k_norm", "v_norm"),
+        *_fields(c_void_p, "sinks", "page_map"),
+        *_fields(c_int, "heads", "kv_heads", "head_dim", "rotary_dim", "window"),
+        *_fields(c_int, "borrows", "half", "chunk"),
+        *_fields(c_float, "eps", "scale"),
+    )
+
+
+class Recurrent(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "states", "records", "filters", "rates", "time_bias", "norm"),
+        ("state_stride", c_int64),
+        *_fields(c_int, "heads", "key_heads", "key_dim", "value_dim", "width"),
         ("eps", c_float),
+    )
+
+
+class Elementwise(Structure):
+    _fields_ = (
+        ("norm", c_void_p),
+        *_fields(c_int, "inputs", "outputs", "group", "activation", "multiply"),
+        *_fields(c_float, "eps", "gain", "scale"),
+    )
+
+
+class Layer(Structure):
+    _fields_ = _fields(c_void_p, "kernel", "layer")
+
+
+class Experts(Structure):
+    _fields_ = (
+        ("router", Layer),
+        *_fields(c_void_p, "layers", "scales"),
+        *_fields(c_int, "count", "top_k", "inputs", "neurons", "outputs", "normalise"),
     )
 
 
@@ -63,10 +94,7 @@ class CopyColumns(Structure):
 
 
 class MoveSlots(Structure):
-    _fields_ = (
-        *_fields(c_void_p, "keys", "values"),
-        *_fields(c_int, "layers", "pages", "kv_heads", "head_dim", "element_bytes"),
-    )
+    _fields_ = (("layers", c_void_p), ("count", c_int))
 
 
 class Operand(Structure):
@@ -83,7 +111,10 @@ class Instruction(Structure):
 
 
 class FloatKernels(Structure):
-    _fields_ = (("lanes", c_int), *_fields(c_void_p, "linear", "lookup", "attention"))
+    _fields_ = (
+        ("lanes", c_int),
+        *_fields(c_void_p, "linear", "lookup", "attention", "recurrent", "elementwise"),
+    )
 
 
 class IntegerKernels(Structure):
@@ -102,7 +133,7 @@ INSTRUCTION_SETS = {  # the fastest first
     name: InstructionSet(FloatKernels.from_address(floats), IntegerKernels.from_address(integers))
     for name, floats, integers in _kernels.instruction_sets()
 }
-COPY_COLUMNS, MOVE_SLOTS = copy_kernels()
+COPY_COLUMNS, MOVE_SLOTS, MIX_EXPERTS = shared_kernels()
 
 
 def address(tensor: Tensor | None, *shape: int) -> int:

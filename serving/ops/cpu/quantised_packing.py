@@ -37,6 +37,8 @@ class PackedMatrix:
 
 
 def pack(matrix: QuantisedMatrix, lanes: int, strips: int) -> PackedMatrix:
+    if matrix.encoding is Encoding.FP4:  # the kernel is given the table of levels
+        matrix = replace(matrix, encoding=Encoding.NONLINEAR4)
     matrix = _with_supported_zero_point(matrix)
     coarse = [scales.coarse for scales in (matrix.scale, matrix.offset) if scales]
     wide = not all(

@@ -11,10 +11,16 @@ import triton.language as tl
 
 @triton.jit
 def _slot(
-    page_table: tl.tensor, index: tl.tensor, mask: tl.tensor, PAGE_SIZE: tl.constexpr
+    page_table: tl.tensor,
+    page_map: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    page = tl.load(page_table + index // PAGE_SIZE, mask, 0).to(tl.int64)
-    return page * PAGE_SIZE + index % PAGE_SIZE
+    page = tl.load(page_table + index // PAGE_SIZE, mask, 0)
+    if page_map is not None:
+        page = tl.load(page_map + page)
+    return page.to(tl.int64) * PAGE_SIZE + index % PAGE_SIZE
 
 
 @triton.jit
@@ -26,10 +32,11 @@ def _load_rotated(
     dim: tl.tensor,
     EPS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
 ) -> tl.tensor:
     """Load some heads, apply their RMS norm if there is one, and then the rotary embedding."""
-    half: tl.constexpr = HEAD_DIM // 2
-    partner_dim = (dim + half) % HEAD_DIM
+    half: tl.constexpr = ROTARY_DIM // 2
+    partner_dim = (dim + half) % ROTARY_DIM
     x = tl.load(heads + dim, mask, 0.0)
     partner = tl.load(heads + partner_dim, mask, 0.0)
     if norm is not None:
@@ -38,7 +45,7 @@ def _load_rotated(
         partner *= scale * tl.load(norm + partner_dim)
     sin = tl.load(cos_sin + half + dim % half)
     cos = tl.load(cos_sin + dim % half)
-    return x * cos + partner * tl.where(dim < half, -sin, sin)
+    return tl.where(dim < ROTARY_DIM, x * cos + partner * tl.where(dim < half, -sin, sin), x)
 
 
 @triton.jit
@@ -50,17 +57,20 @@ def store_kernel(
     rotary: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    v_norm: tl.tensor,
+    page_map: tl.tensor,
     rows: tl.tensor,
     lists: tl.tensor,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """Rotate one row's queries and keys, and store its keys and values in the cache."""
+    """Rotate one row's queries and keys, and store its keys and values, if `KV_HEADS` is not 0."""
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(rows + row * 4)
     if position >= 0:  # otherwise the row is padding
@@ -71,19 +81,25 @@ def store_kernel(
         query_heads = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM
         key_heads = query_heads + HEADS * HEAD_DIM
         value_heads = key_heads + KV_HEADS * HEAD_DIM
-        cos_sin = rotary + position * HEAD_DIM
+        cos_sin = rotary + position * ROTARY_DIM
         dtype: tl.constexpr = keys.dtype.element_ty
 
         query_mask = (head < HEADS) & (dim < HEAD_DIM)
-        query = _load_rotated(query_heads, query_mask, q_norm, cos_sin, dim, EPS, HEAD_DIM)
+        query = _load_rotated(
+            query_heads, query_mask, q_norm, cos_sin, dim, EPS, HEAD_DIM, ROTARY_DIM
+        )
         tl.store(queries + (row * HEADS + head) * HEAD_DIM + dim, query.to(dtype), query_mask)
 
         kv_mask = (head < KV_HEADS) & (dim < HEAD_DIM)
-        slot = _slot(page_table, index, index >= 0, PAGE_SIZE)
+        slot = _slot(page_table, page_map, index, index >= 0, PAGE_SIZE)
         offsets = (slot * KV_HEADS + head) * HEAD_DIM + dim
-        key = _load_rotated(key_heads, kv_mask, k_norm, cos_sin, dim, EPS, HEAD_DIM)
+        key = _load_rotated(key_heads, kv_mask, k_norm, cos_sin, dim, EPS, HEAD_DIM, ROTARY_DIM)
         tl.store(keys + offsets, key.to(dtype), kv_mask)
-        tl.store(values + offsets, tl.load(value_heads + dim, kv_mask).to(dtype), kv_mask)
+        value = tl.load(value_heads + dim, kv_mask, 0.0)
+        if v_norm is not None:
+            value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / HEAD_DIM + EPS)
+            value *= tl.load(v_norm + dim % HEAD_DIM)
+        tl.store(values + offsets, value.to(dtype), kv_mask)
 
 
 @triton.jit
@@ -91,6 +107,7 @@ def attention_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    page_map: tl.tensor,
     split_sums: tl.tensor,
     split_stats: tl.tensor,
     rows: tl.tensor,
@@ -100,6 +117,7 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     SPLIT: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -158,7 +176,7 @@ def attention_kernel(
             on_branch = key_position >= trunk
             branch_index = tl.load(branch + (key_position - trunk), is_key & on_branch, 0)
             key_index = tl.where(on_branch, branch_index, key_position)
-            slot = _slot(page_table, key_index, is_key, PAGE_SIZE)
+            slot = _slot(page_table, page_map, key_index, is_key, PAGE_SIZE)
             offsets = (slot[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dim
             kv_mask = is_key[:, None] & (dim < HEAD_DIM)
 
@@ -166,7 +184,7 @@ def attention_kernel(
             visible &= key_position[None, :] <= position[:, None]
             visible &= (in_trunk | (query_row == tree_row))[:, None]
             key = tl.load(keys + offsets, kv_mask, 0)
-            scores = tl.dot(query, tl.trans(key)) * HEAD_DIM**-0.5
+            scores = tl.dot(query, tl.trans(key)) * SCALE
 
             new_max = tl.maximum(max_score, tl.max(tl.where(visible, scores, -1e30), 1))
             weights = tl.exp(tl.where(visible, scores - new_max[:, None], float("-inf")))
@@ -186,6 +204,7 @@ def attention_kernel(
 def merge_splits_kernel(
     split_sums: tl.tensor,
     split_stats: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     splits: tl.int32,
@@ -216,5 +235,7 @@ def merge_splits_kernel(
         max_score = new_max
         weight_sum = weight_sum * rescale + split_weight_sum * split_scale
         accumulator = accumulator * rescale + split_sum * split_scale
+    if sinks is not None:
+        weight_sum += tl.exp(tl.minimum(tl.load(sinks + head, is_head, 0.0) - max_score, 80.0))
     result = accumulator / tl.maximum(weight_sum, 1e-30)
     tl.store(out + query_index * HEAD_DIM + dim, result, mask)

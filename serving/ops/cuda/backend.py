@@ -6,12 +6,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serving.ops.base import AttentionLayer, Backend, Linear, LinearMaker, Lookup
+from serving.ops.base import (
+    NO_EXTRAS,
+    Backend,
+    CacheExtras,
+    CacheLayer,
+    Elementwise,
+    Expert,
+    Linear,
+    LinearMaker,
+    Lookup,
+    Router,
+)
 from serving.ops.cuda.cache import CudaCache
-from serving.ops.cuda.embedding import look_up
-from serving.ops.cuda.linear import CudaLinear
+from serving.ops.cuda.layers.elementwise import CudaElementwise
+from serving.ops.cuda.layers.embedding import look_up
+from serving.ops.cuda.layers.experts import CudaExperts
+from serving.ops.cuda.layers.linear import CudaLinear
+from serving.ops.cuda.layers.weights import pack
 from serving.ops.cuda.transfer import Download, send
-from serving.ops.cuda.weights import pack
 from serving.ops.quant.matrix import Matrix
 
 
@@ -33,6 +46,12 @@ class CudaBackend(Backend):
     def linears(self, *, int8: bool = False) -> LinearMaker:
         return partial(CudaLinear, self.device, self.dtype, int8=int8, exact=self._exact)
 
+    def elementwise(self, layer: Elementwise) -> Linear:
+        return CudaElementwise(layer)
+
+    def experts(self, router: Router | None, experts: Sequence[Expert]) -> Linear:
+        return CudaExperts(router, experts)
+
     def embedding(self, weight: Matrix) -> Lookup:
         if isinstance(weight, Tensor):
             return super().embedding(weight)
@@ -42,8 +61,10 @@ class CudaBackend(Backend):
         table = output.exact_matrix() if isinstance(output, CudaLinear) else None
         return None if table is None else partial(look_up, table)
 
-    def cache(self, layers: Sequence[AttentionLayer], pages: int) -> CudaCache:
-        return CudaCache(self.device, self.dtype, layers, pages)
+    def cache(
+        self, layers: Sequence[CacheLayer], pages: int, extras: CacheExtras = NO_EXTRAS
+    ) -> CudaCache:
+        return CudaCache(self.device, self.dtype, layers, pages, extras)
 
     def upload(self, numbers: Sequence[int]) -> Tensor:
         return self.send(super().upload(numbers))

@@ -58,12 +58,20 @@ class CudaAttentionMetadata(AttentionMetadata):
         self.rows[: len(by), 0].sub_(by)
 
 
-def build_host_metadata(segments: Sequence[Segment], tile_rows: int) -> CudaAttentionMetadata:
-    """Build a pass's metadata in main memory, for tiles of up to `tile_rows` rows."""
+def build_host_metadata(
+    segments: Sequence[Segment], tile_rows: int, runs: bool = False
+) -> CudaAttentionMetadata:
+    """Build a pass's metadata in main memory, for tiles of up to `tile_rows` rows.
+
+    With `runs`, for recurrent layers, the number before each page table says where its run starts.
+    """
     rows, tiles, lists = array("i"), array("i"), array("i")
-    row_count = longest_context = 0
+    row_count = longest_context = records = 0
     for segment in segments:
         end = segment.start + segment.count
+        if runs:
+            lists.extend([*_run(segment, row_count, records), len(lists)])
+            records += len(segment.parents)
         page_table_at = len(lists)
         lists.extend(segment.pages[: pages_for(end)])
         for offset in range(0, segment.count, tile_rows):
@@ -89,6 +97,23 @@ def build_host_metadata(segments: Sequence[Segment], tile_rows: int) -> CudaAtte
     rows.extend(PADDING_ROW * (shape.rows - row_count))
     tiles.extend(PADDING_TILE * (shape.tiles - tile_count))
     return CudaAttentionMetadata(shape, torch.frombuffer(rows + tiles + lists, dtype=torch.int32))
+
+
+def _run(segment: Segment, first_row: int, first_record: int) -> list[int]:
+    """List the fields that recurrent.py names, each row's parent, and then the rows to step over.
+
+    Rows count from the segment's first. The steps are the text, and then each whole branch.
+    """
+    text_rows = segment.trunk - segment.start
+    parents = [*range(-1, text_rows - 1), *(each - segment.start for each in segment.parents)]
+    branches: dict[int, list[int]] = {}
+    for row in range(text_rows, segment.count):
+        branches[row] = [*branches.get(parents[row], ()), row]
+    steps = list(range(text_rows))
+    for leaf in sorted(branches.keys() - set(parents)):
+        steps += branches[leaf]
+    fields = [first_row, segment.count, text_rows, segment.state, segment.start == 0, first_record]
+    return [*fields, len(steps), *parents, *steps]
 
 
 def _next_power(base: int, least: int) -> int:

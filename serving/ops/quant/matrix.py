@@ -16,6 +16,7 @@ BLOCK = 32  # inputs that the kernels take at a time
 
 # The levels of GGUF's IQ4_NL and IQ4_XS, which are part of those formats.
 NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # twice E2M1's values
 
 
 class Encoding(Enum):
@@ -27,10 +28,14 @@ class Encoding(Enum):
     INT8 = 3
     NONLINEAR4 = 4  # an index into NONLINEAR_LEVELS
     FP8 = 5  # the bits of a float8_e4m3fn
+    FP4 = 6  # an index into FP4_LEVELS, as MXFP4 has
 
     @property
     def bits(self) -> int:
         return int(self.name[-1])
+
+
+LEVEL_TABLES = {Encoding.NONLINEAR4: NONLINEAR_LEVELS, Encoding.FP4: FP4_LEVELS}
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,8 @@ class QuantisedMatrix:
         """Return what each code stands for, in float32."""
         if self.encoding is Encoding.FP8:
             return self.codes.view(torch.float8_e4m3fn).float()
-        if self.encoding is Encoding.NONLINEAR4:
-            return torch.tensor(NONLINEAR_LEVELS, device=self.codes.device).float()[
-                self.codes.int()
-            ]
+        if table := LEVEL_TABLES.get(self.encoding):
+            return torch.tensor(table, device=self.codes.device).float()[self.codes.int()]
         return self.codes.float() - self.zero
 
     def float(self) -> Tensor:
@@ -160,6 +163,11 @@ class QuantisedMatrix:
             offset=by_block(self.offset) if self.offset else None,
             order=torch.where(columns < 0, -1, order[columns] - start),
         )
+
+
+def mxfp4_matrix(codes: Tensor, exponents: Tensor) -> QuantisedMatrix:
+    """Make a matrix from E2M1 codes, and a biased power of two for each block."""
+    return QuantisedMatrix(codes, Encoding.FP4, Scales((exponents.float() - 128).exp2(), BLOCK))
 
 
 Matrix = Tensor | QuantisedMatrix

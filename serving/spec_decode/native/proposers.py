@@ -34,7 +34,7 @@ class NativeHistoryProposer(HistorySuffixProposer, NativeProposer):
     index_class = _drafting.SuffixIndex
 
     def source(self, seq: SequenceState) -> _drafting.Source:
-        history = self._tenants.get(seq.request.tenant)
+        history = self._scopes.get(seq.request.scope)
         return cast("_drafting.Source", history.indexes if history else ())
 
 
@@ -42,4 +42,4 @@ class NativeTableProposer(TokenTableProposer, NativeProposer):
     table_class = _drafting.TokenTable
 
     def source(self, seq: SequenceState) -> _drafting.Source:
-        return cast("_drafting.Source", self._tenants.get(seq.request.tenant, ()))
+        return cast("_drafting.Source", self._scopes.get(seq.request.scope, ()))

@@ -1,4 +1,4 @@
-"""The base of the EAGLE-3 proposers: holds the head's weights, and keeps its KV cache filled."""
+"""The base of the EAGLE-3 and MTP proposers: holds a head, and keeps its KV cache filled."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +10,14 @@ from serving.core.sequence import SequenceState
 from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.eagle3 import Eagle3Head
 from serving.models.draft.eagle3_published import read_head
+from serving.models.draft.mtp import MtpHead, untrained_tensors
 from serving.ops.base import KeyValueCache
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import TrainedProposer
 
 PREFILL_CHUNK = 512
+
+Head = Eagle3Head | MtpHead
 
 
 class Span(NamedTuple):
@@ -33,7 +36,7 @@ class HeadInput(NamedTuple):
     segments: list[Segment]
 
 
-class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
+class Eagle3Proposer(TrainedProposer[Head | None]):
     """Fills the head's KV cache from the target's stored features.
 
     That cache uses the target's page numbers. The row for token i, which reads the features of
@@ -56,13 +59,15 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         self._depth = ctx.config.head_depth
         self.max_depth = self._depth
         self.scratch_slots = scratch_slots
-        self._head: Eagle3Head | None = None
+        self._head: Head | None = None
         self._adapter_of: dict[SequenceState, int] = {}
         self._computed: dict[SequenceState, int] = {}  # rows made from true features
         self._computed_pages: dict[int, int] = {}  # full page -> its serial when it was filled
-        self._start: Eagle3Head | None = None  # drafts while there is no version
+        self._start: Head | None = None  # drafts while there is no version
         start = ctx.drafter_spec.start
-        if start and start.is_dir():  # a node that lacks the folder waits for the first version
+        if ctx.drafter_spec.head == "mtp":
+            self._start = self._pack(untrained_tensors(ctx.drafter_spec.target))
+        elif start and start.is_dir():  # a node that lacks the folder waits for the first version
             self._start = self._pack(read_head(ctx.drafter_spec))
         self.swap(self._start, None)
 
@@ -70,10 +75,10 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
     def ready(self) -> bool:
         return self._head is not None
 
-    def prepare(self, drafter: DrafterWeights | None) -> Eagle3Head | None:
+    def prepare(self, drafter: DrafterWeights | None) -> Head | None:
         return self._pack(self._drafter_spec.open(drafter)) if drafter else self._start
 
-    def swap(self, prepared: Eagle3Head | None, version: int | None) -> None:
+    def swap(self, prepared: Head | None, version: int | None) -> None:
         self._head, self.version = prepared, version
         self._adapter_of.clear()
         self._computed.clear()
@@ -86,18 +91,20 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
         self._computed.pop(seq, None)
         self._adapter_of.pop(seq, None)
 
-    def _pack(self, tensors: dict[str, Tensor]) -> Eagle3Head:
+    def _pack(self, tensors: dict[str, Tensor]) -> Head:
         backend = self._target.backend
         tensors = {name: tensor.to(backend.device) for name, tensor in tensors.items()}
+        if self._drafter_spec.head == "mtp":
+            return MtpHead(tensors, self._drafter_spec.target, backend, int8=True)
         return Eagle3Head(tensors, self._target.spec, backend.linears(int8=True))
 
-    def _embed(self, head: Eagle3Head, tokens: Sequence[int] | Tensor) -> Tensor:
+    def _embed(self, head: Head, tokens: Sequence[int] | Tensor) -> Tensor:
         if head.embedding is None:
             return self._target.embed(tokens)
         ids = tokens if isinstance(tokens, Tensor) else self._target.backend.upload(tokens)
         return head.embedding.index_select(0, ids).float()
 
-    def _adapters(self, head: Eagle3Head, seqs: Sequence[SequenceState]) -> Tensor | None:
+    def _adapters(self, head: Head, seqs: Sequence[SequenceState]) -> Tensor | None:
         """Return each sequence's topic adapter, if the head has any."""
         if head.router is None:
             return None
@@ -106,12 +113,12 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
                 self._adapter_of[seq] = head.router.adapter(seq.request.tenant, seq.request.prompt)
         return self._target.backend.upload([self._adapter_of[seq] for seq in seqs])
 
-    def _missing_rows(self, head: Eagle3Head, seqs: Sequence[SequenceState]) -> HeadInput:
+    def _missing_rows(self, head: Head, seqs: Sequence[SequenceState]) -> HeadInput:
         """Prepare the last few rows that each sequence lacks. The caller must store them."""
         spans = [Span(seq, self._prefill(head, seq), len(seq.tokens)) for seq in seqs]
         return self._rows_from_features(head, spans)
 
-    def _prefill(self, head: Eagle3Head, seq: SequenceState) -> int:
+    def _prefill(self, head: Head, seq: SequenceState) -> int:
         """Store all but a few of a sequence's missing rows, and return where those start."""
         start = max(self._cached_rows(seq), 1)
         end = len(seq.tokens) - 1
@@ -121,8 +128,8 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
             start = stop
         return start
 
-    def _store(self, head: Eagle3Head, rows: HeadInput) -> None:
-        qkv = head.qkv(rows.embeddings, rows.states)
+    def _store(self, head: Head, rows: HeadInput) -> None:
+        qkv, _ = head.qkv(rows.embeddings, rows.states)
         self._kv.store(0, qkv, self._kv.build_metadata(rows.segments))
 
     def _cached_rows(self, seq: SequenceState) -> int:
@@ -136,7 +143,7 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
             cached = (index + 1) * PAGE_SIZE
         return cached
 
-    def _rows_from_features(self, head: Eagle3Head, spans: Sequence[Span]) -> HeadInput:
+    def _rows_from_features(self, head: Head, spans: Sequence[Span]) -> HeadInput:
         """Prepare rows from the target's true features, and count them as cached."""
         features = self._cache.features(*((seq, start - 1, end - 1) for seq, start, end in spans))
         states = self._fuse(head, features)
@@ -150,6 +157,6 @@ class Eagle3Proposer(TrainedProposer[Eagle3Head | None]):
                 self._computed_pages[page] = self._cache.block_manager.serials[page]
         return HeadInput(self._embed(head, tokens), states, segments)
 
-    def _fuse(self, head: Eagle3Head, features: Tensor) -> Tensor:
-        """Project the auxiliary hidden states, rounded as stored features are."""
-        return head.fuse(self._target.spec.aux_hidden_states(features).bfloat16().float())
+    def _fuse(self, head: Head, features: Tensor) -> Tensor:
+        """Project the hidden states that the head reads, rounded as stored features are."""
+        return head.fuse(head.inputs(features).bfloat16().float())

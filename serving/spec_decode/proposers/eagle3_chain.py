@@ -10,13 +10,12 @@ from serving.core.batch import Segment
 from serving.core.noise import seed_key
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
-from serving.models.draft.eagle3 import Eagle3Head
 from serving.ops.cuda.backend import CudaBackend
 from serving.ops.cuda.noise import perturb
 from serving.ops.cuda.transfer import Download
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB, Proposal
-from serving.spec_decode.proposers.eagle3 import Eagle3Proposer
+from serving.spec_decode.proposers.eagle3 import Eagle3Proposer, Head
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
         # and are overwritten before they are read.
         rows = paths.flatten()
         states = self._fuse(head, features.index_select(0, rows))
-        qkv = head.qkv(self._embed(head, drawn.gather(0, rows)), states)
+        qkv, states = head.qkv(self._embed(head, drawn.gather(0, rows)), states)
         attended = self._kv.attend(0, qkv, self._kv.build_metadata(_segments(seqs, 0, longest)))
         last = torch.arange(len(seqs), device=self._backend.device) * longest + new_tokens - 1
         states, attended = states.index_select(0, last), attended.index_select(0, last)
@@ -94,7 +93,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
 
     def _draft_chains(
         self,
-        head: Eagle3Head,
+        head: Head,
         seqs: Sequence[SequenceState],
         states: Tensor,
         attended: Tensor,
@@ -113,7 +112,7 @@ class Eagle3ChainProposer(Eagle3Proposer):
             if depth > 0:
                 metadata = self._kv.build_metadata(_segments(seqs, longest + depth - 1, 1))
                 metadata.rewind(longest - new_tokens)
-                qkv = head.qkv(self._embed(head, tokens[-1][:, 0]), states)
+                qkv, states = head.qkv(self._embed(head, tokens[-1][:, 0]), states)
                 attended = self._kv.attend(0, qkv, metadata)
             states = head.after_attention(states, attended, adapters)
             logits = head.logits(states)

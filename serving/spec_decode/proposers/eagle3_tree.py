@@ -8,13 +8,12 @@ from torch import Tensor
 
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
-from serving.models.draft.eagle3 import Eagle3Head
 from serving.ops.base import AttentionMetadata
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
 from serving.spec_decode.proposer import Proposal
 from serving.spec_decode.proposers.draft_slots import DraftSlots
-from serving.spec_decode.proposers.eagle3 import Eagle3Proposer, HeadInput
+from serving.spec_decode.proposers.eagle3 import Eagle3Proposer, Head, HeadInput
 from serving.spec_decode.proposers.top_tokens import TopTokens, scratch_slots
 
 NODES_PER_DEPTH = 3  # of one sequence, under the default policy
@@ -91,14 +90,15 @@ class Eagle3TreeProposer(Eagle3Proposer):
     def _continuable(self, nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if node.parent in self._states]
 
-    def _run(self, head: Eagle3Head, rows: HeadInput, seqs: Sequence[SequenceState]) -> Tensor:
+    def _run(self, head: Head, rows: HeadInput, seqs: Sequence[SequenceState]) -> Tensor:
         """Return each row's new state and logits, side by side. `seqs` has each row's sequence."""
         adapters = self._adapters(head, seqs)
         hidden = self._target.spec.hidden_size
 
         def layer(inputs: Tensor, metadata: AttentionMetadata) -> Tensor:
             embeddings, states = inputs[:, :hidden].contiguous(), inputs[:, hidden:].contiguous()
-            attended = self._kv.attend(0, head.qkv(embeddings, states), metadata)
+            qkv, states = head.qkv(embeddings, states)
+            attended = self._kv.attend(0, qkv, metadata)
             states = head.after_attention(states, attended, adapters)
             return torch.cat([states, head.logits(states)], 1)
 

@@ -14,6 +14,7 @@ from serving.core.tree import Branch, Node
 from serving.kv_cache.block_manager import BlockManager
 from serving.models.draft.drafter import DrafterWeights
 from serving.models.draft.sibling.model import SiblingBuilder, SiblingModel
+from serving.models.spec import ModelSpec
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
 from serving.spec_decode.proposer import Proposal, Proposer, TrainedProposer
@@ -33,6 +34,12 @@ MIN_PASS_GAIN = 1.8
 RETIMING_STEPS = 16  # after which it runs in any case, as its cost may have been overestimated
 MIN_GUESS_PROB = 0.2  # that the others' guesses are right, for them to join a pass
 MAX_GUESSES = 6  # after one node
+
+
+def sibling_bytes(spec: ModelSpec) -> int:
+    """Estimate a sibling's memory during a swap, when there are two of its layers and KV cache."""
+    version = spec.active_weights() * 9 // 16 + 2 * spec.kv_size() * MAX_PAGES * PAGE_SIZE
+    return 2 * version + 2 * spec.vocab_size * spec.hidden_size * (1 if spec.tied else 2)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from datastore.records import drop_tenant
 from serving.core.sequence import SequenceState
 from serving.core.tree import CONTEXT, Node
 from serving.spec_decode.context import ProposerContext
@@ -170,34 +171,34 @@ class HistorySuffixProposer(Proposer):
     def __init__(self, ctx: ProposerContext) -> None:
         self._max_tokens = ctx.config.history_tokens
         self._lifetime = ctx.retention
-        self._tenants: dict[str, History] = {}
+        self._scopes: dict[str, History] = {}
 
     @property
     def tokens(self) -> int:
-        return sum(len(index) for history in self._tenants.values() for index in history.indexes)
+        return sum(len(index) for history in self._scopes.values() for index in history.indexes)
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
-        histories = (self._tenants.get(node.seq.request.tenant) for node in nodes)
+        histories = (self._scopes.get(node.seq.request.scope) for node in nodes)
         return [
             lookup(history.indexes, node.context) if history else None
             for history, node in zip(histories, nodes, strict=True)
         ]
 
     def learn(self, seq: SequenceState) -> None:
-        self.add(seq.request.tenant, seq.request.prompt, seq.tokens[seq.prompt_length :])
+        self.add(seq.request.scope, seq.request.prompt, seq.tokens[seq.prompt_length :])
 
     def add(self, tenant: str, prompt: list[int], reply: list[int]) -> None:
         self._history(tenant).add(prompt[-CONTEXT // 2 :], reply)
 
     def erase(self, tenant: str) -> None:
-        self._tenants.pop(tenant, None)
+        drop_tenant(self._scopes, tenant)
 
     def expire(self, before: float) -> None:
-        for history in self._tenants.values():
+        for history in self._scopes.values():
             history.expire(before)
 
     def state(self) -> dict[str, list[Reply]]:
-        return {tenant: history.replies() for tenant, history in self._tenants.items()}
+        return {tenant: history.replies() for tenant, history in self._scopes.items()}
 
     def restore(self, state: dict[str, list[Reply]]) -> None:
         for tenant, replies in state.items():
@@ -205,6 +206,6 @@ class HistorySuffixProposer(Proposer):
                 self._history(tenant).add(*reply)
 
     def _history(self, tenant: str) -> History:
-        if tenant not in self._tenants:
-            self._tenants[tenant] = History(self._max_tokens, self._lifetime, self.index_class)
-        return self._tenants[tenant]
+        if tenant not in self._scopes:
+            self._scopes[tenant] = History(self._max_tokens, self._lifetime, self.index_class)
+        return self._scopes[tenant]

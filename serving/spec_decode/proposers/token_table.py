@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from datastore.records import drop_tenant
 from serving.core.tree import Node, Tree
 from serving.sampling.base import TOP_TOKENS, SamplerOutput
 from serving.spec_decode.context import ProposerContext
@@ -152,11 +153,11 @@ class TokenTableProposer(Proposer):
     def __init__(self, ctx: ProposerContext) -> None:
         self._max_entries = ctx.config.table_entries
         self._width = ctx.config.width
-        self._tenants: dict[str, ProbabilityTable] = {}
+        self._scopes: dict[str, ProbabilityTable] = {}
 
     @property
     def entries(self) -> int:
-        return sum(map(len, self._tenants.values()))
+        return sum(map(len, self._scopes.values()))
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         return [self._proposal(node) for node in nodes]
@@ -164,15 +165,15 @@ class TokenTableProposer(Proposer):
     def observe(self, tree: Tree, sampled: SamplerOutput) -> None:
         # A rejected row is still right about its own branch.
         likeliest = [sampled.likeliest(row) for row in range(len(tree.tokens))]
-        table = self._table(tree.seq.request.tenant)
+        table = self._table(tree.seq.request.scope)
         table.add_tree(tree.root.context, tree.tokens, tree.parents, likeliest)
 
     def erase(self, tenant: str) -> None:
-        self._tenants.pop(tenant, None)
+        drop_tenant(self._scopes, tenant)
 
     def state(self) -> dict[str, Any]:
         state = {}
-        for tenant, table in self._tenants.items():
+        for tenant, table in self._scopes.items():
             keys, entries = (base64.b64encode(part).decode() for part in table.dump())
             state[tenant] = {"keys": keys, "entries": entries}
         return state
@@ -183,7 +184,7 @@ class TokenTableProposer(Proposer):
             self._table(tenant).load(keys, entries)
 
     def _proposal(self, node: Node) -> Proposal | None:
-        table = self._tenants.get(node.seq.request.tenant)
+        table = self._scopes.get(node.seq.request.scope)
         if not table:
             return None
         probs, grade = table.lookup(node.context)
@@ -192,6 +193,6 @@ class TokenTableProposer(Proposer):
         return Proposal(probs, grade) if probs else None
 
     def _table(self, tenant: str) -> ProbabilityTable:
-        if tenant not in self._tenants:
-            self._tenants[tenant] = self.table_class(self._max_entries)
-        return self._tenants[tenant]
+        if tenant not in self._scopes:
+            self._scopes[tenant] = self.table_class(self._max_entries)
+        return self._scopes[tenant]

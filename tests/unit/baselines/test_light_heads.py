@@ -2,7 +2,7 @@
 
 import torch
 
-from serving.ops.reference import TorchLinear
+from serving.ops.reference.layers import TorchLinear
 from serving.spec_decode.baselines.light_heads.networks import DEPTH, light_head_class
 
 VOCAB_SIZE = 5

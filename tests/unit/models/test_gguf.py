@@ -137,8 +137,8 @@ def test_split_files_are_one_model_and_a_missing_one_is_named(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"metadata": {"general.architecture": "gemma3"}}, "architecture 'gemma3'"),
-        ({"metadata": {"llama.expert_count": 8}}, "mixture of experts"),
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'"),
+        ({"metadata": {"llama.expert_count": 8}}, "lacks the metadata llama.expert_used_count"),
         ({"metadata": {"llama.block_count": None}}, "lacks the metadata llama.block_count"),
         ({"metadata": {"llama.block_count": 2**30}}, "llama.block_count is 1073741824"),
         ({"metadata": {"llama.attention.head_count": [4, 4, 2]}}, "head_count is not of type int"),

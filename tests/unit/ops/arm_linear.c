@@ -1,6 +1,6 @@
 /* Runs one integer product on Arm, for test_arm.py, since the emulator has no Python.
  * Arguments: dotprod or portable, rows, inputs, and the numbers of a PackedMatrix.
- * Standard input: the panels, then x. Standard output: the product, then every row of the matrix. */
+ * Standard input: 16 levels, the panels, then x. Standard output: the product, then every row of the matrix. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +24,8 @@ int main(int count, char **arguments) {
     int n[10];
     for (int i = 0; i < 10; i++) n[i] = atoi(arguments[2 + i]);
     int rows = n[0], inputs = n[1], panels = n[2];
-    PackedMatrix matrix = {read_input(panels * n[3]), NULL, n[3], n[4], n[5], n[6], n[7], n[8], n[9]};
+    const int8_t *levels = read_input(16);
+    PackedMatrix matrix = {read_input(panels * n[3]), levels, NULL, n[3], n[4], n[5], n[6], n[7], n[8], n[9]};
     QuantisedLinear layer = {.parts = &matrix, .part_count = 1, .inputs = inputs, .outputs = matrix.outputs,
                              .blocks = (inputs + BLOCK - 1) / BLOCK};
     write_result(kernels->linear, &layer, read_input(sizeof(float) * rows * inputs), rows, matrix.outputs);

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from serving.ops.cpu.backend import CpuBackend, instruction_sets
-from serving.ops.reference import TorchBackend
+from serving.ops.reference.backend import TorchBackend
 
 
 @pytest.fixture(params=[*instruction_sets(), "torch"])

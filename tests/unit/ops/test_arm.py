@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from serving.ops.cpu.linear import LEVELS
 from serving.ops.cpu.quantised_packing import pack
 from tests.support.quantised import FORMATS, random_matrix, rounded_inputs
 
@@ -38,7 +39,8 @@ def run(program, kernels, matrix, x):
     numbers = [*x.shape, *packed.panels.shape, packed.outputs, packed.encoding.value]
     numbers += [packed.affine, packed.span_blocks, packed.wide, packed.fine]
     command = [EMULATOR, "-cpu", "neoverse-n1", program, kernels, *(f"{n:d}" for n in numbers)]
-    data = packed.panels.numpy().tobytes() + x.numpy().tobytes()
+    levels = LEVELS.get(matrix.encoding, torch.zeros(16, dtype=torch.int8))
+    data = levels.numpy().tobytes() + packed.panels.numpy().tobytes() + x.numpy().tobytes()
     output = subprocess.run(command, input=data, stdout=subprocess.PIPE, check=True).stdout
     floats = torch.frombuffer(bytearray(output), dtype=torch.float32)
     product, weights = floats.tensor_split([len(x) * len(matrix)])

@@ -6,7 +6,7 @@ import torch
 from serving.core.batch import Segment
 from serving.ops.base import AttentionLayer, RMSNorm
 from serving.ops.cpu import cache as cpu_cache
-from serving.ops.reference import TorchBackend
+from serving.ops.reference.backend import TorchBackend
 
 CHUNK = 32
 

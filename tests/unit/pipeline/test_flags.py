@@ -1,6 +1,7 @@
 """The command line as vLLM's users type it, and the keys file."""
 
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -9,8 +10,10 @@ import pytest
 from conf.errors import UserError
 from conf.keys import Keyring, Tenant
 from conf.schema import ApiConfig
+from pipeline.bench.workload import to_engine_request
 from pipeline.cli.config import DEFAULTS, describe, load_config
 from pipeline.cli.flags import overrides
+from pipeline.launch.model import open_model
 
 
 def config(line):
@@ -68,7 +71,7 @@ def test_the_command_line_wins_over_a_file(tmp_path, encoding):
         ("--apikey s3cret", "did you mean --api-key"),
         ("--api-key one s3cret", "argument 3"),
         ("--api-key", "api.key has no value"),
-        ("--lora-modules s3cret", "--lora-modules is not supported"),
+        ("--prompt-adapters s3cret", "--prompt-adapters is not supported"),
         ("--quantization bitsandbytes", "weights=bitsandbytes"),
         ("-sc '[]'", "JSON object"),
         ("-sc.method medusa", "method medusa"),
@@ -117,3 +120,20 @@ def test_a_bad_keys_file(tmp_path, text, message):
     with pytest.raises(UserError, match=message) as refusal:
         Keyring(ApiConfig(keys_file=str(tmp_path / "keys")))
     assert "s3cret" not in str(refusal.value)
+
+
+def test_sampling_defaults_come_from_the_model_only_on_request(tiny_bigram, tmp_path):
+    folder = shutil.copytree(tiny_bigram, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+
+    def sampling(*flags, **fields):
+        served = open_model(config(shlex.join([str(folder), *flags]))).served
+        found = to_engine_request({"prompt": "Hi", **fields}, served).sampling
+        return found.temperature, found.top_k
+
+    auto, override = ["--generation-config", "auto"], "--override-generation-config"
+    assert sampling() == (1, 0)
+    assert sampling(*auto) == (0.6, 20)
+    assert sampling(*auto, override, '{"top_k": 5}', temperature=0) == (0, 5)
+    with pytest.raises(UserError, match="a default for sampling is not valid: temperature"):
+        sampling(override, '{"temperature": -1}')

@@ -124,7 +124,7 @@ def test_a_sibling_is_fetched_only_when_the_target_is(
 ):
     on_disk = set() if target_is_fetched else {"a/target"}
 
-    def open_from_the_hub(name, revision=None, *, fetch=True):
+    def open_from_the_hub(name, revision=None, *, fetch=True, **_):
         if name not in on_disk and not fetch:
             raise NotOnDiskError(name)
         on_disk.add(name)

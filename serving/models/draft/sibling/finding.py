@@ -1,12 +1,10 @@
 """Finds a sibling for a target."""
 
 import logging
-import math
 from typing import NamedTuple
 
-from torch import Tensor
-
 from conf.errors import UserError, summary
+from serving.models.footprint import bits_per_weight
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint
@@ -35,7 +33,16 @@ MIN_SHARED_TOKENS = 0.99  # a fine-tune often renames a few special ones
 
 def open_sibling(name: str, tokenizer: Tokenizer, *, fetch: bool = True) -> Checkpoint:
     """Open a model, and refuse it unless it has this tokenizer's vocabulary."""
-    sibling = open_checkpoint(name, fetch=fetch)
+    sibling = open_checkpoint(name, fetch=fetch, drafter=True)
+    spec = sibling.spec
+    if not spec.can_be_target or (spec.embedding_scale, spec.logit_scale, spec.logit_cap) != (
+        1,
+        1,
+        0,
+    ):
+        raise UserError(
+            f"{spec.architecture} cannot be a sibling; use method=osd draft.model={name}"
+        )
     own, targets = sibling.load_tokenizer().vocabulary(), tokenizer.vocabulary()
     if len(own.items() & targets.items()) < MIN_SHARED_TOKENS * max(len(own), len(targets)):
         raise UserError(
@@ -47,8 +54,11 @@ def open_sibling(name: str, tokenizer: Tokenizer, *, fetch: bool = True) -> Chec
 
 def known_sibling(target: Checkpoint, int8: bool) -> str | None:
     """Name a sibling that is small enough to pay. With `int8`, the target is served in 8 bits."""
-    known = KNOWN_SIBLINGS.get((target.spec.model_type, target.spec.vocab_size))
-    if known and known.weights * SIBLING_BITS <= MAX_SIZE_RATIO * _bits_read(target, int8):
+    known = KNOWN_SIBLINGS.get(
+        (target.spec.model_type.removesuffix("_moe"), target.spec.vocab_size)
+    )
+    bits_read = bits_per_weight(target, int8) * target.spec.active_weights()
+    if known and known.weights * SIBLING_BITS <= MAX_SIZE_RATIO * bits_read:
         return known.name
     return None
 
@@ -62,15 +72,3 @@ def try_sibling(name: str, tokenizer: Tokenizer, *, fetch: bool) -> Checkpoint |
     except UserError as error:
         log.warning("Going on without a sibling: %s", summary(error))
     return None
-
-
-def _bits_read(target: Checkpoint, int8: bool) -> float:
-    """Estimate what a pass reads, taking every matrix to be stored as the first is."""
-    spec = target.spec
-    shapes = {name: each.shape for name, each in spec.all_layer_tensors().items()}
-    first = target.matrix(next(name for name, shape in shapes.items() if len(shape) == 2))
-    if isinstance(first, Tensor):
-        bits = 8.5 if int8 else 8 * first.itemsize
-    else:
-        bits = first.encoding.bits + 0.5  # with its scales
-    return bits * (sum(map(math.prod, shapes.values())) + spec.vocab_size * spec.hidden_size)

@@ -12,8 +12,8 @@ from serving.ops.base import AttentionMetadata, Backend, Lookup
 class PlainFactory(LayerFactory):
     """Builds whole layers, for one rank."""
 
-    def __init__(self, weights: TensorSource, backend: Backend) -> None:
-        super().__init__(weights, backend, TensorParallelExecutor(backend).group)
+    def __init__(self, weights: TensorSource, backend: Backend, int8: bool = False) -> None:
+        super().__init__(weights, backend, TensorParallelExecutor(backend).group, int8)
 
 
 class Decoder:
@@ -26,8 +26,7 @@ class Decoder:
         self._last_token = spec.vocab_size - 1
         self._embedding = embedding
         self._layers = [spec.build_layer(factory, index) for index in range(spec.num_layers)]
-        rotary = spec.rotary(context).to(backend.device)
-        layers = [layer.attention.cache_layer(rotary, float16=True) for layer in self._layers]
+        layers = spec.cache_layers(self._layers, context, backend.device, float16=True)
         self.cache = backend.cache(layers, pages)
 
     def __call__(self, batch: ForwardBatch, record: bool = True) -> Tensor:

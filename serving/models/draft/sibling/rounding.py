@@ -16,7 +16,7 @@ from serving.layers.factory import TensorSource
 from serving.layers.norm import LayerNorm
 from serving.models.draft.sibling.network import Decoder, PlainFactory
 from serving.models.spec import Weights
-from serving.ops.base import Backend, Linear, RMSNorm
+from serving.ops.base import Activation, Backend, Linear, RMSNorm
 from serving.ops.quant.matrix import QuantisedMatrix
 from serving.ops.quant.rounding import round_to_int4
 
@@ -51,9 +51,12 @@ class MeasuringFactory(PlainFactory):
         *names: str,
         norm: RMSNorm | LayerNorm | None = None,
         gated: bool = False,
+        activation: Activation = Activation.SILU,
         use_bias: bool = True,
     ) -> Linear:
-        linear = super().linear(*names, norm=norm, gated=gated, use_bias=use_bias)
+        linear = super().linear(
+            *names, norm=norm, gated=gated, activation=activation, use_bias=use_bias
+        )
         inputs = self.inputs[names[0]] = []
 
         def measured(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -99,15 +102,20 @@ class RoundingFactory(PlainFactory):
         *names: str,
         norm: RMSNorm | LayerNorm | None = None,
         gated: bool = False,
+        activation: Activation = Activation.SILU,
         use_bias: bool = True,
     ) -> Linear:
         stored = [self.weights.matrix(f"{name}.weight") for name in names]
         has_bias = use_bias and f"{names[0]}.bias" in self.weights
         is_quantised = any(isinstance(each, QuantisedMatrix) for each in stored)
         if isinstance(norm, LayerNorm) or (gated and has_bias):
-            return super().linear(*names, norm=norm, gated=gated, use_bias=use_bias)
+            return super().linear(
+                *names, norm=norm, gated=gated, activation=activation, use_bias=use_bias
+            )
         if is_quantised and names[0] not in self._divided:
-            return super().linear(*names, norm=norm, gated=gated, use_bias=use_bias)
+            return super().linear(
+                *names, norm=norm, gated=gated, activation=activation, use_bias=use_bias
+            )
 
         stats = self._calibration[names[0]]
         scale = stats.scale if norm or names[0] in self._divided else torch.ones_like(stats.mean)
@@ -118,7 +126,9 @@ class RoundingFactory(PlainFactory):
             following = self._next_name[names[0]]
             matrices[1] /= self._calibration[following].scale[:, None]
             self._divided.add(following)
-            return self._make_linear(*map(round_to_int4, matrices), norm=norm, gated=True)
+            return self._make_linear(
+                *map(round_to_int4, matrices), norm=norm, gated=True, activation=activation
+            )
 
         rounded, biases = zip(
             *(round_with_bias(m, stats.mean / scale) for m in matrices), strict=True

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from serving.ops.quant.matrix import BLOCK, Encoding, QuantisedMatrix, Scales
+from serving.ops.quant.matrix import BLOCK, Encoding, QuantisedMatrix, Scales, mxfp4_matrix
 
 SUPER_BLOCK = 256
 
@@ -108,6 +108,11 @@ def _iq4_xs(blocks: Tensor) -> QuantisedMatrix:
     return QuantisedMatrix(_bit_fields(low, 4, 16), Encoding.NONLINEAR4, scale)
 
 
+def _mxfp4(blocks: Tensor) -> QuantisedMatrix:
+    exponent, low = blocks.split([1, 16], 2)
+    return mxfp4_matrix(_bit_fields(low, 4, 16), exponent.flatten(1))
+
+
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTISED_TYPES: dict[str, Callable[[Tensor], QuantisedMatrix]] = {
     "Q8_0": _q8_0,
@@ -120,4 +125,5 @@ QUANTISED_TYPES: dict[str, Callable[[Tensor], QuantisedMatrix]] = {
     "Q6_K": _q6_k,
     "IQ4_NL": _iq4_nl,
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
 }

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from conf.errors import UserError
+from serving.models.families.qwen.qwen3_5 import Qwen35Spec
 from serving.models.loader.checkpoint import (
     FIRST_ROWS,
     Checkpoint,
@@ -18,10 +20,13 @@ from serving.models.loader.checkpoint import (
 )
 from serving.models.loader.gguf.blocks import QUANTISED_TYPES
 from serving.models.loader.gguf.stored_tensor import StoredTensor
+from serving.models.loader.model_files import overridden
 from serving.ops.quant.matrix import Matrix
 
 if TYPE_CHECKING:
     from serving.tokenizer.tokenizer import Tokenizer
+
+INTERLEAVED_ROPE = ("llama", "mixtral", "granite", "granitemoe", "smollm3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +39,44 @@ class GgufCheckpoint(Checkpoint):
     def is_quantised(self) -> bool:
         return any(tensor.type in QUANTISED_TYPES for tensor in self.tensors.values())
 
-    def read(self, name: str, part: Part = ()) -> Matrix:
-        stored = self.tensors[name]
+    def _read_file(self, name: str, part: Part = ()) -> Matrix:
+        """Read a tensor, and undo what llama.cpp's converter did to it."""
+        stored, module = self.tensors[name], name.split(".")[-2]
         rows = torch.arange(stored.shape[0])
-        if self.spec.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+        is_recurrent = ".linear_attn." in name
+        if self.spec.model_type in INTERLEAVED_ROPE and module in ("q_proj", "k_proj"):
             # llama.cpp rotates neighbours, so its converter interleaves the halves of each head.
             rows = rows.view(-1, self.spec.head_dim // 2, 2).transpose(1, 2).flatten()
-        return select_columns(stored.read(rows[part[:1]]), part)
+        elif is_recurrent and module not in ("norm", "out_proj"):
+            values = self._value_places(len(rows))
+            rows[-len(values) :] = len(rows) - len(values) + values
+        matrix = stored.read(rows[part[:1]])
+        if is_recurrent and module == "out_proj":
+            matrix = _reordered_columns(matrix, self._value_places(matrix.shape[1]))
+        elif module == "A_log":
+            matrix = dequantised(matrix).float().neg().log()
+        elif self.spec.norm_offset and module.endswith("norm") and not is_recurrent:
+            matrix = dequantised(matrix).float() - self.spec.norm_offset
+        return select_columns(matrix, part)
+
+    def _value_places(self, count: int) -> Tensor:
+        """Say where the file has each value channel, or each head if there are so few rows.
+
+        transformers keeps a key head's value heads together, and llama.cpp takes them in turn.
+        """
+        assert isinstance(self.spec, Qwen35Spec)
+        delta = self.spec.delta
+        places = torch.arange(min(count, delta.heads * delta.value_dim))
+        return (
+            places.view(delta.heads // delta.key_heads, delta.key_heads, -1)
+            .transpose(0, 1)
+            .flatten()
+        )
 
     def config(self) -> dict[str, Any]:
         if self.hf_config is None:
             raise UserError(f"the rope factors in {self.path} cannot be written as a config.json")
-        return dict(self.hf_config)
+        return overridden(dict(self.hf_config), self.overrides)
 
     def load_tokenizer(self) -> "Tokenizer":
         # These take seconds to import, and a process that only reads weights needs none of them.
@@ -61,3 +92,10 @@ class GgufCheckpoint(Checkpoint):
 
     def _sample(self, name: str) -> bytes:
         return dequantised(self.read(name, FIRST_ROWS)).float().numpy().tobytes()
+
+
+def _reordered_columns(matrix: Matrix, places: Tensor) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix[:, places]
+    is_in_order = places.equal(torch.arange(len(places)))
+    return matrix if is_in_order else replace(matrix, order=places.argsort())

@@ -6,14 +6,10 @@ from typing import Any
 from gguf import TokenType
 
 from conf.errors import UserError
+from serving.models.loader.gguf.family_config import ARCHITECTURES, MIXTRAL, Settings
 from serving.models.loader.gguf.header import Header
+from serving.models.registry import FAMILIES
 
-# Mistral is converted as llama.
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
 YARN_KEYS = {
     "yarn_attn_factor": "attention_factor",
     "yarn_beta_fast": "beta_fast",
@@ -21,6 +17,7 @@ YARN_KEYS = {
 }
 # A file names few of the tokens that end a reply, so these count too if they are control tokens.
 END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"}
+END_TOKENS |= {"<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>"}
 
 
 def read_config(header: Header) -> dict[str, Any]:
@@ -29,61 +26,63 @@ def read_config(header: Header) -> dict[str, Any]:
     if family not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise UserError(f"{header.path}: the architecture {family!r} is not supported; use {known}")
-    if header.value(f"{family}.expert_count", int, 0):
-        raise UserError(f"{header.path} is a mixture of experts, which is not supported")
     if "token_embd.weight" not in header.tensors:
         raise UserError(f"{header.path} lacks the tensor token_embd.weight")
-    longest_axis = max(max(tensor.shape) for tensor in header.tensors.values())
+    settings = Settings(header, family)
+    is_mixtral = family == "llama" and settings.get("expert_count")
+    model_type, readers = MIXTRAL if is_mixtral else ARCHITECTURES[family]
+    spec_class = next(each for each in FAMILIES if each.model_type == model_type)
 
-    def size(key: str, default: int | None = None, limit: float = longest_axis) -> int:
-        value = header.value(f"{family}.{key}", int, default)
-        if not 0 < value <= limit:
-            raise UserError(f"{header.path} is corrupt: {family}.{key} is {value}")
-        return value
-
+    size = settings.size
     hidden_size = size("embedding_length")
     heads = size("attention.head_count")
     head_dim = size("attention.key_length", hidden_size // heads)
     context = size("context_length", limit=inf)
-    if size("rope.dimension_count", head_dim) != head_dim:
+    rope = _rope_parameters(settings, context)
+    rotated = size("rope.dimension_count", head_dim)
+    if getattr(spec_class, "rotates_part_of_a_head", False):
+        rope["partial_rotary_factor"] = rotated / head_dim
+    elif rotated != head_dim:
         raise UserError(f"{header.path} rotates only part of each head, which is not supported")
-    return {
-        "architectures": [ARCHITECTURES[family]],
-        "model_type": family,
+    has_only_experts = family in ("qwen3moe", "qwen35moe")
+    config = {
+        "architectures": [spec_class.architecture],
+        "model_type": model_type,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": size("feed_forward_length"),
+        "intermediate_size": hidden_size if has_only_experts else size("feed_forward_length"),
         "num_hidden_layers": size("block_count", limit=len(header.tensors)),
         "num_attention_heads": heads,
         "num_key_value_heads": size("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": context,
-        "rms_norm_eps": _positive(header, f"{family}.attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope_parameters(header, f"{family}.rope", context),
+        "rms_norm_eps": settings.positive("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope,
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
+        "pad_token_id": None,
         "bos_token_id": header.metadata.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": _end_tokens(header),
     }
+    for read in readers:
+        config |= read(settings, config)
+    return config
 
 
-def _positive(header: Header, key: str, default: float | None = None) -> float:
-    value = header.value(key, float, default)
-    if not 0 < value < inf:
-        raise UserError(f"{header.path} is corrupt: {key} is {value}")
-    return value
-
-
-def _rope_parameters(header: Header, rope: str, context: int) -> dict[str, Any]:
+def _rope_parameters(settings: Settings, context: int) -> dict[str, Any]:
+    header, rope = settings.header, f"{settings.family}.rope"
     parameters: dict[str, Any] = {
         "rope_type": "default",
-        "rope_theta": _positive(header, f"{rope}.freq_base", 10000.0),
+        "rope_theta": settings.positive("rope.freq_base", 10000.0),
     }
     kind = header.value(f"{rope}.scaling.type", str, "linear")
     if kind not in ("none", "linear", "yarn"):
         raise UserError(f"{header.path}: rope scaling {kind!r} is not supported")
-    for key in ("attn_factor", "yarn_ext_factor", "yarn_log_multiplier"):
+    unsupported = ["yarn_ext_factor", "yarn_log_multiplier"]
+    if settings.family != "phi3":  # whose factor follows from its two contexts
+        unsupported.append("attn_factor")
+    for key in unsupported:
         if header.metadata.get(f"{rope}.scaling.{key}", 1) != 1:
             raise UserError(f"{header.path}: {rope}.scaling.{key} is not supported")
     former_factor = header.value(f"{rope}.scale_linear", float, 0.0)
@@ -91,7 +90,7 @@ def _rope_parameters(header: Header, rope: str, context: int) -> dict[str, Any]:
     if kind == "none" or factor in (0, 1):
         return parameters
 
-    parameters |= {"rope_type": kind, "factor": _positive(header, f"{rope}.scaling.factor", factor)}
+    parameters |= {"rope_type": kind, "factor": settings.positive("rope.scaling.factor", factor)}
     if kind == "yarn":
         original = header.value(f"{rope}.scaling.original_context_length", int, context)
         parameters["original_max_position_embeddings"] = original if original > 0 else context
@@ -99,16 +98,22 @@ def _rope_parameters(header: Header, rope: str, context: int) -> dict[str, Any]:
             parameters["truncate"] = False
         for key, name in YARN_KEYS.items():
             if f"{rope}.scaling.{key}" in header.metadata:
-                parameters[name] = _positive(header, f"{rope}.scaling.{key}")
+                parameters[name] = settings.positive(f"rope.scaling.{key}")
     return parameters
 
 
 def _end_tokens(header: Header) -> list[int]:
     keys = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
+    # In gpt-oss's replies, <|end|> closes a message that another follows.
+    names = (
+        END_TOKENS - {"<|end|>"}
+        if header.metadata["general.architecture"] == "gpt-oss"
+        else END_TOKENS
+    )
     ends = [header.value(key, int) for key in keys if key in header.metadata]
     tokens = header.value("tokenizer.ggml.tokens", list, [])
     types = header.value("tokenizer.ggml.token_type", list, [])
     for token, (text, kind) in enumerate(zip(tokens, types, strict=False)):
-        if text in END_TOKENS and kind == TokenType.CONTROL:
+        if text in names and kind == TokenType.CONTROL:
             ends.append(token)
     return list(dict.fromkeys(ends))

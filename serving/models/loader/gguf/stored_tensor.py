@@ -1,6 +1,6 @@
 """Where a tensor is in a GGUF file, and how to read its rows without parsing the header again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,12 @@ class StoredTensor:
     offset: int  # from the start of the file
     size: int  # in bytes
     block_size: int  # in bytes
+
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        """Describe a part of the tensor, along its first axis."""
+        row_bytes = self.size // self.shape[0]
+        offset = self.offset + first * row_bytes
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
 
     def read(self, rows: Tensor) -> Matrix:
         """Read these rows of a matrix, or these elements of a vector."""

@@ -17,10 +17,10 @@ typedef struct {
     const Call *call;
 } MoveJob;
 
-static inline void move_slot(const MoveSlots *op, int layer, int head, int from, int to, size_t bytes) {
+static inline void move_slot(const Attention *op, int head, int from, int to, size_t bytes) {
     size_t dim = op->head_dim, page_bytes = dim * PAGE * bytes;
-    size_t source = (((size_t)layer * op->pages + from / PAGE) * op->kv_heads + head) * page_bytes;
-    size_t target = (((size_t)layer * op->pages + to / PAGE) * op->kv_heads + head) * page_bytes;
+    size_t source = (own_page(op, from / PAGE) * op->kv_heads + head) * page_bytes;
+    size_t target = (own_page(op, to / PAGE) * op->kv_heads + head) * page_bytes;
     for (size_t d = 0; d < dim; d++)
         memmove(op->keys + target + (d * PAGE + to % PAGE) * bytes,
                 op->keys + source + (d * PAGE + from % PAGE) * bytes, bytes);
@@ -31,17 +31,18 @@ static inline void move_slot(const MoveSlots *op, int layer, int head, int from,
 static void move_layer(const void *argument, int layer) {
     const MoveJob *job = argument;
     const int32_t *slots = job->call->x;
-    for (int head = 0; head < job->op->kv_heads; head++)
+    const Attention *op = &job->op->layers[layer];
+    for (int head = 0; head < op->kv_heads; head++)
         for (int i = 0; i < job->call->rows; i++) {
             /* With a constant size, each element's copy is one instruction. */
-            if (job->op->element_bytes == 2)
-                move_slot(job->op, layer, head, slots[2 * i], slots[2 * i + 1], 2);
+            if (op->half)
+                move_slot(op, head, slots[2 * i], slots[2 * i + 1], 2);
             else
-                move_slot(job->op, layer, head, slots[2 * i], slots[2 * i + 1], 4);
+                move_slot(op, head, slots[2 * i], slots[2 * i + 1], 4);
         }
 }
 
 void move_slots(const void *layer, const Call *call) {
     MoveJob job = {layer, call};
-    parallel_for(move_layer, &job, job.op->layers);
+    parallel_for(move_layer, &job, job.op->count);
 }

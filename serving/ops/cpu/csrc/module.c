@@ -52,14 +52,15 @@ static PyObject *instruction_sets(PyObject *self, PyObject *unused) {
     return sets;
 }
 
-static PyObject *copy_kernels(PyObject *self, PyObject *unused) {
-    return Py_BuildValue("nn", (Py_ssize_t)copy_columns, (Py_ssize_t)move_slots);
+static PyObject *shared_kernels(PyObject *self, PyObject *unused) {
+    return Py_BuildValue("nnn", (Py_ssize_t)copy_columns, (Py_ssize_t)move_slots, (Py_ssize_t)mix_experts);
 }
 
 static PyObject *struct_sizes(PyObject *self, PyObject *unused) {
 #define SIZE(type) #type, (Py_ssize_t)sizeof(type)
-    return Py_BuildValue("{snsnsnsnsnsnsnsn}", SIZE(Batch), SIZE(Linear), SIZE(PackedMatrix), SIZE(QuantisedLinear),
-                         SIZE(Attention), SIZE(CopyColumns), SIZE(MoveSlots), SIZE(Instruction));
+    return Py_BuildValue("{snsnsnsnsnsnsnsnsnsnsn}", SIZE(Batch), SIZE(Linear), SIZE(PackedMatrix), SIZE(QuantisedLinear),
+                         SIZE(Attention), SIZE(CopyColumns), SIZE(MoveSlots), SIZE(Instruction),
+                         SIZE(Recurrent), SIZE(Elementwise), SIZE(Experts));
 }
 
 static PyObject *set_threads(PyObject *self, PyObject *args) {
@@ -107,7 +108,7 @@ static PyObject *replay(PyObject *self, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
-    {"copy_kernels", copy_kernels, METH_NOARGS, NULL},
+    {"shared_kernels", shared_kernels, METH_NOARGS, NULL},
     {"struct_sizes", struct_sizes, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},

@@ -27,6 +27,7 @@ static struct {
 } current;
 static struct { _Alignas(64) atomic_int count; } helpers;
 static _Thread_local Bytes announced;
+static _Thread_local int in_task;
 /* The part of the next weights that this thread is to start on, and has yet to prefetch. */
 static _Thread_local struct { const char *weights, *at, *end; } ahead;
 static int started = 1;
@@ -65,6 +66,7 @@ static void drain(int self) {
     Task prepare = current.prepare, task = current.task;
     const void *job = current.job;
     aim_prefetch(self, current.upcoming);
+    in_task = 1;
     for (int i = 0, count = threads; i < count; i++) {
         int owner = (self + i) % count, index;
         while ((index = atomic_fetch_add(&shares[owner].next, 1)) < shares[owner].end) {
@@ -72,6 +74,7 @@ static void drain(int self) {
             task(job, index);
         }
     }
+    in_task = 0;
 }
 
 static void await_job(int self, unsigned seen) {
@@ -110,14 +113,16 @@ void pool_resize(int wanted) {
     pthread_mutex_unlock(&caller);
 }
 
+int pool_threads(void) { return threads; }
+
 void pool_announce(Bytes weights) { announced = weights; }
 
 void parallel_for(Task task, const void *job, int count) { prepared_for(NULL, task, job, count); }
 
 void prepared_for(Task prepare, Task task, const void *job, int count) {
-    if (count == 1) {
-        if (prepare) prepare(job, 0);
-        task(job, 0);
+    if (count <= 1 || in_task) {
+        if (prepare && count) prepare(job, 0);
+        for (int index = 0; index < count; index++) task(job, index);
         return;
     }
     pthread_mutex_lock(&caller);
@@ -143,7 +148,7 @@ void prepared_for(Task prepare, Task task, const void *job, int count) {
 }
 
 void *scratch(enum Scratch use, size_t bytes) {
-    static _Thread_local struct { void *memory; size_t capacity; } buffers[FOR_TASK + 1];
+    static _Thread_local struct { void *memory; size_t capacity; } buffers[SCRATCH_USES];
     if (bytes > buffers[use].capacity) {
         free(buffers[use].memory);
         buffers[use].capacity = (bytes * 2 + 63) / 64 * 64;

@@ -11,7 +11,9 @@ typedef struct {
 /* Uses this many threads from now on, the caller's included. */
 void pool_resize(int threads);
 
-/* Runs task(job, 0..count-1) and returns when all are done. */
+int pool_threads(void);
+
+/* Runs task(job, 0..count-1) and returns when all are done. Within a task, on that thread alone. */
 void parallel_for(Task task, const void *job, int count);
 
 /* The same, but each thread first calls prepare(job, the index of its first task). */
@@ -21,7 +23,7 @@ void prepared_for(Task prepare, Task task, const void *job, int count);
 void pool_announce(Bytes weights);
 
 /* The caller of `parallel_for` runs tasks too, so a call and its tasks need separate buffers. */
-enum Scratch { FOR_CALL, FOR_TASK };
+enum Scratch { FOR_CALL, FOR_TASK, FOR_MIXTURE, FOR_EXPERT, SCRATCH_USES };
 
 /* Returns this thread's reusable buffer, aligned to a cache line. It is valid until the next call
  * for the same use. */

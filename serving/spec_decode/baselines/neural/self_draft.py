@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from conf.errors import UserError
 from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment, pages_for
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node
@@ -26,6 +27,8 @@ class SelfDraftProposer(Proposer):
     cost = 2
 
     def __init__(self, ctx: ProposerContext) -> None:
+        if ctx.target.spec.state_size:
+            raise UserError("a model with recurrent layers cannot draft with its own layers")
         self.ctx = ctx
         self.model = ctx.target
         self.depth = ctx.config.depth

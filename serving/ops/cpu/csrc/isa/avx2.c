@@ -18,9 +18,11 @@ static inline vec load_int8(const void *from) {
 }
 
 #include "../kernels/attention.h"
+#include "../kernels/elementwise.h"
 #include "../kernels/linear.h"
+#include "../kernels/recurrent.h"
 
-const FloatKernels avx2_floats = {LANES, linear, lookup, attention};
+const FloatKernels avx2_floats = {LANES, linear, lookup, attention, recurrent, elementwise};
 
 #define STRIPS 1
 #define DOT_ROWS 1

@@ -9,9 +9,11 @@
 #include "avx512.h"
 
 #include "../kernels/attention.h"
+#include "../kernels/elementwise.h"
 #include "../kernels/linear.h"
+#include "../kernels/recurrent.h"
 
-const FloatKernels avx512_floats = {LANES, linear, lookup, attention};
+const FloatKernels avx512_floats = {LANES, linear, lookup, attention, recurrent, elementwise};
 
 #if defined(__clang__)
 #pragma clang attribute pop

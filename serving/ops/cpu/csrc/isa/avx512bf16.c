@@ -23,9 +23,11 @@ static inline vec pair_up(vec first, vec second) {
 }
 
 #include "../kernels/attention.h"
+#include "../kernels/elementwise.h"
 #include "../kernels/linear.h"
+#include "../kernels/recurrent.h"
 
-const FloatKernels avx512bf16_floats = {LANES, linear, lookup, attention};
+const FloatKernels avx512bf16_floats = {LANES, linear, lookup, attention, recurrent, elementwise};
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -41,12 +41,13 @@ INLINE vec load_cached(const char *from, int element, int half) {
 }
 
 INLINE size_t page_offset(const Attention *op, int page, int kv_head, int half) {
-    return ((size_t)page * op->kv_heads + kv_head) * op->head_dim * PAGE * element_bytes(half);
+    return (own_page(op, page) * op->kv_heads + kv_head) * op->head_dim * PAGE * element_bytes(half);
 }
 
 INLINE float *head_of(const AttentionJob *job, int row, int head) {
     const Attention *op = job->op;
-    return (float *)job->call->x + ((size_t)row * (op->heads + 2 * op->kv_heads) + head) * op->head_dim;
+    size_t heads_in_a_row = op->heads + (op->borrows ? 0 : 2 * op->kv_heads);
+    return (float *)job->call->x + (row * heads_in_a_row + head) * op->head_dim;
 }
 
 INLINE size_t partial_bytes(const Attention *op) { return sizeof(Partial) + op->head_dim * sizeof(float); }
@@ -62,13 +63,16 @@ INLINE int first_visible(const Attention *op, const Row *row) {
 
 /* ---- Storing ---- */
 
+static void normalise(const Attention *op, float *restrict x, const float *norm) {
+    if (!norm) return;
+    float scale = inverse_rms(x, op->head_dim, op->eps);
+    for (int d = 0; d < op->head_dim; d++) x[d] = x[d] * scale * norm[d];
+}
+
 static void rotate(const Attention *op, float *restrict x, const float *norm, int position) {
-    int half = op->head_dim / 2;
-    if (norm) {
-        float scale = inverse_rms(x, op->head_dim, op->eps);
-        for (int d = 0; d < op->head_dim; d++) x[d] = x[d] * scale * norm[d];
-    }
-    const float *cosine = op->rotary + (size_t)position * op->head_dim, *sine = cosine + half;
+    int half = op->rotary_dim / 2;
+    normalise(op, x, norm);
+    const float *cosine = op->rotary + (size_t)position * op->rotary_dim, *sine = cosine + half;
     for (int d = 0; d < half; d++) {
         float a = x[d], b = x[half + d];
         x[d] = a * cosine[d] - b * sine[d];
@@ -107,10 +111,13 @@ static void store_task(const void *argument, int task) {
     int q_per_kv = op->heads / op->kv_heads;
     for (int r = batch->groups[group]; r < batch->groups[group + 1]; r++) {
         const Row *row = &batch->rows[r];
-        float *key = head_of(job, r, op->heads + kv_head);
-        rotate(op, key, op->k_norm, row->position);
-        size_t page = page_offset(op, batch->lists[row->pages + row->index / PAGE], kv_head, op->half);
-        store_slot(op, page, row->index % PAGE, key, head_of(job, r, op->heads + op->kv_heads + kv_head));
+        if (!op->borrows) {
+            float *key = head_of(job, r, op->heads + kv_head), *value = key + op->kv_heads * op->head_dim;
+            rotate(op, key, op->k_norm, row->position);
+            normalise(op, value, op->v_norm);
+            size_t page = page_offset(op, batch->lists[row->pages + row->index / PAGE], kv_head, op->half);
+            store_slot(op, page, row->index % PAGE, key, value);
+        }
         for (int q = 0; job->call->out && q < q_per_kv; q++)
             rotate(op, head_of(job, r, kv_head * q_per_kv + q), op->q_norm, row->position);
     }
@@ -125,7 +132,7 @@ INLINE const char *keys_at(const Tile *tile, int index, int half) {
 
 INLINE void score_keys(const Tile *tile, int queries, int half) {
     const Attention *op = tile->op;
-    float scale = 1 / sqrtf(op->head_dim);
+    float scale = op->scale ? op->scale : 1 / sqrtf(op->head_dim);
     int last = (tile->end - 1) / LANES * LANES, cold = tile->cold;
     size_t row_bytes = PAGE * element_bytes(half);
     for (int index = tile->begin; index < tile->end; index += SPAN * LANES) {
@@ -259,6 +266,7 @@ static void finish_row(const AttentionJob *job, int r, int kv_head) {
         Partial *result = partial_of(job, row, 0, head);
         for (int i = 1; i < row->partials; i++) merge(op, result, partial_of(job, row, i, head));
         float *out = job->call->out + ((size_t)r * op->heads + head) * op->head_dim;
+        if (op->sinks) result->normaliser += exponential(splat(op->sinks[head] - result->maximum))[0];
         int all_nan = result->maximum == -INFINITY; /* since a token sees at least itself */
         for (int d = 0; d < op->head_dim; d += LANES)
             store(out + d, all_nan ? splat(NAN) : load(result->sums + d) / result->normaliser);

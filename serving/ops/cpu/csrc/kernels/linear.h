@@ -99,7 +99,7 @@ static void finish_tile(const Slab *slab, int panel, int first_row, int rows, ve
             high += load(op->bias + panel * PANEL + LANES);
         }
         if (op->gated) {
-            write_outputs(slab->call, at, left, swiglu(low, high));
+            write_outputs(slab->call, at, left, gated_unit(low, high, op->gated));
         } else {
             write_outputs(slab->call, at, left, low);
             write_outputs(slab->call, at + LANES, left - LANES, high);

@@ -153,8 +153,7 @@ INLINE void read_fine(PanelReader *reader, const vec *coarse, vec *to) {
 /* Moves bit `from` of each byte to bit 4. */
 INLINE uvec to_high_nibble(uvec bits, int from) { return from < 4 ? bits << (4 - from) : bits >> (from - 4); }
 
-INLINE ivec unpack_step(const char *strip, int step, int encoding) {
-    static const int8_t levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+INLINE ivec unpack_step(const char *strip, int step, int encoding, const int8_t *levels) {
     const uint32_t sign_bits = 0x80808080u;
     if (encoding == CODES8) return (ivec)((uvec)load(strip + step * sizeof(vec)) ^ (SIGNED_BYTES ? sign_bits : 0));
 
@@ -181,7 +180,8 @@ INLINE void read_scales(PanelReader *reader, WeightBlock *block, int encoding, i
 INLINE void read_block(PanelReader *reader, WeightBlock *block, int encoding, int affine) {
     read_scales(reader, block, encoding, affine);
     UNROLL for (int s = 0; s < STRIPS; s++, reader->at += stored_bits(encoding) * sizeof(vec))
-        UNROLL for (int step = 0; step < STEPS; step++) block->codes[s][step] = unpack_step(reader->at, step, encoding);
+        UNROLL for (int step = 0; step < STEPS; step++)
+            block->codes[s][step] = unpack_step(reader->at, step, encoding, reader->matrix->levels);
 }
 
 /* ---- Products ---- */
@@ -221,7 +221,7 @@ INLINE void stream_blocks(PanelReader *reader, const InputBlock *x, int blocks, 
         UNROLL for (int s = 0; s < STRIPS; s++, reader->at += STEPS * sizeof(vec)) {
             Dot dot = dot_start(starting_sum(x, 0, CODES8, 0));
             UNROLL for (int step = 0; step < STEPS; step++)
-                dot_step(&dot, unpack_step(reader->at, step, CODES8), x->values, step, 8);
+                dot_step(&dot, unpack_step(reader->at, step, CODES8, NULL), x->values, step, 8);
             sums[s] = madd(__builtin_convertvector((ivec)dot.total, vec), w.scale[0][s] * x->scale, sums[s]);
         }
     }
@@ -287,7 +287,8 @@ static void integer_panel_task(const void *job, int panel) {
         for (int s = 0; s < STRIPS; s++) {
             int column = panel * OUTPUTS + s * LANES;
             size_t at = (size_t)(slab->first_row + r) * op->outputs + part_column + column;
-            write_outputs(slab->call, at, part->outputs - column, op->gated ? swiglu(sums[r][s], ups[r][s]) : sums[r][s]);
+            vec result = op->gated ? gated_unit(sums[r][s], ups[r][s], op->gated) : sums[r][s];
+            write_outputs(slab->call, at, part->outputs - column, result);
         }
 }
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.quant.matrix import BLOCK, NONLINEAR_LEVELS, Encoding, Matrix, Scales
+from serving.ops.quant.matrix import BLOCK, LEVEL_TABLES, Encoding, Matrix, Scales
 
 BLOCK_K = 128  # the columns of a tile
 
@@ -28,6 +28,10 @@ class Layout(NamedTuple):
     span: int = 0  # columns that share a coarse scale
     fine_group: int = 0
     run: int = 0  # columns of a tile that share both scales
+    levels_0: int = 0  # of a nonlinear code, four in each
+    levels_4: int = 0
+    levels_8: int = 0
+    levels_12: int = 0
 
 
 class Buffers(NamedTuple):
@@ -75,16 +79,21 @@ def pack(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> DeviceMatr
         return DeviceMatrix(Buffers(weights), Layout(inputs), inputs)
 
     columns, bits = matrix.codes.shape[1], matrix.encoding.bits
+    levels = _packed_levels(matrix.encoding)
     layout = Layout(
         columns=columns,
         low_bits=8 if bits == 8 else 4,
         high_bits=bits % 4,
         is_fp8=matrix.encoding is Encoding.FP8,
-        is_nonlinear=matrix.encoding is Encoding.NONLINEAR4,
+        is_nonlinear=matrix.encoding in LEVEL_TABLES,
         zero=matrix.zero,
         span=matrix.scale.span,
         fine_group=matrix.scale.fine_group,
         run=gcd(matrix.scale.group, BLOCK_K),
+        levels_0=levels[0],
+        levels_4=levels[1],
+        levels_8=levels[2],
+        levels_12=levels[3],
     )
     codes = functional.pad(matrix.codes.to(device), (0, -columns % BLOCK))
     buffers = Buffers(
@@ -102,14 +111,17 @@ def join(matrices: Sequence[DeviceMatrix]) -> list[DeviceMatrix]:
     joined = [matrices[0]]
     for matrix in matrices[1:]:
         if matrix.is_stored_like(joined[-1]):
-            stacked = (
-                None if above is None or below is None else torch.cat([above, below])
-                for above, below in zip(joined[-1].buffers, matrix.buffers, strict=True)
-            )
-            joined[-1] = replace(matrix, buffers=Buffers._make(stacked))
+            joined[-1] = stack([joined[-1], matrix])
         else:
             joined.append(matrix)
     return joined
+
+
+def stack(matrices: Sequence[DeviceMatrix]) -> DeviceMatrix:
+    """Put matrices that are stored alike one above the other."""
+    columns = zip(*(matrix.buffers for matrix in matrices), strict=True)
+    stacked = (None if buffers[0] is None else torch.cat(buffers) for buffers in columns)
+    return replace(matrices[0], buffers=Buffers._make(stacked))
 
 
 def _pack_bits(codes: Tensor, bits: int) -> Tensor:
@@ -133,13 +145,10 @@ def _pack_scales(
     return copy(scales.coarse, scales.span), fine
 
 
-def _four_levels(first: int) -> tl.constexpr:
-    """Put four of the nonlinear levels in the bytes of an int32."""
-    levels = torch.tensor(NONLINEAR_LEVELS[first : first + 4], dtype=torch.int8)
-    return tl.constexpr(int(levels.view(torch.int32)))
-
-
-LEVELS_0, LEVELS_4, LEVELS_8, LEVELS_12 = map(_four_levels, range(0, 16, 4))
+def _packed_levels(encoding: Encoding) -> list[int]:
+    """Put a table's 16 levels in the bytes of four int32s."""
+    table = torch.tensor(LEVEL_TABLES.get(encoding, [0] * 16), dtype=torch.int8)
+    return table.view(torch.int32).tolist()
 
 
 @triton.jit
@@ -203,8 +212,8 @@ def _levels(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
         bits = ((codes & 0x80) << 8) | ((codes & 0x7F) << 7)
         levels = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     elif LAYOUT.is_nonlinear:
-        lower = tl.where(codes < 4, LEVELS_0, LEVELS_4)
-        upper = tl.where(codes < 12, LEVELS_8, LEVELS_12)
+        lower = tl.where(codes < 4, LAYOUT.levels_0, LAYOUT.levels_4)
+        upper = tl.where(codes < 12, LAYOUT.levels_8, LAYOUT.levels_12)
         four = tl.where(codes < 8, lower, upper)
         levels = (four >> (codes & 3) * 8).to(tl.int8).to(tl.float32)
     else:

@@ -1,6 +1,7 @@
 """Batch-invariant linear layers in Triton: the tiles are fixed, so a row's sum has one order."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -8,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from serving.ops.base import RMSNorm
-from serving.ops.cuda.weights import BLOCK_K, DeviceMatrix, join, load_tile, pack
+from serving.ops.base import Activation, RMSNorm
+from serving.ops.cuda.layers.elementwise import gated_unit
+from serving.ops.cuda.layers.weights import BLOCK_K, DeviceMatrix, join, load_tile, pack
 from serving.ops.quant.int8 import quantise
 from serving.ops.quant.matrix import BLOCK, Encoding, Matrix, QuantisedMatrix, Scales
 
@@ -67,7 +69,7 @@ def matmul_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Compute one tile of `residual + x @ weights.T + bias`, with SwiGLU fused in if `GATED`."""
+    """Compute one tile of `residual + x @ weights.T + bias`, gated if `GATED` is an activation."""
     m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
     n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     weight_rows = n.to(tl.int64)[:, None]
@@ -88,7 +90,7 @@ def matmul_kernel(
         if GATED:
             up += tl.load(bias + OUTPUTS + n[None, :], is_output)
     if GATED:
-        accumulator = accumulator * tl.sigmoid(accumulator) * up
+        accumulator = gated_unit(accumulator, up, GATED)
     offsets = m * OUT_STRIDE + n[None, :]
     mask = (m < rows) & is_output
     if residual is not None:
@@ -102,17 +104,41 @@ def swiglu_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Compute a part of one row of `residual + silu(gate) * up`."""
+    """Compute a part of one row of `residual + activation(gate) * up`."""
     row = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * row * OUTPUTS + n, n < OUTPUTS, 0.0)
     up = tl.load(gate_up + (2 * row + 1) * OUTPUTS + n, n < OUTPUTS, 0.0)
-    result = gate * tl.sigmoid(gate) * up
+    result = gated_unit(gate, up, GATED)
     if residual is not None:
         result += tl.load(residual + row * OUTPUTS + n, n < OUTPUTS)
     tl.store(out + row * OUTPUTS + n, result, n < OUTPUTS)
+
+
+@dataclass(frozen=True)
+class InputCast:
+    """Normalises inputs, and gives them the type and the order of a matrix's columns."""
+
+    dtype: torch.dtype
+    norm_weight: Tensor | None
+    eps: float
+
+    def __call__(self, x: Tensor, part: DeviceMatrix) -> Tensor:
+        out = x.new_empty((len(x), part.layout.columns), dtype=self.dtype)
+        norm_cast_kernel[(len(x),)](
+            x,
+            self.norm_weight,
+            part.order,
+            out,
+            EPS=self.eps,
+            SIZE=part.inputs,
+            COLUMNS=part.layout.columns,
+            BLOCK=min(triton.next_power_of_2(part.inputs), MAX_NORM_BLOCK),
+        )
+        return out
 
 
 class CudaLinear:
@@ -126,6 +152,7 @@ class CudaLinear:
         bias: Tensor | None = None,
         norm: RMSNorm | None = None,
         gated: bool = False,
+        activation: Activation = Activation.SILU,
         int8: bool = False,
         exact: bool = True,
     ) -> None:
@@ -134,36 +161,37 @@ class CudaLinear:
         matrices: Sequence[Matrix] = weights
         if rounds_to_int8:
             matrices = [_to_int8(weight.to(device)) for weight in floats]
-        self._parts = join([pack(matrix, device, dtype) for matrix in matrices])
+        self.parts = join([pack(matrix, device, dtype) for matrix in matrices])
         self._is_lossless = not rounds_to_int8 and all(weight.dtype == dtype for weight in floats)
-        self._dtype = dtype
-        self._gated = gated
-        self._use_cublas = not exact and not any(part.is_quantised for part in self._parts)
-        self._weight_rows = sum(map(len, self._parts))
-        self._outputs = self._weight_rows // 2 if gated else self._weight_rows
-        self._bias = None if bias is None else bias.to(device, torch.float32)
-        self._norm_weight = norm.weight.to(device) if norm else None
-        self._eps = norm.eps if norm else 1.0
+        self.gate = activation.value if gated else 0
+        self._use_cublas = not exact and not any(part.is_quantised for part in self.parts)
+        self._weight_rows = sum(map(len, self.parts))
+        self.outputs = self._weight_rows // 2 if gated else self._weight_rows
+        self.bias = None if bias is None else bias.to(device, torch.float32)
+        norm_weight, eps = (norm.weight.to(device), norm.eps) if norm else (None, 1.0)
+        self.prepare_inputs = InputCast(dtype, norm_weight, eps)
 
     def exact_matrix(self) -> DeviceMatrix | None:
         """Return the layer's weights, if they are one matrix and were not rounded."""
-        return self._parts[0] if self._is_lossless and len(self._parts) == 1 else None
+        return self.parts[0] if self._is_lossless and len(self.parts) == 1 else None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        out = x.new_empty((len(x), self._outputs))
+        out = x.new_empty((len(x), self.outputs))
         if not len(x):
             return out
         if self._use_cublas:
             return self._cublas(x, residual)
-        if len(self._parts) == 1:
-            (part,) = self._parts
-            inputs = self._prepare_inputs(x, part)
-            _multiply(inputs, part, self._bias, residual, out, gated=self._gated)
-        elif self._gated:
+        if len(self.parts) == 1:
+            (part,) = self.parts
+            inputs = self.prepare_inputs(x, part)
+            _multiply(inputs, part, self.bias, residual, out, gate=self.gate)
+        elif self.gate:
             gate_up = x.new_empty((len(x), self._weight_rows))
             self._multiply_each_part(x, None, gate_up)
-            grid = len(x), triton.cdiv(self._outputs, SWIGLU_BLOCK)
-            swiglu_kernel[grid](gate_up, residual, out, OUTPUTS=self._outputs, BLOCK=SWIGLU_BLOCK)
+            grid = len(x), triton.cdiv(self.outputs, SWIGLU_BLOCK)
+            swiglu_kernel[grid](
+                gate_up, residual, out, OUTPUTS=self.outputs, GATED=self.gate, BLOCK=SWIGLU_BLOCK
+            )
         else:
             self._multiply_each_part(x, residual, out)
         return out
@@ -171,38 +199,22 @@ class CudaLinear:
     def _multiply_each_part(self, x: Tensor, residual: Tensor | None, out: Tensor) -> None:
         inputs_by_order: dict[Tensor | None, Tensor] = {}
         start = 0
-        for part in self._parts:
+        for part in self.parts:
             if part.order not in inputs_by_order:
-                inputs_by_order[part.order] = self._prepare_inputs(x, part)
+                inputs_by_order[part.order] = self.prepare_inputs(x, part)
             columns = slice(start, start + len(part))
-            part_bias = None if self._bias is None else self._bias[columns]
+            part_bias = None if self.bias is None else self.bias[columns]
             part_residual = None if residual is None else residual[:, columns]
             _multiply(inputs_by_order[part.order], part, part_bias, part_residual, out[:, columns])
             start = columns.stop
 
-    def _prepare_inputs(self, x: Tensor, part: DeviceMatrix) -> Tensor:
-        """Normalise the inputs, and give them the type and the order of this part's columns."""
-        out = x.new_empty((len(x), part.layout.columns), dtype=self._dtype)
-        norm_cast_kernel[(len(x),)](
-            x,
-            self._norm_weight,
-            part.order,
-            out,
-            EPS=self._eps,
-            SIZE=part.inputs,
-            COLUMNS=part.layout.columns,
-            BLOCK=min(triton.next_power_of_2(part.inputs), MAX_NORM_BLOCK),
-        )
-        return out
-
     def _cublas(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        (part,) = self._parts
-        out = functional.linear(self._prepare_inputs(x, part), part.buffers.weights).float()
-        if self._bias is not None:
-            out += self._bias
-        if self._gated:
-            gate, up = out.chunk(2, 1)
-            out = functional.silu(gate) * up
+        (part,) = self.parts
+        out = functional.linear(self.prepare_inputs(x, part), part.buffers.weights).float()
+        if self.bias is not None:
+            out += self.bias
+        if self.gate:
+            out = Activation(self.gate).gate(*out.chunk(2, 1))
         return out if residual is None else residual + out
 
 
@@ -212,7 +224,7 @@ def _multiply(
     bias: Tensor | None,
     residual: Tensor | None,
     out: Tensor,
-    gated: bool = False,
+    gate: int = 0,
 ) -> None:
     """Launch one product. `out` and `residual` may be the same columns of wider tensors."""
     rows, outputs = out.shape
@@ -226,7 +238,7 @@ def _multiply(
         LAYOUT=matrix.layout,
         OUTPUTS=outputs,
         OUT_STRIDE=out.stride(0),
-        GATED=gated,
+        GATED=gate,
         BLOCK_M=BLOCK_M,
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,

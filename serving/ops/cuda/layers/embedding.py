@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from serving.ops.cuda.weights import BLOCK_K, DeviceMatrix, load_tile
+from serving.ops.cuda.layers.weights import BLOCK_K, DeviceMatrix, load_tile
 
 BLOCK_TOKENS = 16
 

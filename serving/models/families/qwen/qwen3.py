@@ -5,7 +5,7 @@ from dataclasses import replace
 from serving.distributed.sharding import TensorSpec
 from serving.layers.attention import Attention
 from serving.layers.factory import LayerFactory
-from serving.models.families.qwen2 import Qwen2Spec
+from serving.models.families.qwen.qwen2 import Qwen2Spec
 
 
 class Qwen3Spec(Qwen2Spec):
@@ -23,6 +23,6 @@ class Qwen3Spec(Qwen2Spec):
         attention = f"model.layers.{index}.self_attn"
         return replace(
             super().build_attention(factory, index),
-            q_norm=factory.rms_norm(f"{attention}.q_norm", self.eps),
-            k_norm=factory.rms_norm(f"{attention}.k_norm", self.eps),
+            q_norm=self.build_norm(factory, f"{attention}.q_norm"),
+            k_norm=self.build_norm(factory, f"{attention}.k_norm"),
         )

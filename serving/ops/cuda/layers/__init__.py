@@ -1,0 +1,1 @@
+"""The CUDA layers that hold weights and no cache."""
