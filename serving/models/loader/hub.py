@@ -15,13 +15,20 @@ class NotOnDiskError(UserError):
 
 
 def snapshot(
-    model: str, files: list[str], revision: str | None = None, local_files_only: bool = False
+    model: str,
+    files: list[str],
+    revision: str | None = None,
+    local_files_only: bool = False,
+    config_file: str = "config.json",
 ) -> Path:
-    """Fetch the files that match these patterns, and return their folder."""
+    """Fetch the files that match these patterns, and return their folder.
+
+    The repository must have `config_file`.
+    """
     with hub_errors(model):
         if not local_files_only:
             # Take the commit whose files are served. A mirror's listing can name a newer one.
-            revision = Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+            revision = Path(hf_hub_download(model, config_file, revision=revision)).parent.name
         found = snapshot_download(
             model,
             revision=revision,
@@ -39,7 +46,7 @@ def hub_errors(model: str) -> Iterator[None]:
         yield
     except Exception as error:  # the hub client raises its transport's errors as well as its own
         reason = str(error).strip().partition("\n")[0]
-        if isinstance(error, RemoteEntryNotFoundError) and "config.json" in str(error):
+        if isinstance(error, RemoteEntryNotFoundError) and "/config.json" in str(error):
             reason += f" If it has GGUF files, choose one as in {model}:Q4_K_M"
         raise UserError(
             f"model {model!r} is not a folder, and cannot be fetched from the hub: {reason}"

@@ -64,7 +64,7 @@ def open_lora(name: str, spec: ModelSpec) -> LoraAdapter:
         try:
             folder = snapshot(name, [CONFIG_FILE, WEIGHTS_FILE], local_files_only=True)
         except UserError:
-            folder = snapshot(name, [CONFIG_FILE, WEIGHTS_FILE])
+            folder = snapshot(name, [CONFIG_FILE, WEIGHTS_FILE], config_file=CONFIG_FILE)
     digest = hashlib.sha256()
     for _, factors in sorted(LoraAdapter(folder, "").read(spec).items()):
         digest.update(b"".join(factor.numpy().tobytes() for factor in factors))
