@@ -31,6 +31,8 @@ def read_yaml(path: Path, key: str) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", from line {mark.line + 1}" if mark else ""
         reason = getattr(error, "note", None) or "this is not YAML"
+        if mark and mark.buffer.startswith("\t", mark.pointer):
+            reason = "YAML does not allow a tab here; use spaces"
         raise UserError(f"{key}: {path}{where}: {reason}") from None
     if not isinstance(document, dict):
         raise UserError(f"{key}: {path} must hold lines of the form `name: value`")

@@ -27,6 +27,18 @@ LossName = Literal["forward_kl", "reverse_kl", "jsd", "tvd++", "acceptance"]
 BackendName = Literal[
     "auto", "cuda", "cpu", "avx512bf16", "avx512", "avx2", "dotprod", "portable", "torch"
 ]
+ToolFormatName = Literal[
+    "auto",
+    "hermes",
+    "qwen3_xml",
+    "qwen3_coder",
+    "llama3_json",
+    "mistral",
+    "granite",
+    "gemma4",
+    "openai",
+]
+ReasoningFormatName = Literal["auto", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"]
 KvCacheType = Literal["auto", "float32", "float16"]
 
 DEFAULT_TENANT = "default"
@@ -54,7 +66,14 @@ class ApiConfig:
     open: bool = False  # allow a host beyond loopback without any key
     names: tuple[str, ...] = ()  # the names that the model is served under; empty: `model`
     chat_template: str | None = None  # a Jinja file, or the template itself; unset: the model's
-    tool_format: Literal["auto", "hermes", "llama3_json"] = "auto"  # how the model writes a call
+    chat_template_kwargs: str | None = None  # a JSON object of defaults for its variables
+    tool_format: ToolFormatName = "auto"  # how the model writes a call
+    # How the model marks its reasoning. If set, chat completions return that apart from the answer.
+    reasoning_parser: ReasoningFormatName | None = None
+    strict: bool = False  # refuse a request that has an unknown field
+    allowed_origins: tuple[str, ...] = ()  # web pages that may call the server (CORS), or `*`
+    ssl_certfile: str | None = None  # a PEM certificate chain, which turns TLS on
+    ssl_keyfile: str | None = None  # its private key, unless that is in the same file
     # Where a request's sampling gets its defaults: `auto` is the model's generation_config.json.
     generation_config: str = "vllm"  # or a folder
     sampling_defaults: str | None = None  # a JSON object, which wins over that file
@@ -247,6 +266,7 @@ class Config:
     model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # a hub name, a folder or a GGUF file
     revision: str | None = None  # its branch, tag or commit on the hub
     tokenizer: str | None = None  # a hub name or a folder; unset: the model's own
+    download_dir: str | None = None  # where the hub's files are cached; unset: its usual folder
     hf_overrides: str | None = None  # a JSON object of changes to the model's config
     loras: tuple[str, ...] = ()  # LoRA adapters as NAME=DIR, which a request chooses by its `model`
     weights: Literal["checkpoint", "int8", "int4"] = "checkpoint"  # or round them as they load

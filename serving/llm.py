@@ -138,6 +138,7 @@ def join_outputs(
                 tokens=[token for chunk in own for token in chunk.tokens],
                 text="".join(chunk.text for chunk in own),
                 logprobs=[each for chunk in own for each in chunk.logprobs],
+                prompt_logprobs=own[0].prompt_logprobs,
             )
         )
     return outputs

@@ -39,6 +39,7 @@ SAME_NAME = (
     "revision",
     "tokenizer",
     "hf_overrides",
+    "download_dir",
 )  # as flags of vLLM's and as our keys
 # vLLM's other flags, and our key for each.
 RENAMED = {
@@ -46,6 +47,12 @@ RENAMED = {
     "api_key": "api.key",
     "chat_template": "api.chat_template",
     "tool_call_parser": "api.tool_format",
+    "reasoning_parser": "api.reasoning_parser",
+    "default_chat_template_kwargs": "api.chat_template_kwargs",
+    "allowed_origins": "api.allowed_origins",
+    "ssl_certfile": "api.ssl_certfile",
+    "ssl_keyfile": "api.ssl_keyfile",
+    "kv_cache_dtype": "engine.kv_cache",
     "lora_modules": "loras",
     "generation_config": "api.generation_config",
     "override_generation_config": "api.sampling_defaults",
@@ -71,6 +78,18 @@ WITHOUT_EFFECT = {
     "max_lora_rank": NoEffect("adapters may have any rank", None),
     "disable_log_requests": NoEffect("requests are never logged", "true"),
     "enable_log_requests": NoEffect("requests are never logged", "false"),
+    "disable_log_stats": NoEffect("metrics are always kept", None),
+    "disable_uvicorn_access_log": NoEffect("requests are never logged", "true"),
+    "uvicorn_log_level": NoEffect("requests are never logged", None),
+    "enable_prompt_tokens_details": NoEffect("the usage always has cached_tokens", "true"),
+    "enable_request_id_headers": NoEffect("replies always have X-Request-Id", "true"),
+    "tokenizer_mode": NoEffect("the tokenizers library is always used", "auto"),
+    "block_size": NoEffect("a page of the KV cache holds 16 tokens", "16"),
+    "swap_space": NoEffect("a preempted request is recomputed", "0"),
+    "distributed_executor_backend": NoEffect("ranks are always Ray actors", "ray"),
+    "disable_custom_all_reduce": NoEffect("ranks exchange through torch.distributed", "true"),
+    "language_model_only": NoEffect("only the text model is ever served", "true"),
+    "limit_mm_per_prompt": NoEffect("only the text model is ever served", None),
 }
 # Values of --quantization that a checkpoint's own files give, with or without a kernel's name.
 STORED_FORMAT = re.compile(r"gguf|fp8|compressed[-_]tensors|(auto_)?(awq|gptq)(_marlin)?")
@@ -78,9 +97,9 @@ STORED_FORMAT = re.compile(r"gguf|fp8|compressed[-_]tensors|(auto_)?(awq|gptq)(_
 SWITCHES = {
     name
     for name in [*RENAMED, *WITHOUT_EFFECT]
-    if name.startswith(("enable_", "disable_", "enforce_", "trust_"))
+    if name.startswith(("enable_", "disable_", "enforce_", "trust_", "language_"))
 }
-JSON_KEYS = ("hf_overrides", "api.sampling_defaults")
+JSON_KEYS = ("hf_overrides", "api.sampling_defaults", "api.chat_template_kwargs")
 SPECULATIVE = "speculative_config"
 KEY_VALUE = re.compile(r"\+*[\w.]+=")
 FLAG_OR_KEY_VALUE = re.compile(r"-|[\w.]+=")

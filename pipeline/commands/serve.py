@@ -8,7 +8,7 @@ from conf.errors import UserError
 from conf.keys import Keyring
 from conf.schema import Config
 from pipeline.launch.cluster import open_cluster, plan_placement
-from pipeline.launch.port import is_loopback, reserve_port
+from pipeline.launch.port import check_certificate, is_loopback, reserve_port
 from pipeline.launch.signals import run_until_signalled
 from pipeline.paths import check_model_path
 
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> None:
     keys = Keyring(config.api)
+    check_certificate(config.api)
     listener = reserve_port(config.host, config.port)
     if not (is_loopback(listener) or keys.required or config.api.open):
         raise UserError(

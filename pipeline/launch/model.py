@@ -18,7 +18,7 @@ from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3_published import read_aux_layers, read_head
 from serving.models.draft.sibling.finding import known_sibling, open_sibling, try_sibling
 from serving.models.loader.checkpoint import Checkpoint
-from serving.models.loader.hub import NotOnDiskError
+from serving.models.loader.hub import NotOnDiskError, use_cache
 from serving.models.loader.loading import open_checkpoint, open_tokenizer
 from serving.models.loader.lora import LoraAdapter, base_of, open_lora
 from serving.sampling.grammar import GrammarCompiler
@@ -44,6 +44,8 @@ class OpenedModel:
 
 def open_model(config: Config) -> OpenedModel:
     """Fetch the model if need be, and refuse a config that it cannot serve."""
+    if config.download_dir:
+        use_cache(config.download_dir)
     base = base_of(config.model)
     overrides = json_object("hf_overrides", config.hf_overrides)
     open_target = partial(
@@ -148,4 +150,10 @@ def _chat_template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:
     template = config.api.chat_template
     if template and "{" not in template:  # it names a file
         template = read_text(Path(template), "api.chat_template")
-    return ChatTemplate(tokenizer, template, config.api.tool_format)
+    return ChatTemplate(
+        tokenizer,
+        template,
+        config.api.tool_format,
+        config.api.reasoning_parser,
+        json_object("api.chat_template_kwargs", config.api.chat_template_kwargs),
+    )

@@ -2,8 +2,10 @@
 
 import ipaddress
 import socket
+import ssl
 
 from conf.errors import UserError
+from conf.schema import ApiConfig
 
 
 def reserve_port(host: str, port: int) -> socket.socket:
@@ -26,10 +28,28 @@ def reserve_port(host: str, port: int) -> socket.socket:
     return listener
 
 
+def check_certificate(api: ApiConfig) -> None:
+    """Refuse a certificate or key that TLS could not use, before anything slow starts."""
+    if not api.ssl_certfile:
+        if api.ssl_keyfile:
+            raise UserError("api.ssl_keyfile needs api.ssl_certfile")
+        return
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(api.ssl_certfile, api.ssl_keyfile, password="")
+    except OSError as error:
+        files = " and ".join(filter(None, [api.ssl_certfile, api.ssl_keyfile]))
+        raise UserError(
+            f"api.ssl_certfile: cannot load a PEM certificate and its unencrypted key from {files}:"
+            f" {error.strerror}"
+        ) from None
+
+
 def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, *, tls: bool = False) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

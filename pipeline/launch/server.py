@@ -84,4 +84,4 @@ async def start_server(
             # The KV cache may hold fewer tokens than the model allows.
             served = replace(model.served, context=status["engine"]["context"])
             async with serve_http(runtime, served, listener, api, keys):
-                yield RunningServer(url_of(listener), runtime, served)
+                yield RunningServer(url_of(listener, tls=bool(api.ssl_certfile)), runtime, served)

@@ -9,15 +9,23 @@ from starlette.requests import ClientDisconnect
 from serving.api import openapi
 from serving.api.admin.metrics import Metrics
 from serving.api.admin.routes import Admin
+from serving.api.anthropic.protocol import MessagesRequest
+from serving.api.anthropic.routes import anthropic_router
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient, UnavailableError
 from serving.api.errors import ApiError
 from serving.api.generation import GenerationHandler
 from serving.api.openai.protocol import BODIES
 from serving.api.openai.routes import openai_router
+from serving.api.responses.protocol import STATELESS, ResponsesRequest
+from serving.api.responses.routes import responses_router
 from serving.api.served_model import ServedModel
 
 SCRAPE_SECONDS = 1  # how long /metrics waits for each part of the status
+ONLY_GENERATES = (
+    "this server only generates text, with no embeddings, scores, audio, images or files, at"
+    " /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"
+)
 
 
 def create_app(
@@ -27,10 +35,10 @@ def create_app(
     app = FastAPI(title="draftloop", docs_url=None, redoc_url=None, redirect_slashes=False)
     metrics = Metrics(model.name)
 
-    async def handle_error(_: Request, failure: Exception) -> Response:
-        error = _as_api_error(failure)
+    async def handle_error(request: Request, failure: Exception) -> Response:
+        error = _as_api_error(failure, request.scope["path"])
         metrics.observe_error(error.status)
-        response = error.response()
+        response = error.response(request.scope["path"])
         if isinstance(failure, HTTPException):
             response.headers.update(failure.headers or {})
         return response
@@ -39,7 +47,9 @@ def create_app(
     for error_type in (ApiError, HTTPException, ClientDisconnect, UnavailableError, Exception):
         app.add_exception_handler(error_type, handle_error)
 
-    app.include_router(openai_router(GenerationHandler(engine, model, access, metrics)))
+    handler = GenerationHandler(engine, model, access, metrics)
+    for router in (openai_router, responses_router, anthropic_router):
+        app.include_router(router(handler))
 
     @app.get("/health")
     async def health() -> Response:
@@ -52,13 +62,16 @@ def create_app(
         return Response(metrics.render(status), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(admin.router())
-    openapi.add_components(app, BODIES)
+    openapi.add_components(app, [*BODIES, ResponsesRequest, MessagesRequest])
     return app
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def _as_api_error(error: Exception, path: str) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        reason = STATELESS if path.startswith("/v1/responses/") else ONLY_GENERATES
+        return ApiError(f"there is no route {path[:100]}: {reason}", status=404)
     if isinstance(error, HTTPException):
         return ApiError(error.detail, status=error.status_code)
     if isinstance(error, ClientDisconnect):

@@ -15,6 +15,7 @@ from serving.api.errors import ApiError
 class AccessControl:
     def __init__(self, config: ApiConfig, keys: Keyring | None) -> None:
         self.keys = keys
+        self.strict = config.strict  # unknown fields are refused
         self._config = config
         self._open_choices = 0  # running or waiting
 
@@ -72,9 +73,13 @@ class AccessControl:
 
 def _key_owner(keys: Keyring, request: Request) -> Tenant:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and (owner := keys.owner(key.strip())):
-        return owner
-    message = "the key is wrong" if key else "send a key, as `Authorization: Bearer KEY`"
+    anthropic_key = request.headers.get("x-api-key", "")
+    for given in (key if scheme.lower() == "bearer" else "", anthropic_key):
+        if given and (owner := keys.owner(given.strip())):
+            return owner
+    message = (
+        "the key is wrong" if key or anthropic_key else "send a key, as `Authorization: Bearer KEY`"
+    )
     raise ApiError(message, status=401, code="invalid_api_key")
 
 

@@ -1,13 +1,26 @@
-"""The error that a route raises, and its response in OpenAI's form."""
+"""The error that a route raises, and its response in each protocol's form."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from starlette.responses import JSONResponse
 
+ANTHROPIC_PATH = "/v1/messages"
 HEADERS_BY_STATUS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
+}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
 }
 
 
@@ -27,5 +40,24 @@ class ApiError(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, HEADERS_BY_STATUS.get(self.status))
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str = "") -> JSONResponse:
+        """Answer in the form of the protocol that the request's `path` belongs to."""
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
+        return JSONResponse(body, self.status, HEADERS_BY_STATUS.get(self.status))
+
+
+@contextmanager
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Have an error in a translated request blame the field that the client sent."""
+    try:
+        yield
+    except ApiError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        message = re.sub(rf"^{error.param}[\w.]*", name, str(error))
+        raise ApiError(message, name, status=error.status, code=error.code) from None

@@ -1,6 +1,6 @@
 """Takes a generation request of any protocol from its arrival to the last byte of its reply.
 
-A protocol supplies the type of its body, a `Translate` function and a `ReplyWriter`.
+A protocol supplies the type of its body, and a `Prepare` function.
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
@@ -43,8 +43,12 @@ class ReplyWriter(Protocol):
         """Return the reply to a request that is not streamed."""
 
 
-Translate = Callable[[BodyT, ServedModel, Tenant], list[Request]]
-MakeWriter = Callable[[BodyT, ServedModel, list[Request]], ReplyWriter]
+class Generation(NamedTuple):
+    requests: list[Request]  # one for each choice
+    writer: ReplyWriter
+
+
+Prepare = Callable[[BodyT, ServedModel, Tenant], Generation]
 
 
 @dataclass(frozen=True)
@@ -55,20 +59,15 @@ class GenerationHandler:
     metrics: Metrics
 
     async def handle(
-        self,
-        request: HttpRequest,
-        body_type: type[BodyT],
-        translate: Translate[BodyT],
-        make_writer: MakeWriter[BodyT],
+        self, request: HttpRequest, body_type: type[BodyT], prepare: Prepare[BodyT]
     ) -> Response:
         """Authenticate, admit and tokenize a request. Sending the response then runs it."""
         tenant = self.access.authenticate(request)
         with ExitStack() as queue_slots:
             queue_slots.enter_context(self.access.admit(1))  # before the body is even read
-            body = parse(body_type, await self.access.read_body(request))
-            choices = await asyncio.to_thread(translate, body, self.model, tenant)
+            body = parse(body_type, await self.access.read_body(request), strict=self.access.strict)
+            choices, writer = await asyncio.to_thread(prepare, body, self.model, tenant)
             queue_slots.enter_context(self.access.admit(len(choices), already_held=1))
-            writer = make_writer(body, self.model, choices)
             outputs = self.engine.generate(choices)
             return GenerationResponse(outputs, writer, self.metrics, queue_slots.pop_all())
 
@@ -107,9 +106,10 @@ class GenerationResponse(Response):
             self._metrics.observe_error(error.status)
         if self._stream_started:
             await send({"type": "http.response.body", "body": self._writer.end_stream(error)})
+        elif error:
+            await error.response(scope["path"])(scope, receive, send)
         else:
-            response = error.response() if error else JSONResponse(self._writer.whole())
-            await response(scope, receive, send)
+            await JSONResponse(self._writer.whole())(scope, receive, send)
 
     async def _generate(self, send: Send) -> ApiError | None:
         """Pass each output to the writer, until the request finishes or fails."""

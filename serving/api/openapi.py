@@ -16,7 +16,7 @@ REF_TEMPLATE = "#/components/schemas/{model}"
 
 def takes(*bodies: type[Body], keyed: bool = False) -> Json:
     """Return the `openapi_extra` of a route that takes any of `bodies`, and a key if `keyed`."""
-    extra: Json = {"responses": {"default": {"description": "An error, in OpenAI's form"}}}
+    extra: Json = {"responses": {"default": {"description": "An error, in the protocol's form"}}}
     if bodies:
         titles = [body.model_config["title"] for body in bodies]
         schema = {"anyOf": [{"$ref": REF_TEMPLATE.format(model=title)} for title in titles]}

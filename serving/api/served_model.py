@@ -42,9 +42,17 @@ class ServedModel:
         if largest >= self.vocab_size:
             raise ApiError(f"{param}: token {largest} is outside the vocabulary", param)
 
-    def encode(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
-        """Tokenize a request's text. One that cannot possibly fit is refused unread."""
-        if len(text) > self.context * self.tokenizer.max_token_length:
+    def encode(
+        self, text: str, param: str, *, add_special_tokens: bool, keep_last: int | None = None
+    ) -> list[int]:
+        """Tokenize a request's text. One that cannot possibly fit is refused unread.
+
+        With `keep_last`, it is cut to that many of its last tokens instead.
+        """
+        max_characters = self.context * self.tokenizer.max_token_length
+        if keep_last:
+            return self.tokenizer.encode(text[-max_characters:], add_special_tokens)[-keep_last:]
+        if len(text) > max_characters:
             raise self.context_length_error(f"{len(text)} characters", param)
         return self.tokenizer.encode(text, add_special_tokens)
 

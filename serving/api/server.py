@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from conf.errors import UserError
 from conf.keys import Keyring
@@ -17,6 +19,7 @@ from serving.api.admin.routes import Admin
 from serving.api.app import create_app
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
+from serving.api.request_id import RequestIdMiddleware
 from serving.api.served_model import ServedModel
 
 FLUSH_SECONDS = 2  # after the drain, for the errors that end open requests to reach their clients
@@ -36,9 +39,20 @@ async def serve_http(
     _listen(listener, config)
     access = AccessControl(config, keys)
     admin = Admin(engine, model.name, access)
+    app: ASGIApp = create_app(engine, model, access, admin)
+    if config.allowed_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=config.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "request-id", "retry-after"],
+        )
     server = _ServerWithoutSignals(
         uvicorn.Config(
-            create_app(engine, model, access, admin),
+            RequestIdMiddleware(app),
+            ssl_certfile=config.ssl_certfile,
+            ssl_keyfile=config.ssl_keyfile,
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -19,6 +19,7 @@ FinishReason = Literal[
 class Logprobs:
     chosen: float
     top: list[tuple[int, float]]
+    rank: int | None = None  # of the chosen token, from 1; only for a prompt's tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class RequestOutput:
     finish: FinishReason | None = None
     timing: Timing | None = None
     error: str | None = None
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # only in the first output
+    cached_tokens: int = 0  # of the prompt, that came from the prefix cache
+    stop_string: str | None = None  # the one that ended the reply
 
 
 @dataclass(frozen=True)

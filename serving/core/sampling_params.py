@@ -18,6 +18,10 @@ class SamplingParams:
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences of tokens that the reply cannot hold
+    # Special tokens give no text, apart from these.
+    shown_special_tokens: dict[int, str] = field(default_factory=dict)
     keep_stop: bool = False  # the text ends with what stopped it
     grammar: str | None = None  # in llguidance's syntax
     logprobs: int | None = None  # how many alternatives to report beside each token
+    prompt_logprobs: int | None = None  # likewise, for the prompt's tokens after the first

@@ -15,6 +15,8 @@ from serving.core.request import Request
 class Detokenizer(Protocol):
     """Implemented in serving/tokenizer/detokenizer.py."""
 
+    stop_string: str | None
+
     def push(self, token: int, may_stop: bool = True) -> bool: ...
 
     def take(self, final: bool) -> str: ...
@@ -42,6 +44,8 @@ class SequenceState:
         self.finish: FinishReason | None = None
         self.error: str | None = None
         self.acceptance = Acceptance()
+        self.prompt_logprobs: list[Logprobs] = []  # from the prompt's second token on
+        self.cached_tokens = 0  # that the prefix cache held when it was first scheduled
 
         self.pages: list[int] = []  # its page table
         self.computed = 0  # tokens in the KV cache; never includes the newest
@@ -68,6 +72,12 @@ class SequenceState:
     def decoding(self) -> bool:
         """Whether prefill is over, so that only the newest token is missing from the cache."""
         return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def needs_prompt_logits(self) -> bool:
+        """Whether the prompt's logprobs are wanted, and some are still missing."""
+        is_wanted = self.sampling.prompt_logprobs is not None
+        return is_wanted and len(self.prompt_logprobs) < self.prompt_length - 1
 
     def append_token(self, token: int, logprobs: Logprobs | None) -> None:
         """Add the next token, and set `finish` if it ends the reply."""
@@ -102,6 +112,7 @@ class SequenceState:
         if not (self.finish or chunk_is_due):
             return None
         logprobs, self._unsent_logprobs = self._unsent_logprobs, []
+        is_first = self._sent_length == self.prompt_length
         self._sent_length = len(self.tokens)
         self._next_output_at = now + interval
         return RequestOutput(
@@ -112,6 +123,9 @@ class SequenceState:
             finish=self.finish,
             timing=self._timing(now) if self.finish else None,
             error=self.error,
+            prompt_logprobs=self.prompt_logprobs if is_first else [],
+            cached_tokens=self.cached_tokens,
+            stop_string=self._detokenizer.stop_string,
         )
 
     def _timing(self, now: float) -> Timing | None:

@@ -21,6 +21,7 @@ from serving.kv_cache.target_cache import TargetCache
 from serving.models.causal_lm import CausalLM
 from serving.sampling.base import Sampler, SamplerOutput
 from serving.sampling.grammar import GrammarCompiler, GrammarError
+from serving.sampling.prompt_logprobs import rows_to_score, score_prompts
 from serving.sampling.verification import verify
 from serving.spec_decode.speculator import DraftStep, Speculator
 from serving.tokenizer.detokenizer import Decode, IncrementalDetokenizer
@@ -136,13 +137,19 @@ class Engine:
                 [loras.get(seq.request.lora, 0)] * own.count for seq, own in segments.items()
             )
             inputs = replace(inputs, loras=list(chain.from_iterable(choices)))
+        tree_rows = inputs.logits_indices
+        if scored := rows_to_score(segments):
+            inputs = replace(inputs, logits_indices=[*tree_rows, *scored])
         started_at = self.speculator.clock()
         logits, features = self.target.forward(inputs, self.cache.kv)
+        if scored:
+            score_prompts(list(scored.values()), logits[len(tree_rows) :])
+            logits = logits[: len(tree_rows)]
         sampled = {}
         if drafts.trees:
             pending = self.sampler.launch(list(drafts.trees.values()), logits)
             if pending.device_tokens is not None:
-                rows = self.target.backend.upload(inputs.logits_indices)
+                rows = self.target.backend.upload(tree_rows)
                 tree_features = features.index_select(0, rows)
                 self.speculator.anticipate(drafts, pending.device_tokens, tree_features)
             sampled = dict(zip(drafts.trees, pending.wait(), strict=True))

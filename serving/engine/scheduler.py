@@ -10,6 +10,8 @@ from serving.kv_cache.sizing import EngineLimits
 
 # While there are clients, one pass in this many may carry a chunk of a background prompt.
 BACKGROUND_INTERVAL = 48
+# The most prompt tokens in a pass that need logits, each of which takes a vocabulary of floats.
+MAX_SCORED_TOKENS = 128
 
 
 class Scheduler:
@@ -116,6 +118,8 @@ class Scheduler:
             seq = unfinished.popleft() if unfinished else self._admit()
             if seq is None:
                 break
+            if seq.needs_prompt_logits:
+                budget = min(budget, MAX_SCORED_TOKENS)
             chunks[seq] = self._block_manager.chunk(seq, budget)
             budget -= chunks[seq]
         return chunks
@@ -127,7 +131,8 @@ class Scheduler:
         seq = self.waiting[0]
         if not self._block_manager.has_place:
             self._release_background()
-        self._block_manager.reuse_prefix(seq)
+        if not seq.needs_prompt_logits:
+            self._block_manager.reuse_prefix(seq)
         fits = self._reserve(seq, len(seq.tokens))
         # Keep a spare page for each running sequence, or the new one would soon be preempted.
         if self._block_manager.available < len(self.running):
@@ -140,6 +145,7 @@ class Scheduler:
         self.reused_tokens += seq.computed
         if seq.scheduled_at is None:
             seq.scheduled_at = time.monotonic()
+            seq.cached_tokens = seq.computed
         return seq
 
     def _preempt(self, seq: SequenceState) -> None:

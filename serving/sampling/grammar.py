@@ -1,5 +1,6 @@
 """Constrains a structured reply to its grammar, with llguidance."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -16,9 +17,32 @@ class GrammarError(ValueError):
     """A grammar does not compile, or cannot be followed any further."""
 
 
+@lru_cache(maxsize=1024)
+def rule_error(rule: str) -> str | None:
+    """Return why the body of a rule does not compile, or None if it does."""
+    error = LLMatcher.validate_grammar(f"start: {rule}")
+    return _cause(error) if error else None
+
+
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(matcher.get_error().partition("\n")[0][:300])
+        raise GrammarError(_cause(matcher.get_error()))
+
+
+def _cause(error: str) -> str:
+    """Put one of llguidance's errors on one line, without the grammar that it quotes."""
+    lines = error.splitlines()
+    # A pattern's error comes last, after a picture of the pattern.
+    cause = next((line for line in lines if line.startswith("error: ")), "")
+    message = re.sub(r"^at \d+\(\d+\): ", "", lines[0])[:300] + cause.removeprefix("error:")
+    if message == "NoExtensionBias":
+        return "no text can satisfy it, as when a schema refers only to itself"
+    if limit := re.search(r"row has \d+ items; max is (\d+)", message):
+        return (
+            f"it has over {limit[1]} ways to go on from one place, as with about 500 optional"
+            " properties in one object; make some required, or split the object"
+        )
+    return message
 
 
 class MatcherCursor:

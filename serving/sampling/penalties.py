@@ -26,6 +26,7 @@ def has_penalties(sampling: SamplingParams, generated: int) -> bool:
         or sampling.frequency_penalty
         or sampling.presence_penalty
         or sampling.logit_bias
+        or sampling.bad_words
         or sampling.repetition_penalty != 1
     )
 
@@ -36,6 +37,7 @@ def penalties_after(
     """Work out the penalties for the token that follows `tokens`."""
     reply = tokens[prompt_length:]
     banned = list(sampling.stop_tokens) if len(reply) < sampling.min_tokens else []
+    banned += [word[-1] for word in sampling.bad_words if _ends_with(reply, word[:-1])]
     repeated = tokens if sampling.repetition_penalty != 1 else []
     ids = np.unique(np.array([*sampling.logit_bias, *banned, *repeated, *reply], np.int64))
 
@@ -47,3 +49,7 @@ def penalties_after(
     counts = np.bincount(ids.searchsorted(reply), minlength=len(ids))
     presence = np.where(counts > 0, sampling.presence_penalty, 0.0)
     return Penalties(ids, bias, repetition, sampling.frequency_penalty * counts + presence)
+
+
+def _ends_with(tokens: Sequence[int], end: tuple[int, ...]) -> bool:
+    return not end or tuple(tokens[-len(end) :]) == end

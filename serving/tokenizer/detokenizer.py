@@ -1,6 +1,6 @@
 """Turns a reply's tokens into text that is safe to stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from serving.core.request import Request
@@ -29,10 +29,17 @@ class IncrementalDetokenizer:
     """
 
     def __init__(
-        self, decode: Decode, stops: Sequence[str], context: Sequence[int], keep_stop: bool = False
+        self,
+        decode: Decode,
+        stops: Sequence[str],
+        context: Sequence[int],
+        keep_stop: bool = False,
+        shown: Mapping[int, str] | None = None,
     ) -> None:
         """`context` is tokens that come before the reply. With `keep_stop`, the text includes the
-        stop string that ends it."""
+        stop string that ends it. `shown` gives the text of special tokens, which `decode` skips."""
+        self.stop_string: str | None = None  # the one that was found
+        self._shown = shown or {}
         self._decode = decode
         self._stops = stops
         self._keep_stop = keep_stop
@@ -44,15 +51,19 @@ class IncrementalDetokenizer:
     @classmethod
     def for_request(cls, request: Request, decode: Decode) -> Self:
         context = request.prompt[-PROMPT_CONTEXT:] if request.continues_prompt else []
-        return cls(decode, request.sampling.stop, context, request.sampling.keep_stop)
+        params = request.sampling
+        return cls(decode, params.stop, context, params.keep_stop, params.shown_special_tokens)
 
     def push(self, token: int, may_stop: bool = True) -> bool:
         """Add a token. Return True if it completes a stop string, where the text then ends."""
-        self._window.append(token)
-        new_text = self._unread_text()
-        if not new_text or new_text.endswith(REPLACEMENT_CHARACTER):
-            return False
-        del self._window[: self._read_offset]
+        if token in self._shown:
+            new_text = self._unread_text() + self._shown[token]
+        else:
+            self._window.append(token)
+            new_text = self._unread_text()
+            if not new_text or new_text.endswith(REPLACEMENT_CHARACTER):
+                return False
+            del self._window[: self._read_offset]
         self._read_offset = len(self._window)
         old_length = len(self._unsent)
         self._unsent += new_text
@@ -81,5 +92,6 @@ class IncrementalDetokenizer:
         if not spans:
             return False
         start, end = min(spans)
+        self.stop_string = self._unsent[start:end]
         self._unsent = self._unsent[: end if self._keep_stop else start]
         return True

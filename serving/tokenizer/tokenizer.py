@@ -1,7 +1,6 @@
 """The model's tokenizer and chat template."""
 
 import inspect
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -34,6 +33,9 @@ class Tokenizer:
         self.eos: int | None = self._hf.eos_token_id
         self.max_token_length = max(map(len, self._backend.get_vocab()))
         self.token_bytes = TokenBytes(self._backend)
+        added = self._backend.get_added_tokens_decoder()
+        self.added_tokens = {token.content: id_ for id_, token in added.items()}
+        self.special_tokens = {token.content: id_ for id_, token in added.items() if token.special}
 
     def serialise(self) -> str:
         """Return tokenizer.json's text, which another process can load without transformers."""
@@ -50,8 +52,14 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
-    def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False)
+    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def template_source(self, template: str | None) -> str:
+        """Return `template`, or else the model's own for a chat with tools, or else nothing."""
+        if not (template or self._hf.chat_template):
+            return ""
+        return self._hf.get_chat_template(template, tools=[{}])
 
     def render_chat(
         self,
@@ -68,8 +76,7 @@ class Tokenizer:
             message = "this model has no chat template; use /v1/completions"
             raise ChatTemplateError(message, "messages")
         if template_kwargs:
-            source = self._hf.get_chat_template(template, tools or None)
-            self._check_variables(template_kwargs, source)
+            self._check_variables(template_kwargs)
         try:
             return self._hf.apply_chat_template(
                 messages,
@@ -91,15 +98,14 @@ class Tokenizer:
         except TemplateError as error:
             raise UserError(f"api.chat_template: {error}") from None
 
-    def _check_variables(self, names: Iterable[str], template: str) -> None:
-        """Refuse a variable that the template does not mention, or that is not a client's to set.
+    def _check_variables(self, names: Iterable[str]) -> None:
+        """Refuse a variable that is not a client's to set.
 
         transformers takes its own options in the same way, and one of those is the template.
         """
         reserved = {"messages", *inspect.signature(self._hf.apply_chat_template).parameters}
-        allowed = set(re.findall(r"\w+", template)) - reserved
-        if unknown := set(names) - allowed:
-            message = f"chat_template_kwargs: the template takes no {min(unknown)[:64]!r}"
+        if refused := reserved.intersection(names):
+            message = f"chat_template_kwargs: {min(refused)} cannot be set by a request"
             raise ChatTemplateError(message, "chat_template_kwargs")
 
 

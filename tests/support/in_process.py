@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 from concurrent.futures import Future
+from functools import partial
 
 import httpx
 import openai
@@ -39,7 +40,7 @@ class InProcessEngineClient:
             model.checkpoint,
             config.engine,
             config.draft,
-            decode=model.served.tokenizer.decode,
+            decode=partial(model.served.tokenizer.decode, skip_special_tokens=True),
             grammars=model.served.grammars,
             on_trace=lambda trace, *_: self.traces.append(trace),
             costs=CostModel([1, 99], [1, 2]),

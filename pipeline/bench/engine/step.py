@@ -195,13 +195,10 @@ def stored_bytes(checkpoint: Checkpoint) -> int:
 
 
 def read_weight_bytes(checkpoint: Checkpoint, weights: str | None) -> float:
-    """Estimate the bytes of weights that a pass reads. It only looks up an untied embedding."""
+    """Estimate the bytes of weights that a pass over one token reads."""
     spec = checkpoint.spec
-    parameters = _parameters(spec)
-    each = min(stored_bytes(checkpoint) / parameters, BYTES_BY_WEIGHTS.get(weights, math.inf))
-    if not spec.tied:
-        parameters -= spec.vocab_size * spec.hidden_size
-    return parameters * each
+    stored = stored_bytes(checkpoint) / _parameters(spec)
+    return spec.active_weights() * min(stored, BYTES_BY_WEIGHTS.get(weights, math.inf))
 
 
 def _parameters(spec: ModelSpec) -> int:

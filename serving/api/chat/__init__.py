@@ -1,1 +1,1 @@
-"""Chat templates and tool calls, as the model has them, whichever protocol the client speaks."""
+"""Chat templates, reasoning and tool calls as the model writes them, for any protocol."""

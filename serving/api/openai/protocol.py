@@ -1,21 +1,56 @@
-"""Request bodies. A field that is not here, or that we cannot honour, is refused by name.
+"""The bodies of OpenAI's completions and chat completions, with vLLM's extensions.
 
 The OpenAPI document publishes each class under its `title`, or else its name, so keep those.
 """
 
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from serving.api.body import MAX_ENTRIES, Body, EchoedBody, FailFastList, Json, limit_entries
+from serving.api.body import EMPTY_VALUES, MAX_ENTRIES, Body, FailFastList, Json, limit_entries
 
 MAX_CHOICES = 128
 
+
+def advise(advice: str) -> WrapValidator:
+    """Explain a field's refusal with this advice, and not with the list of its values."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"{ascii(value)[:64]} is not supported; {advice}") from None
+
+    return WrapValidator(validate)
+
+
+def _without_empty_strings(strings: Any) -> Any:
+    """Read one string as a list of it, and leave out any that are empty."""
+    strings = [strings] if isinstance(strings, str) else strings
+    return [each for each in strings if each != ""] if isinstance(strings, list) else strings
+
+
+TEXT_ONLY = advise("the server takes text only")
+FUNCTIONS_ONLY = advise("there are no built-in tools, only the client's own functions")
+
 TokenId = Annotated[int, Field(ge=0, strict=True)]
-TokenCount = Annotated[int, Field(ge=1, strict=True)]
+TokenCount = Annotated[int, Field(ge=0, strict=True)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-StopString = Annotated[str, Field(min_length=1, max_length=256)]
+ShortString = Annotated[str, Field(max_length=256)]
+_Strings = Annotated[FailFastList[ShortString], Field(max_length=16)]
+StopStrings = Annotated[
+    _Strings, BeforeValidator(_without_empty_strings, json_schema_input_type=_Strings | ShortString)
+]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NumLogprobs = Annotated[int, Field(ge=0, le=20, strict=True)]
 LogitBias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
@@ -25,7 +60,6 @@ GuidedChoices = Annotated[FailFastList[str], Field(min_length=1)]
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
 
 
 class NamedSchema(Body):
@@ -41,6 +75,10 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
+    UNSUPPORTED = dict.fromkeys(
+        ["grammar", "structural_tag", "whitespace_pattern"], "use `json`, `regex` or `choice`"
+    )
+
     json_schema: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -48,7 +86,29 @@ class StructuredOutputs(Body):
 
 
 class GenerationRequest(Body):
-    """The fields that completions and chat completions share."""
+    """The fields that every request for a reply takes."""
+
+    UNSUPPORTED = {
+        **dict.fromkeys(
+            ["guided_grammar", "grammar", "ebnf", "regex", "json_schema", "structural_tag"],
+            "use `response_format` or `structured_outputs`",
+        ),
+        **dict.fromkeys(
+            ["guided_whitespace_pattern", "logits_processors", "allowed_token_ids", "mirostat"],
+            "leave it out",
+        ),
+        **dict.fromkeys(["prompt_embeds", "audio"], "the server takes and gives text only"),
+        **dict.fromkeys(["functions", "function_call"], "use `tools` and `tool_choice`"),
+        **dict.fromkeys(
+            ["n_predict", "max_new_tokens", "thinking_token_budget"], "use `max_tokens`"
+        ),
+        "repeat_penalty": "use `repetition_penalty`",
+        "lora_path": "choose an adapter by `model`",
+        "chat_template": "start the server with --chat-template",
+        "documents": "pass them in `chat_template_kwargs`",
+        "web_search_options": "there are no built-in tools",
+        "moderation": "the server has no moderation model",
+    }
 
     model: str | None = None
     max_tokens: TokenCount | None = None
@@ -64,7 +124,8 @@ class GenerationRequest(Body):
     presence_penalty: Penalty = 0.0
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     logit_bias: Annotated[LogitBias, BeforeValidator(limit_entries)] = {}
-    stop: Annotated[FailFastList[StopString], Field(max_length=16)] | StopString = []
+    stop: StopStrings = []
+    bad_words: Annotated[FailFastList[ShortString], Field(max_length=256)] = []
     stop_token_ids: Annotated[FailFastList[TokenId], Field(max_length=MAX_ENTRIES)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -78,16 +139,34 @@ class GenerationRequest(Body):
     speculation: bool = True  # false decodes this request plainly
     learn: bool = True  # false keeps it out of the traces and the indexes
     user: str | None = None  # the caller's own label, with no effect on the reply
+    priority: int = 0  # it has no effect: requests are served in order of arrival
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1
+    )  # keep the last so many; -1: all that fit
+    prompt_logprobs: NumLogprobs | None = None
+    return_token_ids: bool = False
+    include_reasoning: bool = True
     # Some clients always send these, so they are accepted at the values that change nothing.
-    skip_special_tokens: Literal[True] = True
     use_beam_search: Literal[False] = False
     length_penalty: float = Field(1.0, ge=1, le=1)
-    priority: Literal[0] = 0
+
+    @classmethod
+    def is_unset(cls, name: str, value: Any) -> bool:
+        """An empty value stands for the default too. But an empty schema allows any JSON."""
+        field = cls.model_fields.get(name)
+        is_optional = field is not None and not field.is_required() and name != "guided_json"
+        return value is None or (is_optional and value in EMPTY_VALUES)
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
 
 
 class TextPart(Body):
-    type: Literal["text"]
-    text: str
+    type: Annotated[Literal["text", "refusal"], TEXT_ONLY]
+    text: str = ""
+    refusal: str = ""
 
 
 Content = FailFastList[TextPart] | str
@@ -96,35 +175,37 @@ Content = FailFastList[TextPart] | str
 def text_of(content: Content | None) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(part.text for part in content or [])
+    return "\n".join(part.text or part.refusal for part in content or [])
 
 
-class CalledFunction(EchoedBody):
+class CalledFunction(Body):
     name: str
-    arguments: str
-    parsed_arguments: Any = None  # the openai client's own copy of them
+    arguments: str = ""
 
 
-class ToolCall(EchoedBody):
+class ToolCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int = 0
 
 
-class Message(EchoedBody):
+class Message(Body):
+    UNSUPPORTED = {"audio": "the server takes text only", "function_call": "use `tool_calls`"}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     name: str | None = None
     tool_calls: FailFastList[ToolCall] = []
     tool_call_id: str | None = None
-    parsed: Any = None  # the openai client's own copy of the content
+    reasoning: str = ""
+    reasoning_content: str = ""  # its older name
+    refusal: str = ""
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only the assistant makes tool_calls")
-        if self.content is None and not self.tool_calls:
+        if self.content is None and self.role != "assistant":
             raise ValueError("it has no content")
         return self
 
@@ -137,8 +218,18 @@ class Function(Body):
 
 
 class Tool(Body):
-    type: Literal["function"]
+    type: Annotated[Literal["function"], FUNCTIONS_ONLY]
     function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: FailFastList[Tool]
+
+
+class AllowedToolChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Prediction(Body):
@@ -146,35 +237,72 @@ class Prediction(Body):
     content: Content
 
 
-class ChatInput(Body):
+class Reasoning(Body):
+    effort: ReasoningEffort | None = None
+
+
+class TemplateOptions(Body):
+    """The fields that set the chat template's variables."""
+
+    chat_template_kwargs: Json = {}
+    enable_thinking: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
+    reasoning: Reasoning = Reasoning()
+
+
+class ChatInput(TemplateOptions):
     """The fields that go into the chat template."""
 
     messages: FailFastList[Message] = Field(min_length=1)
     tools: FailFastList[Tool] = Field([], max_length=128)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Json = {}
     add_special_tokens: bool = False
 
 
 class ChatCompletionRequest(GenerationRequest, ChatInput):
     model_config = ConfigDict(title="Chat")
 
+    ALWAYS_PARSES_REASONING: ClassVar[bool] = False  # even without `api.reasoning_parser`
+
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolChoice = "auto"
     parallel_tool_calls: bool = True
     prediction: Prediction | None = None
     # Labels, with no effect on the reply.
     metadata: Json | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    store: bool = False
+    service_tier: str = "auto"
     # Accepted only at the values that change nothing.
-    store: Literal[False] = False
     echo: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
-    modalities: FailFastList[Literal["text"]] = ["text"]
+    modalities: FailFastList[Annotated[Literal["text"], TEXT_ONLY]] = ["text"]
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class TranslatedRequest(ChatCompletionRequest):
+    """The request of another protocol, as a chat completion's."""
+
+    ALWAYS_PARSES_REASONING = True
+
+
+class SingleChoiceRequest(GenerationRequest, TemplateOptions):
+    """The base of another protocol's request. Its reply has no place for choices or token ids."""
+
+    n: Literal[1] = 1
+    prompt_logprobs: None = None
+    return_token_ids: Literal[False] = False
+
+    def shared_fields(self) -> Json:
+        """Return the fields that were given, of those that a chat completion has too."""
+        shared = self.model_fields_set.intersection(SingleChoiceRequest.model_fields)
+        return self.model_dump(include=shared, by_alias=True)
 
 
 class CompletionRequest(GenerationRequest):
@@ -183,6 +311,7 @@ class CompletionRequest(GenerationRequest):
     prompt: str | FailFastList[TokenId] | FailFastList[str] | FailFastList[FailFastList[TokenId]]
     logprobs: NumLogprobs | None = None
     echo: bool = False
+    suffix: str = ""
     add_special_tokens: bool = True
     best_of: Literal[1] = 1
 

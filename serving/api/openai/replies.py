@@ -4,18 +4,17 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
 
 from serving.api.body import Json
-from serving.api.chat.tool_parser import ToolCallDelta, ToolParser
+from serving.api.chat.reply_parser import Piece
 from serving.api.errors import ApiError
+from serving.api.openai.choice import Choice, Update
+from serving.api.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from serving.api.openai.protocol import ChatCompletionRequest, CompletionRequest, GenerationRequest
-from serving.api.openai.structured_output import allows_text_before_call, callable_tools
 from serving.api.served_model import ServedModel
-from serving.core.outputs import RequestOutput
+from serving.core.outputs import Logprobs, RequestOutput
 from serving.core.request import Request
 
-MIN_LOGPROB = -9999.0  # JSON has no -inf
 DONE_EVENT = b"data: [DONE]\n\n"
 
 
@@ -32,12 +31,12 @@ class _Writer(ABC):
         object_type: str,
     ) -> None:
         self.stream = body.stream
-        self._stream_options = body.stream_options
+        self._body = body
         self._tokenizer = model.tokenizer
-        self._choice_index = {request.id: index for index, request in enumerate(requests)}
-        self._choices: list[Json] = []
-        self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
-        self._completion_tokens = 0
+        self._indices = {request.id: index for index, request in enumerate(requests)}
+        self._choices = [Choice(body, model, request) for request in requests]
+        self._written: list[Json] = []
+        self._about_prompt: Json = {}  # fields for the next chunk, or for the whole reply
         self._envelope = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": object_type,
@@ -46,53 +45,72 @@ class _Writer(ABC):
         }
 
     def add(self, output: RequestOutput) -> bytes:
-        self._completion_tokens += len(output.tokens)
-        choice = {"index": self._choice_index[output.id], **self._choice(output)}
+        index = self._indices[output.id]
+        choice = self._choices[index]
+        update = choice.add(output)
+        written = {"index": index, **self._fields(index, update)}
+        written["finish_reason"] = choice.finish_reason
+        if self._body.return_token_ids:
+            written["token_ids"] = update.output.tokens
         if self.stream:
-            with_usage = self._stream_options.continuous_usage_stats
-            return _event(self._wrap([choice], with_usage=with_usage))
-        self._choices.append(choice)  # without a stream, a choice has only one output
+            with_usage = self._body.stream_options.continuous_usage_stats
+            return _event(self._wrap([written], self._totals() if with_usage else None))
+        self._written.append(written)  # without a stream, a choice has only one output
         return b""
 
     def end_stream(self, error: ApiError | None) -> bytes:
         if error:
             return _event(error.body()) + DONE_EVENT
-        if self._stream_options.include_usage:
-            return _event(self._wrap([], with_usage=True)) + DONE_EVENT
+        if self._body.stream_options.include_usage:
+            return _event(self._wrap([], self._usage())) + DONE_EVENT
         return DONE_EVENT
 
     def whole(self) -> Json:
-        choices = sorted(self._choices, key=lambda choice: choice["index"])
-        return self._wrap(choices, with_usage=True)
+        return self._wrap(sorted(self._written, key=lambda each: each["index"]), self._usage())
 
     @abstractmethod
-    def _choice(self, output: RequestOutput) -> Json:
-        """Return all of a choice's fields but its index."""
+    def _fields(self, index: int, update: Update) -> Json:
+        """Return the fields of a choice that depend on the kind of reply."""
 
-    def _wrap(self, choices: list[Json], *, with_usage: bool) -> Json:
-        reply: Json = {**self._envelope, "choices": choices}
-        if with_usage:
-            reply["usage"] = {
-                "prompt_tokens": self._prompt_tokens,
-                "completion_tokens": self._completion_tokens,
-                "total_tokens": self._prompt_tokens + self._completion_tokens,
-            }
-        return reply
+    def _prompt_fields(self, index: int, update: Update) -> Json:
+        """Return what vLLM's fields ask to know of the prompt."""
+        fields: Json = {}
+        prompt, count = self._choices[index].request.prompt, self._body.prompt_logprobs
+        if update.is_first and self._body.return_token_ids:
+            fields["prompt_token_ids"] = prompt
+        if update.is_first and count is not None:
+            scored = update.output.prompt_logprobs
+            fields["prompt_logprobs"] = prompt_logprobs(self._tokenizer, prompt, scored, count)
+        return fields
 
-    def _token_logprobs(self, output: RequestOutput) -> list[Json]:
-        """Describe each of the output's tokens, with its most likely alternatives."""
-        return [
-            {
-                **self._describe_token(token, logprobs.chosen),
-                "top_logprobs": [self._describe_token(*other) for other in logprobs.top],
-            }
-            for token, logprobs in zip(output.tokens, output.logprobs, strict=True)
-        ]
+    def _wrap(self, choices: list[Json], usage: Json | None) -> Json:
+        reply: Json = {**self._envelope, "choices": choices, **self._about_prompt}
+        self._about_prompt = {}
+        return reply | {"usage": usage} if usage else reply
 
-    def _describe_token(self, token: int, logprob: float) -> Json:
-        raw = self._tokenizer.token_bytes(token)
-        text = raw.decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(raw)}
+    def _totals(self) -> Json:
+        prompt = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
+        completion = sum(len(choice.tokens) for choice in self._choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+
+    def _usage(self) -> Json:
+        choices = self._choices
+        accepted = sum(choice.accepted_prediction_tokens() for choice in choices)
+        predicted = sum(len(choice.request.prediction) for choice in choices)
+        return self._totals() | {
+            "prompt_tokens_details": {
+                "cached_tokens": sum(choice.cached_tokens for choice in choices[:: self._body.n])
+            },
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.reasoning_tokens() for choice in choices),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": predicted - accepted,
+            },
+        }
 
 
 class ChatCompletionWriter(_Writer):
@@ -101,44 +119,43 @@ class ChatCompletionWriter(_Writer):
     ) -> None:
         object_type = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, model, requests, id_prefix="chatcmpl", object_type=object_type)
-        self._started: set[str] = set()  # only a choice's first chunk has the role
-        self._tool_parsers: dict[str, ToolParser] = {}
-        if callable_tools(body):
-            tool_format = model.chat_template.tool_format
-            text_first = allows_text_before_call(body, tool_format)
-            for request in requests:
-                self._tool_parsers[request.id] = ToolParser(tool_format, text_first)
+        self._has_tools = bool(body.tools) and body.tool_choice != "none"
+        self._num_calls = [0] * len(requests)
 
-    def _choice(self, output: RequestOutput) -> Json:
-        message: Json = {} if output.id in self._started else {"role": "assistant"}
-        self._started.add(output.id)
-        message["content"] = output.text
-        finish_reason: str | None = output.finish
-        if parser := self._tool_parsers.get(output.id):
-            content, calls = parser.push(output.text, final=output.finish is not None)
-            if self.stream or calls:
-                message["content"] = content or None
-            else:
-                message["content"] = content
-            if calls:
-                message["tool_calls"] = [self._tool_call(call) for call in calls]
-            if finish_reason == "stop" and parser.complete:
-                finish_reason = "tool_calls"
-        return {
-            "delta" if self.stream else "message": message,
-            "logprobs": {"content": self._token_logprobs(output)} if output.logprobs else None,
-            "finish_reason": finish_reason,
-        }
+    def _fields(self, index: int, update: Update) -> Json:
+        if index == 0:
+            self._about_prompt = self._prompt_fields(index, update)
+        message: Json = {"role": "assistant"} if update.is_first else {}
+        content = _joined(update.pieces, "text")
+        calls = self._tool_calls(index, update.pieces)
+        may_be_null = calls or (self.stream and self._has_tools)
+        message["content"] = None if may_be_null and not content else content
+        if reasoning := _joined(update.pieces, "reasoning"):
+            message["reasoning"] = message["reasoning_content"] = reasoning  # clients read either
+        if calls:
+            message["tool_calls"] = calls
+        output, logprobs = update.output, None
+        if output.logprobs:
+            logprobs = {"content": chat_logprobs(self._tokenizer, output.tokens, output.logprobs)}
+        return {"delta" if self.stream else "message": message, "logprobs": logprobs}
 
-    def _tool_call(self, delta: ToolCallDelta) -> Json:
-        call: Json = {"index": delta.index} if self.stream else {}
-        if delta.name is None:
-            call["function"] = {"arguments": delta.arguments}
-        else:
-            call["id"] = f"call_{uuid.uuid4().hex[:24]}"
-            call["type"] = "function"
-            call["function"] = {"name": delta.name, "arguments": delta.arguments}
-        return call
+    def _tool_calls(self, index: int, pieces: list[Piece]) -> list[Json]:
+        """Only the first chunk of a call has its id and its name."""
+        calls: list[Json] = []
+        for kind, text in pieces:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                call_id = f"call_{uuid.uuid4().hex[:24]}"
+                calls.append({"id": call_id, "type": "function", "function": function})
+                self._num_calls[index] += 1
+            elif kind == "arguments" and calls:
+                calls[-1]["function"]["arguments"] += text
+            elif kind == "arguments":
+                calls.append({"function": {"arguments": text}})
+        if not self.stream:
+            return calls
+        first = self._num_calls[index] - len(calls)
+        return [{"index": number, **call} for number, call in enumerate(calls, first)]
 
 
 class CompletionWriter(_Writer):
@@ -146,43 +163,31 @@ class CompletionWriter(_Writer):
         self, body: CompletionRequest, model: ServedModel, requests: list[Request]
     ) -> None:
         super().__init__(body, model, requests, id_prefix="cmpl", object_type="text_completion")
-        self._text_offsets: Counter[str] = Counter()  # the characters in each choice so far
-        self._echoes: dict[str, str] = {}  # the prompt of each choice that has not begun
+        self._logprobs = [CompletionLogprobs(model.tokenizer, body.logprobs or 0) for _ in requests]
+        self._wants_logprobs = body.logprobs is not None
+        self._echoes: list[str] = []  # the text of each prompt
         if body.echo:
-            texts = [
-                prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
-                for prompt in body.prompts
-            ]
-            for index, request in enumerate(requests):
-                self._echoes[request.id] = texts[index // body.n]
+            for given, request in zip(body.prompts, requests[:: body.n], strict=True):
+                is_whole = isinstance(given, str) and not body.truncate_prompt_tokens
+                self._echoes.append(
+                    str(given) if is_whole else model.tokenizer.decode(request.prompt)
+                )
 
-    def _choice(self, output: RequestOutput) -> Json:
-        return {
-            "text": self._echoes.pop(output.id, "") + output.text,
-            "logprobs": self._logprobs(output) if output.logprobs else None,
-            "finish_reason": output.finish,
-        }
-
-    def _logprobs(self, output: RequestOutput) -> Json:
-        entries = self._token_logprobs(output)
-        offsets = []
-        for entry in entries:
-            offsets.append(self._text_offsets[output.id])
-            self._text_offsets[output.id] += _count_characters(entry["bytes"])
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {other["token"]: other["logprob"] for other in [*entry["top_logprobs"], entry]}
-                for entry in entries
-            ],
-            "text_offset": offsets,
-        }
+    def _fields(self, index: int, update: Update) -> Json:
+        output = update.output
+        text, tokens = output.text, output.tokens
+        scores: list[Logprobs | None] = [*output.logprobs]
+        if self._echoes and update.is_first:
+            text = self._echoes[index // self._body.n] + text
+            tokens = self._choices[index].request.prompt + tokens
+            scores = [None, *output.prompt_logprobs, *scores]
+        has_logprobs = self._wants_logprobs and tokens
+        logprobs = self._logprobs[index].write(tokens, scores) if has_logprobs else None
+        return {"text": text, "logprobs": logprobs, **self._prompt_fields(index, update)}
 
 
-def _count_characters(utf8: list[int]) -> int:
-    """Count the characters that start in these bytes. A token may hold only part of one."""
-    return sum(1 for byte in utf8 if byte & 0xC0 != 0x80)
+def _joined(pieces: list[Piece], kind: str) -> str:
+    return "".join(piece.text for piece in pieces if piece.kind == kind)
 
 
 def _event(content: Json) -> bytes:

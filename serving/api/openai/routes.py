@@ -6,12 +6,15 @@ The OpenAPI document makes its operation ids from the names of these functions.
 import asyncio
 import re
 import time
+from datetime import UTC, datetime
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
+from conf.keys import Tenant
 from serving.api.body import Json, parse
-from serving.api.generation import GenerationHandler
+from serving.api.generation import Generation, GenerationHandler
+from serving.api.openai.prompts import encode_chat
 from serving.api.openai.protocol import (
     ChatCompletionRequest,
     CompletionRequest,
@@ -20,10 +23,21 @@ from serving.api.openai.protocol import (
     TokenizeCompletionRequest,
 )
 from serving.api.openai.replies import ChatCompletionWriter, CompletionWriter
-from serving.api.openai.translate import encode_chat, translate
+from serving.api.openai.translate import translate
 from serving.api.openapi import takes
+from serving.api.served_model import ServedModel
 
 MESSAGES_KEY = re.compile(rb'(?<!\\)"messages"\s*:')
+
+
+def prepare_chat(body: ChatCompletionRequest, model: ServedModel, tenant: Tenant) -> Generation:
+    requests = translate(body, model, tenant)
+    return Generation(requests, ChatCompletionWriter(body, model, requests))
+
+
+def prepare_completion(body: CompletionRequest, model: ServedModel, tenant: Tenant) -> Generation:
+    requests = translate(body, model, tenant)
+    return Generation(requests, CompletionWriter(body, model, requests))
 
 
 def openai_router(handler: GenerationHandler) -> APIRouter:
@@ -39,21 +53,25 @@ def openai_router(handler: GenerationHandler) -> APIRouter:
             "owned_by": "draftloop",
             "root": model.root,
             "max_model_len": model.context,
+            # Anthropic's client reads the same route.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
         }
 
     @router.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest, keyed=True))
     async def chat(request: Request) -> Response:
-        return await handler.handle(request, ChatCompletionRequest, translate, ChatCompletionWriter)
+        return await handler.handle(request, ChatCompletionRequest, prepare_chat)
 
     @router.post("/v1/completions", openapi_extra=takes(CompletionRequest, keyed=True))
     async def complete(request: Request) -> Response:
-        return await handler.handle(request, CompletionRequest, translate, CompletionWriter)
+        return await handler.handle(request, CompletionRequest, prepare_completion)
 
     @router.get("/v1/models", openapi_extra=takes(keyed=True))
     async def models(request: Request) -> Json:
         access.authenticate(request)
         names = dict.fromkeys([*model.names, *model.loras])
-        return {"object": "list", "data": [model_card(name) for name in names]}
+        return {"object": "list", "data": [model_card(name) for name in names], "has_more": False}
 
     @router.get("/v1/models/{name:path}", openapi_extra=takes(keyed=True))
     async def one_model(request: Request, name: str) -> Json:
@@ -65,11 +83,11 @@ def openai_router(handler: GenerationHandler) -> APIRouter:
     async def tokenize(request: Request) -> Json:
         content = await access.read_body(request)
         if MESSAGES_KEY.search(content):
-            conversation = parse(TokenizeChatRequest, content)
+            conversation = parse(TokenizeChatRequest, content, strict=access.strict)
             model.check_name(conversation.model)
             tokens = await asyncio.to_thread(encode_chat, conversation, model)
         else:
-            body = parse(TokenizeCompletionRequest, content)
+            body = parse(TokenizeCompletionRequest, content, strict=access.strict)
             model.check_name(body.model)
             tokens = await asyncio.to_thread(
                 model.encode, body.prompt, "prompt", add_special_tokens=body.add_special_tokens
@@ -78,7 +96,7 @@ def openai_router(handler: GenerationHandler) -> APIRouter:
 
     @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Json:
-        body = parse(DetokenizeRequest, await access.read_body(request))
+        body = parse(DetokenizeRequest, await access.read_body(request), strict=access.strict)
         model.check_name(body.model)
         model.check_tokens(body.tokens, "tokens")
         return {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}

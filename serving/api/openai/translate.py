@@ -1,42 +1,28 @@
 """Turns a request body into the engine's requests, or says what is wrong with it."""
 
-import hashlib
 import secrets
 import uuid
 from dataclasses import replace
-from typing import NamedTuple
-
-from pydantic_core import from_json
 
 from conf.keys import Tenant
-from serving.api.body import Json
-from serving.api.chat.template import Conversation
+from serving.api.chat.markup import ReplyMarkup
 from serving.api.errors import ApiError
+from serving.api.openai.prompts import chat_prompt, completion_prompts, fill_in_end_tokens
 from serving.api.openai.protocol import (
-    MAX_CHOICES,
     ChatCompletionRequest,
-    ChatInput,
     CompletionRequest,
     GenerationRequest,
-    Message,
-    ToolCall,
     text_of,
 )
-from serving.api.openai.structured_output import request_grammar
+from serving.api.openai.structured_output import reply_markup, request_grammar
 from serving.api.served_model import ServedModel
 from serving.core.noise import noise_key
 from serving.core.request import Request
 from serving.core.sampling_params import SamplingParams
-from serving.sampling.grammar import GrammarError
 
 DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 MIN_TEMPERATURE = 1e-5  # a lower one is greedy
 KEYLESS_TENANT = Tenant()
-
-
-class Prompt(NamedTuple):
-    tokens: list[int]
-    conversation: int  # equal for all turns and repeats of one conversation
 
 
 def translate(
@@ -50,17 +36,17 @@ def translate(
         body = body.model_copy(update={name: model.sampling_defaults[name] for name in unset})
     model.check_tokens(body.logit_bias, "logit_bias")
     model.check_tokens(body.stop_token_ids, "stop_token_ids")
-    logprobs = _num_logprobs(body)
+    keep_last = _truncation(body, model)
     if isinstance(body, ChatCompletionRequest):
         prediction = _prediction(body, model)
-        prompts = [_chat_prompt(body, model)]
+        prompts = [chat_prompt(body, model, keep_last)]
         continues_prompt = body.continue_final_message
     else:
         prediction = ()
-        prompts = _completion_prompts(body, model)
+        prompts = completion_prompts(body, model, keep_last)
         continues_prompt = True
     limits = [_max_tokens(body, model, prompt.tokens) for prompt in prompts]
-    sampling = _sampling_params(body, model, logprobs)
+    sampling = _sampling_params(body, model, reply_markup(body, model, prompts[0].tokens))
     return [
         Request(
             uuid.uuid4().hex,
@@ -68,7 +54,7 @@ def translate(
             replace(sampling, max_tokens=max_tokens, seed=seed),
             stream=body.stream,
             speculate=body.speculation,
-            learn=body.learn and tenant.learning != "off",
+            learn=body.learn and tenant.learning != "off" and body.token_limit != 0,
             tenant=tenant.name,
             shared=tenant.learning == "shared",
             conversation=prompt.conversation,
@@ -82,63 +68,11 @@ def translate(
     ]
 
 
-def encode_chat(body: ChatInput, model: ServedModel) -> list[int]:
-    """Apply the chat template, and tokenize the result."""
-    if body.add_generation_prompt and body.continue_final_message:
-        message = "continue_final_message cannot go with add_generation_prompt"
-        raise ApiError(message, "continue_final_message")
-    starts_turn = not body.continue_final_message and body.add_generation_prompt is not False
-    conversation = Conversation(
-        messages=[_template_message(message) for message in body.messages],
-        tools=[tool.model_dump(exclude_defaults=True) for tool in body.tools],
-        add_generation_prompt=starts_turn,
-        continue_final_message=body.continue_final_message,
-        template_kwargs=body.chat_template_kwargs,
-    )
-    text = model.chat_template.render(conversation)
-    return model.encode(text, "messages", add_special_tokens=body.add_special_tokens)
-
-
-def _template_message(message: Message) -> Json:
-    fields = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
-    if message.role == "developer":
-        fields["role"] = "system"
-    if message.tool_calls:
-        fields["tool_calls"] = [_template_call(call) for call in message.tool_calls]
-    fields["content"] = text_of(message.content)
-    return fields
-
-
-def _template_call(call: ToolCall) -> Json:
-    try:
-        arguments = from_json(call.function.arguments or "{}")
-    except ValueError:
-        raise ApiError("messages: a tool call's arguments are not JSON", "messages") from None
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-def _chat_prompt(body: ChatCompletionRequest, model: ServedModel) -> Prompt:
-    """A conversation is identified by its first user message."""
-    user_texts = (text_of(message.content) for message in body.messages if message.role == "user")
-    return Prompt(encode_chat(body, model), _digest(next(user_texts, "")))
-
-
-def _completion_prompts(body: CompletionRequest, model: ServedModel) -> list[Prompt]:
-    if len(body.prompts) * body.n > MAX_CHOICES:
-        raise ApiError(f"a request may have at most {MAX_CHOICES} choices in all", "prompt")
-    prompts = []
-    for given in body.prompts:
-        if isinstance(given, str):
-            tokens = model.encode(given, "prompt", add_special_tokens=body.add_special_tokens)
-        else:
-            tokens = given
-        prompts.append(Prompt(tokens, _digest(str(tokens))))
-    return prompts
-
-
-def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
+def _truncation(body: GenerationRequest, model: ServedModel) -> int | None:
+    """Return how many of the prompt's last tokens to keep, or None for all."""
+    if body.truncate_prompt_tokens == -1:
+        return max(model.context - (body.token_limit or 1), 1)
+    return min(body.truncate_prompt_tokens or 0, model.context) or None
 
 
 def _prediction(body: ChatCompletionRequest, model: ServedModel) -> tuple[int, ...]:
@@ -151,25 +85,31 @@ def _prediction(body: ChatCompletionRequest, model: ServedModel) -> tuple[int, .
 def _num_logprobs(body: ChatCompletionRequest | CompletionRequest) -> int | None:
     """Return how many alternatives to report beside each token, or None for no logprobs at all."""
     if isinstance(body, CompletionRequest):
-        if body.echo and body.logprobs is not None:
-            raise ApiError("echo cannot go with logprobs: a prompt's are not computed", "echo")
         return body.logprobs
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
     return body.top_logprobs if body.logprobs else None
 
 
+def _num_prompt_logprobs(body: ChatCompletionRequest | CompletionRequest) -> int | None:
+    echoed = body.logprobs if isinstance(body, CompletionRequest) and body.echo else None
+    return max(
+        (count for count in (echoed, body.prompt_logprobs) if count is not None), default=None
+    )
+
+
 def _max_tokens(
     body: ChatCompletionRequest | CompletionRequest, model: ServedModel, prompt: list[int]
 ) -> int:
-    """Check a prompt, and return the most tokens that its reply may have."""
+    """Check a prompt, and return the most tokens that its reply may have, which is at least 1."""
     room = model.context - len(prompt)
     if isinstance(body, ChatCompletionRequest):
         param = "messages"
-        limit = body.max_completion_tokens or body.max_tokens or max(room, 1)
+        default = room
     else:
         param = "prompt"
-        limit = body.max_tokens or max(min(DEFAULT_COMPLETION_TOKENS, room), 1)
+        default = min(DEFAULT_COMPLETION_TOKENS, room)
+    limit = max(default if body.token_limit is None else body.token_limit, 1)
     if not prompt:
         raise ApiError(f"{param}: there is no token to continue from", param)
     model.check_tokens(prompt, param)
@@ -182,11 +122,13 @@ def _max_tokens(
 
 
 def _sampling_params(
-    body: GenerationRequest, model: ServedModel, logprobs: int | None
+    body: ChatCompletionRequest | CompletionRequest, model: ServedModel, markup: ReplyMarkup
 ) -> SamplingParams:
     stop_tokens = frozenset(body.stop_token_ids)
     if not body.ignore_eos:
         stop_tokens |= model.eos
+        if isinstance(body, CompletionRequest) and body.suffix:
+            stop_tokens |= fill_in_end_tokens(model)
     return SamplingParams(
         temperature=body.temperature if body.temperature >= MIN_TEMPERATURE else 0.0,
         top_k=max(body.top_k, 0),
@@ -198,23 +140,33 @@ def _sampling_params(
         logit_bias=body.logit_bias,
         min_tokens=body.min_tokens,
         stop_tokens=stop_tokens,
-        stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop),
+        stop=tuple(body.stop),
+        bad_words=_bad_words(body, model),
+        shown_special_tokens=_shown_special_tokens(body, model, markup),
         keep_stop=body.include_stop_str_in_output,
-        grammar=_checked_grammar(body, model),
-        logprobs=logprobs,
+        grammar=request_grammar(body, model, markup),
+        logprobs=_num_logprobs(body),
+        prompt_logprobs=_num_prompt_logprobs(body),
     )
 
 
-def _checked_grammar(body: GenerationRequest, model: ServedModel) -> str | None:
-    """Compile the request's grammar here, so that a bad one never reaches the engine."""
-    grammar = request_grammar(body, model.chat_template.tool_format)
-    if grammar is None:
-        return None
-    try:
-        model.grammars(grammar.lark, 0)
-    except GrammarError as error:
-        raise ApiError(f"{' or '.join(grammar.params)}: {error}", grammar.params[0]) from None
-    return grammar.lark
+def _bad_words(body: GenerationRequest, model: ServedModel) -> tuple[tuple[int, ...], ...]:
+    """Tokenize each word as it starts a text and as it follows a space, as vLLM does."""
+    spellings = (space + word.strip() for word in body.bad_words for space in ("", " "))
+    words = {tuple(model.tokenizer.encode(text, False)) for text in spellings if text.strip()}
+    return tuple(sorted(word for word in words if word and max(word) < model.vocab_size))
+
+
+def _shown_special_tokens(
+    body: GenerationRequest, model: ServedModel, markup: ReplyMarkup
+) -> dict[int, str]:
+    """Return the special tokens that the client asks to see, or that the parser has to."""
+    markers = "\n".join(markup.markers())
+    return {
+        token: name
+        for name, token in model.tokenizer.special_tokens.items()
+        if not body.skip_special_tokens or name in markers
+    }
 
 
 def _seeds(body: GenerationRequest) -> list[int]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from conf.errors import UserError
@@ -12,6 +12,11 @@ from conf.errors import UserError
 
 class NotOnDiskError(UserError):
     """A model would have to be fetched, which the caller did not allow."""
+
+
+def use_cache(folder: str) -> None:
+    """Keep what this process fetches in this folder, as HF_HUB_CACHE would."""
+    constants.HF_HUB_CACHE = str(Path(folder).expanduser().resolve())
 
 
 def snapshot(

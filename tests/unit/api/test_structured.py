@@ -11,15 +11,17 @@ import pytest
 from conf.schema import Config, DraftConfig
 from pipeline.launch.model import open_model
 from serving.api.body import parse
+from serving.api.chat.markup import TOOL_FORMATS
 from serving.api.chat.template import ChatTemplate
-from serving.api.chat.tool_parser import TOOL_FORMATS, ToolParser
 from serving.api.errors import ApiError
 from serving.api.openai.protocol import ChatCompletionRequest
 from serving.api.openai.replies import ChatCompletionWriter
 from serving.api.openai.translate import translate
 from serving.core.outputs import RequestOutput
+from serving.sampling.grammar import GrammarError
 from serving.spec_decode.cost_model import CostModel
 from tests.support.engines import CheckedLLM, Oracle
+from tests.support.markup import grammar_allows
 from tests.support.models import save_tiny
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 120, "seed": 1}
@@ -92,15 +94,7 @@ def answer(llm, model, **fields):
 
 
 def allows(model, text, **fields):
-    """Return whether the request's grammar allows this text as a whole reply."""
-    request = translated(model, **fields)[1]
-    grammar = model.grammars(request.sampling.grammar, 0)
-    tokens = []
-    for token in [*model.tokenizer.encode(text, False), min(model.eos)]:
-        if not grammar.mask(tokens)[token]:
-            return False
-        tokens.append(token)
-    return True
+    return grammar_allows(model, translated(model, **fields)[1], text)
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_k": 900, "presence_penalty": 1}])
@@ -160,6 +154,12 @@ def test_what_cannot_be_kept_is_refused_by_name(model, fields, param):
     assert (refusal.value.status, refusal.value.body()["error"]["param"]) == (400, param)
 
 
+def test_a_schema_of_500_optional_properties_fails_with_the_cause_and_the_limit(model):
+    wide = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(500)}}
+    with pytest.raises(GrammarError, match=r"2000 ways.*500 optional properties"):
+        allows(model, '{"p3": 1, "p4": 1}', guided_json=wide)
+
+
 def test_a_grammar_that_fails_midway_fails_its_own_request_only(llm, model):
     broken, other = (translated(model, guided_regex="[0-9]{12}")[1] for _ in range(2))
 
@@ -171,7 +171,7 @@ def test_a_grammar_that_fails_midway_fails_its_own_request_only(llm, model):
     assert (first.finish, second) == ("refused", llm.plain(other))
 
 
-@pytest.mark.parametrize("tool_format", [None, *TOOL_FORMATS])
+@pytest.mark.parametrize("tool_format", [None, *TEMPLATES])
 def test_a_required_call_is_valid(llm, model, tool_format):
     model = in_format(model, tool_format) if tool_format else model
     assert model.chat_template.tool_format is TOOL_FORMATS[tool_format or "hermes"]
@@ -204,32 +204,6 @@ def test_left_to_itself_a_model_may_talk_but_not_call_wrongly(model):
     assert not allows(llama, '{"name": "Ann", "parameters": {}}', tools=TOOLS)
     with pytest.raises(ApiError, match="look like JSON"):
         translated(llama, **either)
-
-
-@pytest.mark.parametrize("size", [1, 2, 5, 11, 999])
-def test_calls_are_read_the_same_in_chunks_of_any_size(size):
-    def read(name, text):
-        tool_format = TOOL_FORMATS[name]
-        parser = ToolParser(tool_format, tool_format.may_follow_text)
-        content = ""
-        calls = {}
-        for start in range(0, len(text), size):
-            parsed = parser.push(text[start : start + size], final=start + size >= len(text))
-            content += parsed.content
-            for delta in parsed.calls:
-                assert (delta.name is None) == (delta.index in calls)
-                calls.setdefault(delta.index, [delta.name, ""])[1] += delta.arguments
-        return content, list(calls.values()), parser.complete
-
-    hard = json.dumps({"a": {"b": '}\\"</tool_call>{"name": "x'}, "c": "\\"})
-    call = f'<tool_call>\n{{"name": "f", "arguments": {hard}}}\n</tool_call>'
-    assert read("hermes", f"a <b \n{call}\n{call}") == ("a <b", [["f", hard]] * 2, True)
-    assert read("hermes", "1 <tool_ \n") == ("1 <tool_ \n", [], False)
-    assert read("hermes", call[:42]) == ("", [["f", hard[:3]]], False)
-    llama_call = f'{{"name": "f", "parameters": {hard}}}'
-    assert read("llama3_json", llama_call) == ("", [["f", hard]], True)
-    for text in ('So {"name": "f", "parameters": {}}', '{"name": "Ann"}'):
-        assert read("llama3_json", text) == (text, [], False)
 
 
 def test_only_the_first_chunk_of_a_streamed_call_has_its_id(model):

@@ -35,6 +35,14 @@ def config(line):
             "--api.open --draft.max-rows 4 --draft.tune false",
             "api.open=1 draft.max_rows=4 draft.tune=0",
         ),
+        (
+            """--allowed-origins '["https://a.test", "*"]' --kv-cache-dtype auto --swap-space 0""",
+            "api.allowed_origins=https://a.test,*",
+        ),
+        (
+            "--reasoning-parser qwen3 --tool-call-parser qwen3_coder --download-dir d",
+            "api.reasoning_parser=qwen3 api.tool_format=qwen3_coder download_dir=d",
+        ),
         ("--port 1 port=2 --max-model-len -1", "port=2"),
         (
             """-sc '{"model": "small", "num_speculative_tokens": 3, "revision": null}'""",
@@ -113,6 +121,7 @@ def test_a_key_from_the_environment(monkeypatch):
         ("tenants: {a: {keys: s3cret x}}", "no spaces"),
         ("tenants: {'a,b': {keys: s3cret}}", "a name is"),
         ("tenants:\n  a: [s3cret\n", "not YAML"),
+        ("tenants:\n\ta: s3cret\n", "line 2: YAML does not allow a tab"),
     ],
 )
 def test_a_bad_keys_file(tmp_path, text, message):

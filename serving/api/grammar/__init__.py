@@ -1,0 +1,1 @@
+"""Writes what a reply must obey as a grammar, in llguidance's Lark."""
