@@ -260,7 +260,7 @@ def test_a_missing_route_says_what_there_is(server):
 
 
 def test_labels_empty_values_and_unknown_fields_change_nothing(server, caplog):
-    message = ASK[0] | {"id": "m1", "cache_control": {"type": "ephemeral"}, "tool_calls": None}
+    message = ASK[0] | {"id": "m1", "cache_control": {"type": "ephemeral"}, "tool_calls": None, "refusal": []}
     harmless = {
         "store": True,
         "request_id": "r",
@@ -269,10 +269,15 @@ def test_labels_empty_values_and_unknown_fields_change_nothing(server, caplog):
         "functions": [],
     }
     harmless |= {"messages": [message], "reasoning_effort": "none", "colour": "red"}
+    tool = {"type": "function", "function": {"name": "f"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
     expected = post(server, "chat/completions").json()["choices"]
     with caplog.at_level(logging.WARNING):
         for _ in range(2):
             assert post(server, "chat/completions", **harmless).json()["choices"] == expected
+        for choice in (tool, allowed):
+            reply = post(server, "chat/completions", tools=[tool], tool_choice=choice, max_tokens=60)
+            assert reply.json()["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
     assert caplog.messages == ["A request has the unknown field 'colour', which is ignored"]
 
 

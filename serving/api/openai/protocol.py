@@ -9,7 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import (
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -201,6 +203,11 @@ class Message(Body):
     reasoning_content: str = ""  # its older name
     refusal: str = ""
 
+    @classmethod
+    def is_unset(cls, name: str, value: Any) -> bool:
+        is_returned = name in ("reasoning", "reasoning_content", "refusal")
+        return value is None or (is_returned and not value)
+
     @model_validator(mode="after")
     def _check_content(self) -> Self:
         if self.tool_calls and self.role != "assistant":
@@ -230,6 +237,17 @@ class AllowedTools(Body):
 class AllowedToolChoice(Body):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
+
+
+def _kind_of_choice(choice: Any) -> str:
+    return "Allowed" if isinstance(choice, dict) and "allowed_tools" in choice else "Named"
+
+
+# Only the right branch is tried, or the other would report the choice's fields as unknown.
+ChosenTools = Annotated[
+    Annotated[Tool, Tag("Named")] | Annotated[AllowedToolChoice, Tag("Allowed")],
+    Discriminator(_kind_of_choice),
+]
 
 
 class Prediction(Body):
@@ -268,7 +286,7 @@ class ChatCompletionRequest(GenerationRequest, ChatInput):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ChosenTools = "auto"
     parallel_tool_calls: bool = True
     prediction: Prediction | None = None
     # Labels, with no effect on the reply.
