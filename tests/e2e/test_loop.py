@@ -78,6 +78,7 @@ def test_a_sibling_drafts_at_once_and_is_distilled_from_features_computed_again(
 ):
     sibling = save_tiny_chat(tmp_path / "sibling", smol.folder, seed=1, num_hidden_layers=1)
     options = [*QUICK_TINY, UNTUNED, f"draft.sibling={sibling}", "store.feature_mb=0.01"]
+    options += ["train.epochs=96", "train.patience=48"]  # so that the sibling earns a round too
     with Server(tiny_bigram, tmp_path / "home", *options) as server:
         plain = [server.chat(body, speculation=False) for body in EVAL_SET]
         assert_same_text(server, plain)

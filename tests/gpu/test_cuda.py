@@ -266,7 +266,8 @@ class Families(Case):
         return open_checkpoint(str(save_tiny(folder, **FAMILIES[name] | changes)))
 
     def test_logits_are_near_the_references(self):
-        batch = ForwardBatch(range(9), [Segment([0], 0, 9, 9)], range(9))
+        # Not token 0, which is Gemma's padding and has logits of 0.
+        batch = ForwardBatch(range(1, 10), [Segment([0], 0, 9, 9)], range(9))
         for name in ("gpt-oss", "gemma4-small", "gemma4-moe", "qwen3.5-moe"):
             with self.subTest(name):
                 checkpoint = self.checkpoint(name, initializer_range=0.05)

@@ -87,6 +87,7 @@ class RecordedTarget:
     def __init__(self, engine: Engine, recordings: Recordings) -> None:
         self.spec = engine.target.spec
         self.backend = engine.target.backend
+        self.loras = engine.target.loras
         self.seconds = 0.0  # that the passes would have taken
         self._engine = engine
         self._recordings = recordings

@@ -33,7 +33,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 def gated_unit(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == CLAMPED_SWIGLU:
         gate = tl.minimum(gate, LIMIT)
-        result = gate * tl.sigmoid(SLOPE * gate) * (tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1)
+        result = gate * tl.sigmoid(gate * SLOPE) * (tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1)
     else:
         result = activate(gate, ACTIVATION) * up
     return result

@@ -115,8 +115,8 @@ def sum_experts_kernel(
         total = tl.load(residual + row * SIZE + n, n < SIZE, 0.0)
     for rank in range(TOP_K):
         weight = tl.load(weights + row * TOP_K + rank)
-        result = tl.load(results + (row * TOP_K + rank) * SIZE + n, (n < SIZE) & (weight != 0), 0.0)
-        total += weight * result
+        if weight != 0:  # or else no expert has written this result
+            total += weight * tl.load(results + (row * TOP_K + rank) * SIZE + n, n < SIZE, 0.0)
     tl.store(out + row * SIZE + n, total, n < SIZE)
 
 
