@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 TENANT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 KEY_TEXT = "[!-~]+"
 LEARNING_MODES = ("shared", "private", "off")
+LIMITS = ("max_open", "requests_per_minute")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Tenant:
     # "shared" traffic may train the drafter that all tenants use, "private" traffic helps only
     # its own tenant, and with "off" nothing is kept.
     learning: str = "shared"
+    max_open: int | None = None  # choices running or waiting
+    requests_per_minute: int | None = None
 
 
 ADMIN = Tenant("", "off")  # the owner of the admin keys; no real tenant's name is empty
@@ -120,12 +123,20 @@ def _parse_keys_file(document: dict[str, Any]) -> list[_Entry]:
         where = f"api.keys_file, tenant number {number}"
         if not re.fullmatch(TENANT_NAME, name):
             raise UserError(f"{where}: a name is up to 64 letters, digits and any of _ . -")
-        if not isinstance(settings, dict) or settings.keys() - {"learning"} != {"keys"}:
-            raise UserError(f"{where}: it must have `keys`, may have `learning`, and nothing else")
+        if not isinstance(settings, dict) or settings.keys() - {"learning", *LIMITS} != {"keys"}:
+            raise UserError(
+                f"{where}: it must have `keys`, may have `learning`, `max_open` and"
+                " `requests_per_minute`, and nothing else"
+            )
         learning = settings.get("learning", "private")
         if learning not in LEARNING_MODES:
             raise UserError(f"{where}: learning must be one of {', '.join(LEARNING_MODES)}")
-        entries += [_Entry(key, Tenant(name, learning)) for key in _as_list(settings["keys"])]
+        limits = {key: str(settings[key]) for key in LIMITS if key in settings}
+        for key, value in limits.items():
+            if not re.fullmatch(r"[1-9][0-9]{0,8}", value):
+                raise UserError(f"{where}: {key} must be a whole number from 1")
+        tenant = Tenant(name, learning, **{key: int(value) for key, value in limits.items()})
+        entries += [_Entry(key, tenant) for key in _as_list(settings["keys"])]
     return entries
 
 

@@ -1,14 +1,13 @@
-"""Authentication and admission control: who may call, and how much may be asked at once."""
+"""Decides who may call, and reads a request within the limits on its body."""
 
 import asyncio
 import ipaddress
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from fastapi import Request
 
 from conf.keys import ADMIN, Keyring, Tenant
 from conf.schema import ApiConfig
+from serving.api.admission import Admission
 from serving.api.errors import ApiError
 
 
@@ -17,7 +16,7 @@ class AccessControl:
         self.keys = keys
         self.strict = config.strict  # unknown fields are refused
         self._config = config
-        self._open_choices = 0  # running or waiting
+        self.admission = Admission(config.max_queue)
 
     def authenticate(self, request: Request) -> Tenant:
         """Return the tenant whose key the request has, or the default one if none is needed."""
@@ -35,22 +34,6 @@ class AccessControl:
                 raise ApiError("/admin needs the admin key", status=403)
         elif (self.keys and self.keys.required) or not _is_local(request):
             raise ApiError("/admin is closed until api.admin_key is set", status=403)
-
-    @contextmanager
-    def admit(self, choices: int, already_held: int = 0) -> Iterator[None]:
-        """Hold a slot in the queue for each of a request's choices, or raise a 429."""
-        limit = self._config.max_queue
-        if choices > limit:
-            raise ApiError(f"n: {choices} choices are more than api.max_queue={limit}", "n")
-        needed = choices - already_held
-        if self._open_choices + needed > limit:
-            message = f"the server is at its limit of {limit} open requests; try again shortly"
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
-        self._open_choices += needed
-        try:
-            yield
-        finally:
-            self._open_choices -= needed
 
     async def read_body(self, request: Request) -> bytes:
         """Read a request's body, within the limits on its size and on the time that it takes."""

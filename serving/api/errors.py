@@ -26,13 +26,20 @@ ANTHROPIC_TYPES = {
 
 class ApiError(Exception):
     def __init__(
-        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        retry_after: int | None = None,
     ) -> None:
-        """`param` names the request's field that is at fault."""
+        """`param` names the request's field that is at fault. `retry_after` is in seconds."""
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after = retry_after
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -47,7 +54,10 @@ class ApiError(Exception):
     def response(self, path: str = "") -> JSONResponse:
         """Answer in the form of the protocol that the request's `path` belongs to."""
         body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
-        return JSONResponse(body, self.status, HEADERS_BY_STATUS.get(self.status))
+        headers = HEADERS_BY_STATUS.get(self.status, {})
+        if self.retry_after:
+            headers = headers | {"retry-after": str(self.retry_after)}
+        return JSONResponse(body, self.status, headers)
 
 
 @contextmanager

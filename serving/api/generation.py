@@ -63,11 +63,12 @@ class GenerationHandler:
     ) -> Response:
         """Authenticate, admit and tokenize a request. Sending the response then runs it."""
         tenant = self.access.authenticate(request)
+        admission = self.access.admission
         with ExitStack() as queue_slots:
-            queue_slots.enter_context(self.access.admit(1))  # before the body is even read
+            queue_slots.enter_context(admission.admit(tenant, 1))  # before the body is even read
             body = parse(body_type, await self.access.read_body(request), strict=self.access.strict)
             choices, writer = await asyncio.to_thread(prepare, body, self.model, tenant)
-            queue_slots.enter_context(self.access.admit(len(choices), already_held=1))
+            queue_slots.enter_context(admission.admit(tenant, len(choices), already_held=1))
             outputs = self.engine.generate(choices)
             return GenerationResponse(outputs, writer, self.metrics, queue_slots.pop_all())
 

@@ -21,6 +21,7 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     continues_prompt: bool = False  # the reply's text runs on from the prompt's, spaces and all
     prediction: tuple[int, ...] = ()  # what the client expects of the reply
+    priority: int = 0  # among its tenant's requests, a lower one goes earlier
     background: bool = False  # the trainer's own: it gives way to all others, and is not counted
     lora: str = ""  # the fingerprint of its LoRA adapter, if any
 

@@ -260,7 +260,12 @@ def test_a_missing_route_says_what_there_is(server):
 
 
 def test_labels_empty_values_and_unknown_fields_change_nothing(server, caplog):
-    message = ASK[0] | {"id": "m1", "cache_control": {"type": "ephemeral"}, "tool_calls": None, "refusal": []}
+    message = ASK[0] | {
+        "id": "m1",
+        "cache_control": {"type": "ephemeral"},
+        "tool_calls": None,
+        "refusal": [],
+    }
     harmless = {
         "store": True,
         "request_id": "r",
@@ -276,7 +281,9 @@ def test_labels_empty_values_and_unknown_fields_change_nothing(server, caplog):
         for _ in range(2):
             assert post(server, "chat/completions", **harmless).json()["choices"] == expected
         for choice in (tool, allowed):
-            reply = post(server, "chat/completions", tools=[tool], tool_choice=choice, max_tokens=60)
+            reply = post(
+                server, "chat/completions", tools=[tool], tool_choice=choice, max_tokens=60
+            )
             assert reply.json()["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
     assert caplog.messages == ["A request has the unknown field 'colour', which is ignored"]
 

@@ -141,7 +141,7 @@ class GenerationRequest(Body):
     speculation: bool = True  # false decodes this request plainly
     learn: bool = True  # false keeps it out of the traces and the indexes
     user: str | None = None  # the caller's own label, with no effect on the reply
-    priority: int = 0  # it has no effect: requests are served in order of arrival
+    priority: int = 0  # among a tenant's requests, a lower one goes earlier
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1

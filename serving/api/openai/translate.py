@@ -61,6 +61,7 @@ def translate(
             cache_salt=body.cache_salt,
             continues_prompt=continues_prompt,
             prediction=prediction,
+            priority=body.priority,
             lora=model.loras.get(model.listed_name(body.model), ""),
         )
         for prompt, max_tokens in zip(prompts, limits, strict=True)

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
 from conf.schema import DraftConfig, EngineConfig
-from pipeline.bench.engine import draft_cost, floor, history, perplexity, precision, step
+from pipeline.bench.engine import draft_cost, fairness, floor, history, perplexity, precision, step
 from pipeline.bench.engine.random_weights import RandomCheckpoint
 from serving.llm import LLM
 from serving.spec_decode.cost_model import CostModel
@@ -151,3 +151,14 @@ def test_draft_cost_is_the_time_of_a_draft_token_over_that_of_a_pass(bench, mode
     (line,) = bench(draft_cost, logs / "eval.jsonl", *options)
     draft_ms, pass_ms, share, *_ = map(float, re.findall(r"\d+\.\d+", line))
     assert share == pytest.approx(draft_ms / pass_ms, rel=0.1)
+
+
+def test_fairness_times_short_requests_behind_each_load(bench, model):
+    lines = bench(fairness, f"model={model}", "engine.context=256")
+    assert [line.partition(",")[0] for line in lines] == [
+        "Behind a prompt of the whole context",
+        "Behind 128 choices",
+    ]
+    for line in lines:
+        median, most = map(float, re.findall(r"\d+\.\d+", line))
+        assert 0 < median <= most

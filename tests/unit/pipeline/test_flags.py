@@ -118,6 +118,7 @@ def test_a_key_from_the_environment(monkeypatch):
         ("tenants: {a: {keys: s3cret, learning: maybe}}", "learning must be"),
         ("tenants: {a: {keys: s3cret}, a: {keys: x}}", "given twice"),
         ("tenants: {a: {keys: s3cret}}\nadmin: s3cret", "one key is given to two"),
+        ("tenants: {a: {keys: s3cret, max_open: 0}}", "max_open must be a whole number"),
         ("tenants: {a: {keys: s3cret x}}", "no spaces"),
         ("tenants: {'a,b': {keys: s3cret}}", "a name is"),
         ("tenants:\n  a: [s3cret\n", "not YAML"),

@@ -1,0 +1,77 @@
+"""How long one tenant's short request takes behind another tenant's heavy ones.
+
+    python -m pipeline.bench.engine.fairness
+
+A bare engine decodes plainly. The heavy load is a prompt of the whole context, or 128 choices.
+Short requests arrive one after another while it lasts, each at the worst time: as a pass starts.
+"""
+
+import random
+import statistics
+import time
+import uuid
+from collections.abc import Sequence
+
+from conf.errors import UserError
+from conf.schema import Config
+from pipeline.bench.cli import BenchmarkParser, run_as_script
+from pipeline.bench.model import PLAIN, BenchModel
+from serving.core.request import Request
+from serving.core.sampling_params import SamplingParams
+from serving.engine.engine import Engine
+
+SHORT_PROMPT, SHORT_REPLY = 32, 16
+CHOICES = 128
+PASSES_BETWEEN = 4  # two short requests
+
+
+def run(config: Config) -> None:
+    engine = BenchModel(config).llm(PLAIN).engine
+    context = engine.cache.context
+    if context < 4 * (SHORT_PROMPT + SHORT_REPLY):
+        raise UserError(f"a context of {context} tokens is too short")
+    loads = {
+        "a prompt of the whole context": [_request(engine, "heavy", context - 1, 1)],
+        f"{CHOICES} choices": [_request(engine, "heavy", SHORT_PROMPT, 32) for _ in range(CHOICES)],
+    }
+    for name, load in loads.items():
+        alone = [_short_seconds(engine) for _ in range(3)]
+        for request in load:
+            engine.add(engine.prepare(request))
+        behind = []
+        while engine.seqs:
+            behind.append(_short_seconds(engine))
+            for _ in range(PASSES_BETWEEN):
+                if engine.seqs:
+                    engine.step()
+        alone += [_short_seconds(engine) for _ in range(3)]
+        ratios = [seconds / statistics.median(alone) for seconds in behind]
+        print(
+            f"Behind {name}, {len(ratios)} short requests took a median of"
+            f" {statistics.median(ratios):.1f} times as long as alone, at most {max(ratios):.1f}"
+        )
+
+
+def _short_seconds(engine: Engine) -> float:
+    request = _request(engine, "short", SHORT_PROMPT, SHORT_REPLY)
+    started_at = time.perf_counter()
+    if engine.seqs:
+        engine.step()
+    engine.add(engine.prepare(request))
+    while request.id in engine.seqs:
+        engine.step()
+    return time.perf_counter() - started_at
+
+
+def _request(engine: Engine, tenant: str, prompt: int, reply: int) -> Request:
+    tokens = random.choices(range(engine.target.spec.vocab_size), k=prompt)
+    return Request(uuid.uuid4().hex, tokens, SamplingParams(reply), tenant=tenant, learn=False)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    _, _, config = BenchmarkParser(__doc__).parse_with_config(argv)
+    run(config)
+
+
+if __name__ == "__main__":
+    run_as_script(main)
