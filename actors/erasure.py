@@ -10,12 +10,18 @@ from actors.engine.control import EngineControl
 from actors.rpc import describe_error
 from actors.trainer.supervisor import TrainerSupervisor
 from conf.schema import DEFAULT_TENANT
+from datastore import damaged
+from datastore.files import DamagedFileError
 from datastore.home import Home
 from serving.api.engine_client import UnavailableError
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 5
+DAMAGED_RECORD = (
+    "erasures.json is damaged, so some tenant may be half erased;"
+    " ask again for each erasure that had not finished"
+)
 
 
 class TenantEraser:
@@ -30,17 +36,23 @@ class TenantEraser:
         self._home = home
         self._engine = engine
         self._trainer = trainer
-        self._pending = home.read_erasures()
+        self._pending: list[str] = []
+        self._record_error: str | None = None
+        try:
+            self._pending = home.read_erasures()
+        except DamagedFileError:
+            self._record_error = DAMAGED_RECORD
+            log.error("Learning has stopped: %s", DAMAGED_RECORD)
         self._stage = ""
         self._task = asyncio.create_task(self._erase_pending())
-        if not self._pending:
+        if not (self._pending or self._record_error):
             trainer.start()
 
     @property
     def progress(self) -> str | None:
         """What an unfinished erasure is waiting for, or None if there is none."""
         if not self._pending:
-            return None
+            return self._record_error
         return f"erasing {', '.join(self._pending)}: {self._stage}"
 
     async def erase(self, tenant: str, seconds: float) -> bool:
@@ -52,6 +64,7 @@ class TenantEraser:
             raise UnavailableError(f"the erasure cannot be recorded: {error.strerror}") from None
         self._task.cancel()
         self._pending = pending
+        self._record_error = None
         self._task = asyncio.create_task(self._erase_pending())
         await asyncio.wait([self._task], timeout=seconds)
         return not self._pending
@@ -74,7 +87,9 @@ class TenantEraser:
                 await self._trainer.start_after_erasing(self._pending)
                 if DEFAULT_TENANT in self._pending:
                     self._home.log_cursors.unlink(missing_ok=True)
+                damaged.delete_all(self._home.path)  # any of it may be the tenant's
                 self._home.write_erasures([])
+                log.info("An erasure has finished")
                 self._pending = []
             except (RayError, OSError) as error:
                 self._stage = describe_error(error)

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from ray.exceptions import RayError
 
 from actors.cluster.placement import reserve
+from actors.cluster.watchdog import ray_watchdog
 from actors.engine import channel
 from actors.engine.actor import EngineSetup
 from actors.engine.client import RayEngineClient
@@ -20,12 +21,11 @@ from actors.trainer.supervisor import TrainerSupervisor
 from conf.schema import PlacementConfig
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
-from serving.core.status import EngineStatus, ServerStatus, TrainingStatus
+from serving.core.status import DrafterAction, EngineStatus, ServerStatus, TrainingStatus
 
 log = logging.getLogger(__name__)
 
-FIRST_DEPLOY_SECONDS = 20  # how long serving waits for a new trainer to bring the last drafter
-REDEPLOY_SECONDS = 5  # and for a running one to give it to a new engine
+REDEPLOY_SECONDS = 5  # how long a new engine waits for the trainer to give it the drafter
 SAVE_SECONDS = 8  # for the engine's last save
 
 
@@ -57,6 +57,9 @@ class ServingRuntime:
     async def erase(self, tenant: str, seconds: float) -> bool:
         return await self._eraser.erase(tenant, seconds)
 
+    async def change_drafter(self, action: DrafterAction, version: int) -> str | None:
+        return await self._trainer.change_drafter(action, version)
+
     async def status(self, seconds: float | None = None) -> ServerStatus:
         return await self._monitor.status(seconds)
 
@@ -70,7 +73,7 @@ class ServingRuntime:
         return await self._engine.call(EngineControl.pid)
 
     async def wait_for_drafter(self) -> None:
-        """Wait until the engine has the home's drafter, which start-up waits for only briefly."""
+        """Wait until the engine has the home's drafter, which start-up does not wait for."""
         await self._trainer.wait_for_drafter()
 
     async def save(self) -> None:
@@ -114,26 +117,33 @@ async def start_runtime(
     """Run one engine, or replicas if the placement has them, and a trainer. Needs Ray."""
     assert engine_setup.home is not None
     async with contextlib.AsyncExitStack() as stack:
+        engines: list[RayEngineClient[EngineControl]] = []  # once there is one
+        loop = asyncio.get_running_loop()
+
+        def on_ray_failure(reason: str) -> None:
+            for each in engines:
+                loop.call_soon_threadsafe(each.close, reason)
+
+        stack.enter_context(ray_watchdog(on_ray_failure))
         engine: RayEngineClient[EngineControl]
         if placement.replicas:
             from actors.replicas.deployment import open_replicas  # Ray Serve is optional
 
             replicas = open_replicas(engine_setup, trainer_setup, placement)
             engine, trainer_setup = await stack.enter_async_context(replicas)
-            # Before the trainer is placed, or its device could split a replica across nodes.
-            await engine.start()
         else:
             group = stack.enter_context(reserve(engine_setup.resources))
             listener = stack.enter_context(channel.listen())
             engine = LocalEngineClient(engine_setup, group, listener, restart=True)
             stack.callback(engine.actor.kill)
+        engines.append(engine)
+        # Before the trainer, whose imports would slow it and spoil its cost model, and whose device
+        # could split a replica across nodes.
+        await engine.start()
         trainer = TrainerSupervisor(RemoteEngine(engine.actor), trainer_setup)
         stack.callback(trainer.kill)
         eraser = TenantEraser(engine_setup.home, engine, trainer)
         stack.callback(eraser.stop)
-        if not placement.replicas:
-            await engine.start()  # while the trainer starts
-        await trainer.wait_until_ready(FIRST_DEPLOY_SECONDS)
         runtime = ServingRuntime(engine, trainer, eraser)
         stack.push_async_callback(runtime.stop)
         yield runtime

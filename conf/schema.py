@@ -53,7 +53,7 @@ def bounded(default: Any, low: float, high: float | None = None) -> Any:
 
 def is_tracking_server(uri: str | None) -> bool:
     """Return whether an MLflow URI names a server, which stores artifacts, or a bare database."""
-    return (uri or "").startswith(("http://", "https://", "databricks"))
+    return (uri or "").startswith(("http://", "https://"))
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,8 @@ class DraftConfig:
     device: Literal["target", "cpu"] = "target"  # where the source `model_ahead` runs
     history_tokens: int = bounded(262144, 2)  # the size of each tenant's index of past replies
     table_entries: int = bounded(131072, 2)  # the size of each tenant's token table
+    # All tenants' indexes, and their tables, hold this many times one tenant's. The idlest go.
+    full_indexes: int = bounded(16, 1)
     head_depth: int = bounded(4, 1, 16)  # how deep the head drafts
     # A small pretrained model with the target's vocabulary, which drafts in the head's place while
     # it is the faster: a hub name or a folder, `auto` for a known one, or `none`.
@@ -260,6 +262,20 @@ class MlflowConfig:
     uri: str | None = None  # an existing server or database; unset: SQLite under `home`
     experiment: str | None = None  # where `bench` logs its run
 
+    def __post_init__(self) -> None:
+        if (self.uri or "").startswith("databricks"):
+            raise UserError(
+                "mlflow.uri: Databricks needs other names for experiments and models than"
+                " draftloop's; give the URL of a tracking server, or of a database"
+            )
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["text", "json"] = "text"  # `json` writes one object on each line
+    stats_seconds: float = bounded(60.0, 0)  # between two lines on speed; 0 writes none
+
 
 @dataclass(frozen=True)
 class Config:
@@ -304,6 +320,7 @@ class Config:
     ray: RayConfig = RayConfig()
     redis: RedisConfig = RedisConfig()
     mlflow: MlflowConfig = MlflowConfig()
+    log: LogConfig = LogConfig()
 
     def __post_init__(self) -> None:
         _check_each("temperature", self.temperature, 0, 2)

@@ -1,7 +1,7 @@
 """The folder that holds all local state for one model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 from filelock import FileLock, Timeout
 
 from conf.errors import UserError
-from datastore.files import read_document, write_document
+from datastore.damaged import read_or_set_aside
+from datastore.files import DamagedFileError, read_document, write_document
 
 FORMAT = 1
 ENGINE_STATE_FORMAT = 1
@@ -40,7 +41,7 @@ class Home:
         return self.path / "logs.json"
 
     def read_engine_state(self) -> dict[str, Any] | None:
-        return read_document(self.path / "engine.json", ENGINE_STATE_FORMAT)
+        return read_or_set_aside(self.path, self.path / "engine.json", ENGINE_STATE_FORMAT)
 
     def write_engine_state(self, state: dict[str, Any]) -> None:
         write_document(self.path / "engine.json", ENGINE_STATE_FORMAT, state)
@@ -66,8 +67,9 @@ def open_home(path: Path, model: str, fingerprint: str, store: StoreKind) -> Ite
             write_document(path / MANIFEST, FORMAT, manifest)
         check_home(path, model, fingerprint)
         home = Home(path, manifest["store"])
-        home.read_engine_state()  # refuse damaged files before anything starts
-        home.read_erasures()
+        home.read_engine_state()  # refuse unknown formats before anything starts
+        with suppress(DamagedFileError):  # that stops learning, but not serving
+            home.read_erasures()
         yield home
     finally:
         lock.release()
@@ -105,7 +107,9 @@ def _lock(path: Path) -> FileLock:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         names = {entry.name for entry in path.iterdir()} - ALLOWED_IN_NEW_HOME
         if names and MANIFEST not in names:
-            raise UserError(f"home {path} holds other files; choose a new or empty folder")
+            raise UserError(
+                f"home {path} holds other files, and no {MANIFEST}; choose a new or empty folder"
+            )
         lock = FileLock(path / "lock")
         lock.acquire(blocking=False)
     except Timeout:

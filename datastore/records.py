@@ -1,10 +1,13 @@
 """The records that the engine makes of a finished request, and their stored form."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from conf.errors import UserError
+
+T = TypeVar("T")
 
 FORMAT = 1
 TRACED_FEATURES = 1024  # a longer request's trace has the features of only its last tokens
@@ -24,6 +27,17 @@ def scope_of(tenant: str, lora: str) -> str:
 def drop_tenant(by_scope: dict[str, Any], tenant: str) -> None:
     for scope in [scope for scope in by_scope if scope.partition(" ")[0] == tenant]:
         del by_scope[scope]
+
+
+def evict_idle_scopes(
+    by_scope: dict[str, T], used: str, size: Callable[[T], int], cap: int
+) -> None:
+    """Mark a scope as just used, and drop the least recently used until the rest fit the cap."""
+    if used in by_scope:
+        by_scope[used] = by_scope.pop(used)
+    total = sum(map(size, by_scope.values()))
+    while total > cap and len(by_scope) > 1:
+        total -= size(by_scope.pop(next(iter(by_scope))))
 
 
 @dataclass(frozen=True)

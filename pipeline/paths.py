@@ -1,6 +1,7 @@
 """Resolves paths as people type them."""
 
 import os
+import re
 from pathlib import Path
 
 from conf.errors import UserError
@@ -23,3 +24,16 @@ def check_model_path(model: str) -> None:
     paths = model, model.rpartition(":")[0] or model  # it may be FOLDER:Q4_K_M
     if model.startswith(("/", ".", "~")) and not any(Path(p).expanduser().exists() for p in paths):
         raise UserError(f"model {model!r} is not a folder or a GGUF file")
+
+
+def default_home(model: str, fingerprint: str) -> Path:
+    """Return a model's own folder in the user's data folder."""
+    data = absolute(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+    name = re.sub(r"[^\w.-]", "-", Path(model).resolve().name)
+    return data / "draftloop" / f"{name}-{fingerprint[:8]}"
+
+
+def default_homes(model: str) -> list[Path]:
+    """Return the default homes that models of this name have, whatever their weights."""
+    pattern = default_home(model, "?" * 8)
+    return list(pattern.parent.glob(pattern.name))

@@ -42,10 +42,14 @@ class ProgressBar:
             self._progress.stop()
 
     def advance(self, count: int = 1) -> None:
-        self._done = min(self._done + count, self._total)
-        self._progress.update(self._task, completed=self._done, refresh=True)
+        """Count work that is done. If there is more than was expected, the total grows."""
+        was_unfinished = self._done < self._total
+        self._done += count
+        self._total = max(self._total, self._done)
+        self._progress.update(self._task, completed=self._done, total=self._total, refresh=True)
         if self._on_terminal or not count:
             return
-        if self._done == self._total or time.monotonic() - self._logged_at > LOG_SECONDS:
+        has_just_finished = was_unfinished and self._done == self._total
+        if has_just_finished or time.monotonic() - self._logged_at > LOG_SECONDS:
             log.info("%s: %d/%d", self._title, self._done, self._total)
             self._logged_at = time.monotonic()

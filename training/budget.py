@@ -1,6 +1,7 @@
 """Decides how many steps to train for: what the traffic has earned, until a plateau."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from conf.schema import TrainConfig
 from datastore.records import Trace
@@ -27,6 +28,7 @@ class Progress:
     promoted: int = 0
     declined: int = 0
     start_tried: str | None = None  # the train.start that has been put to the gate
+    candidates: list[dict[str, Any]] = field(default_factory=list)  # the latest, for the status
 
 
 class TrainingBudget:

@@ -66,11 +66,7 @@ class CheckpointManager:
 
     def load(self, champion: int | None) -> TrainState | None:
         """Read the checkpoint that descends from this version, if there is a sound one."""
-        try:
-            file = self._state_store.read_checkpoint(self._origin(champion), self._kind)
-        except SafetensorError as error:
-            log.warning("Training goes on from the champion: its checkpoint is damaged (%s)", error)
-            return None
+        file = self._state_store.read_checkpoint(self._origin(champion), self._kind)
         if file is None:
             return None
         parts: dict[str, dict[str, Tensor]] = {FROZEN: {}}

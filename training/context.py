@@ -43,3 +43,4 @@ class TrainerContext:
     own_device: bool = False  # if so, training never gives way to requests
     cores: int | None = None
     draft: DraftConfig = NO_INDEXES  # tells which indexes draft beside the drafter
+    target_name: str = ""  # for MLflow

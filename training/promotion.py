@@ -1,8 +1,8 @@
 """Puts candidates to the gate, and acts on its result."""
 
 import json
+import logging
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -18,6 +18,8 @@ from training.recipes.base import Tensors
 from training.release.deployment import ActiveVersion, DeploymentManager
 from training.release.gate import Contender, run_gate
 from training.release.speed_model import FREE_ROWS, StepCosts
+
+log = logging.getLogger(__name__)
 
 CANDIDATES_IN_STATUS = 32
 # Of a pass, in the target's passes, until the engine has timed a drafter of that kind.
@@ -36,7 +38,6 @@ class Promoter:
         tuner_status: Callable[[], TunerStatus | None],
         throttle: Callable[[], None],
     ) -> None:
-        self.candidates: deque[dict[str, Any]] = deque(maxlen=CANDIDATES_IN_STATUS)
         self._learners = learners
         self._deployment = deployment
         self._replay = replay
@@ -44,6 +45,12 @@ class Promoter:
         self._gate_config = gate
         self._tuner_status = tuner_status
         self._throttle = throttle
+
+    @property
+    def candidates(self) -> list[dict[str, Any]]:
+        """The latest candidates of all kinds, oldest first."""
+        found = [each for learner in self._learners for each in learner.budget.progress.candidates]
+        return sorted(found, key=lambda candidate: candidate["time"])[-CANDIDATES_IN_STATUS:]
 
     def steps(self) -> int:
         """Count the training steps of all kinds."""
@@ -101,15 +108,18 @@ class Promoter:
         if version:
             learner.remember(version, results)
         promoted = version is not None and result.promotes
-        self.candidates.append(
-            {
-                "time": time.time(),
-                "step": step,
-                "kind": learner.kind.name,
-                "version": version.version if version and promoted else None,
-                **scores,
-            }
+        number = version.version if version and promoted else None
+        log.info(
+            "The %s of step %d is %s: about %.2fx plain decoding, against %.2fx",
+            learner.kind.name,
+            step,
+            f"promoted as version {number}" if number else "not promoted",
+            result.speed.candidate,
+            result.speed.other,
         )
+        record = {"time": time.time(), "step": step, "kind": learner.kind.name, "version": number}
+        progress = learner.budget.progress
+        progress.candidates = [*progress.candidates, record | scores][-CANDIDATES_IN_STATUS:]
         learner.budget.record_candidate(promoted, improved=version is not None)
         return version
 

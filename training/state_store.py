@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from datastore.files import read_document, write_document
+from datastore.damaged import read_or_set_aside, set_aside
+from datastore.files import write_document
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3_published import read_head
 
@@ -27,20 +28,22 @@ class TrainerStateStore:
     """
 
     def __init__(self, home: Path, fingerprint: str) -> None:
+        self._home = home
         self._folder = home / "trainer"
         self._fingerprint = fingerprint
 
     def read_progress(self, kind: str = "") -> dict[str, Any] | None:
-        return read_document(self._path(kind, "json"), PROGRESS_FORMAT)
+        return read_or_set_aside(self._home, self._path(kind, "json"), PROGRESS_FORMAT)
 
     def write_progress(self, progress: dict[str, Any], kind: str = "") -> None:
         self._folder.mkdir(exist_ok=True)
         write_document(self._path(kind, "json"), PROGRESS_FORMAT, progress)
 
     def read_checkpoint(self, origin: str, kind: str = "") -> CheckpointFile | None:
-        """Read the checkpoint, if there is one whose metadata has this origin under "of"."""
+        """Read the checkpoint, if there is a sound one with this origin under "of"."""
+        path = self._path(kind, "safetensors")
         try:
-            with safe_open(self._path(kind, "safetensors"), "pt") as file:
+            with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 if metadata.get("of") != origin:
                     return None
@@ -48,6 +51,9 @@ class TrainerStateStore:
                 tensors = {name: file.get_tensor(name).clone() for name in names}
                 return CheckpointFile(tensors, metadata)
         except FileNotFoundError:
+            return None
+        except SafetensorError as error:
+            set_aside(self._home, path, error)
             return None
 
     def write_checkpoint(

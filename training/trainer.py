@@ -14,7 +14,7 @@ from datastore.registry.model_registry import Registry
 from datastore.traces.store import StoreAddress, TraceStore
 from serving.core.outputs import BackgroundOutput
 from serving.core.request import Request
-from serving.core.status import WAIT_REASONS, TrainingStatus
+from serving.core.status import WAIT_REASONS, DrafterAction, TrainingStatus
 from serving.models.draft.drafter import DrafterSpec
 from serving.ops.memory import release_freed_memory
 from training.context import Engine, TrainerContext
@@ -87,7 +87,9 @@ class OnlineTrainer:
         self._learners = [Learner(recipe, self._replay, context) for recipe in recipes]
         self._last_learner = self._learners[0]
 
-        registry = Registry(mlflow_uri, address.home, address.scope + drafter_spec.fingerprint)
+        name = address.scope + drafter_spec.fingerprint
+        registry = Registry(mlflow_uri, address.home, name, target_name=context.target_name)
+        self._registry = registry
         registry.aliases()  # fails now if MLflow is out of reach
         self._metrics = MetricsLogger(registry, self._store, config)
         self._deployment = DeploymentManager(
@@ -111,13 +113,15 @@ class OnlineTrainer:
         )
 
     def run(self) -> None:
-        """Train until `stop` is called. Raise WorkerGroupError if a worker fails."""
+        """Train until `stop` is called. If this raises, only a new process can go on."""
         threading.Thread(target=self._canary.run, args=[self._stop], daemon=True).start()
         threading.Thread(
             target=self._metrics.follow_served, args=[self._stop, self._promoter.steps], daemon=True
         ).start()
         try:
             while not self._stop.is_set():
+                if self._registry.is_deleted:
+                    raise FileNotFoundError("MLflow's database has been deleted")
                 catching_up = self._catching_up.is_set()
                 pause = self._iterate(catching_up)
                 if pause and catching_up:
@@ -141,6 +145,9 @@ class OnlineTrainer:
         """Send the active version to an engine that has restarted."""
         self._deployment.redeploy()
 
+    def change_drafter(self, action: DrafterAction, version: int) -> None:
+        self._deployment.change(action, version)
+
     def status(self) -> TrainingStatus:
         budget = self._promoter.served_learner().budget
         progresses = [learner.budget.progress for learner in self._learners]
@@ -149,6 +156,7 @@ class OnlineTrainer:
             "error": self._error,
             "registry_error": self._canary.error,
             "waiting_for": self._waiting_for,
+            "waiting_reason": WAIT_REASONS.get(self._waiting_for or ""),
             "silent_seconds": time.monotonic() - self._throttle.heartbeat,
             "steps": self._promoter.steps(),
             "steps_owed": int(budget.progress.owed),
@@ -163,7 +171,8 @@ class OnlineTrainer:
                 "declined": sum(progress.declined for progress in progresses),
             },
             "rollbacks": self._deployment.rollbacks,
-            "candidates": list(self._promoter.candidates),
+            "candidates": self._promoter.candidates,
+            "versions": self._deployment.versions,
         }
 
     def _iterate(self, catching_up: bool) -> float:
@@ -186,6 +195,8 @@ class OnlineTrainer:
                 self._metrics.start_run()
                 task()
                 release_freed_memory()
+            if self._error:
+                log.info("Learning has resumed")
             self._error = None
             return POLL_SECONDS if isinstance(task, str) else 0
         except StoppedError:

@@ -11,11 +11,15 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import psutil
+
+from actors.cluster.processes import kill_all, with_descendants
 from actors.cluster.resources import Resources
+from conf import logs
 from conf.errors import UserError
 
 OBJECT_STORE_BYTES = 1 << 30  # a limit, not an allocation; the largest object is a drafter
@@ -72,6 +76,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
         import ray
 
         ray._private.utils.set_sigterm_handler = lambda handler: None  # the command has its own
+        ray._private.worker.print_to_stdstream = _relay_output
         try:
             # Workers put the working folder first on their path, where a user's pipeline.py would
             # shadow ours.
@@ -82,7 +87,28 @@ def ray_cluster(address: str | None) -> Iterator[None]:
                     _start_private(Path(folder))
             yield
         finally:
+            processes = with_descendants(private_daemons().values())
             ray.shutdown(wait_for_processes=True)
+            kill_all(processes)  # a raylet that had hung has not ended its children
+
+
+def private_daemons() -> dict[str, psutil.Process]:
+    """Return the processes of a private Ray by their type. Another's cluster has none here."""
+    import ray
+
+    node = ray._private.worker._global_node
+    started = node.all_processes.items() if node else ()
+    daemons = {}
+    for name, (info, *_) in started:
+        with suppress(psutil.NoSuchProcess):
+            daemons[name] = psutil.Process(info.process.pid)
+    return daemons
+
+
+def _relay_output(batch: dict[str, Any], ignore_prefix: bool) -> None:
+    """Log what an actor has written. Ray would print it with a prefix, and drop similar lines."""
+    for line in filter(str.strip, batch["lines"]):
+        logs.relay(line)
 
 
 def _local_resources() -> Resources:

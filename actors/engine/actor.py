@@ -1,5 +1,6 @@
 """The process that holds the target model, or its first rank."""
 
+import logging
 import os
 import threading
 import time
@@ -17,6 +18,7 @@ from actors.cluster.resources import ResourcePlan
 from actors.engine.channel import EngineEnd, receipt_for
 from actors.engine.state_saver import EngineState, StateSaver
 from actors.engine.tensor_parallel import start_ranks
+from conf import logs
 from conf.errors import summary
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
@@ -35,6 +37,8 @@ from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.ops.memory import release_freed_memory
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
+
+log = logging.getLogger(__name__)
 
 EXPIRY_SECONDS = 30  # between two sweeps of the indexes for replies past their retention
 BACKGROUND_SECONDS = 2
@@ -74,13 +78,18 @@ class EngineActor:
     """
 
     def __init__(self) -> None:
+        logs.configure_actor()
         self._started = threading.Event()
+        self._swap_lock = threading.Lock()
         self._saver: StateSaver | None = None
         self._saved_progress = _Progress(0, 0)
         self._unshared_traces: deque[Trace] = deque(maxlen=0)  # only a replica keeps any
 
-    def start(self, setup: EngineSetup, group: PlacementGroup, channel_path: str) -> None:
-        """Load the model, and serve the requests that come by the Unix socket at `channel_path`."""
+    def start(self, setup: EngineSetup, group: PlacementGroup, channel_path: str) -> float:
+        """Load the model, and serve the requests that come by the Unix socket at `channel_path`.
+
+        Return the seconds that the longest pass would take.
+        """
         self._retention = setup.store_address.config.seconds
         self._writer = TraceWriter(TraceStore(setup.store_address), expires=setup.home is not None)
         self._core = self._build_engine(setup, group)
@@ -96,7 +105,11 @@ class EngineActor:
         threading.Thread(target=self._receive_requests, name="requests", daemon=True).start()
         threading.Thread(target=self._expire_periodically, name="expiry", daemon=True).start()
         threading.Thread(target=self._exit_with_loop, name="loop-watcher", daemon=True).start()
+        if self._core.trained.name == "sibling":
+            self._swap_lock.acquire()  # until it is loaded
+            threading.Thread(target=self._load_sibling, name="sibling", daemon=True).start()
         self._started.set()
+        return self._core.engine.longest_pass_seconds()
 
     def abort(self, request_ids: list[str]) -> None:
         def abort_all() -> None:
@@ -117,10 +130,11 @@ class EngineActor:
         """Draft with this version from now on, and return its number."""
         self._started.wait()
         version = drafter.version if drafter else None
-        if version != self._core.trained.version:  # a restarted trainer sends the same one again
-            proposer = self._core.proposer_for(drafter)
-            prepared = proposer.prepare(drafter)
-            self._loop.between_steps(lambda: self._core.swap(prepared, version, proposer))
+        with self._swap_lock:
+            if version != self._core.trained.version:  # a restarted trainer sends the same again
+                proposer = self._core.proposer_for(drafter)
+                prepared = proposer.prepare(drafter)
+                self._loop.between_steps(lambda: self._core.swap(prepared, version, proposer))
         return version
 
     def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
@@ -152,14 +166,16 @@ class EngineActor:
     def state(self, force: bool) -> EngineState | None:
         """Return the state to save. Unless forced, return None if it is as it was last time."""
 
-        def state_if_changed() -> EngineState | None:
-            progress = self._progress()
-            changed = progress != self._saved_progress
-            self._saved_progress = progress
-            return self._core.state() if changed or force else None
-
         self._started.wait()
-        return self._loop.between_steps(state_if_changed)
+        progress = self._loop.between_steps(self._progress)
+        if progress == self._saved_progress and not force:
+            return None
+        self._saved_progress = progress
+        state: EngineState = {}
+        pieces = self._core.fill_state(state)
+        while self._loop.between_steps(lambda: next(pieces, None)):
+            pass
+        return state
 
     def restore(self, state: EngineState) -> None:
         self._loop.between_steps(lambda: self._core.restore(state))
@@ -205,7 +221,24 @@ class EngineActor:
             grammars=GrammarCompiler(setup.tokenizer, checkpoint.spec.vocab_size, setup.eos),
             retention=self._retention,
             corpora=setup.corpora,
+            load_sibling=False,
         )
+
+    def _load_sibling(self) -> None:
+        """Round the untrained sibling and swap it in, while requests are already being served."""
+        sibling, speculator = self._core.trained, self._core.engine.speculator
+        started_at = time.monotonic()
+        try:
+            prepared = sibling.prepare(None)
+            self._loop.between_steps(lambda: sibling.swap(prepared, None))
+            self._loop.between_steps(speculator.warm_up)
+            log.info("Loaded the sibling in %.1f s", time.monotonic() - started_at)
+        except Exception as error:
+            log.exception("The sibling cannot be loaded")
+            speculator.set_aside[sibling.name] = f"{sibling.name} failed: {summary(error)}"
+        finally:
+            self._swap_lock.release()
+        release_freed_memory()
 
     def _receive_requests(self) -> None:
         """Queue each call's requests. A grammar may be slow to compile, so none waits for one."""

@@ -45,15 +45,19 @@ class RayEngineClient(ABC, Generic[Actor]):
     def __init__(self, actor: ActorHandle[Actor]) -> None:
         self.actor = actor
         self.restarts = 0
-        self.closed = False
+        self._closed_reason: str | None = None
         self._streams: dict[str, RequestStream] = {}  # by request id
         self._abort_tasks: set[asyncio.Task[None]] = set()
         self._up_or_closed = asyncio.Event()
         self._down_reason: str | None = "the engine is starting"
 
     @property
+    def closed(self) -> bool:
+        return self._closed_reason is not None
+
+    @property
     def unavailable_reason(self) -> str | None:
-        return self._down_reason
+        return self._closed_reason or self._down_reason
 
     @property
     def can_report(self) -> bool:
@@ -72,12 +76,11 @@ class RayEngineClient(ABC, Generic[Actor]):
     async def restart(self) -> None:
         """Bring up the actor's next process, which needs to be given the drafter again."""
 
-    def close(self) -> None:
+    def close(self, reason: str = "the engine has stopped") -> None:
         """Fail every open request, and every later one."""
-        self.closed = True
-        self._down_reason = "the engine has stopped"
+        self._closed_reason = self._closed_reason or reason
         self._up_or_closed.set()
-        self.fail_all(self._down_reason)
+        self.fail_all(self._closed_reason)
 
     def fail_all(self, reason: str) -> None:
         for stream in set(self._streams.values()):
@@ -88,9 +91,10 @@ class RayEngineClient(ABC, Generic[Actor]):
     ) -> T:
         """Call the actor, retrying across restarts. Raises UnavailableError once closed."""
         while True:
-            await self._up_or_closed.wait()
+            if not self.closed:
+                await self._up_or_closed.wait()
             if self.closed:
-                raise UnavailableError(self._down_reason)
+                raise UnavailableError(self._closed_reason)
             try:
                 return await self.actor.call(method, *args, **kwargs)
             except RayTaskError:  # the method itself raised
@@ -101,6 +105,8 @@ class RayEngineClient(ABC, Generic[Actor]):
     async def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
         """Yield outputs until every request has finished. Closing it early aborts the rest."""
         stream = RequestStream(requests)
+        if self._closed_reason:
+            stream.fail("lost", self._closed_reason)
         self._streams.update(dict.fromkeys(stream.unfinished, stream))
         submission = asyncio.create_task(self._submit(stream))
         try:

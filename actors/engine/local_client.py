@@ -5,7 +5,6 @@ import contextlib
 import logging
 import select
 import socket
-import time
 from dataclasses import replace
 
 from ray.exceptions import RayError
@@ -17,10 +16,13 @@ from actors.engine.actor import EngineActor, EngineSetup
 from actors.engine.client import RayEngineClient, RequestStream
 from actors.rpc import describe_error, spawn
 from conf.errors import UserError
+from datastore.silence import SilenceTimer
 from serving.api.engine_client import UnavailableError
 
 log = logging.getLogger(__name__)
 
+WATCH_SECONDS = 1
+MIN_STUCK_SECONDS = 6  # of silence, before /health says so
 START_ATTEMPTS = 3
 START_RETRY_SECONDS = 5
 SUBMIT_ATTEMPTS = 2  # if two engines have ended as they were given a request, spare the third
@@ -43,17 +45,19 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
         self._setup = setup
         self._group = group
         self._listener = listener
-        self._last_heartbeat = time.monotonic()
+        self._silence = SilenceTimer(max_gap=2 * WATCH_SECONDS)
+        self._longest_pass = 0.0  # in seconds, by the engine's cost model
         self._writer: asyncio.StreamWriter  # of the running engine's connection
         # For each submission, by its first request's id: set once the engine answers or ends.
         self._answered: dict[str, asyncio.Event] = {}
 
     @property
     def unavailable_reason(self) -> str | None:
-        if self._down_reason:
-            return self._down_reason
-        silence = time.monotonic() - self._last_heartbeat
-        if silence > self._setup.config.stuck_seconds / 2:
+        if reason := super().unavailable_reason:
+            return reason
+        silence = self._silence.read()
+        longest_step = max(2 * self._longest_pass, MIN_STUCK_SECONDS)
+        if silence > min(longest_step, self._setup.config.stuck_seconds / 2):
             return f"the engine has been stuck for {silence:.0f} s"
         return None
 
@@ -64,14 +68,17 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
     async def start(self) -> None:
         path = self._listener.getsockname()
         try:
-            await self.actor.call(EngineActor.start, self._setup, self._group, path)
+            start = self.actor.call(EngineActor.start, self._setup, self._group, path)
+            self._longest_pass = await start
         except RayError as error:
             raise UserError(f"the engine could not start: {describe_error(error)}") from None
 
     async def run(self) -> None:
         reader, self._writer = await asyncio.open_unix_connection(sock=self._accept_newest())
         self._down_reason = None
-        self._last_heartbeat = time.monotonic()
+        self._silence.reset()
+        if self.restarts:
+            log.info("The engine is serving again")
         self._up_or_closed.set()
         watchdog = asyncio.create_task(self._kill_when_stuck())
         try:
@@ -114,7 +121,7 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
     async def _receive_outputs(self, reader: asyncio.StreamReader) -> None:
         """Pass outputs to their streams until the engine's process ends."""
         async for outputs in channel.read_frames(reader):
-            self._last_heartbeat = time.monotonic()
+            self._silence.reset()
             for output in outputs:
                 if answered := self._answered.get(output.id):
                     answered.set()
@@ -125,8 +132,8 @@ class LocalEngineClient(RayEngineClient[EngineActor]):
 
     async def _kill_when_stuck(self) -> None:
         limit = self._setup.config.stuck_seconds
-        while time.monotonic() - self._last_heartbeat < limit:
-            await asyncio.sleep(limit / 8)
+        while self._silence.read() < limit:
+            await asyncio.sleep(WATCH_SECONDS)
         self._down_reason = f"the engine was stuck for {limit:g} s"
         self.actor.kill(restart=True)
 

@@ -32,6 +32,8 @@ class StateSaver:
                 state = self._get_state(force or self.error is not None)
                 if state:
                     self._home.write_engine_state(state)
+                if self.error:
+                    log.info("The index and the tuner are being saved again")
                 self.error = None
             except OSError as error:
                 if not self.error:

@@ -1,6 +1,7 @@
 """Makes the replicas look like one engine to the trainer and the command."""
 
 import contextlib
+import logging
 import math
 import threading
 import time
@@ -15,6 +16,7 @@ from actors.engine.state_saver import EngineState, StateSaver
 from actors.replicas.file_server import FileServer
 from actors.replicas.handle import ReplicaHandle
 from actors.rpc import ActorHandle, RemoteCall
+from conf import logs
 from conf.errors import summary
 from conf.schema import PlacementConfig
 from datastore.home import Home
@@ -27,6 +29,8 @@ from serving.engine.replica_totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
 from training.release.rollout import Rollout
 from training.state_store import TrainerStateStore
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 
@@ -52,6 +56,7 @@ class ReplicaCoordinator(FileServer):
         state_store: TrainerStateStore,
         config: PlacementConfig,
     ) -> None:
+        logs.configure_actor()
         store = TraceStore(store_address)
         super().__init__(store.features, state_store)
         self._home = home
@@ -95,6 +100,7 @@ class ReplicaCoordinator(FileServer):
                 return
             self._totals.retire(replica.status)
             if replica.dead:
+                log.warning("The replica %s has ended, and is being replaced", name)
                 self._restarts += 1
             self._membership.notify_all()
 

@@ -12,12 +12,13 @@ from actors.cluster.resources import ResourcePlan
 from actors.engine.control import EngineControl
 from actors.rpc import ActorHandle
 from actors.trainer.worker import spawn_workers
-from conf.errors import summary
+from conf import logs
+from conf.errors import UserError, summary
 from conf.schema import DraftConfig, GateConfig, TrainConfig
 from datastore.traces.store import StoreAddress
 from serving.core.outputs import BackgroundOutput
 from serving.core.request import Request
-from serving.core.status import DrafterStatus, TrainingStatus, TunerStatus
+from serving.core.status import DrafterAction, DrafterStatus, TrainingStatus, TunerStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from training.context import TrainerContext
 from training.release.erasure import erase_tenants
@@ -41,6 +42,7 @@ class TrainerSetup:
     gate: GateConfig
     resources: ResourcePlan
     state_store: TrainerStateStore
+    target_name: str = ""
 
 
 class RemoteEngine:
@@ -75,6 +77,7 @@ class TrainerActor:
     """Runs an OnlineTrainer. While MLflow or Redis is out of reach, it retries making one."""
 
     def __init__(self, user_home: Path, working_folder: Path) -> None:
+        logs.configure_actor()
         # Ray's workers start in a private folder, but MLflow's credentials and relative URIs are
         # the user's.
         if user_home.is_dir():
@@ -97,6 +100,7 @@ class TrainerActor:
             try:
                 self._trainer = _make_trainer(engine, setup, context, tenants_to_erase)
                 self._started.set()
+                log.info("The trainer is ready")
                 break
             except Exception as error:  # serving does not wait for MLflow or Redis
                 if summary(error) != self._start_error:
@@ -123,6 +127,16 @@ class TrainerActor:
         self._attempted.wait()
         if self._trainer:
             self._trainer.redeploy()
+
+    def change_drafter(self, action: DrafterAction, version: int) -> str | None:
+        """Do what an operator asks, or return why it cannot be done."""
+        if self._trainer is None:
+            raise OSError(self._start_error or "it is starting")
+        try:
+            self._trainer.change_drafter(action, version)
+        except UserError as error:
+            return str(error)
+        return None
 
     def catch_up(self) -> None:
         self._attempted.wait()
@@ -158,6 +172,7 @@ def _make_context(setup: TrainerSetup) -> TrainerContext:
         own_device=plan.own_trainer,
         cores=plan.cores if plan.own_trainer and not on_gpu else None,
         draft=setup.draft,
+        target_name=setup.target_name,
     )
 
 

@@ -13,7 +13,9 @@ from actors.cluster.placement import for_trainer
 from actors.rpc import ActorHandle, describe_error, spawn
 from actors.trainer.actor import RemoteEngine, TrainerActor, TrainerSetup
 from conf.errors import UserError
-from serving.core.status import TrainingStatus
+from datastore.silence import SilenceTimer
+from serving.api.engine_client import UnavailableError
+from serving.core.status import DrafterAction, TrainingStatus
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ IMPORT_SECONDS = 120  # a new process answers nothing while it imports
 HEALTH_CHECK_SECONDS = 5
 LAST_STATUS_SECONDS = 2
 STOP_SECONDS = 8
+CHANGE_SECONDS = 30  # for an operator's pin or rollback
 CALL_ATTEMPTS = 3
 
 
@@ -49,10 +52,6 @@ class TrainerSupervisor:
             pass
         self._tenants_to_erase = []
 
-    async def wait_until_ready(self, timeout: float) -> None:
-        """Wait until the engine has the active drafter, or the first try at that has failed."""
-        await self._call_if_up(TrainerActor.wait_for_first_attempt, timeout)
-
     async def redeploy(self, timeout: float) -> None:
         """Have the trainer give the active drafter to a new engine."""
         await self._call_if_up(TrainerActor.redeploy, timeout)
@@ -69,12 +68,23 @@ class TrainerSupervisor:
         except RayError as error:
             return _unreachable(describe_error(error))
 
+    async def change_drafter(self, action: DrafterAction, version: int) -> str | None:
+        if self._actor is None:
+            raise UnavailableError(f"the trainer is down: {self._down_reason}")
+        try:
+            call = self._actor.call(TrainerActor.change_drafter, action, version)
+            return await asyncio.wait_for(call, CHANGE_SECONDS)
+        except TimeoutError:
+            raise UnavailableError("the trainer does not answer") from None
+        except RayError as error:
+            raise UnavailableError(f"the trainer failed: {describe_error(error)}") from None
+
     async def catch_up(self) -> None:
         """Wait until every stored trace has had its training, or a round has failed."""
         await self._call_across_restarts(TrainerActor.catch_up)
 
     async def wait_for_drafter(self) -> None:
-        """As `wait_until_ready`, however slow the trainer is to start."""
+        """Wait until the engine has the active drafter, or the first try at that has failed."""
         await self._call_across_restarts(TrainerActor.wait_for_first_attempt)
 
     async def stop(self) -> None:
@@ -154,15 +164,16 @@ class TrainerSupervisor:
     async def _wait_for_failure(self, run: asyncio.Future[None]) -> str:
         """Wait until the trainer has ended or has been silent for too long, and say which."""
         limit = self._setup.train.stuck_seconds
-        deadline = time.monotonic() + limit + IMPORT_SECONDS
-        while time.monotonic() < deadline:
+        silence = SilenceTimer(max_gap=limit / 8 + HEALTH_CHECK_SECONDS)
+        silence.reset(-IMPORT_SECONDS)
+        while silence.read() < limit:
             await asyncio.wait([run], timeout=limit / 8)
             if run.done():
                 return describe_error(run.exception() or RayError())
             status = await self.status(HEALTH_CHECK_SECONDS)
-            silence = status.get("silent_seconds")
-            if silence is not None:
-                deadline = time.monotonic() + limit - silence
+            reported = status.get("silent_seconds")
+            if reported is not None:  # which includes any time that both were stopped
+                silence.reset(min(reported, max(silence.read(), 0)))
         return f"it was stuck for {limit:g} s"
 
 

@@ -1,7 +1,7 @@
-"""Creates and migrates MLflow's SQLite file under home.
+"""Creates, migrates and purges MLflow's SQLite file under home.
 
-MLflow does both in many transactions, and could never open what a kill between two had left. So
-they are done on a copy. The file's `user_version` tells which MLflow did that last.
+MLflow creates and migrates in many transactions, and could never open what a kill between two had
+left. So both are done on a copy. The file's `user_version` tells which MLflow did that last.
 """
 
 import sqlite3
@@ -14,6 +14,9 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from conf.errors import UserError, summary
+from datastore.damaged import check_database
+
+DELETED = "Deleted_Internal"  # the stage of a version that MLflow has deleted, and keeps a row of
 
 
 def local_database(folder: Path) -> str:
@@ -24,12 +27,26 @@ def local_database(folder: Path) -> str:
     file = folder / "mlflow.db"
     stamp = zlib.crc32(VERSION.encode()) >> 1  # `user_version` is a signed 32-bit number
     try:
-        with FileLock(folder / "lock"), closing(sqlite3.connect(file, timeout=20)) as database:
-            if database.execute("PRAGMA user_version").fetchone() != (stamp,):
-                _migrate(database, folder, stamp)
+        with FileLock(folder / "lock"):
+            check_database(folder.parent, file)
+            with closing(sqlite3.connect(file, timeout=20)) as database:
+                if database.execute("PRAGMA user_version").fetchone() != (stamp,):
+                    _migrate(database, folder, stamp)
     except sqlite3.Error as error:
         raise OSError(f"{file}: {error}") from None
     return _uri(file)
+
+
+def purge_deleted_versions(folder: Path) -> None:
+    """Remove the tags of deleted versions, which name tenants, from the very bytes of the file."""
+    with closing(sqlite3.connect(folder / "mlflow.db", timeout=20)) as database:
+        with database:
+            database.execute(
+                "DELETE FROM model_version_tags WHERE (name, version) IN"
+                " (SELECT name, version FROM model_versions WHERE current_stage = ?)",
+                (DELETED,),
+            )
+        database.execute("VACUUM")
 
 
 def _migrate(database: sqlite3.Connection, folder: Path, stamp: int) -> None:

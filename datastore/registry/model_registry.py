@@ -19,6 +19,9 @@ CHAMPION = "champion"  # the alias of the last version to pass the gate
 PINNED = "pinned"  # the alias of an operator's choice, which is served in place of the champion
 REJECTED = "rejected"  # a version's tag, holding the reason
 RESERVE = "reserve"  # the tag of a version that is the best of its kind, but was never champion
+BY_HAND = "rolled back by hand"  # a reason for rejection
+TARGET_TAG = "target_model"
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # its UI then shows runs
 # Keeps MLflow off the network and the terminal.
 MLFLOW_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -50,6 +53,11 @@ class Version:
         return REJECTED not in self.tags and RESERVE not in self.tags
 
 
+def model_name(fingerprint: str) -> str:
+    """Return the name of a drafter's registered model, which is also its experiment's."""
+    return f"draftloop-{fingerprint}"
+
+
 class ServedVersion(NamedTuple):
     alias: str  # the one that decides what is served
     number: int | None
@@ -62,8 +70,14 @@ class Registry:
     """
 
     def __init__(
-        self, uri: str | None, home: Path, fingerprint: str, experiment: str | None = None
+        self,
+        uri: str | None,
+        home: Path,
+        fingerprint: str,
+        experiment: str | None = None,
+        target_name: str = "",
     ) -> None:
+        """With `target_name`, the experiment and the model get it as a tag and a description."""
         os.environ.update(MLFLOW_ENVIRONMENT)  # read on import
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")  # its own default is 120 s
         folder = home / "mlflow"
@@ -71,11 +85,19 @@ class Registry:
         with gc_paused():
             from mlflow import MlflowClient
 
-            uri = uri or local_database(folder)
-        self._client = MlflowClient(uri, uri)
-        self._files = WeightFiles(self._client, uri, artifacts)
-        self.name = f"draftloop-{fingerprint}"
+            self.uri = uri or local_database(folder)
+        self._database = None if uri else folder / "mlflow.db"
+        self._client = MlflowClient(self.uri, self.uri)
+        self._files = WeightFiles(self._client, self.uri, artifacts)
+        self.name = model_name(fingerprint)
         self._experiment_name = experiment or self.name
+        self._target_name = target_name
+        self._description = f"The drafters that draftloop has trained for {target_name}"
+
+    @property
+    def is_deleted(self) -> bool:
+        """Whether home's database is gone, so that only a new process can use the registry."""
+        return self._database is not None and not self._database.exists()
 
     def start_run(self, name: str, params: Mapping[str, Any]) -> str:
         """Start a run, and return its id."""
@@ -85,7 +107,19 @@ class Registry:
         self._client.log_batch(
             run, params=[Param(key, str(value)) for key, value in params.items()]
         )
+        if self._target_name:
+            tags = {TARGET_TAG: self._target_name, **EXPERIMENT_TAGS}
+            for key, value in {**tags, "mlflow.note.content": self._description}.items():
+                if key not in self._client.get_experiment(self._experiment).tags:
+                    self._client.set_experiment_tag(self._experiment, key, value)
         return run
+
+    def curves_page(self) -> str | None:
+        """Return the path in MLflow's UI of the newest training run's curves, if there is a run."""
+        query = "attributes.run_name = 'drafter'"
+        for run in self._client.search_runs([self._experiment], query, max_results=1):
+            return f"/#/experiments/{self._experiment}/runs/{run.info.run_id}/model-metrics"
+        return None
 
     def log(self, run: str, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
@@ -108,8 +142,10 @@ class Registry:
     def register(self, run: str, step: int, weights: bytes, tags: Mapping[str, object]) -> Version:
         """Store weights as a new version, which has no alias yet. Tags of None are left out."""
         path = self._files.put(run, step, weights)
-        if not self._registered_model():
-            self._client.create_registered_model(self.name)
+        model = self._registered_model() or self._client.create_registered_model(self.name)
+        if self._target_name and TARGET_TAG not in model.tags:
+            self._client.update_registered_model(self.name, model.description or self._description)
+            self._client.set_registered_model_tag(self.name, TARGET_TAG, self._target_name)
         source = f"{self._client.get_run(run).info.artifact_uri}/{path}"
         text_tags = {key: str(value) for key, value in tags.items() if value is not None}
         text_tags["artifact"] = path
@@ -176,14 +212,16 @@ class Registry:
                 self.delete(version)
 
     def delete(self, version: Version) -> None:
-        self._client.delete_model_version(self.name, str(version.number))
         if "artifact" in version.tags:
             self._files.delete(version.run_id, version.tags["artifact"])
+        # MLflow keeps a deleted version's tags.
+        self._client.set_model_version_tag(self.name, str(version.number), "tenants", "")
+        self._client.delete_model_version(self.name, str(version.number))
 
     def delete_weights_except(self, versions: Iterable[Version]) -> None:
-        """Delete the stored weights that none of these versions names."""
+        """Delete the weights, of any of the target's drafters, that none of these versions name."""
         keep = {Artifact(version.run_id, version.tags.get("artifact", "")) for version in versions}
-        self._files.delete_except(self._experiment, keep)
+        self._files.delete_except(self.name, keep)
 
     def discard(self) -> None:
         """Delete every version, the registered model and the experiment."""

@@ -53,18 +53,24 @@ class WeightFiles:
         else:
             self._repository(run).delete_artifacts(path)
 
-    def delete_except(self, experiment: str, keep: Container[Artifact]) -> None:
-        """Delete all other weights, whether or not a version names them."""
-        for artifact in self._artifacts(experiment):
+    def delete_except(self, prefix: str, keep: Container[Artifact]) -> None:
+        """Delete all other weights in the experiments whose names have this prefix."""
+        for artifact in self._artifacts(prefix):
             if artifact.path.startswith(PATH_PREFIX) and artifact not in keep:
                 self.delete(artifact.run, artifact.path)
 
-    def _artifacts(self, experiment: str) -> list[Artifact]:
-        """List every artifact in the local folder, or the experiment's on the tracking server."""
+    def _artifacts(self, prefix: str) -> list[Artifact]:
+        """List every artifact in the local folder, or else on the server, even of deleted runs."""
+        from mlflow.entities import ViewType
+
         if self.local:
             folders = self.local.glob("*/artifacts/*")
             return [Artifact(folder.parents[1].name, folder.name) for folder in folders]
-        runs = self._client.search_runs([experiment], max_results=50000)
+        found = self._client.search_experiments(
+            ViewType.ALL, filter_string=f"name LIKE '{prefix}%'"
+        )
+        ids = [experiment.experiment_id for experiment in found]
+        runs = self._client.search_runs(ids, "", ViewType.ALL, max_results=50000) if ids else []
         return [
             Artifact(run.info.run_id, file.path)
             for run in runs

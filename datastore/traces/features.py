@@ -1,5 +1,6 @@
 """Stores the target's features for recent traces, as files: they are too large for Redis."""
 
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
@@ -10,9 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from datastore.damaged import set_aside
 from datastore.files import write_atomically
 
 SUFFIX = ".v1.safetensors"
+PROBE_BYTES = 1 << 20
 
 
 class _File(NamedTuple):
@@ -38,8 +41,8 @@ class FeatureStore:
         if len(content) > self._max_bytes:
             return
         with self._write_lock:
-            if not self._files:
-                self._files.extend(self._scan())
+            if not (self._files and self._folder.exists()):
+                self._files = deque(self._scan())
                 self._total_bytes = sum(file.size for file in self._files)
             while self._total_bytes + len(content) > self._max_bytes:
                 oldest = self._files.popleft()
@@ -52,10 +55,20 @@ class FeatureStore:
 
     def get(self, trace_id: str) -> Tensor | None:
         """Read a trace's features, unless they were evicted or a power cut emptied their file."""
+        path = self._path(trace_id)
         try:
-            return load(self._path(trace_id).read_bytes())["features"]
-        except (FileNotFoundError, SafetensorError):
+            return load(path.read_bytes())["features"]
+        except FileNotFoundError:
             return None
+        except SafetensorError as error:
+            set_aside(self._folder.parent, path, error)
+            return None
+
+    def check_writable(self) -> None:
+        """Raise OSError unless there is room for a file."""
+        self._folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryFile(dir=self._folder) as file:
+            file.write(bytes(min(PROBE_BYTES, self._max_bytes)))
 
     def has(self, trace_id: str) -> bool:
         return self._path(trace_id).exists()

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +18,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from conf.errors import UserError
+from datastore.silence import SilenceTimer
+from datastore.traces import redis_files
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,6 @@ def private_redis(folder: Path) -> Iterator[str]:
         raise UserError(
             f"this home keeps its traces in {folder}; install Redis or Valkey to use it"
         )
-    folder.mkdir(exist_ok=True)
     # Not under home, nor TMPDIR, as a socket's path is limited to 107 bytes.
     with tempfile.TemporaryDirectory(prefix="draftloop-", dir="/tmp") as socket_folder:
         socket = f"{socket_folder}/redis.sock"
@@ -79,10 +79,13 @@ class _Supervisor:
     def run(self) -> None:
         while not self.stop.is_set():
             try:
+                self._folder.mkdir(exist_ok=True)
+                redis_files.check_manifest(self._folder)
                 with _server_process(self._program, self._folder, self._socket) as server:
-                    self._watch(server)
-                cause = f"see {self._folder / 'server.log'}"
-            except OSError as error:
+                    cause = self._watch(server)
+                if redis_files.mend(self._folder):
+                    continue
+            except (OSError, subprocess.SubprocessError) as error:
                 cause = str(error)
             if self.stop.is_set():
                 return
@@ -92,18 +95,25 @@ class _Supervisor:
             self._failures += 1
             self.stop.wait(min(self._failures, MAX_BACKOFF_SECONDS))
 
-    def _watch(self, server: "subprocess.Popen[bytes]") -> None:
-        """Return once the server has ended or hung, or `stop` is set."""
-        last_answer = time.monotonic()
-        while server.poll() is None and time.monotonic() - last_answer < STUCK_SECONDS:
+    def _watch(self, server: "subprocess.Popen[bytes]") -> str:
+        """Wait until the server must be replaced, and return why. Setting `stop` ends the wait."""
+        silence = SilenceTimer(max_gap=4 * POLL_SECONDS)
+        files: list[Path] = []
+        while server.poll() is None and silence.read() < STUCK_SECONDS:
             health = _probe(self._socket)
             if health != "silent":
-                last_answer = time.monotonic()
+                silence.reset()
             if health == "ready":
+                if self._failures:
+                    log.info("The private Redis is running again")
                 self._failures = 0
                 self.first_attempt_over.set()
+                files = files or list(self._folder.glob("appendonly*"))
+            if not all(file.exists() for file in files):
+                return "its files have been deleted"
             if self.stop.wait(POLL_SECONDS if health == "ready" else STARTING_POLL_SECONDS):
-                return
+                break
+        return f"it has ended or hung; see {self._folder / redis_files.LOG}"
 
 
 @contextmanager
@@ -113,7 +123,7 @@ def _server_process(program: str, folder: Path, socket: str) -> Iterator["subpro
     for key, value in {**OPTIONS, "unixsocket": socket}.items():
         command += [f"--{key}", value]
     prctl = ctypes.CDLL(None).prctl
-    with (folder / "server.log").open("w") as server_log:
+    with (folder / redis_files.LOG).open("w") as server_log:
         server = subprocess.Popen(
             command,
             cwd=folder,

@@ -13,7 +13,17 @@ from conf.errors import UserError, redact
 from datastore.traces.stream import Stream, StreamEntry, StreamSize
 
 CERTIFICATE = r"(?s)-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----"
-# MAXLEN counts entries, so the bytes are counted in a second key, in the same atomic step.
+# MAXLEN counts entries, so the bytes are counted in a second key, in the same atomic step. A
+# shared server may evict either key.
+RECOUNT = """
+if redis.call('EXISTS', KEYS[1], KEYS[2]) == 1 then
+    local held = 0
+    for _, entry in ipairs(redis.call('XRANGE', KEYS[1], '-', '+')) do
+        held = held + #entry[2][2]
+    end
+    redis.call('SET', KEYS[2], held)
+end
+"""
 APPEND = """
 redis.call('XADD', KEYS[1], '*', 'data', ARGV[1])
 local held = redis.call('INCRBY', KEYS[2], #ARGV[1])
@@ -64,13 +74,30 @@ def inline_certificates(url: str) -> str:
     return f"{base}?{urlencode(options)}"
 
 
+class UnsupportedRedisError(UserError):
+    """The server answers, and could never hold the streams."""
+
+
 def check_reachable(url: str) -> None:
-    """Raise UserError unless the server answers."""
+    """Raise UserError unless the server answers, and has what the streams need."""
     try:
         with connect(url) as client:
             client.ping()
+            _check_supported(client)
     except (redis.RedisError, ValueError) as error:
         raise UserError(redact(f"cannot use redis.url: {error}")) from None
+
+
+def _check_supported(client: Any) -> None:
+    """Read as the streams do: with a script over two keys, and from after a cursor."""
+    script = "return redis.call('XRANGE', KEYS[1], '(0-0', '+')"
+    try:
+        client.eval(script, 2, "draftloop:probe", "draftloop:probe:bytes")
+    except redis.ResponseError as error:
+        raise UnsupportedRedisError(
+            "redis.url must be Redis 6.2 or later, or Valkey, with scripts allowed and not in"
+            f" cluster mode; this server answers: {error}"
+        ) from None
 
 
 def compact(url: str) -> None:
@@ -97,7 +124,7 @@ class RedisStream(Stream):
         self._max_bytes = max_bytes
         self._key = f"draftloop:{name}"
         self._bytes_key = f"draftloop:{name}:bytes"
-        self._append = self._client.register_script(APPEND)
+        self._append = self._client.register_script(RECOUNT + APPEND)
 
     def append(self, payload: bytes) -> None:
         self._append(keys=[self._key, self._bytes_key], args=[payload, self._max_bytes])
@@ -111,10 +138,13 @@ class RedisStream(Stream):
         return [fields[b"data"] for _, fields in self._client.xrevrange(self._key, count=limit)]
 
     def trim(self, cursor: str) -> None:
-        self._client.eval(TRIM, 2, self._key, self._bytes_key, cursor)
+        self._client.eval(RECOUNT + TRIM, 2, self._key, self._bytes_key, cursor)
 
     def purge(self, marker: bytes) -> None:
         self._client.eval(PURGE, 2, self._key, self._bytes_key, marker)
+
+    def check_writable(self) -> None:
+        self._client.set(f"{self._key}:probe", 1, px=1)
 
     def size(self) -> StreamSize:
         entries, held = self._client.pipeline().xlen(self._key).get(self._bytes_key).execute()

@@ -1,14 +1,16 @@
 """A `Stream` in a SQLite file, for one machine without Redis."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from datastore.traces.stream import Stream, StreamEntry, StreamSize
 
-# `upto` is the total of bytes ever appended to a stream, up to and including an entry. It is the
-# entry's cursor, and measures how far behind it is. `heads` has each stream's newest value.
+# `upto` counts the bytes ever appended to a stream, up to and including an entry. It is the entry's
+# cursor, and measures how far behind it is. `heads` has each stream's newest value. The count
+# starts from the time in microseconds, so that a reader's cursor outlasts a deleted file.
 ENTRIES = """CREATE TABLE IF NOT EXISTS entries (
     stream TEXT NOT NULL, upto INTEGER NOT NULL, payload BLOB NOT NULL, PRIMARY KEY (stream, upto)
 )"""
@@ -23,7 +25,8 @@ class SqliteStream(Stream):
 
     def append(self, payload: bytes) -> None:
         with self._transaction() as db:
-            db.execute("INSERT OR IGNORE INTO heads VALUES (?, 0)", (self._name,))
+            first = (self._name, time.time_ns() // 1000)
+            db.execute("INSERT OR IGNORE INTO heads VALUES (?, ?)", first)
             advance = "UPDATE heads SET upto = upto + ? WHERE stream = ?"
             db.execute(advance, (len(payload), self._name))
             head = db.execute("SELECT upto FROM heads WHERE stream = ?", (self._name,))
@@ -60,6 +63,10 @@ class SqliteStream(Stream):
         with self._transaction() as db:
             query = "DELETE FROM entries WHERE stream = ? AND instr(payload, ?)"
             db.execute(query, (self._name, marker))
+
+    def check_writable(self) -> None:
+        with self._transaction() as db:
+            db.execute("UPDATE heads SET upto = upto WHERE stream = ?", (self._name,))
 
     def size(self) -> StreamSize:
         with self._transaction() as db:

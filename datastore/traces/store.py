@@ -1,21 +1,26 @@
 """The trace store: finished requests' traces, their acceptance statistics and their features."""
 
 import json
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from conf.schema import StoreConfig
+from datastore import damaged
 from datastore.records import Acceptance, Trace, decode, encode
 from datastore.traces.features import FeatureStore
 from datastore.traces.redis_stream import RedisStream, compact
 from datastore.traces.sqlite_stream import SqliteStream
 from datastore.traces.stream import Stream
 
+log = logging.getLogger(__name__)
+
+SQLITE_FILE = "traces.db"
 STATS_SHARE = 0.2  # of store.trace_mb
 READ_LIMIT = 256  # entries in one read
 
@@ -65,14 +70,13 @@ class TraceStore:
 
     def read(self, after: str | None, limit: int = READ_LIMIT) -> list[TraceEntry]:
         """Return traces, oldest first, from after a cursor or from the start."""
-        entries = self.traces.read(after, limit)
-        return [TraceEntry(cursor, Trace(**decode(payload))) for cursor, payload in entries]
+        entries = _read_sound(self.traces, after, limit)
+        return [TraceEntry(cursor, Trace(**fields)) for cursor, fields in entries]
 
     def read_stats(self, after: str | None, limit: int = READ_LIMIT) -> list[StatsEntry]:
         """Return acceptance statistics, as `read` does traces. The two have separate cursors."""
         entries = []
-        for cursor, payload in self.stats.read(after, limit):
-            fields = decode(payload)
+        for cursor, fields in _read_sound(self.stats, after, limit):
             del fields["trace"], fields["tenant"]
             finished = fields.pop("finished", 0.0)
             entries.append(StatsEntry(cursor, finished, Acceptance(**fields)))
@@ -80,12 +84,18 @@ class TraceStore:
 
     def newest(self, limit: int) -> list[Trace]:
         """Return the last traces, newest first."""
-        return [Trace(**decode(payload)) for payload in self.traces.newest(limit)]
+        return [Trace(**fields) for fields in map(_fields, self.traces.newest(limit)) if fields]
+
+    def check_writable(self) -> None:
+        """Raise what `add` would, if the disk is full or the streams take no writes."""
+        self.features.check_writable()
+        self.traces.check_writable()
 
     def expire(self) -> None:
         """Delete everything that is older than store.days."""
         before = time.time() - self.config.seconds
         self.features.expire(before)
+        damaged.expire(self._address.home, before)
         for stream in (self.traces, self.stats):
             _trim_older(stream, before)
         self._compact()  # in any case, for the entries that the bound on bytes has dropped
@@ -116,12 +126,32 @@ def _open_stream(address: StoreAddress, kind: str, share: float) -> Stream:
     max_bytes = int(address.config.trace_mb * 1e6 * share)
     if address.redis_url:
         return RedisStream(address.redis_url, name, max_bytes)
-    return SqliteStream(address.home / "traces.db", name, max_bytes)
+    return SqliteStream(address.home / SQLITE_FILE, name, max_bytes)
+
+
+def _fields(payload: bytes) -> dict[str, Any]:
+    """Decode an entry. A damaged one has no fields."""
+    try:
+        return decode(payload)
+    except ValueError:
+        return {}
+
+
+def _read_sound(stream: Stream, after: str | None, limit: int) -> list[tuple[str, dict[str, Any]]]:
+    """Return the cursors and fields of the next entries that are not damaged."""
+    while entries := stream.read(after, limit):
+        decoded = [(cursor, _fields(payload)) for cursor, payload in entries]
+        if sound := [(cursor, fields) for cursor, fields in decoded if fields]:
+            if len(sound) < len(entries):
+                log.warning("%d damaged traces are skipped", len(entries) - len(sound))
+            return sound
+        after = entries[-1].cursor
+    return []
 
 
 def _trim_older(stream: Stream, before: float) -> None:
     while entries := stream.read(None, READ_LIMIT):
-        old = [entry for entry in entries if decode(entry.payload).get("finished", 0) < before]
+        old = [entry for entry in entries if _fields(entry.payload).get("finished", 0) < before]
         if not old:
             return
         stream.trim(old[-1].cursor)

@@ -29,4 +29,7 @@ class Stream(Protocol):
     def purge(self, marker: bytes) -> None:
         """Drop the entries that contain these bytes. Cursors stay valid."""
 
+    def check_writable(self) -> None:
+        """Raise what `append` would, if the stream takes no writes."""
+
     def size(self) -> StreamSize: ...

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from conf.errors import summary
 from datastore.records import Acceptance, Trace, TraceStoreStatus
 from datastore.traces.store import TraceStore
+from datastore.traces.stream import StreamSize
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ QUEUE_BYTES = 256 << 20
 SLOW_SECONDS = 3  # one task that takes longer shows as an error in the status
 EXPIRY_SECONDS = 3600
 BURST_SECONDS = 10
+RECHECK_SECONDS = 10  # after a failed write, from which the status checks whether its cause is gone
 
 
 class TokenBucket:
@@ -73,6 +76,7 @@ class TraceWriter:
         self._counters_lock = threading.Lock()
         self._queued_bytes = 0
         self._busy_since: float | None = None
+        self._failed_at = 0.0
         self._size = self._submit(store.traces.size)
         threading.Thread(target=self._run, name="trace-writer", daemon=True).start()
 
@@ -103,8 +107,8 @@ class TraceWriter:
     def status(self, seconds: float) -> TraceStoreStatus:
         """Report the counts, and the store's size if it answers within `seconds`."""
         if self._size.done():
-            self._size = self._submit(self._store.traces.size)
-        error = self.error
+            self._size = self._submit(self._check_store)
+        error = None
         busy_since = self._busy_since
         size = None
         try:
@@ -121,8 +125,23 @@ class TraceWriter:
             "bytes": size.payload_bytes if size else None,
             "dropped": self.dropped,
             "unsampled": self.unsampled,
-            "error": error,
+            "error": error or self.error,
         }
+
+    def _check_store(self) -> StreamSize:
+        """Measure the store, and clear an error that has outlasted its cause."""
+        if self.error and time.monotonic() - self._failed_at > RECHECK_SECONDS:
+            with suppress(Exception):
+                self._store.check_writable()
+                self._set_error(None)
+        return self._store.traces.size()
+
+    def _set_error(self, error: str | None) -> None:
+        if error and not self.error:
+            log.warning("Traces are being dropped: %s", error)
+        elif self.error and not error:
+            log.info("Traces are being stored again")
+        self.error = error
 
     def _submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -157,10 +176,9 @@ class TraceWriter:
             self._store.add(trace, acceptance, features)
         except Exception as failure:  # whatever is wrong with the store, serving goes on
             error = summary(failure)
-            if not self.error:
-                log.warning("Traces are being dropped: %s", error)
+            self._failed_at = time.monotonic()
+        self._set_error(error)
         with self._counters_lock:
-            self.error = error
             if error is not None:
                 self.dropped += 1
             self._queued_bytes -= features.nbytes

@@ -25,6 +25,7 @@ usage: draftloop COMMAND [KEY=VALUE ...]
           methods=all                        rank the published methods on that traffic
           --multirun KEY=A,B ...             once for each combination, into one MLflow experiment
   drafters list | rollback | pin | unpin     the drafter's versions, on a running server too
+  drafters curves                            MLflow, open on the training curves
   drafters export out=DIR                    the drafter, for vLLM or SGLang
   drafters import from_home=DIR model=MODEL  a drafter that another precision of MODEL learned
   config                                     print every key with the value it would have
@@ -39,7 +40,7 @@ Any key is also a flag (--draft.max-rows 8), and --config FILE.yaml reads many.
 These of vLLM's flags are understood (docs/configuration.md has the details):
 """
 COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
-DRAFTERS_ACTIONS = ("list", "rollback", "pin", "unpin", "export", "import")
+DRAFTERS_ACTIONS = ("list", "rollback", "pin", "unpin", "export", "import", "curves")
 SWEEP_FLAGS = ("--multirun", "-m")
 
 
@@ -73,6 +74,7 @@ def run_command(command: str, arguments: list[str]) -> None:
             actions = ", ".join(DRAFTERS_ACTIONS)
             raise UserError(f"drafters needs one of {actions}, before any KEY=VALUE")
         action, *arguments = arguments
+    from conf import logs
     from pipeline.cli.config import DEFAULTS, describe, load_config
 
     is_sweep = any(word in SWEEP_FLAGS for word in arguments)
@@ -83,6 +85,7 @@ def run_command(command: str, arguments: list[str]) -> None:
         _command_module("sweep").run(overrides)
         return
     config = load_config(overrides)
+    logs.configure_command(config.log, is_server=command == "serve")
     if command == "config":
         print(describe(config), end="")
     elif action:

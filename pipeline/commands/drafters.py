@@ -1,5 +1,7 @@
 """`draftloop drafters`: reads and moves the registry's aliases, which a running server follows."""
 
+import sqlite3
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +14,9 @@ from rich.text import Text
 from conf.errors import UserError, redact
 from conf.schema import Config
 from datastore.home import MANIFEST, model_of_home, pending_erasures
+from datastore.registry.local_versions import read_versions
 from datastore.registry.model_registry import (
+    BY_HAND,
     PINNED,
     REJECTED,
     RESERVE,
@@ -20,7 +24,8 @@ from datastore.registry.model_registry import (
     Version,
     registry_errors,
 )
-from pipeline.paths import absolute, output_path
+from pipeline.launch.mlflow_ui import show_curves
+from pipeline.paths import absolute, default_homes, output_path
 
 COLUMNS = ("version", "kind", "made", "parent", "traces", "tenants", "tokens a pass", "")
 MIN_TABLE_WIDTH = 120
@@ -36,7 +41,7 @@ def run(config: Config, action: str) -> None:
     try:
         if action == "import":
             _import(config)
-        else:
+        elif action != "list" or not _list_quickly(config):
             ACTIONS[action](*_open_registry(config))
     except UserError:  # without importing MLflow, as the next clause does
         raise
@@ -71,8 +76,26 @@ def _registry_of(home: Path, fingerprint: str, config: Config) -> Registry:
 
 
 def _list(registry: Registry, config: Config) -> None:
-    aliases = registry.aliases()
-    versions = registry.versions()
+    _print_versions(registry.versions(), registry.aliases(), config)
+
+
+def _list_quickly(config: Config) -> bool:
+    """List from the home's own database, if the config alone tells which home and drafter."""
+    if config.mlflow.uri or config.draft.model or config.draft.head != "eagle3":
+        return False
+    homes = [absolute(config.home)] if config.home else default_homes(config.model)
+    if len(homes) != 1:
+        return False
+    model_name, fingerprint = model_of_home(homes[0])
+    is_as_served = model_name == config.model and config.weights == "checkpoint"
+    if config.home or (is_as_served and not config.revision):
+        with suppress(sqlite3.Error):  # MLflow then makes or mends it, or says what is wrong
+            _print_versions(*read_versions(homes[0], fingerprint), config)
+            return True
+    return False
+
+
+def _print_versions(versions: list[Version], aliases: dict[str, int], config: Config) -> None:
     if not versions:
         kind = "version of draft.model" if config.draft.model else "head"
         print(f"No {kind} has been promoted yet.")
@@ -106,7 +129,7 @@ def _rollback(registry: Registry, config: Config) -> None:
         raise UserError(f"version {chosen} is already the champion")
     successor = config.version or registry.previous_version(chosen)
     if current:
-        registry.reject(current, "rolled back by hand", successor)
+        registry.reject(current, BY_HAND, successor)
     else:
         registry.set_champion(successor)
     print(f"Version {successor} is the champion." if successor else "There is now no champion.")
@@ -199,4 +222,11 @@ def _chosen_version(registry: Registry, config: Config, *, prefer_head: bool = F
     raise UserError(f"there is no version {number}; `draftloop drafters list` shows them")
 
 
-ACTIONS = {"list": _list, "rollback": _rollback, "pin": _pin, "unpin": _unpin, "export": _export}
+ACTIONS = {
+    "list": _list,
+    "rollback": _rollback,
+    "pin": _pin,
+    "unpin": _unpin,
+    "export": _export,
+    "curves": show_curves,
+}

@@ -10,12 +10,16 @@ from conf.schema import Config
 from pipeline.launch.cluster import open_cluster, plan_placement
 from pipeline.launch.port import check_certificate, is_loopback, reserve_port
 from pipeline.launch.signals import run_until_signalled
+from pipeline.launch.stats_log import StartupLog, log_stats
 from pipeline.paths import check_model_path
 
 log = logging.getLogger(__name__)
 
+STOP_SECONDS = 30  # after the drain, for every part to save and end
+
 
 def run(config: Config) -> None:
+    startup = StartupLog()
     keys = Keyring(config.api)
     check_certificate(config.api)
     listener = reserve_port(config.host, config.port)
@@ -34,16 +38,22 @@ def run(config: Config) -> None:
 
     model = open_model(config)
     home = home_path(config, model)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        open_storage(config, model, home, resuming=True) as storage,
-        open_cluster(config),
-    ):
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        storage = stack.enter_context(open_storage(config, model, home, resuming=True))
+        startup.stage("Opened the model and its home")
+        stack.enter_context(open_cluster(config))
+        startup.stage("Connected to Ray")
 
         async def serve() -> None:
             async with start_server(config, model, storage, resources, listener, keys) as server:
+                startup.stage("Started the engine")
+                stats = asyncio.create_task(log_stats(server.runtime, config.log.stats_seconds))
                 log.info("Serving %s at %s/v1, with home %s", config.model, server.url, home)
                 # Shielded, so that the engine goes on while a signal drains the open requests.
-                await asyncio.shield(server.runtime.running)
+                try:
+                    await asyncio.shield(server.runtime.running)
+                finally:
+                    stats.cancel()
 
-        run_until_signalled(serve())
+        run_until_signalled(serve(), config.api.drain_seconds + STOP_SECONDS)
+    log.info("Stopped")

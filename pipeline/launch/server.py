@@ -41,7 +41,8 @@ async def start_server(
     """Run a server for the length of the block, which must be inside `open_cluster`.
 
     Without a `listener`, the server is for the command's own requests. It takes any port on
-    loopback, bounds neither its queue nor its traces, and gives a new drafter no trial period.
+    loopback, bounds neither its queue nor its traces, gives a new drafter no trial period, and
+    waits for the home's drafter.
     """
     # These import ray, which `open_cluster` must configure first.
     from actors.engine.actor import EngineSetup
@@ -49,6 +50,7 @@ async def start_server(
     from actors.trainer.actor import TrainerSetup
 
     api, placement, address = config.api, config.placement, storage.address
+    is_private = listener is None
     if listener is None:
         listener = reserve_port("127.0.0.1", 0)
         api = ApiConfig(max_queue=UNBOUNDED_QUEUE)
@@ -77,9 +79,12 @@ async def start_server(
         gate=config.gate,
         resources=resources,
         state_store=TrainerStateStore(storage.home.path, model.drafter_spec.fingerprint),
+        target_name=config.model,
     )
     with listener:
         async with start_runtime(engine, trainer, placement) as runtime:
+            if is_private:
+                await runtime.wait_for_drafter()
             status = await runtime.engine_status()
             # The KV cache may hold fewer tokens than the model allows.
             served = replace(model.served, context=status["engine"]["context"])

@@ -1,8 +1,6 @@
 """Locks the home, and starts or joins its trace store."""
 
 import logging
-import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -10,12 +8,17 @@ from pathlib import Path
 
 from conf.errors import UserError
 from conf.schema import Config
+from datastore.damaged import check_database
 from datastore.home import MANIFEST, Home, StoreKind, check_home, open_home
 from datastore.traces.redis_server import find_server, private_redis
-from datastore.traces.redis_stream import check_reachable, inline_certificates
-from datastore.traces.store import StoreAddress
+from datastore.traces.redis_stream import (
+    UnsupportedRedisError,
+    check_reachable,
+    inline_certificates,
+)
+from datastore.traces.store import SQLITE_FILE, StoreAddress
 from pipeline.launch.model import OpenedModel
-from pipeline.paths import absolute
+from pipeline.paths import absolute, default_home
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +35,7 @@ def home_path(config: Config, model: OpenedModel) -> Path:
     """Return the configured home, or else this model's own folder in the user's data folder."""
     if config.home:
         return absolute(config.home)
-    data = absolute(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
-    name = re.sub(r"[^\w.-]", "-", Path(config.model).resolve().name)
-    return data / "draftloop" / f"{name}-{model.checkpoint.fingerprint[:8]}"
+    return default_home(config.model, model.checkpoint.fingerprint)
 
 
 @contextmanager
@@ -43,7 +44,8 @@ def open_storage(
 ) -> Iterator[Storage]:
     """Hold the home at `path`, and keep its private Redis running if it has one.
 
-    With `resuming`, a home that has been used before may start while `redis.url` is unreachable.
+    With `resuming`, a home that has been used before may start while it cannot learn: while
+    `redis.url` is unreachable, or its record of erasures is damaged.
     """
     redis_url = None
     if config.redis.url:
@@ -52,10 +54,13 @@ def open_storage(
     fingerprint = model.checkpoint.fingerprint
     with ExitStack() as stack:
         home = stack.enter_context(open_home(path, config.model, fingerprint, _default_store()))
+        if not resuming:
+            home.read_erasures()
         if not redis_url and home.store == "redis":
             redis_url = stack.enter_context(private_redis(path / "redis"))
         elif not redis_url:
             log.info("Traces go to the embedded SQLite store: this home was made without Redis")
+            check_database(path, path / SQLITE_FILE)
         private = not config.redis.url
         kind = model.checkpoint.spec.features_suffix
         address = StoreAddress(
@@ -82,6 +87,6 @@ def _check_redis(url: str, *, required: bool) -> None:
     try:
         check_reachable(url)
     except UserError as error:
-        if required:
+        if required or isinstance(error, UnsupportedRedisError):
             raise
         log.warning("Serving without traces for now: %s", error)

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from datastore.files import read_document, write_document
+from datastore.damaged import read_or_set_aside
+from datastore.files import write_document
 from pipeline.traffic.request_log import LoggedRequest
 
 FORMAT = 1
@@ -24,7 +25,8 @@ class LogCursor:
         self.played = 0  # how many of the requests earlier runs have finished
         self._file = file
         self._saved_at = time.monotonic()
-        self._earlier: list[str] = (read_document(file, FORMAT) or {}).get("places", [])
+        saved = read_or_set_aside(file.parent, file, FORMAT) or {}
+        self._earlier: list[str] = saved.get("places", [])
         self._position = ""
         self._finished: dict[str, bool] = {}  # the requests beyond it, in the log's order
         if known := set(self._earlier):

@@ -15,6 +15,7 @@ from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient, UnavailableError
 from serving.api.errors import ApiError
 from serving.api.generation import GenerationHandler
+from serving.api.http.failure_log import log_failure
 from serving.api.openai.protocol import BODIES
 from serving.api.openai.routes import openai_router
 from serving.api.responses.protocol import STATELESS, ResponsesRequest
@@ -38,6 +39,7 @@ def create_app(
     async def handle_error(request: Request, failure: Exception) -> Response:
         error = _as_api_error(failure, request.scope["path"])
         metrics.observe_error(error.status)
+        log_failure(request.scope, error)
         response = error.response(request.scope["path"])
         if isinstance(failure, HTTPException):
             response.headers.update(failure.headers or {})

@@ -10,6 +10,8 @@ from conf.schema import ApiConfig
 from serving.api.admission import Admission
 from serving.api.errors import ApiError
 
+LARGE_BYTES = 1 << 20  # from which `bytes.join` releases the GIL
+
 
 class AccessControl:
     def __init__(self, config: ApiConfig, keys: Keyring | None) -> None:
@@ -42,16 +44,17 @@ class AccessControl:
         too_large = ApiError(f"the body is over {self._config.max_body_mb:g} MiB", status=413)
         if float(request.headers.get("content-length", 0)) > max_bytes:
             raise too_large
-        body = bytearray()
+        chunks, size = [], 0
         try:
             async with asyncio.timeout(seconds):
                 async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > max_bytes:
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    if size > max_bytes:
                         raise too_large
         except TimeoutError:
             raise ApiError(f"the body did not arrive in {seconds:g} s", status=408) from None
-        return bytes(body)
+        return await asyncio.to_thread(b"".join, chunks) if size > LARGE_BYTES else b"".join(chunks)
 
 
 def _key_owner(keys: Keyring, request: Request) -> Tenant:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from pydantic_core import PydanticCustomError
 
 from serving.api.errors import ApiError
+from serving.api.http.json_limits import check_size
 
 log = logging.getLogger(__name__)
 
@@ -94,12 +95,13 @@ BodyT = TypeVar("BodyT", bound=Body)
 def parse(body_type: type[BodyT], content: bytes | Json, *, strict: bool = False) -> BodyT:
     """Validate a request's body, or raise a 400 that names the field at fault.
 
-    With `strict`, an unknown field is such a fault.
+    With `strict`, an unknown field is such a fault. Call it off the event loop.
     """
     context = {"strict": strict}
     try:
         if isinstance(content, dict):
             return body_type.model_validate(content, context=context)
+        check_size(content)
         return body_type.model_validate_json(content.removeprefix(codecs.BOM_UTF8), context=context)
     except ValidationError as invalid:
         errors = invalid.errors(include_input=False)

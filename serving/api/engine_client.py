@@ -5,7 +5,7 @@ from typing import Protocol
 
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
-from serving.core.status import EngineStatus, ServerStatus
+from serving.core.status import DrafterAction, EngineStatus, ServerStatus
 
 
 class UnavailableError(Exception):
@@ -31,6 +31,9 @@ class EngineClient(Protocol):
 
         An engine that is dead, hung or in a long step is not waited for: its last figures stand.
         """
+
+    async def change_drafter(self, action: DrafterAction, version: int) -> str | None:
+        """Pin, unpin or roll back a version. Return why, if the registry's state rules that out."""
 
     async def erase(self, tenant: str, seconds: float) -> bool:
         """Erase a tenant, and return whether that has finished within the time.

@@ -20,6 +20,7 @@ from serving.api.auth import AccessControl
 from serving.api.body import BodyT, Json, parse
 from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
+from serving.api.http.failure_log import log_failure
 from serving.api.served_model import ServedModel
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
@@ -66,8 +67,13 @@ class GenerationHandler:
         admission = self.access.admission
         with ExitStack() as queue_slots:
             queue_slots.enter_context(admission.admit(tenant, 1))  # before the body is even read
-            body = parse(body_type, await self.access.read_body(request), strict=self.access.strict)
-            choices, writer = await asyncio.to_thread(prepare, body, self.model, tenant)
+            content = await self.access.read_body(request)
+
+            def parse_and_prepare() -> Generation:
+                body = parse(body_type, content, strict=self.access.strict)
+                return prepare(body, self.model, tenant)
+
+            choices, writer = await asyncio.to_thread(parse_and_prepare)
             queue_slots.enter_context(admission.admit(tenant, len(choices), already_held=1))
             outputs = self.engine.generate(choices)
             return GenerationResponse(outputs, writer, self.metrics, queue_slots.pop_all())
@@ -105,6 +111,7 @@ class GenerationResponse(Response):
         error = await self._generate(send)
         if error:
             self._metrics.observe_error(error.status)
+            log_failure(scope, error)
         if self._stream_started:
             await send({"type": "http.response.body", "body": self._writer.end_stream(error)})
         elif error:

@@ -8,6 +8,9 @@ from serving.api.errors import ApiError
 from serving.sampling.grammar import GrammarCompiler
 from serving.tokenizer.tokenizer import Tokenizer
 
+MAX_WHOLE_CHARACTERS = 1 << 20
+PIECE_CHARACTERS = 1 << 16
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -51,10 +54,23 @@ class ServedModel:
         """
         max_characters = self.context * self.tokenizer.max_token_length
         if keep_last:
-            return self.tokenizer.encode(text[-max_characters:], add_special_tokens)[-keep_last:]
-        if len(text) > max_characters:
+            tail = self._tail_with(text[-max_characters:], 2 * keep_last)
+            return self.tokenizer.encode(tail, add_special_tokens)[-keep_last:]
+        if len(text) > max_characters or len(self._tail_with(text, 2 * self.context)) < len(text):
             raise self.context_length_error(f"{len(text)} characters", param)
         return self.tokenizer.encode(text, add_special_tokens)
+
+    def _tail_with(self, text: str, tokens: int) -> str:
+        """Cut a very long text to an end that has about this many tokens, counted in pieces.
+
+        Tokenizing takes a hundred times a text's own memory.
+        """
+        if len(text) > MAX_WHOLE_CHARACTERS:
+            for start in range(len(text) - PIECE_CHARACTERS, 0, -PIECE_CHARACTERS):
+                tokens -= len(self.tokenizer.encode(text[start : start + PIECE_CHARACTERS], False))
+                if tokens < 0:
+                    return text[start:]
+        return text
 
     def context_length_error(self, what: str, param: str) -> ApiError:
         message = f"this model's maximum context length is {self.context} tokens; {what} exceed it"

@@ -19,7 +19,8 @@ from serving.api.admin.routes import Admin
 from serving.api.app import create_app
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
-from serving.api.request_id import RequestIdMiddleware
+from serving.api.http.connections import protocol_with_timeout
+from serving.api.http.request_id import RequestIdMiddleware
 from serving.api.served_model import ServedModel
 
 FLUSH_SECONDS = 2  # after the drain, for the errors that end open requests to reach their clients
@@ -53,6 +54,7 @@ async def serve_http(
             RequestIdMiddleware(app),
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
+            http=protocol_with_timeout(config.client_seconds),
             log_config=None,
             access_log=False,
             lifespan="off",

@@ -4,7 +4,7 @@ The keys of the TypedDicts are public, so they keep their names.
 """
 
 from dataclasses import dataclass
-from typing import Any, NotRequired, Required, TypedDict
+from typing import Any, Literal, NotRequired, Required, TypedDict
 
 from datastore.records import TraceStoreStatus
 
@@ -109,6 +109,20 @@ WAIT_REASONS = {
 }
 
 
+DrafterAction = Literal["pin", "unpin", "rollback"]
+
+
+class VersionStatus(TypedDict):
+    """A version in the registry."""
+
+    version: int
+    kind: str
+    time: float
+    fate: str  # champion, pinned, superseded, reserve or rejected
+    reason: str | None  # for the last two
+    tokens_per_pass: float | None  # of the drafter alone, on held-out traces
+
+
 class GateDecisions(TypedDict):
     promoted: int
     declined: int
@@ -122,6 +136,7 @@ class TrainingStatus(TypedDict, total=False):
     steps: Required[int | None]  # None while it is unreachable
     registry_error: str | None
     waiting_for: str | None  # a key of WAIT_REASONS, unless it is at work
+    waiting_reason: str | None  # the same in words
     practice_traces: int
     silent_seconds: float | None  # since its last sign of life; None while it starts
     steps_owed: int
@@ -133,6 +148,7 @@ class TrainingStatus(TypedDict, total=False):
     decisions: GateDecisions
     rollbacks: int
     candidates: list[dict[str, Any]]  # each one's time, step and version, and the gate's metrics
+    versions: list[VersionStatus]
 
 
 class SupervisedTrainerStatus(TrainingStatus):

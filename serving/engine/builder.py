@@ -60,11 +60,13 @@ def build_engine(
     corpora: Sequence[Corpus] = (),
     costs: CostModel | None = None,
     clock: Clock = time.perf_counter,
+    load_sibling: bool = True,
 ) -> EngineCore:
     """Allocate the KV cache, and build the scheduler, the speculator and the sampler around it.
 
     `on_trace` gets each finished request that allows learning, with its features. `retention` is
     the seconds for which a reply may be kept. Without `costs`, some passes are timed to find them.
+    Without `load_sibling`, which takes seconds, a sibling drafts only from its first swap.
     """
     limits = limits_for(target, config, draft.max_rows, _sibling_bytes(drafter_spec, draft))
     extras = extras_for(target.spec, limits, draft.max_rows)
@@ -90,6 +92,8 @@ def build_engine(
     if drafter_spec.sibling and trained in proposers:
         guides = [proposer for proposer in proposers if proposer is not trained]
         sibling = resolve_name(drafter_spec.kinds[0].kind.proposer)(ctx, guides)
+        if load_sibling:
+            sibling.swap(sibling.prepare(None), None)
         proposers.append(sibling)
         drafters.insert(0, sibling)
 

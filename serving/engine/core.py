@@ -1,7 +1,8 @@
 """The engine as its owner sees it: swapping drafters, saving state, erasing and reporting."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from serving.core.status import EngineStatus
@@ -61,8 +62,23 @@ class EngineCore:
 
     def state(self) -> dict[str, Any]:
         """Return all that the proposers, the policy and the tuner have learned, as JSON's types."""
-        own = {name: part.state() for name, part in self._stateful_parts().items()}
-        return self._other_methods_state | own
+        state: dict[str, Any] = {}
+        for _ in self.fill_state(state):
+            pass
+        return state
+
+    def fill_state(self, state: dict[str, Any]) -> Iterator[str]:
+        """Build `state` piece by piece, yielding each one's name. The engine may step between."""
+        state.update(self._other_methods_state)
+        for name, part in self._stateful_parts().items():
+            if part is self.history or part is self.table:
+                state[name] = {}
+                for scope, entry in part.state_by_scope():
+                    state[name][scope] = entry
+                    yield name
+            else:
+                state[name] = part.state()
+                yield name
 
     def restore(self, state: dict[str, Any]) -> None:
         """Load what `state` returned in an earlier process, under any method."""
@@ -87,7 +103,8 @@ class EngineCore:
         for seq in self.engine.seqs.values():
             if seq.request.tenant == tenant:
                 seq.request = replace(seq.request, learn=False)
-        self.engine.cache.block_manager.forget_prefixes()
+                self.engine.after_retiring[seq] = partial(self._forget_prefixes, tenant)
+        self._forget_prefixes(tenant)
         self.engine.speculator.policy.erase()
         self._other_methods_state.clear()  # nothing here can tell which of it is the tenant's
         for proposer in self._all_proposers():
@@ -144,6 +161,11 @@ class EngineCore:
                 "set_aside": dict(speculator.set_aside),
             },
         }
+
+    def _forget_prefixes(self, tenant: str) -> None:
+        self.engine.cache.block_manager.forget_prefixes()
+        for drafter in self._drafters:  # a draft model has a prefix cache of its own
+            drafter.erase(tenant)
 
     def _all_proposers(self) -> set[Proposer]:
         return {self.history, self.table, *self._drafters, *self.engine.speculator.proposers}

@@ -23,6 +23,7 @@ from serving.sampling.base import Sampler, SamplerOutput
 from serving.sampling.grammar import GrammarCompiler, GrammarError
 from serving.sampling.prompt_logprobs import rows_to_score, score_prompts
 from serving.sampling.verification import verify
+from serving.spec_decode.cost_model import Work
 from serving.spec_decode.speculator import DraftStep, Speculator
 from serving.tokenizer.detokenizer import Decode, IncrementalDetokenizer
 
@@ -56,6 +57,7 @@ class Engine:
         self.sampler = sampler
         self.seqs: dict[str, SequenceState] = {}  # by request id
         self.stats = EngineStats()
+        self.after_retiring: dict[SequenceState, Callable[[], None]] = {}
         self._decode = decode
         self._grammars = grammars
         self._on_finished = on_finished
@@ -70,6 +72,12 @@ class Engine:
     def has_clients(self) -> bool:
         """Whether any request is not in the background."""
         return len(self.seqs) > len(self._background)
+
+    def longest_pass_seconds(self) -> float:
+        """Estimate a pass over the end of the longest prompt, by the cost model."""
+        context = self.cache.context
+        rows = min(self.scheduler.limits.max_batch_tokens, context)
+        return self.speculator.costs.seconds(Work(rows, context, rows * context))
 
     def fits(self, request: Request) -> bool:
         return 0 < len(request.prompt) <= self.cache.context - request.sampling.max_tokens
@@ -194,6 +202,8 @@ class Engine:
         self.speculator.release(seq)
         self.scheduler.remove(seq)
         del self.seqs[seq.request.id]
+        if callback := self.after_retiring.pop(seq, None):
+            callback()
 
 
 def _forward_batch(

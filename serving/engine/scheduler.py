@@ -28,7 +28,7 @@ class Scheduler:
 
     def __init__(self, block_manager: BlockManager, limits: EngineLimits) -> None:
         self._block_manager = block_manager
-        self._limits = limits
+        self.limits = limits
         self._shares = FairShare(limits)
         self._displacements: Counter[SequenceState] = Counter()
         self.waiting: list[SequenceState] = []
@@ -63,7 +63,7 @@ class Scheduler:
             may_draft = [seq for seq in decoding if self._reserve_for_draft(seq, lookahead_slots)]
         if self._background:
             num_tokens |= self._schedule_background(has_prompts=len(num_tokens) > len(decoding))
-        load = min(len(self.running) + len(self.waiting), self._limits.max_requests)
+        load = min(len(self.running) + len(self.waiting), self.limits.max_requests)
         return ScheduledBatch(num_tokens, may_draft, load)
 
     def remove(self, seq: SequenceState) -> None:
@@ -100,7 +100,7 @@ class Scheduler:
 
     def _schedule_background(self, has_prompts: bool) -> dict[SequenceState, int]:
         """Fill a short pass if there are no clients. Beside them, now and then prefill a chunk."""
-        seqs = self._background[: self._limits.max_requests]
+        seqs = self._background[: self.limits.max_requests]
         if self.running or self.waiting:
             self._passes_without_background += 1
             if has_prompts or self._passes_without_background < BACKGROUND_INTERVAL:
@@ -108,7 +108,7 @@ class Scheduler:
             seqs = [seq for seq in seqs if seq.sampling.max_tokens == 1][:1]
         self._passes_without_background = 0
         chunks: dict[SequenceState, int] = {}
-        budget = self._limits.prefill_chunk
+        budget = self.limits.prefill_chunk
         for seq in seqs:
             if budget and self._reserve_for_background(seq, must_run=not chunks):
                 chunks[seq] = self._block_manager.chunk(seq, budget)
@@ -132,12 +132,12 @@ class Scheduler:
         """Spend a budget of tokens on prompts, and admit those that are waiting as they come up."""
         decoding = [seq for seq in self.running if seq.decoding]
         # A long pass would stall the replies under way, so beside them prompts go in small chunks.
-        budget = self._limits.prefill_chunk if decoding else self._limits.max_batch_tokens
+        budget = self.limits.prefill_chunk if decoding else self.limits.max_batch_tokens
         unfinished = [seq for seq in self.running if not seq.decoding]
         if not (unfinished or self.waiting):
             return {}
         throttled = self._shares.too_far_ahead(decoding)
-        may_admit = self._shares.num_tenants > 1 or len(self.running) < self._limits.max_requests
+        may_admit = self._shares.num_tenants > 1 or len(self.running) < self.limits.max_requests
         # For each tenant, the length of the shortest sequence that could not be admitted.
         refused: dict[str, int] = {}
         chunks: dict[SequenceState, int] = {}
@@ -154,7 +154,7 @@ class Scheduler:
                 if not self._admit(seq, keep=chunks):
                     refused[tenant] = len(seq.tokens)
                     # Smaller ones may go first, but not for ever.
-                    lacks_pages = len(self.running) < self._limits.max_requests
+                    lacks_pages = len(self.running) < self.limits.max_requests
                     may_admit = not (lacks_pages and self._shares.is_overdue(seq))
                     continue
             if seq.needs_prompt_logits:
@@ -182,7 +182,7 @@ class Scheduler:
 
     def _take_room(self, seq: SequenceState) -> bool:
         """Give a waiting sequence its pages, if the batch and the cache have room for it."""
-        if len(self.running) >= self._limits.max_requests:
+        if len(self.running) >= self.limits.max_requests:
             return False
         if not self._block_manager.has_place:
             self._release_background()
@@ -206,10 +206,10 @@ class Scheduler:
         prompt of the same tenant that is larger and less urgent.
         """
         tenant = seq.request.tenant
-        lacks_place = len(self.running) >= self._limits.max_requests
+        lacks_place = len(self.running) >= self.limits.max_requests
         if lacks_place:
             held = Counter(other.request.tenant for other in self.running)
-            needed, total = 1, self._limits.max_requests
+            needed, total = 1, self.limits.max_requests
         else:
             held = self._pages_by_tenant()
             needed, total = pages_for(len(seq.tokens)), self._block_manager.size

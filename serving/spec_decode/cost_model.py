@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from serving.core.sequence import SequenceState
 
-MEASURED_ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 48)
+MEASURED_ROWS = (1, 2, 4, 6, 8, 12, 16)
+MORE_ROWS = (24, 48, 96, 192, 384, 768)  # measured until time has started to grow with the rows
 LONG_CONTEXT = 1024
 MIN_SWEEPS = 2
 MAX_SWEEPS = 5
-SWEEP_SECONDS = 2.5  # after which no more than the least number of sweeps is made
+SWEEP_SECONDS = 1  # after which no more than the least number of sweeps is made
 # Rates at which a real pass corrects the speed of the whole machine, and each term of the model.
 MACHINE_RATE = 0.05
 TERM_RATE = 0.02
@@ -77,7 +78,7 @@ class CostModel:
         """Fit the model to timed passes: with no context, and then a narrow and a wide one with
         a long context."""
         rows = [count for count in MEASURED_ROWS if count <= context]
-        wide = rows[len(rows) * 2 // 3]
+        wide = rows[-1]
         cached = min(LONG_CONTEXT, context - wide)
         shapes = [(count, 0) for count in rows] + [(1, cached), (wide, cached)]
         *seconds, narrow_long, wide_long = _time_passes(run, shapes, clock)
@@ -89,9 +90,10 @@ class CostModel:
         per_cached = max(narrow_attention / max(cached, 1) - per_pair, least)
 
         # Past the last point, time is taken to grow with the rows. On a GPU that starts later.
-        while seconds[-1] < 3 * seconds[0] and 2 * rows[-1] <= min(context, LONG_CONTEXT):
-            rows.append(2 * rows[-1])
-            seconds += _time_passes(run, [(rows[-1], 0)], clock)
+        for count in MORE_ROWS:
+            if seconds[-1] < 3 * seconds[0] and count <= context:
+                rows.append(count)
+                seconds += _time_passes(run, [(count, 0)], clock)
         non_decreasing = [min(seconds[index:]) for index in range(len(rows))]
         return cls(rows, non_decreasing, per_cached, per_pair)
 

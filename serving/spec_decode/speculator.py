@@ -162,6 +162,10 @@ class Speculator:
         self.tuner.forget(name)
         self.hit_counts.pop(name, None)
         self.set_aside.pop(name, None)
+        self.warm_up()
+
+    def warm_up(self) -> None:
+        """Have the next drafts use every proposer, whatever that costs."""
         self._warm_up_drafts = WARM_UP_DRAFTS
 
     def release(self, seq: SequenceState) -> None:

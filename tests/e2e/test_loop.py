@@ -60,6 +60,7 @@ def learn_while_serving(server):
 
 def test_a_drafter_is_trained_promoted_and_swapped_in_and_no_text_changes(tiny_bigram, tmp_path):
     options = [*QUICK_TINY, UNTUNED, "draft.sources=head"]  # no other proposer takes the credit
+    options += ["log.format=json", "log.stats_seconds=1"]
     with Server(tiny_bigram, tmp_path / "home", *options) as server:
         learn_while_serving(server)
         status = server.status()
@@ -69,6 +70,9 @@ def test_a_drafter_is_trained_promoted_and_swapped_in_and_no_text_changes(tiny_b
         assert not any(status["parts"].values())
         assert server.actor("redis-server")
         assert server.stop() == 0
+    lines = {line["message"]: line for line in map(json.loads, server.log.splitlines())}
+    assert lines["Drafting with version 1"]["logger"] == "training.release.deployment"
+    assert any("tokens a pass" in message for message in lines)
     assert "Traceback" not in server.log
 
 
@@ -81,6 +85,7 @@ def test_a_sibling_drafts_at_once_and_is_distilled_from_features_computed_again(
     options += ["train.epochs=96", "train.patience=48"]  # so that the sibling earns a round too
     with Server(tiny_bigram, tmp_path / "home", *options) as server:
         plain = [server.chat(body, speculation=False) for body in EVAL_SET]
+        server.wait_for_idle_trainer()  # which has waited for the sibling to load
         assert_same_text(server, plain)
         assert "sibling" in server.status()["tuner"]["draft_costs"]
         server.chat_at_once(TRAIN_SET)
@@ -197,8 +202,9 @@ def test_a_restart_keeps_all_that_was_learned(real_run, restarted):
     assert after["drafter"]["version"] == before["drafter"]["version"]
     for key in ("index", "traces"):
         assert after[key] == before[key]
-    for key in ("training_traces", "held_out_traces", "steps", "steps_owed"):
+    for key in ("training_traces", "held_out_traces", "steps", "steps_owed", "candidates"):
         assert after["trainer"][key] == before["trainer"][key]
+    assert after["trainer"]["versions"] == before["trainer"]["versions"] != []
     assert after["tuner"]["arms"] == before["tuner"]["arms"] != {}
     assert_same_text(restarted, real_run.plain)
     assert restarted.status()["speculation"]["by_source"].keys() >= {"history", "head"}

@@ -16,6 +16,7 @@ import pytest
 import redis
 from playwright.sync_api import expect, sync_playwright
 
+from datastore.damaged import set_aside
 from datastore.registry.model_registry import Registry
 from serving.models.loader.loading import open_checkpoint
 from tests.support.servers import QUICK_TINY, UNTUNED, Server, alive, chat_requests, wait_for
@@ -94,6 +95,8 @@ def test_each_key_opens_only_its_own_routes(server):
     assert codes("/v1/chat/completions", "POST") == [401, 401, 400, 400, 403]
     assert codes("/admin/status") == codes("/admin/timeline") == [401, 401, 403, 403, 200]
     assert codes("/admin/tenants/a,b", "DELETE") == [401, 401, 403, 403, 400]
+    assert codes("/admin/drafters/99/pin", "PUT") == [401, 401, 403, 403, 409]
+    assert codes("/admin/drafters/x/champion", "DELETE") == [401, 401, 403, 403, 400]
     assert codes("/health") == codes("/metrics") == [200] * 5
     with pytest.raises(openai.AuthenticationError):
         server.client.models.list()
@@ -184,8 +187,16 @@ def test_the_status_page_asks_for_the_admin_key_and_shows_the_learning(server, k
             page.get_by_label("Admin key").fill(key)
             page.get_by_role("button").click()
             expect(page.get_by_text(shown)).to_be_visible()
-        expect(page.get_by_text("promoted: v1")).to_be_visible()
-        expect(page.locator("#chart circle")).to_be_visible()
+        expect(page.get_by_text("became v1")).to_be_visible()
+        expect(page.locator("#chart circle").first).to_be_visible()
+        expect(page.locator("#trainer")).to_contain_text("The trainer waits for")
+        expect(page.locator("#sources")).to_contain_text("Past replies")
+        newest = page.locator("#versions tr").first
+        for button, fate in ("Roll back", "by hand"), ("Pin", "pinned"), ("Unpin", "rejected"):
+            newest.get_by_role("button", name=button, exact=True).click()
+            expect(newest).to_contain_text(fate)
+            is_served = newest.inner_text().startswith(f"v{server.drafter_version()} ")
+            assert is_served == (fate == "pinned")
         expect(page.locator("#figures dd").first).to_contain_text("×")
         expect(page.locator("#parts .bad")).to_have_count(0)
         keys_file.write_text("")
@@ -242,12 +253,14 @@ def test_erasing_a_tenant_leaves_nothing_of_it_and_all_of_the_others(server):
     assert not places_with_marker(server, "clinic")
     wait_for(lambda: is_in_the_index_and_in_redis(server, "sales"), 60, "the index to be saved")
     assert list(server.home.rglob("trainer/*.safetensors"))
+    (server.home / "stray").write_text(MARKERS["sales"])
+    set_aside(server.home, server.home / "stray", "a test")
 
     assert server.http.delete("/admin/tenants/sales").json() == {"tenant": "sales", "erased": True}
 
     assert not places_with_marker(server, "sales")
     assert is_in_the_index_and_in_redis(server, "legal")
-    assert all("mlflow" in name for name in holding(everything_stored(server), b"sales"))
+    assert holding(everything_stored(server), b"sales") == []
     assert all("features" in file.parts for file in server.home.rglob("*.safetensors"))
     assert registry.versions() == []
     status = server.status()
@@ -267,3 +280,5 @@ def test_no_log_or_file_holds_a_key_and_no_log_a_prompt(server):
     assert len(logs) > 5
     assert holding(logs | everything_stored(server), b"s3cret") == []
     assert holding(logs, b"walrus", b"otter") == []
+    for line in "Started the engine in", "promoted as version 1", "got 401: the key is wrong":
+        assert line in server.log

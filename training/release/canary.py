@@ -116,6 +116,8 @@ class CanaryMonitor:
         """Do the work, and record any failure. The drafter stays until MLflow or Redis is back."""
         try:
             work()
+            if self.error:
+                log.info("The registry is being followed again")
             self.error = None
         except Exception as error:
             if not self.error:

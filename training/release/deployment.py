@@ -7,7 +7,17 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from datastore.registry.model_registry import CHAMPION, RESERVE, Registry, Version
+from conf.errors import UserError
+from datastore.registry.model_registry import (
+    BY_HAND,
+    CHAMPION,
+    PINNED,
+    REJECTED,
+    RESERVE,
+    Registry,
+    Version,
+)
+from serving.core.status import DrafterAction, VersionStatus
 from serving.models.draft.drafter import BadDrafterError, DrafterSpec, DrafterWeights
 
 log = logging.getLogger(__name__)
@@ -36,6 +46,20 @@ def load_drafter(registry: Registry, version: Version) -> DrafterWeights:
     return DrafterWeights(weights, tags["target"], version.number, int(tags["format"]))
 
 
+def _describe(version: Version, aliases: Mapping[str, int]) -> VersionStatus:
+    fates = [alias for alias in (PINNED, CHAMPION) if aliases.get(alias) == version.number]
+    fates += [tag for tag in (REJECTED, RESERVE) if tag in version.tags]
+    score = version.tags.get("candidate_tokens_per_pass")
+    return {
+        "version": version.number,
+        "kind": version.tags.get("kind", "head"),
+        "time": version.created,
+        "fate": fates[0] if fates else "superseded",
+        "reason": version.tags.get(REJECTED) or version.tags.get(RESERVE),
+        "tokens_per_pass": float(score) if score else None,
+    }
+
+
 class DeploymentManager:
     """Promotes and rolls back versions, in both the registry and the engine. It is thread-safe.
 
@@ -59,6 +83,8 @@ class DeploymentManager:
         self._named: int | None = None  # the version that the alias had when it was last followed
         self.pinned = False
         self.rollbacks = 0
+        self.versions: list[VersionStatus] = []
+        self._listed_for: object = None  # what was being served when those were listed
 
     def sync(self) -> None:
         """Serve the version that the registry names.
@@ -69,6 +95,9 @@ class DeploymentManager:
             while True:
                 alias, number = self._registry.serving()
                 self.pinned = alias != CHAMPION
+                if (alias, number) != self._listed_for:
+                    self._list_versions()
+                    self._listed_for = alias, number
                 if number == self._named:
                     return
                 version = self._stand_in_for(self._registry.version(number)) if number else None
@@ -79,6 +108,8 @@ class DeploymentManager:
                         self._serve(None)
                         self.active = replace(self._untrained)
                     self._named = number
+                    served = self.active.version
+                    log.info("Drafting with %s", f"version {served}" if served else "no version")
                     return
                 except BadDrafterError as reason:
                     assert version is not None
@@ -141,6 +172,7 @@ class DeploymentManager:
                 self._registry.set_alias(CHAMPION, number)
             if self._keep:
                 self._registry.prune(self._keep)
+            self._list_versions()
             return ActiveVersion(kind.name, number, dict(weights)) if as_reserve else self.active
 
     def roll_back(self, active: ActiveVersion, reason: str, successor: int | None) -> bool:
@@ -159,6 +191,25 @@ class DeploymentManager:
             self.sync()
             return True
 
+    def change(self, action: DrafterAction, number: int) -> None:
+        """Do what an operator asks, or raise UserError if the registry's state rules that out."""
+        with self._lock:
+            if number not in [version.number for version in self._registry.versions()]:
+                raise UserError(f"there is no version {number}")
+            serving = self._registry.serving()
+            if action == "pin":
+                self._registry.set_alias(PINNED, number)
+            elif action == "unpin" and serving == (PINNED, number):
+                self._registry.set_alias(PINNED, None)
+            elif action == "unpin":
+                raise UserError(f"version {number} is not pinned")
+            elif serving == (CHAMPION, number):
+                self._registry.reject(number, BY_HAND, self._registry.previous_version(number))
+            else:
+                raise UserError(f"version {number} is not being served as the champion")
+            log.info("An operator has asked for: %s version %d", action, number)
+            self.sync()
+
     def redeploy(self) -> None:
         """Send the active version to an engine that has restarted.
 
@@ -174,6 +225,10 @@ class DeploymentManager:
             else:
                 self._serve(None)
 
+    def _list_versions(self) -> None:
+        aliases = self._registry.aliases()
+        self.versions = [_describe(version, aliases) for version in self._registry.versions()]
+
     def _stand_in_for(self, version: Version) -> Version | None:
         """Return a version itself, or the newest head if it is of a sibling that is not in use."""
         if not self._drafter_spec.lacks_sibling_of(version.tags.get("target", "")):
@@ -185,6 +240,7 @@ class DeploymentManager:
         log.warning("Drafter version %d is refused: %s", number, reason)
         successor = self.active.version or self._registry.previous_version(number)
         self._registry.reject(number, f"refused: {reason}", successor)
+        self._listed_for = None
 
     def _deploy(self, drafter: DrafterWeights) -> None:
         weights = self._drafter_spec.open(drafter)

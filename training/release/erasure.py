@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from datastore.registry.mlflow_database import purge_deleted_versions
 from datastore.registry.model_registry import Registry
 
 
@@ -16,8 +17,9 @@ def erase_tenants(tenants: Collection[str], uri: str | None, home: Path, target:
         _delete_versions(registry, tenants)
     # A trainer that was killed may have left weights that no version names.
     remaining = [version for registry in registries for version in registry.versions()]
-    for registry in registries:
-        registry.delete_weights_except(remaining)
+    registries[0].delete_weights_except(remaining)
+    if uri is None:
+        purge_deleted_versions(home / "mlflow")
 
 
 def _delete_versions(registry: Registry, tenants: Collection[str]) -> None:

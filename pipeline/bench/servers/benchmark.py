@@ -12,7 +12,8 @@ from pathlib import Path
 
 from conf.errors import UserError, summary
 from conf.schema import DEFAULT_TENANT, Config, DraftConfig
-from datastore.files import read_document, write_document
+from datastore.damaged import read_or_set_aside
+from datastore.files import write_document
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
 from pipeline.bench.servers.contestants import Contestant, DraftloopServer, PeerServer
@@ -63,7 +64,7 @@ class Progress:
     @classmethod
     def load(cls, path: Path, command: str) -> "Progress | None":
         """Read the progress of an interrupted run, if that had the same config."""
-        saved = read_document(path, PROGRESS_FORMAT) or {}
+        saved = read_or_set_aside(path.parent, path, PROGRESS_FORMAT) or {}
         if saved.get("command") != command:
             return None
         return cls(command, saved["status"], saved["cells"])

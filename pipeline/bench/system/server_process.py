@@ -1,4 +1,4 @@
-"""`draftloop serve` as a child process, in a throwaway home."""
+"""`draftloop serve` as a child process, by default in a throwaway home."""
 
 import os
 import subprocess
@@ -28,13 +28,19 @@ ROLES = ("EngineActor", "TrainerActor", "redis")
 class ServerProcess:
     """A context manager that starts the server. Call `wait_until_ready` before any request."""
 
-    def __init__(self, settings: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        home: Path | None = None,
+    ) -> None:
+        self._given_home = home
         self._settings = settings
         self._env = {**os.environ, **(env or {})}
 
     def __enter__(self) -> Self:
         self._folder = tempfile.TemporaryDirectory(prefix="draftloop-bench-")
-        self.home = Path(self._folder.name, "home")
+        self.home = self._given_home or Path(self._folder.name, "home")
         self._log = Path(self._folder.name, "server.log")
         with reserve_port("127.0.0.1", 0) as probe:
             port = probe.getsockname()[1]
@@ -54,15 +60,33 @@ class ServerProcess:
 
     def __exit__(self, *exception: object) -> None:
         processes = self.processes()
-        self._child.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(STOP_SECONDS)
+        self.stop()
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self._child.wait()
         self.http.close()
         self._folder.cleanup()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._child.poll()
+
+    def stop(self) -> int | None:
+        """Send SIGTERM, and return the exit code, or None if it goes on running."""
+        self._child.terminate()
+        self.wait_for_exit(STOP_SECONDS)
+        return self.exit_code
+
+    def wait_for_exit(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(seconds)
+
+    def is_healthy(self) -> bool:
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False
 
     def wait_until_ready(self) -> None:
         """Wait for the engine, and for the trainer, whose start would take time from a timing."""
@@ -88,10 +112,7 @@ class ServerProcess:
             return []
 
     def _is_ready(self) -> bool:
-        try:
-            if self.http.get("/health").status_code != 200:
-                return False
-        except httpx.TransportError:
+        if not self.is_healthy():
             return False
         trainer = self.status()["trainer"]
         if trainer["state"] == "failing":

@@ -4,19 +4,23 @@
 
 Four requests in five are repeats, whose replies are compared with plain decoding's. The others are
 new, and a sample of them is compared afterwards. After each period it prints the memory of the
-server's processes, in MB, and after every third it pins another version for one period.
+server's processes, in MB, and after every third it pins another version for one period. With
+--tenants, each request has the key of one of so many. With --pause, the clients rest for so long
+in each period, which lets the trainer practise.
 """
 
 import asyncio
 import json
 import math
 import random
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import cycle
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -62,6 +66,8 @@ REPEATED_REQUESTS = 48
 AUDITED_REQUESTS = 100  # of the new ones
 NEW_SHARE = 0.2
 HANG_UP_SHARE = 0.15
+MAX_PATIENCE_SECONDS = 20
+ADMIN_KEY = "key-admin"
 PIN_EVERY = 3  # periods
 
 Outcomes = Counter[int | str]  # HTTP statuses, "errors", "hang-ups", "same" and "changed"
@@ -72,6 +78,8 @@ class Load:
     clients: int
     seconds: float
     period_seconds: float
+    tenants: int = 0
+    pause_seconds: float = 0
 
 
 class Reply(NamedTuple):
@@ -103,7 +111,7 @@ class Soak:
         registry = await asyncio.to_thread(Registry, None, self._server.home, fingerprint)
         started_at = time.monotonic()
         ends_at = started_at + self._load.seconds
-        clients = [self._client(expected, ends_at) for _ in range(self._load.clients)]
+        clients = [self._client(expected, started_at) for _ in range(self._load.clients)]
         await asyncio.gather(self._monitor(registry, started_at, ends_at), *clients)
 
         audited = self._rng.sample(self._unchecked, min(AUDITED_REQUESTS, len(self._unchecked)))
@@ -111,17 +119,21 @@ class Soak:
         for reply, plain_text in zip(audited, plain_texts, strict=True):
             self._compare(reply.text, plain_text)
 
-    async def _client(self, expected: Sequence[str | None], ends_at: float) -> None:
-        rng = self._rng
-        while time.monotonic() < ends_at:
+    async def _client(self, expected: Sequence[str | None], started_at: float) -> None:
+        rng, load = self._rng, self._load
+        while (elapsed := time.monotonic() - started_at) < load.seconds:
+            left_of_period = load.period_seconds - elapsed % load.period_seconds
+            if left_of_period < load.pause_seconds:
+                await asyncio.sleep(left_of_period)
+                continue
             index = rng.randrange(len(self._repeated))
             new = next(self._new, None) if rng.random() < NEW_SHARE else None
             patience = None
             if rng.random() < HANG_UP_SHARE:
-                patience = rng.uniform(0, self._load.period_seconds / 3)
-            text = await read_reply(
-                self._http, new or self._repeated[index], self.outcomes, patience
-            )
+                patience = rng.uniform(0, min(load.period_seconds / 3, MAX_PATIENCE_SECONDS))
+            key = f"key-{rng.randrange(load.tenants or 1)}"
+            body = new or self._repeated[index]
+            text = await read_reply(self._http, body, self.outcomes, patience, key)
             if text is None:
                 continue
             if new:
@@ -135,9 +147,10 @@ class Soak:
         for period in range(1, math.ceil(load.seconds / load.period_seconds) + 1):
             due_at = min(started_at + period * load.period_seconds, ends_at)
             await asyncio.sleep(due_at - time.monotonic())
-            status = (await self._http.get("/admin/status")).json()
+            status = await asyncio.to_thread(self._server.status)
             serving = status["drafter"]["version"]
-            sizes = [serving, status["traces"]["stored"], status["index"]]
+            sizes: list[object] = [serving, status["traces"]["stored"], status["index"]]
+            sizes += [f"{key}={status['trainer'].get(key)}" for key in ("steps", "practice_traces")]
             print(period, memory_by_role(self._server), *sizes, dict(self.outcomes), flush=True)
             others = [each.number for each in registry.versions() if each.number != serving]
             pinned = self._rng.choice(others) if others and period % PIN_EVERY == 0 else None
@@ -152,12 +165,17 @@ class Soak:
 
 
 async def read_reply(
-    http: httpx.AsyncClient, body: Body, outcomes: Outcomes, patience: float | None = None
+    http: httpx.AsyncClient,
+    body: Body,
+    outcomes: Outcomes,
+    patience: float | None = None,
+    key: str = "key-0",
 ) -> str | None:
     """Stream a reply's text. Return None after an error, or a hang-up after `patience` seconds."""
     text = ""
+    request = http.stream("POST", ROUTE, json=body, headers={"authorization": f"Bearer {key}"})
     try:
-        async with asyncio.timeout(patience), http.stream("POST", ROUTE, json=body) as response:
+        async with asyncio.timeout(patience), request as response:
             outcomes[response.status_code] += 1
             async for line in response.aiter_lines():
                 if '"error":' in line[:16]:
@@ -192,7 +210,17 @@ def run(settings: Sequence[str], file: str, load: Load) -> None:
             await soak.run()
             return soak.outcomes
 
-    with ServerProcess(settings) as server:
+    with ExitStack() as stack:
+        if load.tenants:
+            keys_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "keys.yaml")
+            tenants = {
+                f"t{number}": {"keys": f"key-{number}", "learning": "shared"}
+                for number in range(load.tenants)
+            }
+            keys_file.write_text(json.dumps({"admin": ADMIN_KEY, "tenants": tenants}))
+            settings = [*settings, f"api.keys_file={keys_file}"]
+        server = stack.enter_context(ServerProcess(settings))
+        server.http.headers["authorization"] = f"Bearer {ADMIN_KEY}"
         server.wait_until_ready()
         outcomes = asyncio.run(soak_server(server))
         status = server.status()
@@ -206,8 +234,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("file", metavar="LEARN.jsonl")
     parser.add_argument("--clients", type=at_least(1), default=32)
     parser.add_argument("--period", type=positive_number, default=60, help="in seconds")
+    parser.add_argument("--tenants", type=at_least(1), default=0)
+    parser.add_argument("--pause", type=positive_number, default=0, help="in seconds")
     options, settings, _ = parser.parse_with_config(argv, DEFAULTS)
-    run(settings, options.file, Load(options.clients, 60 * options.minutes, options.period))
+    if options.pause >= options.period:
+        parser.error("--pause must be shorter than --period")
+    seconds = 60 * options.minutes
+    load = Load(options.clients, seconds, options.period, options.tenants, options.pause)
+    run(settings, options.file, load)
 
 
 if __name__ == "__main__":

@@ -12,18 +12,23 @@ from serving.api.admin.timeline import Timeline
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
-from serving.core.status import ServerStatus
+from serving.core.status import DrafterAction, ServerStatus
 
 STATUS_SECONDS = 5
 ERASURE_SECONDS = 60  # after which the answer is 202, and the erasure goes on
-PAGE_MEDIA_TYPES = {"": "text/html", "status.js": "text/javascript", "status.css": "text/css"}
+PAGE_MEDIA_TYPES = {
+    "": "text/html",
+    "chart.js": "text/javascript",
+    "status.js": "text/javascript",
+    "status.css": "text/css",
+}
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
 )
 
 
 class Admin:
-    """The status, the timeline, tenant erasure and the status page, all under /admin."""
+    """The status, the timeline, pins and rollbacks, erasure and the status page, under /admin."""
 
     def __init__(self, client: EngineClient, model: str, access: AccessControl) -> None:
         self.timeline = Timeline(client)
@@ -39,6 +44,16 @@ class Admin:
         if keys and keys.required:
             status["parts"]["keys"] = keys.error
         return status
+
+    async def _change_drafter(
+        self, request: Request, action: DrafterAction, version: str
+    ) -> Response:
+        self._access.check_admin(request)
+        if not re.fullmatch(r"[0-9]{1,9}", version):
+            raise ApiError("this is not a version's number", "version")
+        if refusal := await self._client.change_drafter(action, int(version)):
+            raise ApiError(refusal, "version", status=409)
+        return JSONResponse({"version": int(version), "action": action})
 
     def router(self) -> APIRouter:
         router = APIRouter(prefix="/admin")
@@ -61,6 +76,19 @@ class Admin:
                 raise ApiError("this is not a tenant's name", "name")
             erased = await self._client.erase(name, ERASURE_SECONDS)
             return JSONResponse({"tenant": name, "erased": erased}, 200 if erased else 202)
+
+        # A page on another site can send neither PUT nor DELETE, even to a server without keys.
+        @router.put("/drafters/{version}/pin", openapi_extra=keyed)
+        async def pin(request: Request, version: str) -> Response:
+            return await self._change_drafter(request, "pin", version)
+
+        @router.delete("/drafters/{version}/pin", openapi_extra=keyed)
+        async def unpin(request: Request, version: str) -> Response:
+            return await self._change_drafter(request, "unpin", version)
+
+        @router.delete("/drafters/{version}/champion", openapi_extra=keyed)
+        async def roll_back(request: Request, version: str) -> Response:
+            return await self._change_drafter(request, "rollback", version)
 
         @router.get("", include_in_schema=False)
         async def add_slash() -> Response:

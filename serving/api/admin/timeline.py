@@ -17,6 +17,8 @@ class Point(TypedDict):
     """One item of /admin/timeline."""
 
     time: float
+    until: float
+    decode_seconds: float  # the point's weight in an average
     version: int | None
     speed_up: float
     tokens_per_pass: float
@@ -40,10 +42,12 @@ class _Totals(NamedTuple):
 @dataclass
 class _Span:
     time: float  # of its first sample
+    until: float  # of its last
     version: int | None  # of the drafter at its last
     totals: _Totals
 
     def merge(self, later: "_Span") -> None:
+        self.until = later.until
         self.version = later.version
         self.totals = self.totals.plus(later.totals)
 
@@ -76,7 +80,7 @@ class Timeline:
         self._last_totals = totals
         if min(gained) <= 0:  # idle, or a new engine has started its counts afresh
             return
-        span = _Span(now, status["drafter"]["version"], gained)
+        span = _Span(now, now, status["drafter"]["version"], gained)
         if self._spans and now - self._spans[-1].time < self._span_seconds:
             self._spans[-1].merge(span)
             return
@@ -88,6 +92,8 @@ class Timeline:
         return [
             Point(
                 time=span.time,
+                until=span.until,
+                decode_seconds=span.totals.seconds,
                 version=span.version,
                 speed_up=span.totals.plain_seconds / span.totals.seconds,
                 tokens_per_pass=span.totals.tokens / span.totals.passes,

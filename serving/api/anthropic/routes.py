@@ -28,7 +28,8 @@ def prepare_message(body: MessagesRequest, model: ServedModel, tenant: Tenant) -
     return Generation([request], writer)
 
 
-def _count_tokens(body: MessagesRequest, model: ServedModel) -> int:
+def _count_tokens(content: bytes, model: ServedModel, strict: bool) -> int:
+    body = parse(MessagesRequest, content, strict=strict)
     model.check_name(body.model)
     with renaming_fields(FIELD_NAMES):
         return len(encode_chat(parse(TranslatedRequest, chat_fields(body)), model))
@@ -45,7 +46,8 @@ def anthropic_router(handler: GenerationHandler) -> APIRouter:
     @router.post("/v1/messages/count_tokens", openapi_extra=takes(MessagesRequest, keyed=True))
     async def count_tokens(request: Request) -> Json:
         access.authenticate(request)
-        body = parse(MessagesRequest, await access.read_body(request), strict=access.strict)
-        return {"input_tokens": await asyncio.to_thread(_count_tokens, body, handler.model)}
+        content = await access.read_body(request)
+        count = await asyncio.to_thread(_count_tokens, content, handler.model, access.strict)
+        return {"input_tokens": count}
 
     return router

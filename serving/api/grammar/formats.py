@@ -14,15 +14,37 @@ from serving.api.errors import ApiError
 
 # One layout only: given a choice of white space, a model may write it for ever.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_OPTIONAL_PROPERTIES = 512
 REGEX_ESCAPES = {"/": "x2f", "\n": "n", "\r": "r"}  # each of these would end a pattern in Lark
 
 
 def json_rule(schema: Json | str, param: str, options: Json = JSON_LAYOUT) -> str:
     try:
         parsed = from_json(schema) if isinstance(schema, str) else schema
+        check_optional_properties(parsed, param)
         return "%json " + json.dumps({**_without_string_names(parsed), "x-guidance": options})
     except (ValueError, TypeError):
         raise ApiError(f"{param}: the schema is not a JSON object", param) from None
+
+
+def check_optional_properties(schema: Any, param: str) -> None:
+    """Refuse what llguidance would take seconds to compile, and then could not follow."""
+    if isinstance(schema, list):
+        for item in schema:
+            check_optional_properties(item, param)
+    elif isinstance(schema, dict):
+        properties, required = schema.get("properties"), schema.get("required")
+        names = set(map(str, required)) if isinstance(required, list) else set()
+        run = 0
+        for name in properties if isinstance(properties, dict) else ():
+            run = 0 if name in names else run + 1
+            if run > MAX_OPTIONAL_PROPERTIES:
+                raise ApiError(
+                    f"{param}: an object has over {MAX_OPTIONAL_PROPERTIES} optional properties"
+                    " in a row; make some required, or split the object",
+                    param,
+                )
+        check_optional_properties(list(schema.values()), param)
 
 
 def _without_string_names(schema: Any) -> Any:

@@ -74,7 +74,7 @@ def completion_prompts(
             )
         else:
             tokens = prompt[-keep_last:] if keep_last else prompt
-        prompts.append(Prompt(tokens, _digest(str(tokens))))
+        prompts.append(Prompt(tokens, _digest(str(tokens[: model.context]))))
     return prompts
 
 

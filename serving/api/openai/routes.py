@@ -27,7 +27,9 @@ from serving.api.openai.translate import translate
 from serving.api.openapi import takes
 from serving.api.served_model import ServedModel
 
-MESSAGES_KEY = re.compile(rb'(?<!\\)"messages"\s*:')
+MESSAGES_KEY = re.compile(
+    rb'"messages"(?<!\\"messages")\s*:'
+)  # a literal first is found far sooner
 
 
 def prepare_chat(body: ChatCompletionRequest, model: ServedModel, tenant: Tenant) -> Generation:
@@ -38,6 +40,23 @@ def prepare_chat(body: ChatCompletionRequest, model: ServedModel, tenant: Tenant
 def prepare_completion(body: CompletionRequest, model: ServedModel, tenant: Tenant) -> Generation:
     requests = translate(body, model, tenant)
     return Generation(requests, CompletionWriter(body, model, requests))
+
+
+def _tokenize(content: bytes, model: ServedModel, strict: bool) -> list[int]:
+    if MESSAGES_KEY.search(content):
+        conversation = parse(TokenizeChatRequest, content, strict=strict)
+        model.check_name(conversation.model)
+        return encode_chat(conversation, model)
+    body = parse(TokenizeCompletionRequest, content, strict=strict)
+    model.check_name(body.model)
+    return model.encode(body.prompt, "prompt", add_special_tokens=body.add_special_tokens)
+
+
+def _detokenize(content: bytes, model: ServedModel, strict: bool) -> str:
+    body = parse(DetokenizeRequest, content, strict=strict)
+    model.check_name(body.model)
+    model.check_tokens(body.tokens, "tokens")
+    return model.tokenizer.decode(body.tokens)
 
 
 def openai_router(handler: GenerationHandler) -> APIRouter:
@@ -82,23 +101,12 @@ def openai_router(handler: GenerationHandler) -> APIRouter:
     @router.post("/tokenize", openapi_extra=takes(TokenizeCompletionRequest, TokenizeChatRequest))
     async def tokenize(request: Request) -> Json:
         content = await access.read_body(request)
-        if MESSAGES_KEY.search(content):
-            conversation = parse(TokenizeChatRequest, content, strict=access.strict)
-            model.check_name(conversation.model)
-            tokens = await asyncio.to_thread(encode_chat, conversation, model)
-        else:
-            body = parse(TokenizeCompletionRequest, content, strict=access.strict)
-            model.check_name(body.model)
-            tokens = await asyncio.to_thread(
-                model.encode, body.prompt, "prompt", add_special_tokens=body.add_special_tokens
-            )
+        tokens = await asyncio.to_thread(_tokenize, content, model, access.strict)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": model.context}
 
     @router.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Json:
-        body = parse(DetokenizeRequest, await access.read_body(request), strict=access.strict)
-        model.check_name(body.model)
-        model.check_tokens(body.tokens, "tokens")
-        return {"prompt": await asyncio.to_thread(model.tokenizer.decode, body.tokens)}
+        content = await access.read_body(request)
+        return {"prompt": await asyncio.to_thread(_detokenize, content, model, access.strict)}
 
     return router

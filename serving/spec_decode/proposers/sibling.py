@@ -7,6 +7,7 @@ others expect next. Where it agrees with them, one pass serves several depths of
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from serving.core.batch import PAGE_SIZE, ForwardBatch
 from serving.core.sequence import SequenceState
@@ -60,7 +61,7 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
         self._drafter_spec = ctx.drafter_spec.kinds[0]
         small = self._drafter_spec.small
         assert small is not None
-        self._builder = SiblingBuilder(small, ctx.target.backend, ctx.target.spec.vocab_size)
+        self._small = small
         self._pages = min(ctx.cache.block_manager.size * 5 // 4, MAX_PAGES)
         self._context = min(small.spec.context, self._pages * PAGE_SIZE)
         self._top_tokens = TopTokens(ctx.config)
@@ -69,7 +70,12 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
         self._proposals: dict[SequenceState, dict[Branch, Proposal]] = {}
         self._passes_before_step = 0
         self._steps_without_pass = 0
-        self._loaded: LoadedSibling | None = self.prepare(None)
+        self._loaded: LoadedSibling | None = None
+
+    @cached_property
+    def _builder(self) -> SiblingBuilder:
+        target = self._ctx.target
+        return SiblingBuilder(self._small, target.backend, target.spec.vocab_size)
 
     @property
     def ready(self) -> bool:

@@ -4,11 +4,11 @@ import heapq
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from datastore.records import drop_tenant
+from datastore.records import drop_tenant, evict_idle_scopes
 from serving.core.sequence import SequenceState
 from serving.core.tree import CONTEXT, Node
 from serving.spec_decode.context import ProposerContext
@@ -127,6 +127,10 @@ class History:
     def indexes(self) -> tuple[TextIndex, ...]:
         return tuple([generation.index for generation in self._generations])
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(generation.index) for generation in self._generations)
+
     def add(self, prompt_end: list[int], reply: list[int], when: float | None = None) -> None:
         """Index a reply. The end of its prompt is only context for its first tokens."""
         when = when or round(time.time())
@@ -170,12 +174,13 @@ class HistorySuffixProposer(Proposer):
 
     def __init__(self, ctx: ProposerContext) -> None:
         self._max_tokens = ctx.config.history_tokens
+        self._total_tokens = ctx.config.history_tokens * ctx.config.full_indexes
         self._lifetime = ctx.retention
         self._scopes: dict[str, History] = {}
 
     @property
     def tokens(self) -> int:
-        return sum(len(index) for history in self._scopes.values() for index in history.indexes)
+        return sum(history.tokens for history in self._scopes.values())
 
     def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
         histories = (self._scopes.get(node.seq.request.scope) for node in nodes)
@@ -189,6 +194,7 @@ class HistorySuffixProposer(Proposer):
 
     def add(self, tenant: str, prompt: list[int], reply: list[int]) -> None:
         self._history(tenant).add(prompt[-CONTEXT // 2 :], reply)
+        evict_idle_scopes(self._scopes, tenant, lambda each: each.tokens, self._total_tokens)
 
     def erase(self, tenant: str) -> None:
         drop_tenant(self._scopes, tenant)
@@ -198,7 +204,13 @@ class HistorySuffixProposer(Proposer):
             history.expire(before)
 
     def state(self) -> dict[str, list[Reply]]:
-        return {tenant: history.replies() for tenant, history in self._scopes.items()}
+        return dict(self.state_by_scope())
+
+    def state_by_scope(self) -> Iterator[tuple[str, list[Reply]]]:
+        """Yield the entries of `state`. The engine may step between two."""
+        for scope in list(self._scopes):
+            if history := self._scopes.get(scope):
+                yield scope, history.replies()
 
     def restore(self, state: dict[str, list[Reply]]) -> None:
         for tenant, replies in state.items():

@@ -6,10 +6,11 @@ This is Token Recycling, with the stored probabilities of STAND.
 import base64
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from datastore.records import drop_tenant
+from datastore.records import drop_tenant, evict_idle_scopes
+from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
 from serving.sampling.base import TOP_TOKENS, SamplerOutput
 from serving.spec_decode.context import ProposerContext
@@ -152,6 +153,7 @@ class TokenTableProposer(Proposer):
 
     def __init__(self, ctx: ProposerContext) -> None:
         self._max_entries = ctx.config.table_entries
+        self._total_entries = ctx.config.table_entries * ctx.config.full_indexes
         self._width = ctx.config.width
         self._scopes: dict[str, ProbabilityTable] = {}
 
@@ -168,15 +170,21 @@ class TokenTableProposer(Proposer):
         table = self._table(tree.seq.request.scope)
         table.add_tree(tree.root.context, tree.tokens, tree.parents, likeliest)
 
+    def learn(self, seq: SequenceState) -> None:
+        evict_idle_scopes(self._scopes, seq.request.scope, len, self._total_entries)
+
     def erase(self, tenant: str) -> None:
         drop_tenant(self._scopes, tenant)
 
     def state(self) -> dict[str, Any]:
-        state = {}
-        for tenant, table in self._scopes.items():
-            keys, entries = (base64.b64encode(part).decode() for part in table.dump())
-            state[tenant] = {"keys": keys, "entries": entries}
-        return state
+        return dict(self.state_by_scope())
+
+    def state_by_scope(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield the entries of `state`. The engine may step between two."""
+        for scope in list(self._scopes):
+            if (table := self._scopes.get(scope)) is not None:
+                keys, entries = (base64.b64encode(part).decode() for part in table.dump())
+                yield scope, {"keys": keys, "entries": entries}
 
     def restore(self, state: dict[str, Any]) -> None:
         for tenant, saved in state.items():

@@ -11,12 +11,19 @@ import pytest
 
 from conf.errors import UserError
 from datastore.traces.redis_server import find_server
-from pipeline.bench.system import peers, replicas, trainer
+from pipeline.bench.system import (
+    file_faults,
+    large_bodies,
+    peers,
+    process_faults,
+    replicas,
+    trainer,
+)
 from pipeline.bench.system.server_process import ServerProcess
 from pipeline.cli.config import load_config
 from pipeline.launch.model import open_model
 from tests.support.in_process import InProcessServer
-from tests.support.servers import free_port
+from tests.support.servers import QUICK_TINY, free_port, wait_for
 
 RATIO = r"[\d.]+ \([\d.]+-[\d.]+\)"
 
@@ -56,6 +63,9 @@ class ThreadServer(InProcessServer):
 
     def wait_until_ready(self):
         assert self.http.get("/health").status_code == 200
+
+    def wait_until(self, condition, what):
+        wait_for(condition, 60, what)
 
     def processes(self):
         return []
@@ -126,3 +136,28 @@ def test_capacity_measures_each_part(model, logs, quick_training, tmp_path):
 def test_ranks_reports_each_ranks_memory(model):
     printed = in_own_process("system.ranks", "--ranks", 2, f"model={model}")
     assert re.search(r"(?m)^-?\d+, -?\d+ MB; \d+ ms$", printed)
+
+
+@pytest.mark.long
+def test_process_faults_a_frozen_agent_is_not_left_over_when_the_raylet_dies(bench, model):
+    faults = "--faults=freeze:runtime_env_agent,kill:raylet"
+    frozen, killed, requests = bench(process_faults, faults, "--seed=1", f"model={model}")
+    assert frozen.startswith("freeze:runtime_env_agent: /health stayed 200; well")
+    assert re.match(r"kill:raylet: /health failed after [\d.]+ s; exit code 1", killed)
+    assert "'same'" in requests
+
+
+@pytest.mark.long
+def test_file_faults_a_home_with_every_file_damaged_serves_and_learns(bench, tiny_bigram):
+    *files, result = bench(file_faults, "--rounds=1", f"model={tiny_bigram}", *QUICK_TINY)
+    assert {line.split()[0] for line in files} == set(file_faults.DAMAGES)
+    assert re.search(r"the same text, and learning resumed; set aside: \['", result)
+
+
+def test_large_bodies_are_refused_by_the_limit_that_they_break(bench, model, monkeypatch):
+    monkeypatch.setattr(large_bodies, "ServerProcess", ThreadServer)
+    monkeypatch.setattr(large_bodies, "QUIET_SECONDS", 0.1)
+    only = "--only=tiny_messages,optional_properties"
+    messages, schema = bench(large_bodies, only, f"model={model}")
+    assert re.search(r"got 413 .* over 32768 objects and arrays", messages)
+    assert re.search(r"got 400 .* over 512 optional properties", schema)

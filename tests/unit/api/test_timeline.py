@@ -24,6 +24,9 @@ def test_a_long_run_keeps_its_start_and_its_end_in_few_points_through_a_restart(
 
     points = timeline.points()
     assert MAX_SPANS / 2 <= len(points) <= MAX_SPANS
-    assert points[0] == {"time": SAMPLE_SECONDS, "version": 1, "speed_up": 2, "tokens_per_pass": 4}
+    first = {"time": SAMPLE_SECONDS, "version": 1, "speed_up": 2, "tokens_per_pass": 4}
+    assert first.items() <= points[0].items()
+    assert points[1]["time"] - points[0]["until"] == SAMPLE_SECONDS
+    assert sum(point["decode_seconds"] for point in points) == 2 * (SAMPLES - 1)
     assert points[-1]["speed_up"] == 3
     assert points[-1]["time"] == pytest.approx(2 * SAMPLES * SAMPLE_SECONDS, rel=0.01)

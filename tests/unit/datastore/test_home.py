@@ -5,6 +5,7 @@ import pytest
 
 from conf.errors import UserError
 from datastore.home import open_home
+from datastore.registry.local_versions import read_versions
 from datastore.registry.model_registry import Registry
 from tests.support.training import with_empty_registry
 
@@ -33,8 +34,8 @@ def test_a_home_that_cannot_be_used_is_left_as_it_was(tmp_path):
     assert_refused(tmp_path, r"another model \(first", "f2")
     (tmp_path / "engine.json").write_text('{"format": 2}')
     assert_refused(tmp_path, "engine.json has format 2")
-    (tmp_path / "engine.json").write_text("{")
-    assert_refused(tmp_path, "engine.json is damaged")
+    (tmp_path / "home.json").write_text("{")
+    assert_refused(tmp_path, "home.json is damaged")
     (tmp_path / "home.json").unlink()
     assert_refused(tmp_path, "holds other files")
 
@@ -107,3 +108,16 @@ def test_pruning_spares_the_newest_the_aliased_and_the_way_back(tmp_path):
     assert registry.previous_version(8) == 5
     assert registry.previous_version(1) is None
     assert registry.serving().number == 5
+    assert read_versions(tmp_path, "f1") == (registry.versions(), registry.aliases())
+
+
+def test_mlflow_names_the_target_and_links_to_the_curves(tmp_path):
+    registry = Registry(None, with_empty_registry(tmp_path), "f1", target_name="org/model")
+    assert registry.curves_page() is None
+    run = registry.start_run("drafter", {})
+    registry.register(run, 1, b"head", {})
+    experiment = registry._client.get_experiment_by_name("draftloop-f1")
+    model = registry._client.get_registered_model("draftloop-f1")
+    assert experiment.tags["target_model"] == model.tags["target_model"] == "org/model"
+    assert "org/model" in model.description == experiment.tags["mlflow.note.content"]
+    assert f"/experiments/{experiment.experiment_id}/runs/{run}/" in registry.curves_page()

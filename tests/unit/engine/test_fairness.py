@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from conf.schema import DraftConfig
 from tests.support.engines import CheckedLLM, ask
 
 LIMITS = {"cache_tokens": 256, "max_requests": 4, "max_batch_tokens": 16, "prefill_chunk": 8}
@@ -69,3 +70,27 @@ def test_an_endless_stream_of_short_requests_starves_no_long_one(tiny, tenant, p
     arrivals[3].append(long)
     ended = finishing_passes(CheckedLLM(tiny, **LIMITS, prefix_cache=prefix_cache), arrivals)
     assert ended[long.id] < 500
+
+
+def test_the_idlest_tenants_indexes_go_when_all_together_are_full(tiny):
+    draft = DraftConfig(history_tokens=128, table_entries=64, full_indexes=2, tune=False)
+    llm = CheckedLLM(tiny, draft=draft)
+    for seed in range(12):
+        for tenant in "busy", f"t{seed}":
+            llm.run(request(20, 20, seed=seed, tenant=tenant, learn=True))
+    assert 128 < llm.core.history.tokens <= 2 * 128
+    assert 0 < llm.core.table.entries <= 2 * 64
+    kept = llm.core.state()["history"].keys()
+    assert {"busy", "t11"} <= kept and "t0" not in kept
+
+
+def test_a_request_that_was_waiting_at_its_tenants_erasure_leaves_no_prefix(tiny):
+    llm = CheckedLLM(tiny, **LIMITS)
+    llm.engine.add(llm.engine.prepare(request(40, 2)))
+    llm.core.erase("default")
+    while llm.engine.seqs:
+        llm.engine.step()
+    for reused in 0, 32:
+        finishing_passes(llm, {0: [request(40, 2, id=f"again{reused}")]})
+        assert llm.engine.scheduler.reused_tokens >= reused
+        assert reused or not llm.core.status()["engine"]["reused_tokens"]

@@ -16,6 +16,7 @@ class RequestIdMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope.get("headers", [])).get(HEADERS[0], b"")
         request_id = given if VALID_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}".encode()
+        scope["request_id"] = request_id.decode()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

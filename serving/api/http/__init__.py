@@ -1,0 +1,1 @@
+"""What every route shares, below its protocol: connections, limits on bodies, ids and the log."""
