@@ -5,6 +5,7 @@ no worker starts until it has.
 """
 
 import gc
+import logging
 import os
 
 import pytest
@@ -44,6 +45,15 @@ def take_own_cores(worker, workers):
 def pytest_collection_modifyitems(items):
     ranks = {file: rank for rank, file in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: ranks.get("/".join(item.path.parts[-2:]), len(ranks)))
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """Undo the levels that a command run by an earlier test has set in this process."""
+    from conf.logs import PACKAGES
+
+    for package in PACKAGES:
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

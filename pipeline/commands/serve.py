@@ -10,7 +10,7 @@ from conf.schema import Config
 from pipeline.launch.cluster import open_cluster, plan_placement
 from pipeline.launch.port import check_certificate, is_loopback, reserve_port
 from pipeline.launch.signals import run_until_signalled
-from pipeline.launch.stats_log import StartupLog, log_stats
+from pipeline.launch.startup_log import StartupLog
 from pipeline.paths import check_model_path
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ def run(config: Config) -> None:
     # These take seconds to import, which the checks above need not wait for.
     from pipeline.launch.model import open_model
     from pipeline.launch.server import start_server
+    from pipeline.launch.stats_log import log_stats
     from pipeline.launch.storage import home_path, open_storage
 
     model = open_model(config)

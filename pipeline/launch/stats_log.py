@@ -1,27 +1,14 @@
-"""Logs how long each stage of the start takes, and then the server's speed at intervals."""
+"""Logs the server's speed and acceptance at intervals."""
 
 import asyncio
 import contextlib
 import logging
 import time
 
-import psutil
-
 from serving.api.engine_client import EngineClient, UnavailableError
 from serving.core.status import EngineStatus
 
 log = logging.getLogger(__name__)
-
-
-class StartupLog:
-    def __init__(self) -> None:
-        self._stage_started_at = psutil.Process().create_time()
-
-    def stage(self, what: str) -> None:
-        """Log the stage that has just ended."""
-        now = time.time()
-        log.info("%s in %.1f s", what, now - self._stage_started_at)
-        self._stage_started_at = now
 
 
 async def log_stats(engine: EngineClient, seconds: float) -> None:

@@ -71,7 +71,8 @@ def test_a_drafter_is_trained_promoted_and_swapped_in_and_no_text_changes(tiny_b
         assert server.actor("redis-server")
         assert server.stop() == 0
     lines = {line["message"]: line for line in map(json.loads, server.log.splitlines())}
-    assert lines["Drafting with version 1"]["logger"] == "training.release.deployment"
+    promotion = next(line for message, line in lines.items() if "promoted as version 1" in message)
+    assert promotion["logger"] == "training.promotion"
     assert any("tokens a pass" in message for message in lines)
     assert "Traceback" not in server.log
 

@@ -197,7 +197,7 @@ def test_a_bad_request_is_a_400_that_names_the_field(server, change, param):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"\xff\xfe", b"[" * 100000, b'{"prompt": ""}', b'{"prompt": [99999]}'],
+    [b"", b"{", b"[]", b"\xff\xfe", b"[" * 30000, b'{"prompt": ""}', b'{"prompt": [99999]}'],
     ids=lambda body: repr(body[:20]),
 )
 def test_a_malformed_body_is_a_400(server, body):

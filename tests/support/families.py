@@ -111,7 +111,8 @@ def forward(target):
 
 
 def on(backend, checkpoint):
-    return CausalLM(checkpoint, select_backend(EngineConfig(backend, threads=2), 16))
+    threads = 1 if backend == "torch" else 2  # torch's would spin on a worker's one core
+    return CausalLM(checkpoint, select_backend(EngineConfig(backend, threads=threads), 16))
 
 
 @torch.no_grad()
