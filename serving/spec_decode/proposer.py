@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
 from serving.models.draft.drafter import DrafterWeights
 from serving.sampling.base import SamplerOutput
+from serving.spec_decode.prefill_cost import PrefillCost
 
 Prepared = TypeVar("Prepared")
 
@@ -104,6 +106,11 @@ class TrainedProposer(Proposer, Generic[Prepared]):
     version: int | None = None
     passes = 0
     relative_cost: float | None = None  # of one of its passes, in the target's; None until timed
+
+    @cached_property
+    def prefill_cost(self) -> PrefillCost:
+        """Where a proposer that reads the prompt itself records the time that this takes."""
+        return PrefillCost()
 
     def time_pass(self, seconds: float, target_seconds: float) -> None:
         """Record a pass's time, beside the modelled time of the target's on as many tokens."""

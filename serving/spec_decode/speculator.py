@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -25,9 +26,8 @@ from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 log = logging.getLogger(__name__)
 
 MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
-# Drafts that a new drafter gets, whatever they cost. In one short trial of the tuner, filling its
-# KV cache makes a good one look slow, and a bad one would be dropped before the canary monitor had
-# measured it.
+# Drafts that a new drafter gets, whatever they cost. In one short trial of the tuner a good one
+# may be unlucky, and a bad one would be dropped before the canary monitor had measured it.
 WARM_UP_DRAFTS = 256
 # A proposer that the tuner leaves out still observes one pass in this many, so it can come back.
 OBSERVE_EVERY = 16
@@ -45,8 +45,13 @@ class DraftStep:
     rewards_tuner: bool = False
     plain_seconds: float = 0.0  # modelled, for a pass with one row for each sequence of the load
     prefill_seconds: float = 0.0  # modelled, for what the batch's prompts add to that
+    drafter_prefill_seconds: float = 0.0  # measured
     slowdown: float = 1.0  # the pass's real time over its modelled time
     pass_ended_at: float = 0.0
+
+    def in_plain_passes(self, seconds: float) -> float:
+        """Convert the step's time, less that of the batch's prompts, to the tuner's unit."""
+        return max((seconds - self.prefill_seconds) / self.plain_seconds, 1)
 
 
 class Speculator:
@@ -72,7 +77,7 @@ class Speculator:
         # How often each proposer was "asked" and "right", whether or not its tokens got rows.
         self.hit_counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.set_aside: dict[str, str] = {}  # the error of each proposer that has failed
-        has_drafter = any(isinstance(each, TrainedProposer) and each.ready for each in proposers)
+        has_drafter = any(drafter.ready for drafter in _drafters(proposers))
         self._warm_up_drafts = WARM_UP_DRAFTS if has_drafter else 0
         self._arms_by_ready: dict[tuple[Proposer, ...], list[Arm]] = {}
 
@@ -106,6 +111,8 @@ class Speculator:
         if step.arm is not PLAIN:
             with self._setting_failures_aside(step):
                 self._grow_trees(step, work)
+            for drafter in _drafters(self.proposers):
+                step.drafter_prefill_seconds += drafter.prefill_cost.take_seconds()
             if step.arm is PLAIN:  # a proposer failed, and may have left the trees half grown
                 step.trees = {seq: Tree(seq) for seq in step.trees}
                 step.drafting = [step.trees[seq] for seq in batch.may_draft]
@@ -171,6 +178,8 @@ class Speculator:
     def release(self, seq: SequenceState) -> None:
         for proposer in self.proposers:
             proposer.release(seq)
+        for drafter in _drafters(self.proposers):
+            drafter.prefill_cost.release(seq)
 
     @contextmanager
     def _setting_failures_aside(self, step: DraftStep | None = None) -> Iterator[None]:
@@ -269,17 +278,23 @@ class Speculator:
     ) -> None:
         """Account for a step's tokens and time, with time counted in plain passes."""
         seconds = (self.clock() - step.started_at) / step.slowdown
-        plain_passes = max((seconds - step.prefill_seconds) / step.plain_seconds, 1)
         gains = [new_tokens[tree.seq] for tree in step.drafting]
         # A sequence that did not draft counts for one token, under any arm.
         tokens = sum(gains) + step.load - len(gains)
-        self.seconds += plain_passes * step.plain_seconds
+        self.seconds += step.in_plain_passes(seconds) * step.plain_seconds
         self.plain_seconds += tokens / step.load * step.plain_seconds + verify_seconds
         allowed = [new_tokens[tree.seq] for tree in step.drafting if tree.seq.request.learn]
         if step.rewards_tuner and allowed:
             # Requests that opted out of learning are taken to have fared as the others did.
             estimate = tokens - sum(gains) + sum(allowed) * len(gains) / len(allowed)
-            self.tuner.observe(step.arm, step.load, estimate, plain_passes)
+            drafters = _drafters(self._proposers_of(step.arm))
+            amortised = sum(gains) * sum(each.prefill_cost.seconds_per_token for each in drafters)
+            seconds += (amortised - step.drafter_prefill_seconds) / step.slowdown
+            self.tuner.observe(step.arm, step.load, estimate, step.in_plain_passes(seconds))
+
+
+def _drafters(proposers: Sequence[Proposer]) -> list[TrainedProposer[Any]]:
+    return [proposer for proposer in proposers if isinstance(proposer, TrainedProposer)]
 
 
 def _list_arms(proposers: tuple[Proposer, ...], max_rows: int) -> list[Arm]:

@@ -168,7 +168,7 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
                 self._ngrams[tenant][pieces] = token
 
     def _catch_up(self, seq: SequenceState) -> bool:
-        """Translate a sequence's new tokens, and prefill all but the last chunk of them.
+        """Translate a sequence's new tokens, and if they are many, prefill all but the last.
 
         Return False if the draft model's KV cache has no room for it.
         """
@@ -184,10 +184,12 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         if not block_manager.reserve(draft_seq, len(draft_seq.tokens) + self._draft_slots):
             block_manager.release(draft_seq)
             return False
-        while len(draft_seq.tokens) - draft_seq.computed > PREFILL_CHUNK:
+        started_at = self._ctx.clock()
+        while len(draft_seq.tokens) - draft_seq.computed > PAGE_SIZE:
             start = draft_seq.computed
-            draft_seq.computed += PREFILL_CHUNK
+            draft_seq.computed = min(start + PREFILL_CHUNK, len(draft_seq.tokens) - 1)
             self._forward([(draft_seq, start, draft_seq.tokens[start : draft_seq.computed])], EXACT)
+        self.prefill_cost.add(seq, self._ctx.clock() - started_at)
         return True
 
     def _draft(self, seqs: list[SequenceState]) -> dict[SequenceState, list[PieceProbs]]:

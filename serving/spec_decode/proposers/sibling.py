@@ -149,10 +149,12 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
             own = self._advance(loaded, seq)
             if own is None:
                 continue
+            started_at = self._ctx.clock()
             if own.missing > PAGE_SIZE and budget:
                 tokens, segment = own.prefill(min(own.missing - 1, budget))
                 loaded.model.forward(ForwardBatch(tokens, [segment], ()))
                 budget -= len(tokens)
+            self.prefill_cost.add(seq, self._ctx.clock() - started_at)
             loaded.block_manager.publish(own)
             if own.missing <= PAGE_SIZE:
                 self._proposals[seq] = {}

@@ -18,6 +18,7 @@ from serving.models.draft.sibling.model import SiblingBuilder
 from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
+from serving.spec_decode.cost_model import CostModel
 from serving.spec_decode.proposers import sibling, sibling_cache
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import DEFAULT, ONE_VOCABULARY, SMALL, save_tiny
@@ -85,6 +86,34 @@ def test_it_is_not_run_where_the_others_are_sure_or_it_costs_too_much(tiny, monk
     monkeypatch.setattr(type(proposer), "relative_cost", property(lambda _: 0.9, lambda *_: None))
     llm.run(request)
     assert proposer.passes <= 4, "only enough to notice if it has become cheaper"
+
+
+def test_the_tuner_pays_for_its_prefill_over_the_whole_reply(tiny):
+    now = [0.0]
+    llm = with_sibling(tiny, costs=CostModel([1, 48], [1, 1]), clock=lambda: now[0])
+    speculator, decoder = llm.engine.speculator, llm.core.trained._loaded.model.decoder
+    speculator.config = replace(speculator.config, tune=True)
+    speculator.costs.observe = lambda *_: None
+    charged = []
+
+    def timed(function, seconds):
+        def call(batch, *rest):
+            now[0] += seconds(batch)
+            return function(batch, *rest)
+
+        return call
+
+    llm.engine.target.forward = timed(llm.engine.target.forward, lambda _: 1)
+    slow = timed(decoder, lambda batch: 30 * (not batch.logits_indices))
+    slow.cache = decoder.cache
+    vars(llm.core.trained._loaded.model)["decoder"] = slow
+    observe = speculator.tuner.observe
+    speculator.tuner.observe = lambda *step: charged.append(step[2:]) or observe(*step)
+    for seed in (1, 2):
+        charged.clear()
+        llm.run(ask([seed, *range(40)], 60, learn=True))
+    assert [time for _, time in charged] == pytest.approx([1 + tokens / 2 for tokens, _ in charged])
+    assert len(charged) > 5
 
 
 def test_it_reads_the_end_of_a_text_that_is_too_long_and_fits_another_padding(
