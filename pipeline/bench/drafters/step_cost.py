@@ -8,10 +8,11 @@ caches are as cold as a server's. They go on learning, since that is a part of t
 is held to its costliest arm, and rows are cut as usual. Steps with a prompt in them, or with under
 half of the clients, are not counted.
 
-    draft    growing and cutting the trees, less the trained drafter's own `propose`
+    draft    growing and cutting the trees, less the trained drafter's part
     learn    the proposers, the calibrator and the tuner learning from the result
     rest     scheduling, sampling, verifying, committing and emitting
-    drafter  the trained drafter's `propose`, given --drafter or draft.model
+    drafter  the trained drafter's `select` and `propose`; with draft.sibling=none there is none,
+             unless given by --drafter or draft.model
 """
 
 import copy
@@ -19,6 +20,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -64,6 +66,7 @@ class StageTimedRun(EngineRun):
         self._time(engine.target, "forward", "pass")
         self._time(engine.speculator, "draft", "draft")
         self._time(engine.speculator, "observe", "learn")
+        self._time(llm.core.trained, "select", "drafter")  # where a sibling reads the prompt
         self._time(llm.core.trained, "propose", "drafter")
 
     def step(self) -> None:
@@ -123,9 +126,9 @@ def run(
 ) -> None:
     if not has_native_drafting():
         raise UserError("drafting in C was not built; reinstall with a C compiler")
-    bodies = read_bodies(eval_file, config.eval_limit)
+    bodies = read_bodies(eval_file, max(*clients, MIN_REQUESTS))
     drafter = SavedDrafter.load(drafter_file).weights if drafter_file else None
-    model = BenchModel(with_cache_tokens(config, 512 * max(*clients, LEARNING_CLIENTS)))
+    model = BenchModel(_with_room_for(max(*clients, LEARNING_CLIENTS), config))
     costs = model.llm(PLAIN).engine.speculator.costs
 
     def drafting_llm() -> LLM:
@@ -152,6 +155,16 @@ def run(
                 times = " ".join(f"{value:7.3f}" for value in each.milliseconds().values())
                 rows = each.totals["rows"] / each.totals["steps"]
                 print(f"{temperature:11g} {count:7} {name:>8} {rows:5.1f} {times}", flush=True)
+
+
+def _with_room_for(clients: int, config: Config) -> Config:
+    """Let so many clients decode at once, which they do only if their prompts are read at once."""
+    engine = replace(
+        config.engine,
+        max_requests=config.engine.max_requests or clients,
+        prefill_chunk=config.engine.prefill_chunk or 1024,
+    )
+    return with_cache_tokens(replace(config, engine=engine), 512 * clients)
 
 
 def _learned_state(
