@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.support.families import FAMILIES
@@ -13,6 +12,9 @@ pytestmark = pytest.mark.long
 
 
 def test_a_hybrid_and_its_adapter_keep_their_texts_once_a_drafter_is_learned(smol, tmp_path):
+    # peft imports Triton, which tests/gpu must be the first to do, to turn on its interpreter.
+    from peft import LoraConfig, get_peft_model
+
     settings = FAMILIES["qwen3.5"] | {"tie_word_embeddings": False, "max_position_embeddings": 1024}
     base = save_tiny_chat(
         tmp_path / "base", smol.folder, initializer_range=0.004, gain=300, **settings
