@@ -1,9 +1,8 @@
 """The real command on a hybrid model with a LoRA adapter, from the first request to a promotion."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
+from tests.support.adapters import save_adapter
 from tests.support.families import FAMILIES
 from tests.support.models import save_tiny_chat
 from tests.support.servers import QUICK_TINY, UNTUNED, Server, chat_requests
@@ -12,16 +11,11 @@ pytestmark = pytest.mark.long
 
 
 def test_a_hybrid_and_its_adapter_keep_their_texts_once_a_drafter_is_learned(smol, tmp_path):
-    # peft imports Triton, which tests/gpu must be the first to do, to turn on its interpreter.
-    from peft import LoraConfig, get_peft_model
-
     settings = FAMILIES["qwen3.5"] | {"tie_word_embeddings": False, "max_position_embeddings": 1024}
     base = save_tiny_chat(
         tmp_path / "base", smol.folder, initializer_range=0.004, gain=300, **settings
     )
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    lora = LoraConfig(init_lora_weights=False, target_modules=["down_proj"])
-    get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+    save_adapter(base, tmp_path / "adapter", target_modules=["down_proj"])
     flags = ["--enable-lora", "--lora-modules", f"tuned={tmp_path / 'adapter'}"]
     options = [*QUICK_TINY, UNTUNED, "draft.sources=head"]
     bodies = chat_requests(48)

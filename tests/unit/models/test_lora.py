@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
 
 from conf.errors import UserError
 from conf.schema import Config, DraftConfig
@@ -18,6 +16,7 @@ from serving.core.batch import ForwardBatch, Segment
 from serving.models.loader.loading import open_checkpoint
 from serving.models.loader.lora import open_lora
 from serving.ops.base import CacheExtras
+from tests.support.adapters import save_adapter
 from tests.support.engines import CheckedLLM, ask
 from tests.support.families import FAMILIES, TOKENS, assert_close, on
 from tests.support.models import save_tiny
@@ -28,15 +27,6 @@ SETTINGS = [
     {"r": 3, "target_modules": ["o_proj", "down_proj"], "use_rslora": True},
     {"r": 4, "target_modules": ["down_proj"], "alpha_pattern": {"layers.1.mlp.down_proj": 1}},
 ]
-
-
-def save_adapter(base, folder, **settings):
-    """Save a random adapter, and return the logits of the model that it is merged into."""
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    model = get_peft_model(model, LoraConfig(init_lora_weights=False, **settings))
-    model.save_pretrained(folder)
-    with torch.no_grad():
-        return model.merge_and_unload()(torch.tensor([TOKENS])).logits[0]
 
 
 def with_adapters(checkpoint, folder, settings=SETTINGS):
