@@ -20,6 +20,7 @@ from serving.core.outputs import BackgroundOutput
 from serving.core.request import Request
 from serving.core.status import DrafterAction, DrafterStatus, TrainingStatus, TunerStatus
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.ops.memory import keep_freed_memory
 from training.context import TrainerContext
 from training.release.erasure import erase_tenants
 from training.state_store import TrainerStateStore
@@ -78,6 +79,7 @@ class TrainerActor:
 
     def __init__(self, user_home: Path, working_folder: Path) -> None:
         logs.configure_actor()
+        keep_freed_memory()
         # Ray's workers start in a private folder, but MLflow's credentials and relative URIs are
         # the user's.
         if user_home.is_dir():

@@ -11,6 +11,7 @@ from actors.cluster.ray_store import RayStore
 from actors.rpc import ActorOptions, spawn
 from conf.schema import TrainConfig
 from serving.models.draft.drafter import DrafterSpec
+from serving.ops.memory import keep_freed_memory
 from training.recipes.base import build_recipe
 from training.worker import TrainWorker
 from training.worker_group import RemoteWorkers, Wait, WorkerHandle
@@ -23,6 +24,7 @@ WorkerMethod = Callable[Concatenate[TrainWorker, P], object]
 
 class WorkerActor:
     def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> None:
+        keep_freed_memory()
         with _exit_on_failure():
             self._worker = TrainWorker(build_recipe(drafter_spec, config, device))
 

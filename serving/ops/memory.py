@@ -9,6 +9,7 @@ from torch import Tensor
 
 CHUNK_BYTES = 64 << 20
 CACHE_LINE = 64
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4  # as in malloc.h
 
 
 def release_freed_memory() -> None:
@@ -18,6 +19,19 @@ def release_freed_memory() -> None:
     """
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Have freed memory stay in the heap until `release_freed_memory`.
+
+    glibc otherwise unmaps each large tensor, and a training step spends half its time on the page
+    faults of the next.
+    """
+    with contextlib.suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_TOP_PAD, 64 << 20)  # the size of a thread's heaps, which then stay mapped
 
 
 def huge_pages(size: int) -> Tensor:

@@ -30,6 +30,7 @@ from serving.ops.base import (
 from serving.ops.quant.matrix import Matrix
 from serving.ops.reference.cache import split_heads
 
+MASKED = -1e30  # not infinite, as a padded query sees nothing
 PAD_TOKENS_TO = 32  # under autocast, a CPU compiles a matrix product for each new shape
 
 
@@ -41,11 +42,13 @@ class LoraFactors(NamedTuple):
 LoraByWeight = Mapping[Tensor, LoraFactors]  # keyed by the frozen matrix itself
 
 
+def has_bfloat16(device: str) -> bool:
+    return device == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
 def mixed_precision(device: str) -> torch.autocast:
     """Return a context that autocasts to bfloat16, if the device has instructions for it."""
-    if device == "cuda":
-        return torch.autocast(device, torch.bfloat16)
-    return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
+    return torch.autocast(device, torch.bfloat16, enabled=has_bfloat16(device))
 
 
 class AutogradLinear:
@@ -72,7 +75,7 @@ class AutogradLinear:
         if self._norm:
             x = self._norm(x)
         if torch.is_autocast_enabled("cpu"):
-            x = functional.pad(x, (0, 0, 0, -num_tokens % PAD_TOKENS_TO))
+            x = _pad_tokens(x.bfloat16())  # once, where autocast would for each product
         parts = [self._multiply(x, weight)[:num_tokens] for weight in self._weights]
         if self._activation:
             return self._activation.gate(*parts)
@@ -84,54 +87,75 @@ class AutogradLinear:
     def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         out = functional.linear(x, weight)
         if factors := self._lora.get(weight):
-            out = out + functional.linear(functional.linear(x, factors.down), factors.up)
+            out = torch.addmm(out, functional.linear(x, factors.down), factors.up.T)
         return out
 
 
 @dataclass(frozen=True)
 class PackedSequences(AttentionMetadata):
-    lengths: list[int]
+    segments: Sequence[Segment]
 
 
-class CachelessAttention(KeyValueCache[PackedSequences]):
-    """Causal attention that stores nothing, so each segment must be a sequence from its start."""
+class TrainingAttention(KeyValueCache[PackedSequences]):
+    """Causal attention with no pages. A segment's `state` numbers its sequence.
+
+    A segment goes on from the keys and values of that sequence's segment in the pass before.
+    """
 
     def __init__(self, layers: Sequence[AttentionLayer]) -> None:
         self._layers = layers
+        self._earlier: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}  # by layer and sequence
 
     def build_metadata(self, segments: Sequence[Segment]) -> PackedSequences:
-        return PackedSequences([segment.count for segment in segments])
+        return PackedSequences(segments)
 
     def attend(self, layer: int, qkv: Tensor, metadata: PackedSequences) -> Tensor:
         spec = self._layers[layer]
         outputs = []
-        for sequence in qkv.split(metadata.lengths):
-            positions = torch.arange(len(sequence))
-            queries, keys, values = split_heads(spec, sequence, positions)
+        parts = qkv.split([segment.count for segment in metadata.segments])
+        for segment, part in zip(metadata.segments, parts, strict=True):
+            positions = torch.arange(segment.start, segment.trunk)
+            queries, keys, values = split_heads(spec, part, positions)
             if spec.scale:
                 queries = queries * (spec.scale * spec.head_dim**0.5)
-            distance = positions[:, None] - positions
-            mask = (distance >= 0) & (distance < (spec.window or len(sequence)))
+            if segment.start:
+                earlier_keys, earlier_values = self._earlier[layer, segment.state]
+                keys, values = torch.cat([earlier_keys, keys]), torch.cat([earlier_values, values])
+            self._earlier[layer, segment.state] = keys, values
+            distance = positions[:, None] - torch.arange(segment.trunk)
+            mask = (distance >= 0) & (distance < (spec.window or segment.trunk))
             outputs.append(attend(queries, keys, values, mask))
         return torch.cat(outputs)
 
     def store(self, layer: int, qkv: Tensor, metadata: PackedSequences) -> None:
-        raise NotImplementedError("training keeps no KV cache")
+        raise NotImplementedError("training keeps no pages")
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
-        raise NotImplementedError("training keeps no KV cache")
+        raise NotImplementedError("training keeps no pages")
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """Run grouped-query attention, in which each query sees the keys that `mask` marks.
 
-    It is written out, as the backward pass of torch's fused one is several times slower on a CPU.
+    It is written out, as the backward pass of torch's fused one is slower on a CPU.
     """
-    with torch.autocast("cpu", enabled=False):  # too small and varied to gain from bfloat16
-        grouped = queries.unflatten(1, (keys.shape[1], -1)) * queries.shape[-1] ** -0.5
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys)
-        weights = (scores + mask.float().log()).softmax(-1)
-        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+    count, heads, size = queries.shape
+    kv_heads = keys.shape[1]
+    bias = torch.where(mask.bool(), 0.0, MASKED)
+    if torch.is_autocast_enabled("cpu"):
+        queries, keys, values = (_pad_tokens(each.bfloat16()) for each in (queries, keys, values))
+        padding = (0, len(keys) - mask.shape[1], 0, len(queries) - count)
+        bias = functional.pad(bias.bfloat16(), padding, value=MASKED)
+    grouped = (queries * size**-0.5).transpose(0, 1).reshape(kv_heads, -1, size)
+    scores = grouped @ keys.permute(1, 2, 0)
+    weights = (scores.view(heads, len(queries), -1) + bias).softmax(-1).view_as(scores)
+    attended = (weights @ values.transpose(0, 1)).view(heads, -1, size)
+    return attended[:, :count].transpose(0, 1).flatten(1)
+
+
+def _pad_tokens(x: Tensor) -> Tensor:
+    padding = -len(x) % PAD_TOKENS_TO
+    return torch.cat([x, x.new_zeros(padding, *x.shape[1:])]) if padding else x
 
 
 class AutogradBackend(Backend):
@@ -173,7 +197,7 @@ class AutogradBackend(Backend):
 
     def cache(
         self, layers: Sequence[CacheLayer], pages: int, extras: CacheExtras = NO_EXTRAS
-    ) -> CachelessAttention:
+    ) -> TrainingAttention:
         attention_layers = [layer for layer in layers if isinstance(layer, AttentionLayer)]
         assert len(attention_layers) == len(layers), "no drafter has recurrent layers"
-        return CachelessAttention(attention_layers)
+        return TrainingAttention(attention_layers)

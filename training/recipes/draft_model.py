@@ -34,7 +34,12 @@ from serving.spec_decode.proposers.token_trie import candidate_pieces, top_piece
 from training.data.example import Example, Labels
 from training.data.replay_buffer import ReplayBuffer
 from training.evaluation import MISS, Evaluator, Ranks, chain_ranks
-from training.recipes.autograd_backend import AutogradBackend, LoraFactors, mixed_precision
+from training.recipes.autograd_backend import (
+    AutogradBackend,
+    LoraFactors,
+    has_bfloat16,
+    mixed_precision,
+)
 from training.recipes.base import DrafterTensors, Recipe, Tensors, cast_floats, to_device
 from training.recipes.losses import divergence, sharpen
 
@@ -62,7 +67,7 @@ class DraftModelRecipe(Recipe):
         self._small = drafter_spec.small
         self._vocab_mapper = drafter_spec.vocab_mapper
         self._piece_of = torch.tensor(self._vocab_mapper.piece_of, device=device)
-        self._base_tensor = cache(lambda name: self._small.tensor(name).to(device).float())
+        self._base_tensor = cache(self._load_base_tensor)
 
     def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> DrafterTensors:
         """Make the tensors to train, from `start` if it has the configured LoRA rank.
@@ -214,20 +219,36 @@ class DraftModelRecipe(Recipe):
         }
         weights = FineTunedWeights(self._small, {**base, **changes})
         model = CausalLM(weights, AutogradBackend(lora, self.device))
+        kv_cache = model.new_cache(0, max(len(text.inputs) for text in texts))
 
-        lengths = [len(text.inputs) for text in texts]
-        logits_indices = [
-            index
-            for text, end in zip(texts, accumulate(lengths), strict=True)
-            for index in range(end - len(text.targets), end)
-        ]
-        batch = ForwardBatch(
-            tokens=[piece for text in texts for piece in text.inputs],
-            segments=[Segment(pages=range(n), start=0, count=n, trunk=n) for n in lengths],
-            logits_indices=logits_indices,
-        )
-        logits, features = model.forward(batch, model.new_cache(0, max(lengths)))
-        return logits, spec.last_hidden_state(features)[logits_indices]
+        # A prompt's gradients would take as long as the reply's, for a small part of the signal.
+        prompts = [range(len(text.inputs) - len(text.targets)) for text in texts]
+        replies = [range(len(prompts[i]), len(text.inputs)) for i, text in enumerate(texts)]
+        if any(prompts):
+            with torch.no_grad():
+                model.forward(_batch_of(texts, prompts, logits=False), kv_cache)
+            torch.clear_autocast_cache()  # its copies of the weights would pass on no gradients
+        logits, features = model.forward(_batch_of(texts, replies, logits=True), kv_cache)
+        return logits, spec.last_hidden_state(features)
+
+    def _load_base_tensor(self, name: str) -> Tensor:
+        """Load a frozen tensor in the type that it is multiplied in, so that no step copies it."""
+        tensor = self._small.tensor(name).to(self.device)
+        is_multiplied = tensor.ndim == 2 and has_bfloat16(self.device)
+        return tensor.bfloat16() if is_multiplied else tensor.float()
+
+
+def _batch_of(
+    texts: Sequence[TranslatedExample], stretches: Sequence[range], *, logits: bool
+) -> ForwardBatch:
+    """Lay out one stretch of each text's inputs."""
+    tokens: list[int] = []
+    segments = []
+    for number, (text, own) in enumerate(zip(texts, stretches, strict=True)):
+        if own:
+            tokens += text.inputs[own.start : own.stop]
+            segments.append(Segment(range(own.stop), own.start, len(own), own.stop, state=number))
+    return ForwardBatch(tokens, segments, range(len(tokens)) if logits else ())
 
 
 def _labels_of(examples: Sequence[Example], texts: Sequence[TranslatedExample]) -> Labels:
