@@ -9,7 +9,6 @@ from actors.engine.client import RayEngineClient
 from actors.engine.control import EngineControl
 from actors.rpc import describe_error
 from actors.trainer.supervisor import TrainerSupervisor
-from conf.schema import DEFAULT_TENANT
 from datastore import damaged
 from datastore.files import DamagedFileError
 from datastore.home import Home
@@ -85,8 +84,8 @@ class TenantEraser:
                 await self._engine.call(EngineControl.erase, self._pending)
                 self._stage = "waiting for the trainer and the registry"
                 await self._trainer.start_after_erasing(self._pending)
-                if DEFAULT_TENANT in self._pending:
-                    self._home.log_cursors.unlink(missing_ok=True)
+                for tenant in self._pending:
+                    self._home.log_cursors_of(tenant).unlink(missing_ok=True)
                 damaged.delete_all(self._home.path)  # any of it may be the tenant's
                 self._home.write_erasures([])
                 log.info("An erasure has finished")

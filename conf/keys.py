@@ -30,6 +30,27 @@ class Tenant:
     requests_per_minute: int | None = None
 
 
+def upstream_key(config: ApiConfig) -> str | None:
+    key = config.upstream_key or os.environ.get("DRAFTLOOP_UPSTREAM_KEY")
+    if key and not re.fullmatch(KEY_TEXT, key):
+        raise UserError("api.upstream_key must be ASCII text with no spaces")
+    return key
+
+
+def configured_tenant(name: str | None, config: ApiConfig) -> Tenant:
+    """Return the tenant that the config key `tenant` names, as `api.keys_file` describes it."""
+    if name is None:
+        return Tenant()
+    if not re.fullmatch(TENANT_NAME, name):
+        raise UserError("tenant: a name is up to 64 letters, digits and any of _ . -")
+    if not config.keys_file:
+        return Tenant(name)
+    tenant = Keyring(config).tenant_named(name)
+    if tenant is None and name != DEFAULT_TENANT:
+        raise UserError(f"tenant={name} is not in api.keys_file")
+    return tenant or Tenant()
+
+
 ADMIN = Tenant("", "off")  # the owner of the admin keys; no real tenant's name is empty
 
 
@@ -72,6 +93,9 @@ class Keyring:
     def owner(self, key: str) -> Tenant | None:
         self._reload_if_changed()
         return self._owners.get(_digest(key))
+
+    def tenant_named(self, name: str) -> Tenant | None:
+        return next((each for each in self._owners.values() if each.name == name), None)
 
     def _file_version(self) -> object:
         """Return a value that changes whenever the file is written or replaced."""

@@ -39,10 +39,11 @@ ToolFormatName = Literal[
     "openai",
 ]
 ReasoningFormatName = Literal["auto", "qwen3", "deepseek_r1", "mistral", "gemma4", "openai_gptoss"]
+ExportFormat = Literal["llama.cpp", "vllm", "sglang"]
 KvCacheType = Literal["auto", "float32", "float16"]
 
 DEFAULT_TENANT = "default"
-SECRETS = ("api.key", "api.admin_key")  # never printed
+SECRETS = ("api.key", "api.admin_key", "api.upstream_key")  # never printed
 
 
 def bounded(default: Any, low: float, high: float | None = None) -> Any:
@@ -53,7 +54,11 @@ def bounded(default: Any, low: float, high: float | None = None) -> Any:
 
 def is_tracking_server(uri: str | None) -> bool:
     """Return whether an MLflow URI names a server, which stores artifacts, or a bare database."""
-    return (uri or "").startswith(("http://", "https://"))
+    return is_http_url(uri or "")
+
+
+def is_http_url(text: str) -> bool:
+    return text.startswith(("http://", "https://"))
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class ApiConfig:
 
     key: str | None = field(default=None, repr=False)  # clients must send it as a bearer token
     admin_key: str | None = field(default=None, repr=False)  # the key for /admin
+    upstream_key: str | None = field(default=None, repr=False)  # the key that `upstream` takes
     keys_file: str | None = None  # a YAML file of tenants and their keys
     open: bool = False  # allow a host beyond loopback without any key
     names: tuple[str, ...] = ()  # the names that the model is served under; empty: `model`
@@ -192,6 +198,7 @@ class TrainConfig:
     # For the head.
     unroll: int = bounded(3, 1, 8)  # draft depths that are trained together
     vocabulary: int = bounded(4096, 2)  # tokens that it can propose, chosen from the traffic
+    freeze_shapes: bool = False  # keep its first vocabulary, and the first export's kind of drafter
     start: str | None = None  # a published EAGLE-3 head to start from
     adapters: int = bounded(0, 0, 64)  # the most kinds of traffic that get neurons of their own
     route: Literal["topic", "tenant"] = "topic"  # what a kind of traffic is
@@ -291,15 +298,28 @@ class Config:
     host: str = "127.0.0.1"
     port: int = bounded(8000, 0, 65535)
 
+    # For speeding up another server. Each comment starts with the commands that read the key.
+    upstream: str | None = None  # serve: its URL, to pass requests to; learn, drafters: to time
+    # learn, a tap: take its replies as `logged`, or answer `again`, as `auto` does if unlikely
+    replies: Literal["auto", "logged", "again"] = "auto"
+    # learn, a tap: what runs the target: `transformers`, or the URL of a vLLM that saves its states
+    features: str = "auto"
+    format: ExportFormat | None = None  # drafters, learn, a tap: the server to export for
+    corpus: bool = False  # as `format`: export the learned replies too
+    row_costs: tuple[float, ...] = ()  # as `format`, forecast: its passes' times at 1, 2, 3… rows
+    on_export: str | None = None  # as `format`: a command to run after each export
+
     # For the commands other than serve. Each comment starts with the commands that read the key.
     version: int | None = bounded(None, 1)  # drafters: the version to act on
     adapter: int | None = bounded(None, 1)  # drafters: the adapter to export
     from_home: str | None = None  # drafters: the home to import a version from
     follow: bool = False  # learn: keep reading the log as it grows
-    traffic: str | None = None  # learn: the request log
+    traffic: str | None = None  # learn, forecast: the request log
+    batch_output: str | None = None  # learn, forecast: the replies, if that is a batch's input
+    tenant: str | None = None  # learn: whose log it is; drafters: whose replies to export
     learn: str | None = None  # bench: the request log to learn from
     eval: str | None = None  # bench: the request log to time
-    out: str | None = None  # bench, demo: the report; learn, drafters: the folder to export to
+    out: str | None = None  # bench, demo, forecast: the report; otherwise the folder to export to
     limit: int | None = bounded(None, 1)  # learn, bench, demo: how many requests to learn from
     eval_limit: int = bounded(16, 2)  # bench, demo: requests to time at each load and temperature
     temperature: tuple[float, ...] = ()  # learn, bench, demo: empty is the command's own default
@@ -325,6 +345,17 @@ class Config:
     def __post_init__(self) -> None:
         _check_each("temperature", self.temperature, 0, 2)
         _check_each("clients", self.clients, 1, 1024)
+        _check_each("row_costs", self.row_costs, 1e-9, 1e9)
+        if len(self.row_costs) == 1:
+            raise UserError(
+                "row_costs needs the times of a pass with one row, and with two at least"
+            )
+        if self.upstream and not is_http_url(self.upstream):
+            raise UserError("upstream must be a URL that starts with http:// or https://")
+        if self.features not in ("auto", "transformers") and not is_http_url(self.features):
+            raise UserError("features must be auto, transformers, or the URL of a vLLM server")
+        if self.corpus and self.format not in ("llama.cpp", "sglang"):
+            raise UserError("corpus=true needs format=llama.cpp or format=sglang: vLLM loads none")
         redis_over_network = (self.redis.url or "").startswith(("redis://", "rediss://"))
         stores_are_shared = redis_over_network and is_tracking_server(self.mlflow.uri)
         if self.placement.nodes == "any" and not stores_are_shared:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from filelock import FileLock, Timeout
 
 from conf.errors import UserError
+from conf.schema import DEFAULT_TENANT
 from datastore.damaged import read_or_set_aside
 from datastore.files import DamagedFileError, read_document, write_document
 
@@ -19,6 +20,10 @@ MANIFEST = "home.json"
 ALLOWED_IN_NEW_HOME = {"lock", f"{MANIFEST}.partial", "lost+found"}
 
 StoreKind = Literal["redis", "sqlite"]
+
+
+class HomeInUseError(UserError):
+    """Another command holds the home's lock."""
 
 
 class HomeModel(NamedTuple):
@@ -37,8 +42,11 @@ class Home:
 
     @property
     def log_cursors(self) -> Path:
-        """The file that says how far `learn` has read each log. Logs are the default tenant's."""
+        """The file that says how far `learn` has read each of the default tenant's logs."""
         return self.path / "logs.json"
+
+    def log_cursors_of(self, tenant: str) -> Path:
+        return self.log_cursors if tenant == DEFAULT_TENANT else self.path / f"logs.{tenant}.json"
 
     def read_engine_state(self) -> dict[str, Any] | None:
         return read_or_set_aside(self.path, self.path / "engine.json", ENGINE_STATE_FORMAT)
@@ -113,7 +121,7 @@ def _lock(path: Path) -> FileLock:
         lock = FileLock(path / "lock")
         lock.acquire(blocking=False)
     except Timeout:
-        raise UserError(f"home {path} is in use by another draftloop") from None
+        raise HomeInUseError(f"home {path} is in use by another draftloop") from None
     except OSError as error:
         raise UserError(f"cannot use {path} as home: {error.strerror}") from None
     return lock

@@ -2,9 +2,12 @@
 
 import os
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 from conf.errors import UserError
+from conf.schema import Config
 
 
 def absolute(text: str) -> Path:
@@ -37,3 +40,27 @@ def default_homes(model: str) -> list[Path]:
     """Return the default homes that models of this name have, whatever their weights."""
     pattern = default_home(model, "?" * 8)
     return list(pattern.parent.glob(pattern.name))
+
+
+def export_folder(config: Config) -> Path | None:
+    """Resolve `out`, for a command that exports each champion if it is given one."""
+    if not config.out:
+        if config.format or config.on_export:
+            raise UserError("format and on_export need out=DIR: the folder to export to")
+        return None
+    out = output_path(config.out)
+    if out.exists() and not out.is_dir():
+        raise UserError(f"out={config.out} is not a folder")
+    export_command(config)
+    return out
+
+
+def export_command(config: Config) -> list[str]:
+    """Split `on_export` into a program and its arguments, and check that there is that program."""
+    try:
+        words = shlex.split(config.on_export or "")
+    except ValueError as error:
+        raise UserError(f"on_export: {error}") from None
+    if words and not shutil.which(words[0]):
+        raise UserError(f"on_export: there is no program {words[0]!r}; it runs without a shell")
+    return words

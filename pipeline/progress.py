@@ -23,11 +23,12 @@ class ProgressBar:
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
+            "{task.fields[note]}",
             console=console,
             auto_refresh=False,
             disable=not self._on_terminal,
         )
-        self._task = self._progress.add_task(title, total=total)
+        self._task = self._progress.add_task(title, total=total, note="")
         self._title = title
         self._total = total
         self._done = 0
@@ -40,6 +41,13 @@ class ProgressBar:
     def __exit__(self, *_: object) -> None:
         if self._on_terminal:
             self._progress.stop()
+
+    def note(self, text: str) -> None:
+        """Show what is going on while the count stands still."""
+        self._progress.update(self._task, note=text, refresh=True)
+        if text and not self._on_terminal and time.monotonic() - self._logged_at > LOG_SECONDS:
+            log.info("%s: %d/%d, %s", self._title, self._done, self._total, text)
+            self._logged_at = time.monotonic()
 
     def advance(self, count: int = 1) -> None:
         """Count work that is done. If there is more than was expected, the total grows."""

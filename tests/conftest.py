@@ -19,6 +19,7 @@ SLOWEST_FILES = [
     "e2e/test_one_node.py",
     "e2e/test_lifetime.py",
     "e2e/test_follow.py",
+    "e2e/test_tap.py",
     "e2e/test_tenants.py",
     "e2e/test_install.py",
     "e2e/test_workers.py",

@@ -28,12 +28,14 @@ from datastore.traces.writer import TraceWriter
 from serving.core.outputs import BackgroundOutput, RequestOutput
 from serving.core.request import Request
 from serving.core.status import EngineReport, EngineStatus, StorageStatus
+from serving.engine import external
 from serving.engine.builder import build_engine
 from serving.engine.core import EngineCore
 from serving.engine.loop import EngineLoop
 from serving.engine.replica_delta import MAX_REPLIES, ReplicaDelta
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.models.external.checkpoint import ExternalCheckpoint
 from serving.ops.memory import release_freed_memory
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
@@ -61,6 +63,7 @@ class EngineSetup:
     resources: ResourcePlan
     store_address: StoreAddress
     home: Home | None  # None for a replica: the coordinator saves its state and prunes the stores
+    features: str = "auto"  # the config key, for a target that the engine does not run itself
 
 
 class _Progress(NamedTuple):
@@ -211,10 +214,19 @@ class EngineActor:
     def _build_engine(self, setup: EngineSetup, group: PlacementGroup) -> EngineCore:
         checkpoint = setup.drafter_spec.target
         executor = start_ranks(setup.config, checkpoint.spec.head_dim, setup.resources, group)
+        config, draft, costs = setup.config, setup.draft, None
+        target: CausalLM
+        if isinstance(checkpoint, ExternalCheckpoint):
+            target = external.external_target(checkpoint, executor.backend, setup.features)
+            config, draft = external.without_drafts(config, draft)
+            costs = external.assumed_costs()
+        else:
+            target = executor.build(CausalLM, checkpoint, executor.backend, setup.int8, executor)
         return build_engine(
-            executor.build(CausalLM, checkpoint, executor.backend, setup.int8, executor),
-            setup.config,
-            setup.draft,
+            target,
+            config,
+            draft,
+            costs=costs,
             drafter_spec=setup.drafter_spec,
             decode=Tokenizer.from_str(setup.tokenizer).decode,
             on_trace=self._on_trace,

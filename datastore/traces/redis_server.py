@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
@@ -23,6 +23,7 @@ from datastore.traces import redis_files
 
 log = logging.getLogger(__name__)
 
+SOCKET_LINK = "socket"  # in its folder, by which other commands find a running server
 PR_SET_PDEATHSIG = 1
 START_SECONDS = 30
 STUCK_SECONDS = 60
@@ -43,6 +44,11 @@ def find_server() -> str | None:
     return shutil.which("redis-server") or shutil.which("valkey-server")
 
 
+def running_url(folder: Path) -> str:
+    """Return the URL of the server that another command runs on `folder`."""
+    return f"unix://{quote(str((folder / SOCKET_LINK).resolve()))}"
+
+
 @contextmanager
 def private_redis(folder: Path) -> Iterator[str]:
     """Run a server on `folder`, and yield its URL. It is restarted if it ends or hangs."""
@@ -59,8 +65,13 @@ def private_redis(folder: Path) -> Iterator[str]:
         thread.start()
         try:
             supervisor.first_attempt_over.wait(START_SECONDS)
+            with suppress(OSError):  # a full disk must not stop the server
+                (folder / SOCKET_LINK).unlink(missing_ok=True)
+                (folder / SOCKET_LINK).symlink_to(socket)
             yield f"unix://{quote(socket)}"
         finally:
+            with suppress(OSError):
+                (folder / SOCKET_LINK).unlink()
             supervisor.stop.set()
             thread.join()
 

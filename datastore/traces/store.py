@@ -106,10 +106,10 @@ class TraceStore:
             for stream in (self.traces, self.stats):
                 stream.purge(f'"tenant":{json.dumps(tenant)}'.encode())
         # Features whose trace has gone, or never arrived, may be anyone's.
-        self.features.keep_only({trace.id for trace in self._all_traces()})
+        self.features.keep_only({trace.id for trace in self.all_traces()})
         self._compact()
 
-    def _all_traces(self) -> Iterator[Trace]:
+    def all_traces(self) -> Iterator[Trace]:
         cursor = None
         while entries := self.read(cursor):
             cursor = entries[-1].cursor

@@ -18,6 +18,8 @@ USAGE = """\
 usage: draftloop COMMAND [KEY=VALUE ...]
 
   serve   MODEL --port 8000 home=DIR         serve, and learn from the traffic
+          upstream=URL out=DIR format=NAME   pass the traffic to another server, and export for it
+  forecast MODEL traffic=FILE                what speculation would gain, from a log with replies
   demo                                       the loop on a built-in workload, before and after
   learn   traffic=FILE limit=N home=DIR      learn from a request log, for a later serve
           follow=true out=DIR                keep reading it, and export each champion
@@ -26,7 +28,7 @@ usage: draftloop COMMAND [KEY=VALUE ...]
           --multirun KEY=A,B ...             once for each combination, into one MLflow experiment
   drafters list | rollback | pin | unpin     the drafter's versions, on a running server too
   drafters curves                            MLflow, open on the training curves
-  drafters export out=DIR                    the drafter, for vLLM or SGLang
+  drafters export out=DIR format=NAME        the best drafter for llama.cpp, vllm or sglang
   drafters import from_home=DIR model=MODEL  a drafter that another precision of MODEL learned
   config                                     print every key with the value it would have
 
@@ -39,7 +41,7 @@ home holds all that is learned (default: under ~/.local/share/draftloop).
 Any key is also a flag (--draft.max-rows 8), and --config FILE.yaml reads many.
 These of vLLM's flags are understood (docs/configuration.md has the details):
 """
-COMMANDS = ("serve", "demo", "learn", "bench", "drafters", "config")
+COMMANDS = ("serve", "demo", "forecast", "learn", "bench", "drafters", "config")
 DRAFTERS_ACTIONS = ("list", "rollback", "pin", "unpin", "export", "import", "curves")
 SWEEP_FLAGS = ("--multirun", "-m")
 

@@ -25,7 +25,7 @@ from datastore.registry.model_registry import (
     registry_errors,
 )
 from pipeline.launch.mlflow_ui import show_curves
-from pipeline.paths import absolute, default_homes, output_path
+from pipeline.paths import absolute, default_homes, export_command, output_path
 
 COLUMNS = ("version", "kind", "made", "parent", "traces", "tenants", "tokens a pass", "")
 MIN_TABLE_WIDTH = 120
@@ -62,7 +62,7 @@ def _open_registry(config: Config) -> tuple[Registry, Config]:
         from pipeline.launch.model import open_model  # these take seconds to import
         from pipeline.launch.storage import home_path
 
-        model = open_model(config)
+        model = open_model(config, only_learns=True)
         home = home_path(config, model)
         model_of_home(home)  # raises if it is not a home
         fingerprint = model.drafter_spec.fingerprint
@@ -153,14 +153,28 @@ def _export(registry: Registry, config: Config) -> None:
     out = output_path(config.out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"out={config.out} exists and is not an empty folder")
-    version = _chosen_version(registry, config, prefer_head=True)
+    if config.format and config.adapter:
+        raise UserError("format takes no adapter; export that without a format")
+    export_command(config)
+    version = None
+    if config.version or not config.format:
+        version = _chosen_version(registry, config, prefer_head=True)
 
     # These take seconds to import, which the checks above need not wait for.
     from pipeline.launch.model import open_model
-    from training.release.export import export
+    from pipeline.launch.storage import home_path, reading_traces
+    from pipeline.learning.server_export import ServerExporter, run_export_command
+    from training.export.folder import export
 
-    export(open_model(config).drafter_spec, registry, version, out, config.adapter)
-    print(f"Wrote version {version.number} to {out}")
+    model = open_model(config, only_learns=True)
+    if version and not config.format:
+        export(model.drafter_spec, registry, version, out, config.adapter)
+        print(f"Wrote version {version.number} to {out}")
+    else:
+        with reading_traces(config, model, home_path(config, model)) as address:
+            exporter = ServerExporter(config, model, registry, address)
+            print(exporter.export(out, read_at=out, named=version), flush=True)
+    run_export_command(config, out)
 
 
 def _import(config: Config) -> None:

@@ -29,6 +29,11 @@ def run(config: Config) -> None:
             " set api.key or api.keys_file, or else api.open=true"
         )
     check_model_path(config.model)
+    if config.upstream:
+        from pipeline.tap.proxy import run_tap
+
+        run_tap(config, listener, keys)
+        return
     resources = plan_placement(config)
 
     # These take seconds to import, which the checks above need not wait for.

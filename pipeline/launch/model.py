@@ -17,9 +17,10 @@ from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3_published import read_aux_layers, read_head
 from serving.models.draft.sibling.finding import known_sibling, open_sibling, try_sibling
+from serving.models.external.checkpoint import ExternalCheckpoint, open_external
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import NotOnDiskError, use_cache
-from serving.models.loader.loading import open_checkpoint, open_tokenizer
+from serving.models.loader.loading import UnsupportedModelError, open_checkpoint, open_tokenizer
 from serving.models.loader.lora import LoraAdapter, base_of, open_lora
 from serving.sampling.grammar import GrammarCompiler
 from serving.spec_decode.context import Corpus
@@ -42,19 +43,24 @@ class OpenedModel:
         return self.drafter_spec.target
 
 
-def open_model(config: Config) -> OpenedModel:
-    """Fetch the model if need be, and refuse a config that it cannot serve."""
+def open_model(config: Config, *, only_learns: bool = False, fetch: bool = True) -> OpenedModel:
+    """Fetch the model if need be, and refuse a config that it cannot serve.
+
+    If the command `only_learns`, the model may be one that the engine cannot run.
+    Without `fetch`, a model that is not on disk raises NotOnDiskError.
+    """
     if config.download_dir:
         use_cache(config.download_dir)
+    if config.features != "auto" and not only_learns:
+        raise UserError("features is for learn, drafters and a tap: a server runs the model itself")
     base = base_of(config.model)
-    overrides = json_object("hf_overrides", config.hf_overrides)
-    open_target = partial(
-        open_checkpoint, base or config.model, config.revision, overrides=overrides
-    )
+    open_target = partial(_open_target, config, base or config.model, only_learns=only_learns)
     try:
         checkpoint, fetched = open_target(fetch=False), False
     except NotOnDiskError:
-        checkpoint, fetched = open_target(), True
+        if not fetch:
+            raise
+        checkpoint, fetched = open_target(fetch=True), True
     checkpoint = checkpoint.with_precision(config.weights).for_context(config.engine.context)
     names = config.api.names or (config.model,)
     loras = _open_loras(config, checkpoint, names, model_is_adapter=base is not None)
@@ -71,7 +77,7 @@ def open_model(config: Config) -> OpenedModel:
         root=config.model,
         names=names,
         tokenizer=tokenizer,
-        chat_template=_chat_template(config, tokenizer),
+        chat_template=chat_template(config, tokenizer),
         grammars=GrammarCompiler(tokenizer.serialise(), spec.vocab_size, sorted(eos)),
         vocab_size=spec.vocab_size,
         context=spec.context,
@@ -84,6 +90,24 @@ def open_model(config: Config) -> OpenedModel:
         corpus[corpus >= spec.vocab_size] = SEPARATOR
     drafter_spec = drafter_spec_for(config, checkpoint, tokenizer, fetch_sibling=fetched)
     return OpenedModel(drafter_spec, served, corpora)
+
+
+def _open_target(config: Config, name: str, *, only_learns: bool, fetch: bool) -> Checkpoint:
+    overrides = json_object("hf_overrides", config.hf_overrides)
+    reason = ""
+    if config.features == "auto":
+        try:
+            return open_checkpoint(name, config.revision, fetch=fetch, overrides=overrides)
+        except UnsupportedModelError as error:
+            if not only_learns:
+                raise
+            reason = str(error).partition("; use ")[0]
+    if config.weights != "checkpoint" or config.tensor_parallel > 1 or config.loras:
+        raise UserError("weights, tensor_parallel and loras need a model that the engine runs")
+    checkpoint = open_external(name, config.revision, overrides, fetch=fetch)
+    if reason:
+        log.info("transformers will compute the features. In the engine, %s", reason)
+    return checkpoint
 
 
 def drafter_spec_for(
@@ -124,6 +148,8 @@ def _sibling(
     sibling = None
     if name != "auto":
         sibling = open_sibling(config.draft.sibling, tokenizer)
+    elif isinstance(target, ExternalCheckpoint):
+        return None
     elif name := known_sibling(target, int8=config.weights == "int8"):
         sibling = try_sibling(name, tokenizer, fetch=fetch)
     if sibling:
@@ -146,7 +172,7 @@ def _open_loras(
     return loras
 
 
-def _chat_template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:
+def chat_template(config: Config, tokenizer: Tokenizer) -> ChatTemplate:
     template = config.api.chat_template
     if template and "{" not in template:  # it names a file
         template = read_text(Path(template), "api.chat_template")

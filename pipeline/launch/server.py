@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from actors.cluster.resources import ResourcePlan
 from conf.keys import Keyring
-from conf.schema import ApiConfig, Config
+from conf.schema import ApiConfig, Config, is_http_url
 from pipeline.launch.model import OpenedModel
 from pipeline.launch.port import reserve_port, url_of
 from pipeline.launch.storage import Storage
+from serving.api.intake.intake import Intake
 from serving.api.served_model import ServedModel
 from serving.api.server import serve_http
 from training.state_store import TrainerStateStore
@@ -27,6 +28,7 @@ class RunningServer:
     url: str
     runtime: "ServingRuntime"
     model: ServedModel
+    intake: Intake
 
 
 @asynccontextmanager
@@ -42,7 +44,7 @@ async def start_server(
 
     Without a `listener`, the server is for the command's own requests. It takes any port on
     loopback, bounds neither its queue nor its traces, gives a new drafter no trial period, and
-    waits for the home's drafter.
+    waits for the home's drafter. A Unix socket is a tap's, which checks the keys itself.
     """
     # These import ray, which `open_cluster` must configure first.
     from actors.engine.actor import EngineSetup
@@ -57,6 +59,12 @@ async def start_server(
         placement = replace(placement, trial_seconds=0)
         address = replace(address, config=replace(address.config, tokens_per_second=None))
 
+    is_for_tap = listener.family == socket.AF_UNIX
+    if is_for_tap:
+        api = ApiConfig(drain_seconds=0)
+    can_answer = not is_http_url(config.features)  # each token would be a whole prefill there
+    train = config.train if can_answer else replace(config.train, practice=0)
+
     memory_share = config.engine.memory_share / resources.gpu_sharers
     engine = EngineSetup(
         drafter_spec=model.drafter_spec,
@@ -69,13 +77,14 @@ async def start_server(
         resources=resources,
         store_address=address,
         home=storage.home,
+        features=config.features,
     )
     trainer = TrainerSetup(
         drafter_spec=model.drafter_spec,
         store_address=address,
         mlflow_uri=config.mlflow.uri,
         draft=config.draft,
-        train=config.train,
+        train=train,
         gate=config.gate,
         resources=resources,
         state_store=TrainerStateStore(storage.home.path, model.drafter_spec.fingerprint),
@@ -88,5 +97,9 @@ async def start_server(
             status = await runtime.engine_status()
             # The KV cache may hold fewer tokens than the model allows.
             served = replace(model.served, context=status["engine"]["context"])
-            async with serve_http(runtime, served, listener, api, keys):
-                yield RunningServer(url_of(listener, tls=bool(api.ssl_certfile)), runtime, served)
+            intake = Intake(runtime, served, config.replies, can_answer=can_answer)
+            url = "" if is_for_tap else url_of(listener, tls=bool(api.ssl_certfile))
+            async with serve_http(
+                runtime, served, listener, api, keys, intake if is_for_tap else None
+            ):
+                yield RunningServer(url, runtime, served, intake)

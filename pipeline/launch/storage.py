@@ -9,8 +9,8 @@ from pathlib import Path
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.damaged import check_database
-from datastore.home import MANIFEST, Home, StoreKind, check_home, open_home
-from datastore.traces.redis_server import find_server, private_redis
+from datastore.home import MANIFEST, Home, HomeInUseError, StoreKind, check_home, open_home
+from datastore.traces.redis_server import find_server, private_redis, running_url
 from datastore.traces.redis_stream import (
     UnsupportedRedisError,
     check_reachable,
@@ -67,6 +67,24 @@ def open_storage(
             path, redis_url, fingerprint, config.store, private, features_kind=kind
         )
         yield Storage(home, address)
+
+
+@contextmanager
+def reading_traces(config: Config, model: OpenedModel, path: Path) -> Iterator[StoreAddress]:
+    """Reach a home's trace store, whether or not a server is using it."""
+    with ExitStack() as stack:
+        try:
+            address = stack.enter_context(open_storage(config, model, path)).address
+        except HomeInUseError:
+            check_home(path, config.model, model.checkpoint.fingerprint)
+            url = None
+            if config.redis.url:
+                url = inline_certificates(config.redis.url)
+            elif (path / "redis").is_dir():
+                url = running_url(path / "redis")
+            fingerprint, kind = model.checkpoint.fingerprint, model.checkpoint.spec.features_suffix
+            address = StoreAddress(path, url, fingerprint, config.store, features_kind=kind)
+        yield address
 
 
 def prepare_home(config: Config, model: OpenedModel, path: Path) -> None:

@@ -5,14 +5,20 @@ import contextlib
 import logging
 import shutil
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from conf.errors import UserError, redact
 from conf.schema import Config
-from datastore.registry.model_registry import Registry, registry_errors
-from serving.models.draft.drafter import DrafterSpec
-from training.release.export import export, origin
+from datastore.registry.model_registry import Registry, Version, registry_errors
+from datastore.traces.store import StoreAddress
+from pipeline.launch.model import OpenedModel
+from pipeline.launch.storage import Storage
+from pipeline.learning.server_export import ServerExporter, run_export_command
+from training.export.folder import export, origin, read_manifest
 
 if TYPE_CHECKING:
     from actors.runtime import ServingRuntime
@@ -20,18 +26,54 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2
+RETRY_SECONDS = 30
 LATEST = "latest"
 
 
-class Exporter:
-    """Writes version N to `out/vN`, and points the link `out/latest` at the one being served."""
+def exportable(config: Config) -> Config:
+    """Train only what can be exported. Without a `format`, that is an EAGLE-3 head by default."""
+    if config.draft.sibling not in ("auto", "none"):
+        return config
+    sibling = config.draft.sibling if config.format else "none"
+    return replace(config, draft=replace(config.draft, sibling=sibling, mtp=False))
 
-    def __init__(self, config: Config, drafter_spec: DrafterSpec, home: Path, out: Path) -> None:
+
+def exporting(
+    config: Config,
+    model: OpenedModel,
+    storage: Storage,
+    runtime: "ServingRuntime",
+    out: Path | None,
+) -> AbstractAsyncContextManager[None]:
+    """Export each champion to `out` during a block, if there is an `out`."""
+    if out is None:
+        return contextlib.nullcontext()
+    return Exporter(config, model, storage.address, out).following(runtime)
+
+
+class Exporter:
+    """Writes version N to `out/vN`, and points the link `out/latest` at the one being served.
+
+    With a `format`, that folder holds whatever was best for that server when N was promoted.
+    """
+
+    def __init__(
+        self, config: Config, model: OpenedModel, address: StoreAddress, out: Path
+    ) -> None:
         self._config = config
-        self._drafter_spec = drafter_spec
-        self._home = home
+        self._model = model
+        self._drafter_spec = model.drafter_spec
+        self._address = address
         self._out = out
         self._exported: int | None = None
+
+    @cached_property
+    def _registry(self) -> Registry:
+        return Registry(self._config.mlflow.uri, self._address.home, self._drafter_spec.fingerprint)
+
+    @cached_property
+    def _for_server(self) -> ServerExporter:
+        return ServerExporter(self._config, self._model, self._registry, self._address)
 
     @contextlib.asynccontextmanager
     async def following(self, runtime: "ServingRuntime") -> AsyncIterator[None]:
@@ -52,10 +94,10 @@ class Exporter:
         folder = self._out / f"v{number}"
         try:
             self._out.mkdir(exist_ok=True)
-            registry = Registry(self._config.mlflow.uri, self._home, self._drafter_spec.fingerprint)
+            registry = self._registry
             version = registry.version(number)
             if not folder.exists():
-                export(self._drafter_spec, registry, version, folder)
+                self._write(version, folder)
             elif origin(folder) != (version.run_id, number):
                 raise UserError(f"{folder} is not this home's export; choose another out")
             self._point_latest_at(folder)
@@ -64,18 +106,33 @@ class Exporter:
             raise UserError(redact(f"version {number} was not exported: {error}")) from None
         self._exported = number
         log.info("Exported version %d to %s", number, folder)
+        try:
+            run_export_command(self._config, folder)
+        except UserError as error:
+            log.warning("%s", error)
+
+    def _write(self, version: Version, folder: Path) -> None:
+        if not self._config.format:
+            export(self._drafter_spec, self._registry, version, folder)
+            return
+        latest = self._out / LATEST
+        last = read_manifest(latest) if self._config.train.freeze_shapes else None
+        kind = last.get("kind") if last else None
+        log.info("%s", self._for_server.export(folder, read_at=latest, occasion=version, kind=kind))
 
     async def _poll(self, runtime: "ServingRuntime", stop: asyncio.Event) -> None:
         last_warning = ""
         while not stop.is_set():
+            pause = POLL_SECONDS
             try:
                 await self._export_if_new(runtime)
             except UserError as error:  # a full disk must not end the learning
+                pause = RETRY_SECONDS
                 if str(error) != last_warning:
                     last_warning = str(error)
                     log.warning("%s", last_warning)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), POLL_SECONDS)
+                await asyncio.wait_for(stop.wait(), pause)
 
     async def _export_if_new(self, runtime: "ServingRuntime") -> None:
         status = await runtime.engine_status()
@@ -85,6 +142,8 @@ class Exporter:
         elif not version and self._exported:  # the only version has been rolled back
             (self._out / LATEST).unlink(missing_ok=True)
             self._exported = None
+            with contextlib.suppress(*registry_errors()):  # or erased, and then its export goes too
+                await asyncio.to_thread(self._prune, self._registry)
 
     def _point_latest_at(self, folder: Path) -> None:
         """Replace the link atomically, since another server may read it at any time."""

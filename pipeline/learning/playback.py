@@ -1,21 +1,24 @@
 """Plays requests to a server and waits for it to learn from them, showing progress."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Any, NamedTuple
-
-import httpx
+from typing import NamedTuple
 
 from conf.errors import UserError
+from conf.keys import Tenant
 from conf.schema import Config
 from pipeline.launch.server import RunningServer
 from pipeline.progress import ProgressBar
-from pipeline.traffic.http_client import RefusedError, connect, send
+from pipeline.traffic.http_client import RefusedError
 from pipeline.traffic.log_cursor import LogCursor
 from pipeline.traffic.request_log import LoggedRequest, OnSkip
+from serving.api.engine_client import UnavailableError
+from serving.api.errors import ApiError
 from serving.core.status import ServerStatus
+
+Play = Callable[[LoggedRequest], Awaitable[None]]  # raises RefusedError for one that is invalid
 
 
 class Load(NamedTuple):
@@ -27,7 +30,7 @@ class Load(NamedTuple):
 REQUESTS_PER_ROUND = 512
 DEFAULT_CLIENTS = 16
 FINAL_LOADS = (Load(32, clients=16), Load(16, clients=4), Load(24, clients=1))
-QUIET_SECONDS = 2.5  # training that ends sooner gets no progress bar
+DEFAULT_TENANT = Tenant()
 
 
 async def replay_and_train(
@@ -37,33 +40,51 @@ async def replay_and_train(
     config: Config,
     on_skip: OnSkip,
     cursor: LogCursor | None = None,
+    *,
+    tenant: Tenant = DEFAULT_TENANT,
+    tune: bool = True,
 ) -> ServerStatus:
-    """Serve `count` requests in rounds, train after each round, and return the server's status."""
+    """Take in `count` requests in rounds, train after each, and return the server's status.
+
+    With `tune`, the last ones are sent at several loads.
+    """
     trainer = await server.runtime.trainer_status()
     if trainer["state"] == "failing":
         raise UserError(f"the trainer cannot start: {trainer['error']}")
     remaining = with_temperatures(requests, config)
+    play = player(server, tenant)
     served = 0
-    async with connect(server.url) as client:
-        for loads in _plan_rounds(count, config.engine.max_requests or DEFAULT_CLIENTS):
+    with ProgressBar("Learning from requests", count) as bar:
+        for loads in _plan_rounds(count, config.engine.max_requests or DEFAULT_CLIENTS, tune):
             for size, clients in loads:
-                with ProgressBar(f"Serving {size} requests, {clients} at a time", size) as bar:
-                    batch = islice(remaining, size)
-                    served += await send_requests(client, batch, clients, on_skip, bar, cursor)
-            await _wait_for_training(server)
+                batch = islice(remaining, size)
+                served += await send_requests(play, batch, clients, on_skip, bar, cursor)
+            await _wait_for_training(server, bar)
     resumed = cursor is not None and cursor.played > 0
     if count and not served and not resumed:
         raise UserError("the server refused every request")
     return await server.runtime.status()
 
 
-def _plan_rounds(count: int, clients: int) -> list[list[Load]]:
+def player(server: RunningServer, tenant: Tenant) -> Play:
+    async def play(request: LoggedRequest) -> None:
+        try:
+            await server.intake.learn(request.body, request.reply, tenant)
+        except ApiError as error:
+            raise RefusedError(str(error)) from None
+        except UnavailableError as error:
+            raise UserError(f"the engine failed on {request.where}: {error}") from None
+
+    return play
+
+
+def _plan_rounds(count: int, clients: int, tune: bool) -> list[list[Load]]:
     """Divide the requests into rounds.
 
     Most go at full load, which is quickest. The last round, a quarter of them at most, lets the
     tuner and the calibration meet the trained drafter at each load.
     """
-    scale = min(count / 4 / sum(load.requests for load in FINAL_LOADS), 1)
+    scale = min(count / 4 / sum(load.requests for load in FINAL_LOADS), 1) if tune else 0
     final = [Load(int(load.requests * scale), load.clients) for load in FINAL_LOADS]
     bulk = count - sum(load.requests for load in final)
     rounds = [
@@ -75,19 +96,22 @@ def _plan_rounds(count: int, clients: int) -> list[list[Load]]:
 
 def with_temperatures(requests: Iterable[LoggedRequest], config: Config) -> Iterator[LoggedRequest]:
     """Give the configured temperatures, in turn, to the requests that have none."""
-    for request, temperature in zip(requests, cycle(config.temperature or [0]), strict=False):
+    if not config.temperature:
+        yield from requests
+        return
+    for request, temperature in zip(requests, cycle(config.temperature), strict=False):
         yield replace(request, body={"temperature": temperature, **request.body})
 
 
 async def send_requests(
-    client: httpx.AsyncClient,
+    play: Play,
     requests: Iterator[LoggedRequest],
     clients: int,
     on_skip: OnSkip,
     bar: ProgressBar,
     cursor: LogCursor | None = None,
 ) -> int:
-    """Send the requests, `clients` at a time, and return how many the server accepted."""
+    """Play the requests, `clients` at a time, and return how many the server accepted."""
     if cursor:
         requests = cursor.track(requests)
 
@@ -95,7 +119,7 @@ async def send_requests(
         served = 0
         for request in requests:
             try:
-                await send(client, request.route, request.body)
+                await play(request)
                 served += 1
             except RefusedError as reason:
                 on_skip(request.where, reason)
@@ -107,62 +131,19 @@ async def send_requests(
     return sum(await asyncio.gather(*(one_client() for _ in range(clients))))
 
 
-async def _wait_for_training(server: RunningServer) -> None:
+async def _wait_for_training(server: RunningServer, bar: ProgressBar) -> None:
     """Wait until the trainer has learned what it can from the requests so far."""
     runtime = server.runtime
     caught_up = asyncio.create_task(runtime.catch_up())
     try:
-        await asyncio.wait([caught_up], timeout=QUIET_SECONDS)
-        status = await runtime.trainer_status()
-        if not caught_up.done():
-            with ProgressBar("Training the drafter", status.get("steps_owed", 0)) as bar:
-                while not caught_up.done():
-                    await asyncio.wait([caught_up], timeout=1)
-                    steps_before = status["steps"]
-                    status = await runtime.trainer_status()
-                    if status["steps"] and steps_before is not None:
-                        bar.advance(max(status["steps"] - steps_before, 0))
+        while not (await asyncio.wait([caught_up], timeout=1))[0]:
+            status = await runtime.trainer_status()
+            if status["steps"] is not None:
+                bar.note(f"training: {status['steps']} steps taken, {status['steps_owed']} owed")
         await caught_up
     finally:
         caught_up.cancel()
+        bar.note("")
     status = await runtime.trainer_status()
     if error := status["error"] or status.get("registry_error"):
         raise UserError(f"training failed: {error}")
-
-
-def describe_learning(status: ServerStatus) -> str:
-    """Summarise a server's status: each candidate's result at the gate, and what now drafts."""
-    trainer = status["trainer"]
-    version = status["drafter"]["version"]
-    lines = []
-    if candidates := trainer.get("candidates"):
-        lines.append(
-            "Candidates at the gate (held out: tokens per pass of the drafter alone,"
-            " and the estimated speed-up with the indexes):"
-        )
-        lines += map(_describe_candidate, candidates)
-    elif trainer.get("waiting_for") in ("traces", "held_out"):
-        lines.append(
-            f"Too few requests to train a drafter: {trainer['training_traces']} to learn from and"
-            f" {trainer['held_out_traces']} held out (train.min_traces, gate.min_conversations)."
-        )
-    if trainer.get("asleep"):
-        lines.append("Learning has reached a plateau, and waits for more or other traffic.")
-    drafter = "no trained drafter" if version is None else f"version {version}"
-    lines.append(f"Drafting with {drafter} and {status['index']['tokens']} indexed tokens.")
-    return "\n".join(lines)
-
-
-def _describe_candidate(candidate: dict[str, Any]) -> str:
-    version = candidate["version"]
-    outcome = f"promoted as version {version}" if version else "not promoted"
-    if not version and candidate["candidate_speed_up"] > candidate["champion_speed_up"]:
-        outcome += ": the gain is within the noise"
-    elif not version:
-        outcome += ": it is no faster"
-    return (
-        f"  step {candidate['step']:>5}, {candidate['kind']}:"
-        f" {candidate['candidate_tokens_per_pass']:.2f} against"
-        f" {candidate['champion_tokens_per_pass']:.2f}, {candidate['candidate_speed_up']:.2f}x"
-        f" against {candidate['champion_speed_up']:.2f}x, {outcome}"
-    )

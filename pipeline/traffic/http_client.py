@@ -67,7 +67,11 @@ async def stream(client: httpx.AsyncClient, route: str, body: dict[str, Any]) ->
             if usage := chunk.get("usage"):
                 tokens = usage.get("completion_tokens", tokens)
             for choice in chunk["choices"]:
-                piece = choice.get("text", choice.get("delta", {}).get("content"))
+                delta = choice.get("delta", {})
+                calls = [call.get("function", {}) for call in delta.get("tool_calls") or []]
+                piece = choice.get("text", delta.get("content")) or "".join(
+                    (call.get("name") or "") + (call.get("arguments") or "") for call in calls
+                )
                 if piece or choice.get("finish_reason"):
                     pieces.append(piece or "")
                     arrivals.append(now)

@@ -30,8 +30,11 @@ class LogCursor:
         self._position = ""
         self._finished: dict[str, bool] = {}  # the requests beyond it, in the log's order
         if known := set(self._earlier):
+            release_digest = ""
             for count, request in enumerate(requests, 1):
-                if request.digest in known:
+                is_new_to_release = request.release_digest != release_digest
+                release_digest = request.release_digest
+                if request.digest in known or (is_new_to_release and release_digest in known):
                     self._position = request.digest
                     self.played = count
 

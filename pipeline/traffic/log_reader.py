@@ -1,6 +1,10 @@
-"""Reads JSON records from a log: lines or one array, in UTF-8 or UTF-16, gzipped or not."""
+"""Reads a log's records: JSON lines, a JSON array, CSV or Parquet.
+
+Text may be UTF-8 or UTF-16, and gzipped.
+"""
 
 import codecs
+import csv
 import gzip
 import io
 import json
@@ -14,10 +18,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from conf.errors import UserError
+from pipeline.traffic.unwrapping import REQUEST_KEYS, TEXT_KEYS
 
 CHUNK_BYTES = 1 << 16
 MAX_RECORD_CHARACTERS = 16 << 20
 GZIP_MAGIC = b"\x1f\x8b"
+PARQUET_MAGIC = b"PAR1"
+PARQUET_BATCH_ROWS = 256
+CSV_DELIMITERS = ",;\t|"
 UNDECODABLE = re.compile("[\udc80-\udcff]")  # what `surrogateescape` leaves for a bad byte
 # The start of an array of objects, or of an object that is spread over several lines.
 NOT_JSON_LINES = re.compile(r"\s*(\[\s*\{|\{\s*\n)")
@@ -34,6 +42,12 @@ class Record(NamedTuple):
 
 def read_records(path: Path) -> Iterator[Record]:
     with _open(path) as file:
+        if file.peek(4).startswith(PARQUET_MAGIC):
+            yield from _read_parquet(file, path)
+            return
+        if _is_csv(path):
+            yield from _read_csv(file, path)
+            return
         chunks = _text_chunks(file, path, follow=False)
         first = next(chunks, "")
         text = chain([first], chunks)
@@ -54,8 +68,9 @@ def follow_records(path: Path) -> Iterator[Record | None]:
 
 def check_followable(path: Path) -> None:
     with _open(path) as file:
+        is_table = _is_csv(path) or file.peek(4).startswith(PARQUET_MAGIC)
         chunks = _text_chunks(file, path, follow=False)
-        if isinstance(file, gzip.GzipFile) or NOT_JSON_LINES.match(next(chunks, "")):
+        if is_table or isinstance(file, gzip.GzipFile) or NOT_JSON_LINES.match(next(chunks, "")):
             message = f"follow=true needs a log of JSON lines that is not gzipped, not {path}"
             raise UserError(message)
 
@@ -65,8 +80,61 @@ def _open(path: Path) -> Iterator[LogFile]:
     try:
         with path.open("rb") as file:
             yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, csv.Error) as error:
         raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _is_csv(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+
+
+def _read_csv(file: LogFile, path: Path) -> Iterator[Record]:
+    """Yield each row under the header's names, without its empty cells."""
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    text = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
+    # The header is the first line with a column that holds a request. Others may be a title.
+    lines = enumerate(text, 1)
+    skipped, header = next(((n, line) for n, line in lines if _is_header(line)), (0, ""))
+    if not header:
+        raise UserError(f"{path} has no header with a column such as messages, request or prompt")
+    delimiter = max(CSV_DELIMITERS, key=header.count)
+    names = [name.strip().lower() for name in next(csv.reader([header], delimiter=delimiter))]
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    rows = csv.reader(text, delimiter=delimiter)
+    line = skipped + 1
+    for row in rows:
+        where, line = f"line {line}", skipped + rows.line_num + 1
+        if any(row[len(names) :]):
+            yield Record(where, error=f"it has more than the header's {len(names)} cells")
+        elif any(map(UNDECODABLE.search, row)):
+            yield Record(where, error="not UTF-8")
+        elif any(cell.strip() for cell in row):
+            cells = zip(names, row, strict=False)
+            yield Record(where, {name: cell for name, cell in cells if name and cell.strip()})
+
+
+def _is_header(line: str) -> bool:
+    names = (name.strip('" \r\n').lower() for name in re.split(f"[{CSV_DELIMITERS}]", line))
+    return any(name in (*TEXT_KEYS, *REQUEST_KEYS) for name in names)
+
+
+def _read_parquet(file: LogFile, path: Path) -> Iterator[Record]:
+    import pyarrow.parquet  # slow to import, and seldom needed
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(PARQUET_BATCH_ROWS)
+        rows = chain.from_iterable(each.to_pylist(maps_as_pydicts="lossy") for each in batches)
+        for number, row in enumerate(rows, 1):
+            yield Record(f"row {number}", _without_nulls(row))
+    except pyarrow.ArrowException as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the fields that an object has only because others in its column do."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _text_chunks(file: LogFile, path: Path, *, follow: bool) -> Iterator[str]:

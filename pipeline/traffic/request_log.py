@@ -1,8 +1,8 @@
-"""Turns a log's records into requests, whichever of the usual formats it has."""
+"""The requests in a log, with their replies if it has them."""
 
 import hashlib
 import logging
-import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,23 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import UserError
-from pipeline.traffic.log_reader import Record, check_followable, follow_records, read_records
+from pipeline.traffic import release_digest
+from pipeline.traffic.batch_output import BatchOutput
+from pipeline.traffic.log_reader import check_followable, follow_records, read_records
+from pipeline.traffic.mapping import map_record
+from serving.api.intake.replies import LoggedReply
+from serving.api.intake.requests import OnIgnored
 
 log = logging.getLogger(__name__)
 
-# Logs hold all sorts of fields. These decide what the model writes.
-KEPT_FIELDS = (
-    "messages",
-    "prompt",
-    "max_tokens",
-    "max_completion_tokens",
-    "temperature",
-    "top_p",
-    "stop",
-)
-SHAREGPT_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")}
-DEFAULT_MAX_TOKENS = 256
 MAX_SKIP_WARNINGS = 10
+MAX_CAUSES = 20  # that are counted apart
+OTHER_CAUSES = "other causes"
 
 OnSkip = Callable[[str, object], None]  # takes where a request was, and why it is left out
 
@@ -34,10 +29,12 @@ OnSkip = Callable[[str, object], None]  # takes where a request was, and why it 
 @dataclass(frozen=True)
 class LoggedRequest:
     where: str  # such as "line 7"
-    body: dict[str, Any]
-    # Of the log's bodies up to and including this one. Homes store these, so a change to the
-    # fields of a body, or to their order, makes `learn` start every log again.
+    body: dict[str, Any]  # of a chat completion, or of a completion
+    # Of the log's prompts up to and including this one. Homes store these, so a change to what
+    # goes into them makes `learn` start every log again.
     digest: str = ""
+    release_digest: str = ""  # the same, as release 0.1 stored it
+    reply: LoggedReply | None = None
 
     @property
     def route(self) -> str:
@@ -47,7 +44,14 @@ class LoggedRequest:
 class RequestLog:
     """The usable requests in a file. Each iteration reads it afresh, so memory stays bounded."""
 
-    def __init__(self, key: str, name: str | None, limit: int | None, follow: bool = False) -> None:
+    def __init__(
+        self,
+        key: str,
+        name: str | None,
+        limit: int | None,
+        follow: bool = False,
+        batch_output: str | None = None,
+    ) -> None:
         """Check the file that the config key `key` names, and count up to `limit` requests."""
         if name is None:
             raise UserError(f"{key}=FILE is needed: a log with one JSON request on each line")
@@ -56,10 +60,16 @@ class RequestLog:
             raise UserError(f"{key}: {name} is not a file")
         if follow:
             check_followable(self.path)
-        self.skipped = 0
+        self.with_replies = 0  # of the requests that were counted
+        self._skips = Counter[str]()  # by cause
+        self._ignored = Counter[str]()  # by field and cause
         self._follow = follow
-        self._uncounted = self._read(self.skip)
-        self._count = sum(1 for _ in islice(available_now(self._uncounted), limit))
+        self._batch_output = BatchOutput(batch_output, self.skip) if batch_output else None
+        self._uncounted = self._read(self.skip, self._ignore)
+        self._count = 0
+        for request in islice(available_now(self._uncounted), limit):
+            self._count += 1
+            self.with_replies += request.reply is not None
         if not self._count and (self.skipped or not follow):
             raise UserError(f"{key}: {name} holds no usable request")
 
@@ -67,35 +77,54 @@ class RequestLog:
         return self._count
 
     def __iter__(self) -> Iterator[LoggedRequest]:
-        requests = self._read(on_skip=lambda *_: None)  # they were reported during the count
+        requests = self._read(lambda *_: None, lambda *_: None)  # the count has reported those
         return islice(available_now(requests), self._count)
+
+    @property
+    def skipped(self) -> int:
+        return self._skips.total()
 
     def arrivals(self) -> Iterator[LoggedRequest | None]:
         """Yield the requests after those counted, for ever, and None while there is no new one."""
         while True:
             yield from self._uncounted
-            self._uncounted = self._read(self.skip)  # the log has been rotated
+            self._uncounted = self._read(self.skip, self._ignore)  # the log has been rotated
 
     def skip(self, where: str, reason: object) -> None:
         """Count a request that is left out, and warn of the first few."""
-        self.skipped += 1
+        _count(self._skips, str(reason))
         if self.skipped <= MAX_SKIP_WARNINGS:
             log.warning("Skipped %s of %s: %s", where, self.path.name, reason)
 
-    def _read(self, on_skip: OnSkip) -> Iterator[LoggedRequest | None]:
+    def omissions(self) -> list[str]:
+        """Return a line for each cause for which records, or fields of them, were left out."""
+        lines = [f"  {count} skipped: {cause}" for cause, count in self._skips.most_common()]
+        return lines + [
+            f"  {count} without {cause}" for cause, count in self._ignored.most_common()
+        ]
+
+    def _ignore(self, name: str, reason: str) -> None:
+        _count(self._ignored, f"{name[:64]!r}: {reason}")
+
+    def _read(self, on_skip: OnSkip, on_ignored: OnIgnored) -> Iterator[LoggedRequest | None]:
         records = follow_records(self.path) if self._follow else read_records(self.path)
-        digest = ""
+        digest = old_digest = ""
         for record in records:
             if record is None:
                 yield None
                 continue
+            old_digest = release_digest.next_digest(old_digest, record.value)
+            response = self._batch_output.response_to(record.value) if self._batch_output else None
             try:
-                body = _request_body(record)
-            except ValueError as reason:
+                if record.error:
+                    raise ValueError(record.error)
+                body, reply = map_record(record.value, response, on_ignored)
+            except (ValueError, RecursionError) as reason:
                 on_skip(record.where, reason)
                 continue
-            digest = hashlib.sha256(f"{digest}{body!a}".encode()).hexdigest()[:24]
-            yield LoggedRequest(record.where, body, digest)
+            prompt = body.get("messages") or body["prompt"]
+            digest = hashlib.sha256(f"{digest}{prompt!a}".encode()).hexdigest()[:24]
+            yield LoggedRequest(record.where, body, digest, old_digest, reply)
 
 
 def available_now(requests: Iterable[LoggedRequest | None]) -> Iterator[LoggedRequest]:
@@ -106,60 +135,5 @@ def available_now(requests: Iterable[LoggedRequest | None]) -> Iterator[LoggedRe
         yield request
 
 
-def _request_body(record: Record) -> dict[str, Any]:
-    """Return the body to send for a record, or raise a ValueError that says why there is none."""
-    entry = _unwrap(record)
-    body = {key: entry[key] for key in KEPT_FIELDS if entry.get(key) is not None}
-    turns = body.get("messages", entry.get("conversations"))
-    if isinstance(turns, list):
-        messages = [_message(turn) for turn in turns]
-        # Drafters learn what the served model writes, so a logged answer is generated again.
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        body.pop("prompt", None)
-        body["messages"] = messages
-    if not body.get("messages") and not body.get("prompt"):
-        raise ValueError("it has no messages and no prompt")
-    max_tokens = body.pop("max_completion_tokens", body.get("max_tokens", DEFAULT_MAX_TOKENS))
-    whole_number = re.fullmatch(r"(\d+)(\.0*)?", str(max_tokens).strip())
-    if not whole_number:
-        raise ValueError("max_tokens is not a whole number")
-    body["max_tokens"] = int(whole_number[1])
-    return body
-
-
-def _unwrap(record: Record) -> dict[str, Any]:
-    """Return the object that has the request's fields."""
-    if record.error:
-        raise ValueError(record.error)
-    entry = record.value
-    if not isinstance(entry, dict):
-        raise ValueError("not a JSON object")
-    if isinstance(entry.get("body"), dict):  # OpenAI's batch input
-        return entry["body"]
-    if "custom_id" in entry and ("response" in entry or "error" in entry):
-        raise ValueError("a batch's output holds no request; give its input file")
-    if isinstance(entry.get("turns"), list):  # Spec-Bench, whose later turns would need answers
-        messages = [{"role": "user", "content": turn} for turn in entry["turns"][:1]]
-        return entry | {"messages": messages}
-    return entry
-
-
-def _message(turn: object) -> dict[str, Any]:
-    if isinstance(turn, dict) and "role" not in turn:  # ShareGPT
-        turn = {"role": turn.get("from"), "content": turn.get("value")}
-    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-        raise ValueError("a message has no role")
-    role = turn["role"].strip().lower()
-    message = {"role": SHAREGPT_ROLES.get(role, role)}
-    message |= {key: turn[key] for key in ("content", "name") if key in turn}
-    if isinstance(message.get("content"), list):
-        message["content"] = [_content_part(part) for part in message["content"]]
-    return message
-
-
-def _content_part(part: object) -> object:
-    """Drop the marks, such as cache_control, that a text part may carry."""
-    if isinstance(part, dict) and "text" in part:
-        return {"type": "text", "text": part["text"]}
-    return part
+def _count(causes: Counter[str], cause: str) -> None:
+    causes[cause if cause in causes or len(causes) < MAX_CAUSES else OTHER_CAUSES] += 1

@@ -70,8 +70,10 @@ def _key_owner(keys: Keyring, request: Request) -> Tenant:
 
 
 def _is_local(request: Request) -> bool:
+    if request.client is None:  # on a Unix socket, which only a tap's learner has
+        return "x-forwarded-for" not in request.headers
     try:
-        address = ipaddress.ip_address(request.client.host if request.client else "")
+        address = ipaddress.ip_address(request.client.host)
     except ValueError:  # a proxy's X-Forwarded-For may hold anything
         return False
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback

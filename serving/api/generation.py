@@ -20,6 +20,7 @@ from serving.api.auth import AccessControl
 from serving.api.body import BodyT, Json, parse
 from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
+from serving.api.http.disconnect import until_disconnect
 from serving.api.http.failure_log import log_failure
 from serving.api.served_model import ServedModel
 from serving.core.outputs import RequestOutput
@@ -101,11 +102,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._queue_slots:
-            async with asyncio.TaskGroup() as group:
-                reply = group.create_task(self._reply(scope, receive, send))
-                disconnect = group.create_task(_wait_for_disconnect(receive))
-                reply.add_done_callback(lambda _: disconnect.cancel())
-                disconnect.add_done_callback(lambda _: reply.cancel())
+            await until_disconnect(self._reply(scope, receive, send), receive)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = await self._generate(send)
@@ -141,8 +138,3 @@ class GenerationResponse(Response):
             self._stream_started = True
             await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await send({"type": "http.response.body", "body": events, "more_body": True})
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 PAGE_SIZE = 16  # token slots in one page (vLLM's "block") of the KV cache
 
@@ -37,6 +38,12 @@ class Segment:
         return [*range(self.start, self.trunk), *tree[max(self.start - self.trunk, 0) :]]
 
 
+class TextOwner(Protocol):
+    """The sequence that a segment is a part of."""
+
+    tokens: list[int]
+
+
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """The tokens of one forward pass. Each token is one row of every activation matrix.
@@ -48,6 +55,7 @@ class ForwardBatch:
     segments: Sequence[Segment]
     logits_indices: Sequence[int]  # the rows whose logits are needed
     loras: Sequence[int] = ()  # each token's LoRA adapter, from 1, or 0 for none; empty for all 0
+    owners: Sequence[TextOwner] = ()  # each segment's, for a target that does not use the pages
 
     def positions(self) -> list[int]:
         return [position for segment in self.segments for position in segment.positions()]

@@ -12,6 +12,7 @@ FinishReason = Literal[
     "error",  # the engine failed
     "refused",  # the request's own grammar could not be followed
     "lost",  # the engine's process ended
+    "unlikely",  # the target would hardly have written the request's logged reply
 ]
 
 
@@ -20,6 +21,15 @@ class Logprobs:
     chosen: float
     top: list[tuple[int, float]]
     rank: int | None = None  # of the chosen token, from 1; only for a prompt's tokens
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    """What the target makes of one token of a logged reply."""
+
+    excess: float  # its logit's gap to the highest, less the mean gap of a token that is sampled
+    variance: float  # of a sampled token's gap
+    likeliest: dict[int, float]  # the target's top tokens there
 
 
 @dataclass(frozen=True)

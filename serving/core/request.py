@@ -24,6 +24,9 @@ class Request:
     priority: int = 0  # among its tenant's requests, a lower one goes earlier
     background: bool = False  # the trainer's own: it gives way to all others, and is not counted
     lora: str = ""  # the fingerprint of its LoRA adapter, if any
+    # A reply that was written elsewhere. It is prefilled and learned from, not generated.
+    logged_reply: tuple[int, ...] = ()
+    trusts_reply: bool = False  # otherwise the request ends as "unlikely" if the target finds it so
 
     @property
     def scope(self) -> str:

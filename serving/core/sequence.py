@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastore.records import Acceptance
-from serving.core.outputs import FinishReason, Logprobs, RequestOutput, Timing
+from serving.core.outputs import FinishReason, Logprobs, RequestOutput, Timing, TokenScore
 from serving.core.request import Request
 
 
@@ -39,12 +39,14 @@ class SequenceState:
         self.request = request
         self.sampling = request.sampling
         self.grammar = grammar
-        self.tokens = list(request.prompt)  # the prompt, and then the reply so far
-        self.prompt_length = len(request.prompt)
+        # The prompt, and then the reply so far. A logged reply is prompt until it has been scored.
+        self.tokens = [*request.prompt, *request.logged_reply[:-1]]
+        self.prompt_length = len(self.tokens)
         self.finish: FinishReason | None = None
         self.error: str | None = None
         self.acceptance = Acceptance()
         self.prompt_logprobs: list[Logprobs] = []  # from the prompt's second token on
+        self.reply_scores: list[TokenScore] = []  # of a logged reply's tokens
         self.cached_tokens = 0  # that the prefix cache held when it was first scheduled
 
         self.pages: list[int] = []  # its page table
@@ -74,10 +76,19 @@ class SequenceState:
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
     @property
-    def needs_prompt_logits(self) -> bool:
-        """Whether the prompt's logprobs are wanted, and some are still missing."""
-        is_wanted = self.sampling.prompt_logprobs is not None
-        return is_wanted and len(self.prompt_logprobs) < self.prompt_length - 1
+    def unscored(self) -> range:
+        """The positions in the prefill whose logits are still needed, to score the next token."""
+        if self.request.logged_reply:
+            return range(len(self.request.prompt) - 1 + len(self.reply_scores), self.prompt_length)
+        if self.sampling.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), self.prompt_length - 1)
+
+    def end_logged_reply(self, is_likely: bool) -> None:
+        """End a request whose logged reply has been prefilled, as if it had been generated."""
+        self.tokens.append(self.request.logged_reply[-1])
+        self.prompt_length = len(self.request.prompt)
+        self.finish = "stop" if is_likely or self.request.trusts_reply else "unlikely"
 
     def append_token(self, token: int, logprobs: Logprobs | None) -> None:
         """Add the next token, and set `finish` if it ends the reply."""

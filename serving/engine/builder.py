@@ -156,7 +156,8 @@ def _trace_of(seq: SequenceState) -> Trace:
         conversation=seq.request.conversation,
         tokens=seq.tokens,
         prompt_length=seq.prompt_length,
-        temperature=seq.sampling.temperature,
+        # A logged reply was not sampled with our noise, so drafts for it can only be greedy.
+        temperature=0.0 if seq.request.logged_reply else seq.sampling.temperature,
         seed=seq.sampling.seed,
         finished=round(time.time(), 3),
         shared=seq.request.shared,

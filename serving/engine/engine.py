@@ -21,6 +21,7 @@ from serving.kv_cache.target_cache import TargetCache
 from serving.models.causal_lm import CausalLM
 from serving.sampling.base import Sampler, SamplerOutput
 from serving.sampling.grammar import GrammarCompiler, GrammarError
+from serving.sampling.logged_reply import is_likely
 from serving.sampling.prompt_logprobs import rows_to_score, score_prompts
 from serving.sampling.verification import verify
 from serving.spec_decode.cost_model import Work
@@ -89,7 +90,8 @@ class Engine:
         """
         if not self.fits(request):
             raise ValueError(f"the request does not fit a context of {self.cache.context} tokens")
-        if min(request.prompt) < 0 or max(request.prompt) >= self.target.spec.vocab_size:
+        text = [*request.prompt, *request.logged_reply]
+        if min(text) < 0 or max(text) >= self.target.spec.vocab_size:
             raise ValueError("the prompt holds a token outside the vocabulary")
         if request.lora and request.lora not in self.target.loras:
             raise ValueError("the request's LoRA adapter is not loaded")
@@ -145,6 +147,8 @@ class Engine:
                 [loras.get(seq.request.lora, 0)] * own.count for seq, own in segments.items()
             )
             inputs = replace(inputs, loras=list(chain.from_iterable(choices)))
+        if self.target.keeps_own_cache:
+            inputs = replace(inputs, owners=list(segments))
         tree_rows = inputs.logits_indices
         if scored := rows_to_score(segments):
             inputs = replace(inputs, logits_indices=[*tree_rows, *scored])
@@ -169,6 +173,9 @@ class Engine:
         """Verify a tree and return its accepted path. A failure ends only this sequence."""
         seq = tree.seq
         if seq.finish:  # its grammar failed in the sampler
+            return []
+        if seq.request.logged_reply:
+            seq.end_logged_reply(is_likely(seq.reply_scores))
             return []
         was_decoding = seq.decoding
         try:

@@ -157,7 +157,7 @@ class Scheduler:
                     lacks_pages = len(self.running) < self.limits.max_requests
                     may_admit = not (lacks_pages and self._shares.is_overdue(seq))
                     continue
-            if seq.needs_prompt_logits:
+            if seq.unscored:
                 budget = min(budget, MAX_SCORED_TOKENS)
             chunks[seq] = self._block_manager.chunk(seq, budget)
             budget -= chunks[seq]
@@ -186,8 +186,7 @@ class Scheduler:
             return False
         if not self._block_manager.has_place:
             self._release_background()
-        if not seq.needs_prompt_logits:
-            self._block_manager.reuse_prefix(seq)
+        self._block_manager.reuse_prefix(seq, before=seq.unscored.start if seq.unscored else None)
         fits = self._reserve(seq, len(seq.tokens))
         # Keep a spare page for each running sequence, or the new one would soon be preempted.
         if self._block_manager.available < len(self.running):

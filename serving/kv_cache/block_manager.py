@@ -56,10 +56,11 @@ class BlockManager:
         """Count the tokens that a sequence is to prefill in one pass."""
         return min(len(seq.tokens) - seq.computed, most)
 
-    def reuse_prefix(self, seq: PageOwner) -> None:
-        """Give a sequence that has no pages every cached page before its last token."""
+    def reuse_prefix(self, seq: PageOwner, before: int | None = None) -> None:
+        """Give a sequence that has no pages each cached page before its last token, or this one."""
+        end = len(seq.tokens) - 1 if before is None else before
         cached: list[int] = []
-        while (len(cached) + 1) * PAGE_SIZE < len(seq.tokens):
+        while (len(cached) + 1) * PAGE_SIZE <= end:
             parent = self.serials[cached[-1]] if cached else None
             page = self._page_of.get(_key(seq, len(cached), parent))
             if page is None:

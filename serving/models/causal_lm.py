@@ -35,6 +35,8 @@ class CausalLM:
     one rank's shard, so use them only within `executor.call`.
     """
 
+    keeps_own_cache = False  # if it does, it needs each batch's `owners`
+
     def __init__(
         self,
         weights: Weights,

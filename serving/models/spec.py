@@ -43,6 +43,7 @@ class ModelSpec(ABC):
     model_type: ClassVar[str]
     can_be_target: ClassVar[bool] = True  # otherwise it can only be a draft model
     can_be_draft_model: ClassVar[bool] = True  # if it also has no experts and no views
+    own_head_rope: ClassVar[dict[str, Any] | None] = None  # an EAGLE-3 head's, if not the target's
     renames: ClassVar[Renames] = ()  # for `canonical_name`
     norm_offset: ClassVar[float] = 0.0  # added to the stored weights of its norms
     embedding_module: ClassVar[str] = "model.embed_tokens"
@@ -88,6 +89,10 @@ class ModelSpec(ABC):
 
     def build_final_norm(self, factory: LayerFactory) -> RMSNorm | LayerNorm:
         return self.final_norm(factory.parameter(self.final_norm_module))
+
+    def read_final_norm(self, weights: TensorSource) -> RMSNorm | LayerNorm:
+        """Make the final norm on the host, for distillation."""
+        return self.final_norm(weights.tensor(f"{self.final_norm_module}.weight"))
 
     def final_norm(self, weight: Tensor) -> RMSNorm:
         """Make the final norm from its stored weight, with the logits' scale folded in."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from serving.layers.norm import LayerNorm
 from serving.models.loader.checkpoint import Checkpoint
-from serving.ops.base import RMSNorm
 from serving.ops.quant.matrix import QuantisedMatrix
 
+OUTPUT_BIAS = "lm_head.bias"  # only in families that the engine lacks
 LABEL_TOKENS = 16  # of the target's likeliest, in a distillation label
 VOCABULARY_CHUNK = 2048  # rows of the output layer that are converted to float32 at a time
 
@@ -59,23 +60,32 @@ class TargetHead:
         self.output = self.embedding
         if not spec.tied:
             self.output = _load_rows(checkpoint, spec.output_module)
-        self.norm = spec.final_norm(checkpoint.tensor(f"{spec.final_norm_module}.weight"))
+        self.norm = spec.read_final_norm(checkpoint)
+        self._bias = checkpoint.tensor(OUTPUT_BIAS).float() if OUTPUT_BIAS in checkpoint else None
 
     def to(self, device: str) -> "TargetHead":
         moved = copy.copy(self)
         moved.embedding = self.embedding.to(device)
         moved.output = moved.embedding if self.spec.tied else self.output.to(device)
-        moved.norm = RMSNorm(self.norm.weight.to(device), self.norm.eps)
+        moved.norm = replace(self.norm, weight=self.norm.weight.to(device))
+        if isinstance(moved.norm, LayerNorm):
+            moved.norm = replace(moved.norm, bias=moved.norm.bias.to(device))
         return moved
 
-    def top_tokens(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each row's likeliest next tokens, with their probabilities in the softmax."""
+    def logits(self, features: Tensor) -> Tensor:
         states = self.norm(self.spec.last_hidden_state(features).to(self.output.device).float())
         logits = states.new_empty(len(states), len(self.output))
         for start in range(0, len(self.output), VOCABULARY_CHUNK):
             chunk = slice(start, start + VOCABULARY_CHUNK)
             logits[:, chunk] = states @ self.output[chunk].float().T
+        if self._bias is not None:
+            logits += self._bias.to(logits.device)
         if cap := self.spec.logit_cap:
             logits = cap * (logits / cap).tanh()
+        return logits
+
+    def top_tokens(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's likeliest next tokens, with their probabilities in the softmax."""
+        logits = self.logits(features)
         probs, tokens = logits.softmax(1).topk(min(LABEL_TOKENS, logits.shape[1]))
         return tokens.int().cpu(), probs.cpu()

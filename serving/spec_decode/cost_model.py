@@ -74,6 +74,14 @@ class CostModel:
         self._per_pair = per_pair
 
     @classmethod
+    def of_first_rows(cls, seconds: Sequence[float]) -> "CostModel":
+        """Make a model from the times of 1, 2, 3… rows. Further rows cost what those did."""
+        per_row = max(seconds[-1] - seconds[0], 0) / (len(seconds) - 1)
+        far = len(seconds) + MORE_ROWS[-1]
+        rows = [*range(1, len(seconds) + 1), far]
+        return cls(rows, [*seconds, seconds[-1] + per_row * MORE_ROWS[-1]])
+
+    @classmethod
     def measure(cls, run: RunPass, context: int, clock: Clock = time.perf_counter) -> "CostModel":
         """Fit the model to timed passes: with no context, and then a narrow and a wide one with
         a long context."""

@@ -77,15 +77,16 @@ class Eagle3Recipe(Recipe):
                 frozen[name] = tensor
             elif name not in OUTPUT_TENSORS:
                 trainable[name] = tensor
+        frozen |= {name: start[name] for name in OUTPUT_TENSORS}
         if self._has_own_output(start):
-            frozen |= {name: start[name] for name in OUTPUT_TENSORS}
             frozen[OWN_OUTPUT] = torch.ones(1)
         return DrafterTensors(trainable, frozen)
 
     def refresh_frozen(self, frozen: Tensors, replay: ReplayBuffer) -> Tensors:
         """Find the topics and choose the draft vocabulary anew."""
         frozen = {**frozen, **self._topic_adapters.find_topics(frozen, replay)}
-        if OWN_OUTPUT not in frozen:
+        keeps_output = OWN_OUTPUT in frozen or (self.config.freeze_shapes and "d2t" in frozen)
+        if not keeps_output:
             vocabulary = replay.vocabulary(self.config.vocabulary)
             frozen["lm_head.weight"] = self.target_head.output[vocabulary].float()
             frozen["d2t"] = vocabulary - torch.arange(len(vocabulary))

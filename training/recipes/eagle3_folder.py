@@ -81,7 +81,7 @@ def _head_config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str,
     target_config = AutoConfig.for_model(**target.config()).get_text_config()
     unusual: dict[str, Any] = {}
     own = HeadConfig.of(tensors, spec)
-    rope = own.rope_parameters or target_config.rope_parameters
+    rope = own.rope_parameters or spec.own_head_rope or target_config.rope_parameters
     rope = dict(rope.get("sliding_attention", rope))  # as `ModelSpec.rotary`
     if share := rope.pop("partial_rotary_factor", None):
         unusual["partial_rotary_factor"] = share
@@ -110,6 +110,6 @@ def _head_config(tensors: Mapping[str, Tensor], target: Checkpoint) -> dict[str,
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
         "max_position_embeddings": spec.context,
         "torch_dtype": str(tensors["fc.weight"].dtype).removeprefix("torch."),
-        "bos_token_id": target_config.bos_token_id,
-        "eos_token_id": target_config.eos_token_id,
+        "bos_token_id": getattr(target_config, "bos_token_id", None),
+        "eos_token_id": getattr(target_config, "eos_token_id", None),
     }

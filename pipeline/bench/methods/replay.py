@@ -84,6 +84,8 @@ class RecordedOutput:
 class RecordedTarget:
     """Stands in for both the target and the sampler."""
 
+    keeps_own_cache = False
+
     def __init__(self, engine: Engine, recordings: Recordings) -> None:
         self.spec = engine.target.spec
         self.backend = engine.target.backend

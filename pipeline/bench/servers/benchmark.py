@@ -29,7 +29,8 @@ from pipeline.launch.model import OpenedModel, open_model
 from pipeline.launch.server import RunningServer, start_server
 from pipeline.launch.signals import run_until_signalled
 from pipeline.launch.storage import Storage, home_path, open_storage
-from pipeline.learning.playback import describe_learning, replay_and_train, with_temperatures
+from pipeline.learning.playback import replay_and_train, with_temperatures
+from pipeline.learning.summary import describe_learning
 from pipeline.traffic.http_client import connect
 from pipeline.traffic.request_log import LoggedRequest, OnSkip, RequestLog
 from serving.core.status import ServerStatus
@@ -144,7 +145,9 @@ class ServerBenchmark:
     async def _learn(self, server: RunningServer) -> None:
         if self._train_set:
             count = len(self._train_set)
-            await replay_and_train(server, self._train_set, count, self._config, self._skip_train)
+            # Without their logged replies, as the tuner must meet the drafter.
+            requests = (replace(request, reply=None) for request in self._train_set)
+            await replay_and_train(server, requests, count, self._config, self._skip_train)
 
     async def _start_rival(
         self, stack: AsyncExitStack, draft: DraftConfig, storage: Storage

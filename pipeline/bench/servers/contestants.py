@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import httpx
 
@@ -13,7 +12,7 @@ from conf.errors import UserError, redact
 from pipeline.launch.server import RunningServer
 from pipeline.learning.playback import DEFAULT_CLIENTS, send_requests
 from pipeline.progress import ProgressBar
-from pipeline.traffic.http_client import TimedReply, stream
+from pipeline.traffic.http_client import TimedReply, send, stream
 from pipeline.traffic.request_log import LoggedRequest, OnSkip
 
 
@@ -82,9 +81,12 @@ class PeerServer(Contestant):
 
     async def warm(self, train_set: Iterator[LoggedRequest], count: int, on_skip: OnSkip) -> None:
         """Send it the learning traffic, in case it learns too."""
-        named = (replace(each, body=each.body | {"model": self._model}) for each in train_set)
+
+        async def play(request: LoggedRequest) -> None:
+            await send(self._client, request.route, request.body | {"model": self._model})
+
         with self._reporting_errors(), ProgressBar("Warming a peer", count) as bar:
-            await send_requests(self._client, named, DEFAULT_CLIENTS, on_skip, bar)
+            await send_requests(play, train_set, DEFAULT_CLIENTS, on_skip, bar)
 
     async def run(self, request: LoggedRequest) -> TimedReply:
         body = request.body | {"model": self._model}

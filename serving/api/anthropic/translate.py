@@ -13,7 +13,7 @@ FIELD_NAMES = {"response_format": "output_config", "stop": "stop_sequences"}
 
 def chat_fields(body: MessagesRequest) -> Json:
     messages = [{"role": "system", "content": text_of(body.system)}] if body.system else []
-    messages += [message for turn in body.messages for message in _messages(turn)]
+    messages += [message for turn in body.messages for message in chat_messages(turn)]
     functions = (
         tool.model_dump(include={"name", "description", "strict"})
         | {"parameters": tool.input_schema}
@@ -41,7 +41,7 @@ def chat_fields(body: MessagesRequest) -> Json:
     return body.shared_fields() | fields
 
 
-def _messages(turn: Turn) -> Iterator[Json]:
+def chat_messages(turn: Turn) -> Iterator[Json]:
     """Yield a turn's results of tools, each as a message of its own, and then the rest of it."""
     content = turn.content
     blocks = [ContentBlock(type="text", text=content)] if isinstance(content, str) else content

@@ -35,6 +35,13 @@ FILL_IN_ENDS = ("<|endoftext|>", "<|fim_pad|>", "<fim_pad>", "<|file_sep|>", "<f
 
 def encode_chat(body: ChatInput, model: ServedModel, keep_last: int | None = None) -> list[int]:
     """Apply the chat template, and tokenize the result."""
+    text = render_chat(body, model)
+    return model.encode(
+        text, "messages", add_special_tokens=body.add_special_tokens, keep_last=keep_last
+    )
+
+
+def render_chat(body: ChatInput, model: ServedModel) -> str:
     if body.add_generation_prompt and body.continue_final_message:
         message = "continue_final_message cannot go with add_generation_prompt"
         raise ApiError(message, "continue_final_message")
@@ -48,10 +55,7 @@ def encode_chat(body: ChatInput, model: ServedModel, keep_last: int | None = Non
         template_kwargs=thinking | body.chat_template_kwargs,
         reasoning_effort=body.reasoning_effort or body.reasoning.effort,
     )
-    text = model.chat_template.render(conversation)
-    return model.encode(
-        text, "messages", add_special_tokens=body.add_special_tokens, keep_last=keep_last
-    )
+    return model.chat_template.render(conversation)
 
 
 def chat_prompt(body: ChatCompletionRequest, model: ServedModel, keep_last: int | None) -> Prompt:

@@ -25,7 +25,7 @@ def chat_fields(body: ResponsesRequest) -> Json:
     if isinstance(body.input, str):
         messages.append({"role": "user", "content": body.input})
     else:
-        messages += _messages(body.input)
+        messages += chat_messages(body.input)
     functions = (tool.model_dump(exclude={"type"}) for tool in body.tools)
     fields = {
         "messages": messages,
@@ -41,7 +41,7 @@ def chat_fields(body: ResponsesRequest) -> Json:
     return body.shared_fields() | fields
 
 
-def _messages(items: list[ResponseItem]) -> list[Json]:
+def chat_messages(items: list[ResponseItem]) -> list[Json]:
     """Join each turn's reasoning, text and calls, which are separate items, into one message."""
     messages: list[Json] = []
     for item in items:

@@ -24,7 +24,7 @@ LENIENT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
 
 def inspect_folder(folder: Path, spec: ModelSpec, scheme: Scheme | None) -> Checkpoint:
     """Check the header of every weights file against the config, and fingerprint the weights."""
-    files, headers = _read_headers(folder, spec)
+    files, headers = read_headers(folder, spec)
     modules = {name.rpartition(".")[0] for name in files}
     spec = replace(spec, has_mtp=f"model.layers.{spec.num_layers}.mtp_fc" in modules)
     views = {
@@ -43,7 +43,7 @@ def inspect_folder(folder: Path, spec: ModelSpec, scheme: Scheme | None) -> Chec
     )
 
     kind = Mxfp4Checkpoint if mxfp4 else Checkpoint
-    checkpoint = kind(folder, spec, files, _eos(folder), fingerprint="", views=views)
+    checkpoint = kind(folder, spec, files, read_eos(folder), fingerprint="", views=views)
     if scheme:
         names = [*shapes, *(name for name in files if name.endswith(".bias") or name == OUTPUT)]
         checkpoint = QuantisedCheckpoint(
@@ -108,7 +108,7 @@ def _check_unused(
     log.warning("The text may differ from the model's own: %s", message)
 
 
-def _read_headers(folder: Path, spec: ModelSpec) -> tuple[dict[str, tuple[str, str]], Headers]:
+def read_headers(folder: Path, spec: ModelSpec) -> tuple[dict[str, tuple[str, str]], Headers]:
     """Return each tensor's file and its name there, and each tensor's type and shape."""
     index = folder / "model.safetensors.index.json"
     shards = read_json(index).get("weight_map", {}).values() if index.exists() else None
@@ -133,7 +133,7 @@ def _check(name: str, dtype: str, shape: Sequence[int], expected: tuple[int, ...
         raise UserError(f"{name} has shape {list(shape)}, but config.json implies {expected}")
 
 
-def _eos(folder: Path) -> frozenset[int]:
+def read_eos(folder: Path) -> frozenset[int]:
     ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
         eos = read_json(path).get("eos_token_id") if path.exists() else None

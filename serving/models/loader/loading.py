@@ -26,6 +26,10 @@ Families = Sequence[type[ModelSpec]]
 MakeSpec = Callable[[dict[str, Any], Path], ModelSpec]  # takes a config, and its file for messages
 
 
+class UnsupportedModelError(UserError):
+    """The engine cannot run this folder's architecture, or its kind of weights."""
+
+
 def open_checkpoint(
     model: str,
     revision: str | None = None,
@@ -91,9 +95,12 @@ def _read_config(folder: Path, make_spec: MakeSpec) -> tuple[ModelSpec, Scheme |
     """Return the model's dimensions, and the reader of its weights if they are quantised."""
     raw = read_json(folder / "config.json")
     quantisation = raw.pop("quantization_config", None) or raw.get("quantization")
-    spec = make_spec(raw, folder / "config.json")
     is_mxfp4 = isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"
-    return spec, read_scheme(quantisation) if quantisation and not is_mxfp4 else None
+    try:
+        spec = make_spec(raw, folder / "config.json")
+        return spec, read_scheme(quantisation) if quantisation and not is_mxfp4 else None
+    except UserError as error:
+        raise UnsupportedModelError(str(error)) from None
 
 
 def _make_spec(

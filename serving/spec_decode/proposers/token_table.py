@@ -171,6 +171,12 @@ class TokenTableProposer(Proposer):
         table.add_tree(tree.root.context, tree.tokens, tree.parents, likeliest)
 
     def learn(self, seq: SequenceState) -> None:
+        if scores := seq.reply_scores:  # of a logged reply, which no tree has shown it
+            context = tuple(seq.request.prompt[-ORDERS[0] :])
+            chain = seq.tokens[seq.prompt_length - 1 : -1]
+            parents = list(range(-1, len(chain) - 1))
+            likeliest = [score.likeliest for score in scores]
+            self._table(seq.request.scope).add_tree(context, chain, parents, likeliest)
         evict_idle_scopes(self._scopes, seq.request.scope, len, self._total_entries)
 
     def erase(self, tenant: str) -> None:

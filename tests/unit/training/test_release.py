@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -158,7 +159,8 @@ def test_exports_follow_the_champion_and_only_our_own_are_pruned(
     trained_head, deployment, tmp_path
 ):
     out = tmp_path / "out"
-    exporter = Exporter(Config(), deployment.llm.drafter_spec, deployment.home, out)
+    model = SimpleNamespace(drafter_spec=deployment.llm.drafter_spec)
+    exporter = Exporter(Config(), model, SimpleNamespace(home=deployment.home), out)
     exporter.export_version(1)
     (out / "v7").mkdir()
     shutil.copytree(out / "v1", out / "v2")

@@ -17,9 +17,9 @@ from tests.support.models import ONE_VOCABULARY, save_tiny
 from tests.support.trainers import LocalEngine, caught_up, running_trainer, store_traces
 from tests.support.training import distil, replay_of, traffic
 from training.evaluation import count_accepted
+from training.export.folder import export
 from training.recipes.base import build_recipe
 from training.release.deployment import DeploymentManager
-from training.release.export import export
 
 CONFIG = TrainConfig(min_traces=8, epochs=6, learning_rate=5e-3, vocabulary=96, unroll=2)
 

@@ -22,6 +22,7 @@ from serving.models.draft.sibling.rounding import (
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.spec import ModelSpec
 from serving.ops.base import Backend
+from serving.sampling.host import likeliest
 
 # Multiplies the logits. The likeliest token is accepted more often than its probability says.
 LOGIT_GAIN = 1.5
@@ -51,24 +52,20 @@ class OutputLayer:
         # The softmax ignores what all rows have in common, so no bits are spent on it.
         mean_row = matrix.mean(0)
         matrix.sub_(mean_row).mul_(LOGIT_GAIN)
-        self._mean_row = backend.load_weight(mean_row)
+        self._mean_row = mean_row.numpy()
         rounded, bias = round_with_bias(matrix, calibration[spec.output_module].mean)
         self._rounded = backend.linears()(rounded, bias=bias)
 
     def __call__(self, states: Tensor) -> NDArray[np.float32]:
         states = self._norm(states)
         logits: NDArray[np.float32] = self._rounded(states).cpu().numpy()
-        rows: list[int] = []
-        tokens: list[int] = []
-        for row, scores in enumerate(logits):
-            near = np.flatnonzero(scores > scores.max() - RESCORED_RANGE)
-            best = near[scores[near].argsort()[-RESCORED_TOKENS:]].tolist()
-            rows += [row] * len(best)
-            tokens += best
-        upload = self._backend.upload
-        weights = self.rows(upload(tokens)).sub_(self._mean_row)
-        products = weights.mul_(states.index_select(0, upload(rows))).sum(1)
-        logits[rows, tokens] = LOGIT_GAIN * products.cpu().numpy()
+        # In numpy, whose calls cost far less than torch's when the processor's caches are cold.
+        best = [likeliest(scores, RESCORED_RANGE, RESCORED_TOKENS) for scores in logits]
+        tokens = [token for own in best for token in own]
+        rows = [row for row, own in enumerate(best) for _ in own]
+        weights = self.rows(self._backend.upload(tokens)).cpu().numpy() - self._mean_row
+        products = (weights * states.cpu().numpy()[rows]).sum(1)
+        logits[rows, tokens] = LOGIT_GAIN * products
         return logits
 
 

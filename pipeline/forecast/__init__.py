@@ -1,0 +1,1 @@
+"""`draftloop forecast`: what speculation would gain on a log, without serving it."""

@@ -1,0 +1,1 @@
+"""Learning from requests that another server has answered."""

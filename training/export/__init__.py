@@ -1,0 +1,1 @@
+"""Writes drafters in the forms that other servers load."""
