@@ -17,13 +17,14 @@ from pipeline.bench.system import (
     peers,
     process_faults,
     replicas,
+    side_by_side,
     trainer,
 )
 from pipeline.bench.system.server_process import ServerProcess
 from pipeline.cli.config import load_config
 from pipeline.launch.model import open_model
 from tests.support.in_process import InProcessServer
-from tests.support.servers import QUICK_TINY, free_port, wait_for
+from tests.support.servers import QUICK_TINY, chat_requests, free_port, wait_for, write_log
 
 RATIO = r"[\d.]+ \([\d.]+-[\d.]+\)"
 
@@ -50,6 +51,14 @@ def test_the_trainers_cost_is_the_slowdown_from_its_quiet_passes():
     ]
     assert "unknown" in trainer.describe_cost(busy * 2)
     assert "Too few passes" in trainer.describe_cost(busy)
+
+
+def test_servers_are_timed_side_by_side(tiny_bigram, tmp_path, capsys):
+    config = load_config([f"model={tiny_bigram}"])
+    with InProcessServer(open_model(config), config) as server:
+        log = write_log(tmp_path / "log", chat_requests(3))
+        side_by_side.main([str(log), f"one,{server.url}", f"two,{server.url}/v1"])
+    assert re.search(f"two: .* {RATIO} times the first; .* same text 3", capsys.readouterr().out)
 
 
 class ThreadServer(InProcessServer):
