@@ -1,9 +1,6 @@
 #!/usr/bin/env bash
-# Runs the CUDA back end's tests, then the engine's benchmark, which takes any arguments.
-# Needs a Python with torch, triton, transformers and llguidance. draftloop need not be installed.
+# Checks the CUDA back end, times the engine, and writes gpu-check.txt. See --help.
+# Needs a Python with torch, triton and transformers, and no network. draftloop need not be installed.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
-
-"$python" -m unittest --verbose tests.gpu.test_cuda
-"$python" -m pipeline.bench.engine.step "$@"
+exec "${PYTHON:-python3}" -m tests.gpu.check "$@"

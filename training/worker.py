@@ -82,6 +82,8 @@ class TrainWorker:
             WORLD_SIZE=str(world_size),
         )
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if world_size == 1:  # it talks to nobody, so NCCL is not to listen on a public interface
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if not distributed.is_initialized():
             distributed.init_process_group(
                 "nccl" if self._device == "cuda" else "gloo",

@@ -22,6 +22,7 @@ class Bundles(NamedTuple):
 
     resources: list[Resources]
     label_selectors: list[dict[str, str]] | None  # None allows any node
+    strategy: str
 
 
 def here() -> ActorOptions:
@@ -44,7 +45,11 @@ def for_rank(plan: ResourcePlan, group: PlacementGroup, rank: int) -> ActorOptio
 
 def engine_bundles(plan: ResourcePlan) -> Bundles:
     this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return Bundles([plan.rank] * plan.ranks, None if plan.anywhere else [this_node] * plan.ranks)
+    return Bundles(
+        [plan.rank] * plan.ranks,
+        None if plan.anywhere else [this_node] * plan.ranks,
+        "STRICT_PACK" if plan.ranks_fit_one_node else "PACK",  # PACK may split what would fit
+    )
 
 
 @contextmanager
@@ -52,7 +57,7 @@ def reserve(plan: ResourcePlan) -> Iterator[PlacementGroup]:
     """Hold a placement group for one engine."""
     bundles = engine_bundles(plan)
     group = placement_group(
-        bundles.resources, "PACK", bundle_label_selector=bundles.label_selectors
+        bundles.resources, bundles.strategy, bundle_label_selector=bundles.label_selectors
     )
     try:
         yield group

@@ -13,10 +13,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
+from actors.cluster import ray_private
 from actors.cluster.processes import kill_all, with_descendants
 from actors.cluster.resources import Resources
 from conf import logs
@@ -60,7 +61,7 @@ def free_resources(address: str | None) -> FreeResources:
     with ray_cluster(address):
         import ray
 
-        nodes = ray._private.state.available_resources_per_node()
+        nodes = ray_private.available_resources_per_node()
         return FreeResources(nodes, ray.get_runtime_context().get_node_id())
 
 
@@ -75,8 +76,8 @@ def ray_cluster(address: str | None) -> Iterator[None]:
             os.environ.update(PRIVATE_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
         import ray
 
-        ray._private.utils.set_sigterm_handler = lambda handler: None  # the command has its own
-        ray._private.worker.print_to_stdstream = _relay_output
+        ray_private.keep_sigterm_handler()
+        ray_private.redirect_actor_output(logs.relay)
         try:
             # Workers put the working folder first on their path, where a user's pipeline.py would
             # shadow ours.
@@ -94,21 +95,11 @@ def ray_cluster(address: str | None) -> Iterator[None]:
 
 def private_daemons() -> dict[str, psutil.Process]:
     """Return the processes of a private Ray by their type. Another's cluster has none here."""
-    import ray
-
-    node = ray._private.worker._global_node
-    started = node.all_processes.items() if node else ()
     daemons = {}
-    for name, (info, *_) in started:
+    for name, pid in ray_private.daemon_ids().items():
         with suppress(psutil.NoSuchProcess):
-            daemons[name] = psutil.Process(info.process.pid)
+            daemons[name] = psutil.Process(pid)
     return daemons
-
-
-def _relay_output(batch: dict[str, Any], ignore_prefix: bool) -> None:
-    """Log what an actor has written. Ray would print it with a prefix, and drop similar lines."""
-    for line in filter(str.strip, batch["lines"]):
-        logs.relay(line)
 
 
 def _local_resources() -> Resources:
@@ -153,10 +144,6 @@ def _defer_signals() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-def _do_not_start(*args: object, **kwargs: object) -> None:
-    """Replace one of Ray's methods that start a process."""
-
-
 @_defer_signals()
 def _start_private(folder: Path) -> None:
     import ray
@@ -164,12 +151,7 @@ def _start_private(folder: Path) -> None:
     # Even with usage statistics off, Ray asks cloud metadata addresses where it is running,
     # unless it finds this file in its HOME.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    # With Ray's extras installed, its agents would collect metrics, and serve them on open ports.
-    ray._private.utils.get_dashboard_dependency_error = ImportError
-    # One node needs no autoscaler, and without a dashboard Ray's API server only gathers usage
-    # statistics. Each would be another process, and `init` would wait for the second.
-    ray._private.node.Node.start_monitor = _do_not_start
-    ray._private.node.Node.start_api_server = _do_not_start
+    ray_private.start_only_vital_daemons()
     user_home = str(Path.home())
     os.environ["HOME"] = str(folder)
     try:

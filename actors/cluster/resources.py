@@ -25,6 +25,8 @@ class ResourcePlan:
     anywhere: bool  # otherwise everything runs on the command's node
     own_trainer: bool  # the training workers have devices of their own
     gpu_sharers: int = 1  # engines on one GPU
+    requires_gpu: bool = False  # it was asked for, so a GPU that cannot be used is an error
+    ranks_fit_one_node: bool = False  # for every engine that may run
 
     @property
     def on_gpu(self) -> bool:
@@ -80,6 +82,8 @@ def plan_resources(
         purpose=_describe_placement(config, separate_servers, workers),
         where="the cluster" if anywhere else "this node",
     )
+    max_engines = (placement.max_replicas or placement.replicas or 1) * separate_servers
+    whole_engine = {kind: amount * config.tensor_parallel for kind, amount in device.items()}
     return ResourcePlan(
         ranks=config.tensor_parallel,
         rank=rank,
@@ -88,6 +92,8 @@ def plan_resources(
         anywhere=anywhere,
         own_trainer=own_trainer,
         gpu_sharers=gpu_sharers,
+        requires_gpu=placement.device == "gpu",
+        ranks_fit_one_node=bool(device) and _capacity(whole_engine, free) >= max_engines,
     )
 
 

@@ -10,6 +10,7 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
+from actors.cluster import ray_private
 from actors.cluster.processes import abort, with_descendants
 from actors.cluster.ray_cluster import private_daemons
 from datastore.silence import SilenceTimer
@@ -38,8 +39,7 @@ class _Watchdog:
     def __init__(self, on_failure: Callable[[str], object]) -> None:
         self._on_failure = on_failure
         self._daemons = private_daemons()
-        self._gcs = ray._private.worker.global_worker.gcs_client
-        self._node = ray.NodeID.from_hex(ray.get_runtime_context().get_node_id())
+        self._node = ray.get_runtime_context().get_node_id()
         self._silence = SilenceTimer(max_gap=4 * POLL_SECONDS)
 
     def run(self, stop: threading.Event) -> None:
@@ -59,7 +59,7 @@ class _Watchdog:
             if name not in self._daemons or _has_ended(self._daemons[name]):
                 return f"Ray's {name} has ended"
         try:
-            (is_alive,) = self._gcs.check_alive([self._node], timeout=POLL_SECONDS)
+            is_alive = ray_private.is_node_alive(self._node, POLL_SECONDS)
         except RayError:
             # Another's cluster may bring its GCS back. If not, Ray ends this process itself.
             is_hung = self._daemons and self._silence.read() > GCS_SILENT_SECONDS

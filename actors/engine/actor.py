@@ -32,7 +32,7 @@ from serving.engine import external
 from serving.engine.builder import build_engine
 from serving.engine.core import EngineCore
 from serving.engine.loop import EngineLoop
-from serving.engine.replica_delta import MAX_REPLIES, ReplicaDelta
+from serving.engine.replicas.delta import MAX_REPLIES, ReplicaDelta
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.external.checkpoint import ExternalCheckpoint

@@ -17,6 +17,7 @@ from actors.rpc import ActorHandle, RemoteCall
 from conf.schema import EngineConfig
 from serving.distributed.executor import TensorParallelExecutor
 from serving.distributed.group import RankGroup
+from serving.distributed.numa import pin_rank
 from serving.ops.memory import release_freed_memory
 from serving.ops.select import select_backend, usable_cores
 
@@ -72,7 +73,11 @@ def start_ranks(
 def _join_group(setup: RankSetup, rank: int) -> TensorParallelExecutor:
     config, plan = setup.config, setup.plan
     # With a GPU the threads stay unset: if it turns out to be too old, all the cores take over.
-    if not plan.on_gpu:
+    if plan.requires_gpu:
+        config = replace(config, backend="cuda")
+    elif not plan.on_gpu:
+        if plan.ranks > 1:
+            pin_rank(rank)
         config = replace(
             config,
             backend="cpu" if config.backend == "auto" else config.backend,

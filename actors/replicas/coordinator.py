@@ -25,7 +25,7 @@ from datastore.traces.writer import TraceWriter
 from serving.core.outputs import BackgroundOutput
 from serving.core.request import Request
 from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus
-from serving.engine.replica_totals import ReplicaTotals
+from serving.engine.replicas.totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
 from training.release.rollout import Rollout
 from training.state_store import TrainerStateStore

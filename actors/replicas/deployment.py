@@ -13,6 +13,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
 
+from actors.cluster import ray_private
 from actors.cluster.placement import engine_bundles, here
 from actors.engine.actor import EngineSetup
 from actors.replicas import output_relay
@@ -82,7 +83,7 @@ async def open_replicas(
         try:
             yield Replicas(client, trainer_setup)
         finally:
-            ray._private.worker._worker_logs_enabled = False  # Ray reports each end as a death
+            ray_private.silence_worker_errors()  # Ray reports each end as a death
             coordinator.call(ReplicaCoordinator.close)
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(app_deleted, STOP_SECONDS)
@@ -105,7 +106,7 @@ def _deployment_options(setup: EngineSetup, config: PlacementConfig) -> dict[str
     options = {
         "ray_actor_options": {"num_cpus": 0},
         "placement_group_bundles": bundles.resources,
-        "placement_group_strategy": "PACK",
+        "placement_group_strategy": bundles.strategy,
         "max_ongoing_requests": 1 << 20,  # the endpoint bounds the queue, and the engine orders it
         "request_router_config": RequestRouterConfig(request_router_class=ServeRouter),
         "max_constructor_retry_count": 1,

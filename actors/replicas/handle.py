@@ -10,7 +10,7 @@ from ray.exceptions import ActorDiedError, RayError
 from actors.engine.actor import EngineActor
 from actors.rpc import ActorHandle, RemoteCall
 from serving.core.status import EngineStatus, ReplicaStatus
-from serving.engine.replica_delta import ReplicaDelta
+from serving.engine.replicas.delta import ReplicaDelta
 
 P = ParamSpec("P")
 T = TypeVar("T")

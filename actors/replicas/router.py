@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from serving.core.request import Request
-from serving.engine.prefix_routing import PrefixAwareRouter
+from serving.engine.replicas.prefix_routing import PrefixAwareRouter
 
 
 class _Assignment(NamedTuple):

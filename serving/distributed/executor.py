@@ -73,7 +73,9 @@ class TensorParallelExecutor:
         message = self._pickle((function, arguments, freed_keys))
         try:
             self.group.send_message(message)
-            return function(*arguments)
+            result = function(*arguments)
+            self.group.check()
+            return result
         except Exception as error:
             raise RanksOutOfSyncError(str(error).partition("\n")[0]) from error
 

@@ -8,7 +8,7 @@ from typing import Any
 from serving.core.status import EngineStatus
 from serving.engine.background import BackgroundJobs
 from serving.engine.engine import Engine
-from serving.engine.replica_delta import ReplicaDelta
+from serving.engine.replicas.delta import ReplicaDelta
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer

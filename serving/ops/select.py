@@ -66,7 +66,9 @@ def _make_backend(config: EngineConfig, head_dim: int) -> Backend:
 
 def _cuda_backend(exact: bool) -> Backend:
     if not torch.cuda.is_available():
-        raise UserError("engine.backend=cuda needs an NVIDIA GPU and a CUDA build of torch")
+        raise UserError(
+            "the CUDA back end needs an NVIDIA GPU, a CUDA build of torch, and a driver for it"
+        )
     if torch.version.cuda is None or torch.cuda.get_device_capability() < (8, 0):
         raise UserError("the CUDA back end needs an NVIDIA GPU with bfloat16: Ampere or later")
     try:

@@ -1,16 +1,23 @@
-"""Constrains a structured reply to its grammar, with llguidance."""
+"""Constrains a structured reply to its grammar, with llguidance.
+
+That is imported where it is used, so that deploy/gpu-check.sh runs without it.
+"""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from serving.tokenizer.token_bytes import ByteVocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 
 class GrammarError(ValueError):
@@ -20,6 +27,8 @@ class GrammarError(ValueError):
 @lru_cache(maxsize=1024)
 def rule_error(rule: str) -> str | None:
     """Return why the body of a rule does not compile, or None if it does."""
+    from llguidance import LLMatcher
+
     error = LLMatcher.validate_grammar(f"start: {rule}")
     return _cause(error) if error else None
 
@@ -110,6 +119,8 @@ class GrammarCompiler:
         return Grammar(self._matcher(grammar), prompt_length, self._tokenizer)
 
     def _compile(self, grammar: str) -> LLMatcher:
+        from llguidance import LLMatcher, LLParserLimits
+
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()
@@ -137,4 +148,6 @@ class GrammarCompiler:
             tokens=vocabulary.token_bytes,
             special_token_ids=sorted({*vocabulary.special_ids, *self._eos}),
         )
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         return LLTokenizer(TokenizerWrapper(wrapped), self._size, self._eos)

@@ -31,6 +31,7 @@ MIN_WEIGHT = 0.02  # no less likely node is drafted, however cheap rows are
 WARM_UP_DRAFTS = 256
 # A proposer that the tuner leaves out still observes one pass in this many, so it can come back.
 OBSERVE_EVERY = 16
+LEAST_WAIT = 0.05  # of a pass; a shorter wait for the device shows that it was already idle
 
 
 @dataclass
@@ -47,6 +48,7 @@ class DraftStep:
     prefill_seconds: float = 0.0  # modelled, for what the batch's prompts add to that
     drafter_prefill_seconds: float = 0.0  # measured
     slowdown: float = 1.0  # the pass's real time over its modelled time
+    anticipated_at: float | None = None  # when the host had queued the next drafts
     pass_ended_at: float = 0.0
 
     def in_plain_passes(self, seconds: float) -> float:
@@ -133,6 +135,7 @@ class Speculator:
         with self._setting_failures_aside(step):
             for proposer in self._proposers_of(step.arm):
                 proposer.anticipate(drafting_rows, drawn, features)
+        step.anticipated_at = self.clock()
 
     def time_pass(
         self, step: DraftStep, rows: Mapping[SequenceState, int], started_at: float
@@ -141,7 +144,12 @@ class Speculator:
         step.pass_ended_at = self.clock()
         seconds = step.pass_ended_at - started_at
         work = Work.of(rows)
-        step.slowdown = seconds / self.costs.seconds(work)
+        modelled = self.costs.seconds(work)
+        if step.anticipated_at is not None and step.anticipated_at - started_at > modelled:
+            waited = step.pass_ended_at - step.anticipated_at
+            if waited < LEAST_WAIT * modelled:
+                return  # the device had finished, so the time is the drafter's and not the pass's
+        step.slowdown = seconds / modelled
         if all(seq.decoding for seq in rows):  # a prompt's rows are cheaper: they need no logits
             self.costs.observe(work, seconds)
 

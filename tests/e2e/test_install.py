@@ -21,6 +21,7 @@ BUILT_AND_DATA_FILES = [
     KERNELS,
     "serving/spec_decode/native/_drafting.abi3.so",
     "serving/sampling/_scan.abi3.so",
+    "serving/distributed/_exchange.abi3.so",
     "serving/api/admin/page/status.js",
     "conf/method/osd.yaml",
 ]

@@ -11,6 +11,7 @@ import tempfile
 import unittest
 import warnings
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 from unittest import mock
@@ -61,6 +62,7 @@ DEVICE = torch.device("cuda" if GPU else "cpu")
 DTYPE = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16 products
 ROUNDING = torch.finfo(DTYPE).eps
 needs_gpu = unittest.skipUnless(GPU, "needs an NVIDIA GPU")
+needs_grammars = unittest.skipUnless(find_spec("llguidance"), "needs llguidance")
 
 
 def matmul_in_any_row(a, b, dtype):
@@ -342,6 +344,7 @@ class WholeEngine(Case):
         self.assertEqual(replies, plain)
         self.assertGreaterEqual(counts["accepted"], 4)
 
+    @needs_grammars
     def test_each_row_is_masked_for_its_own_branch(self):
         llm = self.llm()
         request = ask([5, 17], 9, grammar='start: /[0-9]/ "ab" /[x-z]/', stop_tokens=frozenset([0]))
@@ -350,6 +353,7 @@ class WholeEngine(Case):
         self.assertEqual((reply.tokens[1:3], reply.tokens[4:]), ([11, 12], [0]))
         self.assertGreaterEqual(counts["accepted"], 2)
 
+    @needs_grammars
     def test_a_limit_met_on_a_drafted_branch_does_not_fail_the_reply(self):
         llm, mask, failed = self.llm(), Grammar.mask, []
         request = ask([5, 17], 9, grammar='start: "ab" /[x-z]/', stop_tokens=frozenset([0]))

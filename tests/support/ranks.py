@@ -1,4 +1,4 @@
-"""Ranks as threads of this process, over the real gloo."""
+"""Ranks as threads of this process, over shared memory or the real gloo."""
 
 import contextlib
 import os
@@ -20,14 +20,15 @@ def _stop():
 
 
 @contextlib.contextmanager
-def threaded_ranks(size):
+def threaded_ranks(size, share_memory=True):
     """All of them, the first one first. Their products take float32, which hides no error."""
     backend = next(name for name in instruction_sets() if "bf16" not in name)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     store, backend = distributed.HashStore(), select_backend(EngineConfig(backend, 1), 16)
 
     def join(rank):
-        return TensorParallelExecutor(backend, RankGroup(store, rank, size, torch.device("cpu")))
+        group = RankGroup(store, rank, size, torch.device("cpu"), share_memory=share_memory)
+        return TensorParallelExecutor(backend, group)
 
     with ThreadPoolExecutor(size) as pool:
         first, *others = pool.map(join, range(size))

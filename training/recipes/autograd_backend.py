@@ -43,7 +43,7 @@ LoraByWeight = Mapping[Tensor, LoraFactors]  # keyed by the frozen matrix itself
 
 
 def has_bfloat16(device: str) -> bool:
-    return device == "cuda" or torch.cpu._is_avx512_bf16_supported()
+    return torch.cuda.is_available() if device == "cuda" else torch.cpu._is_avx512_bf16_supported()
 
 
 def mixed_precision(device: str) -> torch.autocast:

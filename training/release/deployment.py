@@ -94,11 +94,13 @@ class DeploymentManager:
         with self._lock:
             while True:
                 alias, number = self._registry.serving()
-                self.pinned = alias != CHAMPION
+                was_pinned, self.pinned = self.pinned, alias != CHAMPION
                 if (alias, number) != self._listed_for:
                     self._list_versions()
                     self._listed_for = alias, number
                 if number == self._named:
+                    if self.pinned and not was_pinned:
+                        self.redeploy()  # which ends its trial on one replica
                     return
                 version = self._stand_in_for(self._registry.version(number)) if number else None
                 try:
@@ -221,7 +223,7 @@ class DeploymentManager:
             if sent.weights:
                 kind = next(each for each in self._drafter_spec.kinds if each.name == sent.kind)
                 drafter = DrafterWeights.of(sent.weights, kind.fingerprint)
-                self._serve(replace(drafter, version=sent.version))
+                self._serve(replace(drafter, version=sent.version, pinned=self.pinned))
             else:
                 self._serve(None)
 
@@ -244,6 +246,6 @@ class DeploymentManager:
 
     def _deploy(self, drafter: DrafterWeights) -> None:
         weights = self._drafter_spec.open(drafter)
-        self._serve(drafter)
+        self._serve(replace(drafter, pinned=self.pinned))
         kind = self._drafter_spec.kind_of(drafter.target)
         self.active = ActiveVersion(kind.name, drafter.version, weights)

@@ -9,8 +9,8 @@ from training.release.canary import CANARY_TOKENS
 class Rollout:
     """Serves a version that is newer than any before on the first replica only, for a while.
 
-    The champion at start-up, a rollback and a pin of an earlier version reach every replica at
-    once. The trainer's `CanaryMonitor` watches the canary, and rolls a bad one back.
+    The champion at start-up, a rollback and a pin reach every replica at once.
+    The trainer's `CanaryMonitor` watches the canary, and rolls a bad one back.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -32,9 +32,10 @@ class Rollout:
     def serve(self, drafter: DrafterWeights | None) -> None:
         """Start to roll out what the trainer has deployed."""
         version = (drafter.version or 0) if drafter else 0
-        if self._canary and self._canary.version == version:
+        pinned = drafter is not None and drafter.pinned
+        if not pinned and self._canary and self._canary.version == version:
             return
-        if self._newest_version is not None and version > self._newest_version:
+        if not pinned and self._newest_version is not None and version > self._newest_version:
             # An earlier canary has now served for a whole round with no rollback.
             self._stable = self._canary or self._stable
             self._canary = drafter

@@ -5,15 +5,13 @@
 The serving code drafts chains along the target's greedy replies, and moves on as verification
 would. Acceptance is the accepted share of the drafted tokens. It is the same on any number of
 ranks, so one measures it. With tensor_parallel=N, only the time is measured, on N Ray actors, with
-the group sizes taking turns.
+the first rank alone, the group sizes, and the split of the MLPs taking turns.
 """
 
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +20,10 @@ from conf.schema import Config
 from datastore.records import Trace
 from pipeline.bench.cli import BenchmarkParser, comma_separated, run_as_script
 from pipeline.bench.drafters.recordings import recorded_examples
-from pipeline.bench.harness import interleave
+from pipeline.bench.harness import Measurement, interleave
 from pipeline.bench.model import BenchModel, with_cache_tokens
 from pipeline.bench.proposers import likeliest_token, proposer_context, started_sequence
+from pipeline.bench.stats import format_range, speed_up, tokens_per_second
 from pipeline.bench.tensor_parallel import run_on_ranks
 from pipeline.launch.cluster import open_cluster
 from serving.core.tree import Node, Tree
@@ -36,6 +35,8 @@ from serving.spec_decode.proposers.draft_model import DraftModelProposer
 
 CHAIN_LENGTH = 5
 GROUP_SIZES = (1, 2, 4)
+TIMED_CHAINS = 8  # of each reply
+ONE_RANK = "one rank"
 
 
 class Setting(NamedTuple):
@@ -87,6 +88,10 @@ class ChainWalk:
             (proposal,) = self._proposer.propose([node])
         return node.depth
 
+    def close(self) -> None:
+        for seq in self._texts:
+            self._proposer.release(seq)
+
     def _drop_finished(self) -> None:
         for seq, text in list(self._texts.items()):
             if len(seq.tokens) + CHAIN_LENGTH > len(text):
@@ -96,7 +101,7 @@ class ChainWalk:
 
 class ChainTimes(NamedTuple):
     groups: list[str]  # as `describe_groups` gives them
-    seconds: dict[int, float]  # the mean for a chain, by group size
+    rounds: dict[str, list[Measurement]]  # chains and their time, for each reply
 
 
 def run(config: Config, cache: Path, eval_files: Sequence[str]) -> None:
@@ -131,8 +136,11 @@ def run(config: Config, cache: Path, eval_files: Sequence[str]) -> None:
     with open_cluster(config):
         times = run_on_ranks(config, model.checkpoint.spec.head_dim, measure)
     print(*times.groups, sep="\n")
-    for size, seconds in times.seconds.items():
-        print(f"groups of {size}: {1000 * seconds:.0f} ms a chain")
+    if len(times.rounds[ONE_RANK]) < 2:
+        raise UserError("fewer than two replies are long enough to time")
+    for name, rounds in times.rounds.items():
+        ratio = format_range(speed_up(rounds, times.rounds[ONE_RANK]))
+        print(f"{name}: {1000 / tokens_per_second(rounds):.1f} ms a chain, {ratio} times as fast")
 
 
 def describe_groups(proposer: DraftModelProposer) -> list[str]:
@@ -174,21 +182,30 @@ def time_chains(
     """Time one chain at a time, on the first of the ranks."""
     target = CausalLM(drafter_spec.target, ranks.backend)
     ctx = proposer_context(config, config.draft, drafter_spec, target)
-    proposer = DraftModelProposer(ctx, ranks)
-    turns = (size for _, order in interleave(GROUP_SIZES, count()) for size in order)
-    seconds: dict[int, list[float]] = {size: [] for size in GROUP_SIZES}
+    alone = DraftModelProposer(replace(ctx, config=replace(ctx.config, layer_groups=(1,))))
+    whole = DraftModelProposer(ctx, ranks, split_mlps=False)
+    contestants = {ONE_RANK: (alone, 1)}
+    contestants |= {f"groups of {size}": (whole, size) for size in GROUP_SIZES}
+    if ranks.group.shares_memory:
+        split = DraftModelProposer(ctx, ranks)
+        contestants |= {f"split MLPs, groups of {size}": (split, size) for size in GROUP_SIZES}
+    rounds: dict[str, list[Measurement]] = {name: [] for name in contestants}
     for trace in traces:
-        walk = ChainWalk(proposer, [trace])
-        if not walk.done:
-            walk.step()  # with the prompt
-        while not walk.done:
-            size = next(turns)
-            proposer.begin_step(size)
-            started_at = time.perf_counter()
-            walk.step()
-            seconds[size].append(time.perf_counter() - started_at)
-    means = {size: statistics.fmean(each) for size, each in seconds.items() if each}
-    return ChainTimes(describe_groups(proposer), means)
+        walks = {name: ChainWalk(proposer, [trace]) for name, (proposer, _) in contestants.items()}
+        seconds: dict[str, list[float]] = {name: [] for name in contestants}
+        for step, order in interleave(list(contestants), range(TIMED_CHAINS + 1)):
+            for name in (name for name in order if not walks[name].done):
+                proposer, size = contestants[name]
+                proposer.begin_step(size)
+                started_at = time.perf_counter()
+                walks[name].step()
+                if step:  # the first has the prompt
+                    seconds[name].append(time.perf_counter() - started_at)
+        for name, walk in walks.items():
+            walk.close()
+            if all(seconds.values()):
+                rounds[name].append(Measurement(len(seconds[name]), sum(seconds[name])))
+    return ChainTimes(describe_groups(whole), rounds)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

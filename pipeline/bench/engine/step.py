@@ -3,7 +3,7 @@
     python -m pipeline.bench.engine.step           # random weights shaped like Llama-3-8B
     python -m pipeline.bench.engine.step MODEL --clients 1 16 --context 160
 
-It needs only torch, transformers, llguidance and, on a GPU, triton.
+It needs only torch, transformers and, on a GPU, triton.
 """
 
 import math

@@ -33,6 +33,7 @@ class DrafterWeights:
     target: str  # the fingerprint of its DrafterSpec
     version: int | None = None
     format: int = FORMAT
+    pinned: bool = False  # by an operator, so it needs no trial
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], target: str) -> "DrafterWeights":

@@ -118,23 +118,25 @@ class Program:
 
     def __init__(self, layers: Callable[[Tensor], Tensor], inputs: int) -> None:
         """Record `layers` for an input of this width, or raise UnrecordableError."""
-        self._steps: list[Step] = []  # which keep their layers' memory alive
-        x = Placeholder(self._steps, inputs)
+        steps: list[Step] = []
+        x = Placeholder(steps, inputs)
         out: object = layers(cast(Tensor, x))
         if not isinstance(out, Placeholder) or out is x:
             raise UnrecordableError
         self._inputs, self._outputs = inputs, out.width
-        operands, self._workspace_width = _plan_memory(self._steps, x, out)
+        operands, self._workspace_width = _plan_memory(steps, x, out)
         self._workspace = torch.empty(0)
-        self._instructions = (native.Instruction * len(self._steps))()
+        self._instructions = (native.Instruction * len(steps))()
         next_weights = NULL, 0
-        for index, (op, *matrices) in reversed(list(enumerate(self._steps))):
+        for index, (op, *matrices) in reversed(list(enumerate(steps))):
             places = [operands[matrix] for matrix in matrices]
             self._instructions[index] = native.Instruction(
                 op.kernel, addressof(op.layer), *places, *next_weights
             )
             if op.weights[1]:
                 next_weights = op.weights
+        self._ops = [step.op for step in steps]  # which keep their layers' memory alive
+        steps.clear()  # its placeholders refer to it, and that cycle would outlive the model
 
     def __call__(self, x: Tensor, batch: int) -> Tensor:
         rows = x.shape[0]

@@ -77,8 +77,8 @@ class CudaCache(PagedCache[CudaAttentionMetadata]):
         kind: int = 0,
     ) -> Tensor:
         if kind not in self._graph_runners:
-            self._graph_runners[kind] = CudaGraphRunner(layers, x)
-        return self._graph_runners[kind].run(x, metadata)
+            self._graph_runners[kind] = CudaGraphRunner(x)
+        return self._graph_runners[kind].run(layers, x, metadata)
 
     def store(self, layer: int, qkv: Tensor, metadata: CudaAttentionMetadata) -> None:
         self._store(layer, qkv, metadata)

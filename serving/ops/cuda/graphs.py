@@ -1,6 +1,9 @@
 """Captures a pass as a CUDA graph for each shape, as launching its kernels outlasts their work."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,36 +13,38 @@ from serving.ops.cuda.metadata import CudaAttentionMetadata, PaddedShape
 MAX_ROWS = 512  # a larger pass runs eagerly: it is slow enough to hide its launches
 MAX_METADATA = 1 << 20  # integers
 
+Layers = Callable[[Tensor, CudaAttentionMetadata], Tensor]
+
+_capturing = threading.Lock()  # torch captures on one stream, and `pearl` drafts on a second thread
+
 
 class CudaGraphRunner:
     """Runs a stack of layers. All its graphs share their input, output and scratch memory."""
 
-    def __init__(
-        self, layers: Callable[[Tensor, CudaAttentionMetadata], Tensor], example: Tensor
-    ) -> None:
+    def __init__(self, example: Tensor) -> None:
         """`example` is an input, which gives the device, the type and the hidden size."""
-        self._layers = layers
         self._input = example.new_zeros((MAX_ROWS, example.shape[1]))
         self._metadata = example.new_zeros(MAX_METADATA, dtype=torch.int32)
         self._output = example.new_empty(0)  # allocated by the first pass
         self._pool = torch.cuda.graph_pool_handle() if example.is_cuda else None
         self._replays: dict[PaddedShape, Callable[[], object]] = {}
 
-    def run(self, x: Tensor, metadata: CudaAttentionMetadata) -> Tensor:
+    def run(self, layers: Layers, x: Tensor, metadata: CudaAttentionMetadata) -> Tensor:
+        """`layers` is always the same. It is not kept, since it refers back to the cache."""
         shape = metadata.shape
         if shape.rows > MAX_ROWS or len(metadata.buffer) > MAX_METADATA:
-            return self._layers(x, metadata)
+            return layers(x, metadata)
         self._input[: len(x)].copy_(x)
         self._metadata[: len(metadata.buffer)].copy_(metadata.buffer)
         if shape in self._replays:
             self._replays[shape]()
         else:
-            self._run_eagerly(shape)  # which also compiles the kernels that the graph will launch
-            self._replays[shape] = self._capture(lambda: self._run_eagerly(shape))
+            self._run_eagerly(layers, shape)  # which also compiles the graph's kernels
+            self._replays[shape] = self._capture(lambda: self._run_eagerly(layers, shape))
         return self._output[: len(x)]
 
-    def _run_eagerly(self, shape: PaddedShape) -> None:
-        out = self._layers(self._input[: shape.rows], CudaAttentionMetadata(shape, self._metadata))
+    def _run_eagerly(self, layers: Layers, shape: PaddedShape) -> None:
+        out = layers(self._input[: shape.rows], CudaAttentionMetadata(shape, self._metadata))
         if not len(self._output):
             self._output = out.new_empty((MAX_ROWS, out.shape[1]))
         self._output[: shape.rows].copy_(out)
@@ -49,6 +54,22 @@ class CudaGraphRunner:
             return work
         graph = torch.cuda.CUDAGraph()
         # Other threads use the device meanwhile, to fetch features or to prepare a head.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with (
+            _capturing,
+            _without_collections(),
+            torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+        ):
             work()
         return graph.replay
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Hold off the garbage collector. Freeing an old drafter's graphs would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -16,8 +16,8 @@ from serving.distributed.executor import TensorParallelExecutor
 from serving.kv_cache.block_manager import BlockManager
 from serving.models.draft.draft_model import ACCEPTANCE, FineTunedWeights, acceptance_logits
 from serving.models.draft.drafter import DrafterWeights
-from serving.models.draft.easyspec import LayerParallelModel
-from serving.models.draft.layer_groups import SAMPLE, Groups, choose_groups
+from serving.models.draft.parallel.easyspec import LayerParallelModel
+from serving.models.draft.parallel.layer_groups import SAMPLE, Groups, choose_groups
 from serving.models.draft.rounded_weights import RoundedWeights
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.cost_model import Work
@@ -73,7 +73,10 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
     name = "model"
 
     def __init__(
-        self, ctx: ProposerContext, executor: TensorParallelExecutor | None = None
+        self,
+        ctx: ProposerContext,
+        executor: TensorParallelExecutor | None = None,
+        split_mlps: bool = True,
     ) -> None:
         """`executor` is where the draft model runs, if not on the target's ranks."""
         executor = executor or ctx.target.executor
@@ -81,6 +84,7 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         assert ctx.drafter_spec.small is not None
         self._ctx = ctx
         self._config = config
+        self._split_mlps = split_mlps
         self._drafter_spec = ctx.drafter_spec
         self._small = ctx.drafter_spec.small
         self._vocab_mapper = ctx.drafter_spec.vocab_mapper
@@ -110,7 +114,9 @@ class DraftModelProposer(TrainedProposer[LoadedDraftModel]):
         weights = FineTunedWeights(self._small, changes)
         executor = self._executor
         served = RoundedWeights(weights)
-        model = executor.build(LayerParallelModel, served, executor, self._pages, self._context)
+        model = executor.build(
+            LayerParallelModel, served, executor, self._pages, self._context, self._split_mlps
+        )
         acceptance = changes.get(ACCEPTANCE, torch.zeros(weights.spec.hidden_size + 2))
         return LoadedDraftModel(
             model,

@@ -75,7 +75,7 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
     @cached_property
     def _builder(self) -> SiblingBuilder:
         target = self._ctx.target
-        return SiblingBuilder(self._small, target.backend, target.spec.vocab_size)
+        return SiblingBuilder(self._small, target.backend, target.spec.vocab_size, target.executor)
 
     @property
     def ready(self) -> bool:
@@ -163,7 +163,7 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
         """Give a sequence its new tokens and room for a draft. Return None if there is none."""
         own = self._seqs.get(seq)
         if own and (moves := own.advance(seq)):
-            loaded.model.decoder.cache.move(moves)
+            loaded.model.move(moves)
         if own is None or len(own.tokens) + DRAFT_SLOTS > self._context:
             self.release(seq)
             own = self._seqs[seq] = SiblingSequence(seq, self._context)

@@ -11,7 +11,7 @@ import pytest
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.records import Trace
-from pipeline.bench.drafters import easyspec, learning, sources, step_cost
+from pipeline.bench.drafters import easyspec, forecast, learning, sources, step_cost
 from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
 from pipeline.bench.model import BenchModel
 from serving.distributed.executor import TensorParallelExecutor
@@ -88,7 +88,7 @@ def test_easyspec_times_each_size_of_group(bench, model, logs, tmp_path, monkeyp
     monkeypatch.setattr(easyspec, "run_on_ranks", run_here)
     settings = [f"model={model}", "method=osd", f"draft.model={model}", "tensor_parallel=2"]
     lines = bench(easyspec, tmp_path, logs / "eval.jsonl", *settings)
-    assert re.findall(r"groups of (\d): \d+ ms a chain", "\n".join(lines)) == ["1", "2", "4"]
+    assert re.findall(r"groups of (\d): [\d.]+ ms a chain", "\n".join(lines)) == ["1", "2", "4"]
 
 
 def test_traces_are_generated_only_once(model, logs, tmp_path):
@@ -130,3 +130,11 @@ def test_step_cost_times_each_way_of_drafting_at_each_load(bench, model, logs, t
     state.write_text("[]")
     with pytest.raises(UserError, match="not a state"):
         bench(step_cost, *arguments)
+
+
+@pytest.mark.long
+def test_forecast_is_near_the_engine(bench, parrot, logs):
+    (line,) = bench(forecast, logs / "learn.jsonl", f"model={parrot}", "limit=32")
+    found = re.fullmatch(r"learn.jsonl: engine (.+), forecast (.+), .+%", line)
+    assert float(found[1]) > 1.2
+    assert float(found[2]) == pytest.approx(float(found[1]), rel=0.1)

@@ -60,25 +60,38 @@ def test_step_does_not_make_8b_weights_on_a_cpu():
 
 
 @pytest.mark.long
-def test_the_gpu_check_needs_only_the_packages_that_it_names(model, tmp_path):
+def test_the_gpu_check_runs_every_stage_with_only_the_packages_that_it_names(tmp_path):
     python = tmp_path / "python"
     module = "tests.integration.bench.few_packages"
     python.write_text(f'#!/bin/sh\nexec {sys.executable} -m {module} "$@"\n')
     python.chmod(0o755)
     script = Path(__file__).parents[3] / "deploy" / "gpu-check.sh"
     done = subprocess.run(
-        [script, model, *TINY_GRID],
+        [script, "--cpu", "--report", tmp_path / "report"],
         env=os.environ | {"PYTHON": str(python)},
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr
-    assert "Ran 1 test" in done.stderr
-    assert_is_the_tiny_grid(done.stdout.splitlines())
+    assert done.returncode == 0, (tmp_path / "report").read_text()
+    report = (tmp_path / "report").read_text()
+    assert len(re.findall(r"(?m)^[a-z ]+: passed in", report)) == 8
+    assert "clients context rows" in report
     control = subprocess.run(
         [python, "-m", "pipeline.cli.config"], cwd=script.parents[1], capture_output=True, text=True
     )
     assert "ModuleNotFoundError" in control.stderr
+
+
+def test_the_gpu_check_goes_on_past_a_failure_and_reports_it(tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "ran $2"\ntest "$2" != tests.gpu.collectives\n')
+    python.chmod(0o755)
+    command = [sys.executable, "-m", "tests.gpu.check", "--report", tmp_path / "report"]
+    done = subprocess.run(command, env=os.environ | {"PYTHON": str(python)}, capture_output=True)
+    report = (tmp_path / "report").read_text()
+    assert done.returncode == 1
+    assert "collectives: FAILED" in report
+    assert "ran pipeline.bench.engine.step" in report
 
 
 def test_floor_reports_each_case_at_each_load(bench, model, logs):

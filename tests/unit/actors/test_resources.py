@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from actors.cluster.resources import plan_resources
@@ -22,7 +24,7 @@ def test_each_profile_reserves_what_it_says():
 
     gpu = plan("placement=gpu", GPUS)
     assert gpu.rank["GPU"] + gpu.trainer["GPU"] == 1
-    assert plan("", GPUS) == gpu
+    assert plan("", GPUS) == replace(gpu, requires_gpu=False)
 
     node8 = plan("placement=node8", GPUS)
     assert node8.ranks == 4
@@ -39,6 +41,14 @@ def test_cores_are_divided_between_all_that_may_run():
     assert plan(f"placement=cluster {SERVICES}", CPUS, CPUS).cores == 8
     assert plan("", CPUS, private=True, servers=2).cores == 16, "they take turns"
     assert plan("tensor_parallel=4", {"CPU": 2}, private=True).cores == 1
+
+
+def test_ranks_are_split_across_nodes_only_if_they_have_to_be():
+    cluster = f"placement=cluster {SERVICES} tensor_parallel=4 placement.replicas=2"
+    six_gpus = {"CPU": 64, "GPU": 6}
+    assert plan(cluster, six_gpus, six_gpus).ranks_fit_one_node
+    assert not plan(cluster, six_gpus, {"CPU": 64, "GPU": 3}).ranks_fit_one_node
+    assert not plan(f"{cluster} placement.max_replicas=3", six_gpus, six_gpus).ranks_fit_one_node
 
 
 def test_a_benchmarks_two_servers_share_one_gpu():

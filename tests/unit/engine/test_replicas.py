@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import replace
 
 from conf.schema import DraftConfig
-from serving.engine.prefix_routing import PrefixAwareRouter
-from serving.engine.replica_delta import ReplicaDelta
-from serving.engine.replica_totals import ReplicaTotals
+from serving.engine.replicas.delta import ReplicaDelta
+from serving.engine.replicas.prefix_routing import PrefixAwareRouter
+from serving.engine.replicas.totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
 from tests.support.engines import CheckedLLM, ask
 from training.release.canary import CANARY_TOKENS
@@ -93,8 +93,8 @@ def test_only_a_new_drafter_goes_on_trial():
         drafters = [rollout.drafter_for(True), rollout.drafter_for(False)]
         return [drafter.version if drafter else None for drafter in drafters]
 
-    def serve(version):
-        rollout.serve(DrafterWeights(b"", "", version) if version else None)
+    def serve(version, pinned=False):
+        rollout.serve(DrafterWeights(b"", "", version, pinned=pinned) if version else None)
         return versions()
 
     assert serve(3) == [3, 3], "the active version at start-up"
@@ -110,3 +110,6 @@ def test_only_a_new_drafter_goes_on_trial():
     assert versions() == [6, 6]
     assert serve(None) == [None, None]
     assert serve(5) == [5, 5]
+    assert serve(7, pinned=True) == [7, 7], "though it is newer than any before"
+    assert serve(8) == [8, 7]
+    assert serve(8, pinned=True) == [8, 8]

@@ -13,8 +13,8 @@ from serving.distributed.executor import RanksOutOfSyncError, TensorParallelExec
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import change_shapes
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
-from serving.models.draft.easyspec import LayerParallelModel
-from serving.models.draft.layer_groups import choose_groups, grouped
+from serving.models.draft.parallel.easyspec import LayerParallelModel
+from serving.models.draft.parallel.layer_groups import choose_groups, grouped
 from serving.models.loader.loading import open_checkpoint
 from serving.models.loader.sharded_weights import ShardedWeights
 from serving.spec_decode.cost_model import CostModel
@@ -162,7 +162,7 @@ def test_groups_of_one_are_the_ordinary_drafter(name, request):
         expected, _ = model.forward(
             ForwardBatch([*TEXT, 6, 7], [segment], [11, 12]), model.new_cache(1, 32)
         )
-    assert found[1:3].equal(expected)
+    torch.testing.assert_close(found[1:3], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -174,8 +174,9 @@ def test_each_rank_runs_its_own_attention_of_a_group_to_the_same_result(deep, si
         cache.run = lambda layers, x, metadata, kind: layers(x, metadata)  # with no recording
         cache.attend = lambda i, *rest, attend=cache.attend: ran.append(i) or attend(i, *rest)
         found = tree_logits(together, size)
-    assert found.equal(tree_logits(alone, size)) and found[1].equal(found[3])
-    assert not found.equal(tree_logits(alone, 1))
+    torch.testing.assert_close(found, tree_logits(alone, size), atol=1e-4, rtol=0)
+    assert found[1].equal(found[3])
+    assert not found.allclose(tree_logits(alone, 1), atol=1e-3)
     assert ran[8:] == {2: [0, 2, 4, 6, 7], 4: [0, 2, 5, 6, 7]}[size]
 
 

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -85,6 +87,28 @@ def test_no_mapping_short_context_or_swap_changes_the_text(tiny, tmp_path, mappi
     replies = llm.run(*requests, between_steps=lambda: swaps and llm.swap(swaps.pop()))
     assert replies == [llm.plain(request) for request in requests]
     assert llm.engine.counts["drafted"] > 20
+
+
+@pytest.mark.parametrize("kind", ["model", "sibling"])
+def test_a_swap_frees_the_old_models_memory_without_the_garbage_collector(tiny, kind):
+    if kind == "model":
+        llm = draft_model_llm(tiny, tiny, ONE_VOCABULARY)
+    else:
+        spec = DrafterSpec(tiny, tokenizers=ONE_VOCABULARY, sibling=tiny)
+        llm = CheckedLLM(tiny, drafter_spec=spec)
+    llm.run(ask([1, 2, 3], 30))
+    proposer = llm.core.trained
+    old, new = weakref.ref(proposer._loaded.model), proposer.prepare(None)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)  # so that `gc.garbage` gets all that only the collector frees
+    try:
+        proposer.swap(new, 1)
+        gc.collect()
+        assert not [type(each) for each in gc.garbage if torch.is_tensor(each)]
+        assert old() is None
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_float_matrices_are_rounded_to_8_bits_and_quantised_ones_are_left_alone(tiny):

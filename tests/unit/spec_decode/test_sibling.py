@@ -105,7 +105,7 @@ def test_the_tuner_pays_for_its_prefill_over_the_whole_reply(tiny):
 
     llm.engine.target.forward = timed(llm.engine.target.forward, lambda _: 1)
     slow = timed(decoder, lambda batch: 30 * (not batch.logits_indices))
-    slow.cache = decoder.cache
+    slow.move = decoder.move
     vars(llm.core.trained._loaded.model)["decoder"] = slow
     observe = speculator.tuner.observe
     speculator.tuner.observe = lambda *step: charged.append(step[2:]) or observe(*step)

@@ -10,6 +10,7 @@ import pytest
 from conf.schema import DraftConfig
 from serving.engine.loop import EngineLoop
 from serving.spec_decode.cost_model import CostModel, Work
+from serving.spec_decode.speculator import DraftStep
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 
@@ -21,6 +22,13 @@ SECONDS = {WIDE: 0.04, NARROW: 0.025, PLAIN: 0.02}
 @pytest.fixture(params=TUNERS)
 def tuner(request):
     return TUNERS[request.param]()
+
+
+class Decoding:
+    """What the cost model reads of a sequence."""
+
+    decoding = True
+    computed = 0
 
 
 def play(tuner, accept, load=1, steps=3000):
@@ -81,6 +89,18 @@ def test_it_does_so_even_where_no_request_allows_learning(tiny):
     llm.run(ask([1, 2, 3], 100, learn=False))
     assert llm.engine.speculator.costs.seconds(Work(1)) < 50
     assert not llm.engine.speculator.tuner.state()
+
+
+@pytest.mark.parametrize(("drafting", "waiting", "slowdown"), [(20, 0, 1), (2, 10, 2), (8, 10, 3)])
+def test_drafting_that_outlasts_a_gpus_pass_is_not_taken_for_a_slow_pass(
+    tiny, drafting, waiting, slowdown
+):
+    times = [drafting, drafting + waiting]
+    llm = CheckedLLM(tiny, costs=CostModel([1, 8], [6, 6]), clock=lambda: times.pop(0))
+    speculator, step = llm.engine.speculator, DraftStep({}, started_at=0)
+    speculator.anticipate(step, drawn=None, features=None)
+    speculator.time_pass(step, {Decoding(): 1}, started_at=0)
+    assert step.slowdown == pytest.approx(slowdown)
 
 
 def test_the_cost_model_finds_the_price_of_rows_and_of_context():

@@ -42,6 +42,7 @@ class Deployment:
 
     def serve(self, drafter):
         self.versions_served.append(drafter.version if drafter else None)
+        self.last_served = drafter
         if drafter:
             self.llm.swap(drafter, drafter.version)
         else:
@@ -145,6 +146,15 @@ def test_neither_the_gate_nor_the_canary_overrules_an_operator(tiny, trained_hea
     deployment.play(traffic(20, 6))
     assert deployment.promote(trained_head) is None
     assert deployment.versions_served == [1, None, 2, 3]
+
+
+def test_the_engines_hear_of_a_pin_even_of_the_version_that_they_have(trained_head, deployment):
+    for _ in range(2):
+        deployment.promote(trained_head)
+    assert not deployment.last_served.pinned
+    for number in (2, 1):
+        deployment.manager.change("pin", number)
+        assert (deployment.last_served.version, deployment.last_served.pinned) == (number, True)
 
 
 def test_a_rejected_version_that_is_champion_again_is_no_longer_skipped(trained_head, deployment):

@@ -1,19 +1,31 @@
-"""A decoder's layers and KV cache on one rank, built by any `LayerFactory`."""
+"""A decoder's layers and KV cache, built by any `LayerFactory`."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from serving.core.batch import ForwardBatch
 from serving.distributed.executor import TensorParallelExecutor
+from serving.distributed.group import RankGroup
 from serving.layers.factory import LayerFactory, TensorSource
 from serving.models.spec import ModelSpec
-from serving.ops.base import AttentionMetadata, Backend, Lookup
+from serving.ops.base import AttentionMetadata, Backend, Linear, Lookup
 
 
 class PlainFactory(LayerFactory):
-    """Builds whole layers, for one rank."""
+    """Builds whole layers, for one rank. With a `group`, the weights' MLPs are its rank's shard."""
 
-    def __init__(self, weights: TensorSource, backend: Backend, int8: bool = False) -> None:
-        super().__init__(weights, backend, TensorParallelExecutor(backend).group, int8)
+    def __init__(
+        self,
+        weights: TensorSource,
+        backend: Backend,
+        int8: bool = False,
+        group: RankGroup | None = None,
+    ) -> None:
+        super().__init__(weights, backend, group or TensorParallelExecutor(backend).group, int8)
+
+    def row_parallel_linear(self, name: str) -> Linear:
+        return self.linear(name)  # attention is whole on each rank
 
 
 class Decoder:
@@ -43,6 +55,9 @@ class Decoder:
         if len(batch.logits_indices) < len(batch.tokens):
             return states.index_select(0, upload(batch.logits_indices))
         return states
+
+    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
+        self.cache.move(pairs)
 
     def _run_layers(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         for layer in self._layers:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from serving.core.batch import ForwardBatch, Segment, pages_for
+from serving.distributed.group import RankGroup
 from serving.layers.factory import TensorSource
 from serving.layers.norm import LayerNorm
 from serving.models.draft.sibling.network import Decoder, PlainFactory
@@ -91,8 +92,14 @@ def calibrate(weights: Weights, backend: Backend) -> Calibration:
 class RoundingFactory(PlainFactory):
     """Builds layers at 4 bits. Matrices that come quantised are left as they are."""
 
-    def __init__(self, weights: TensorSource, backend: Backend, calibration: Calibration) -> None:
-        super().__init__(weights, backend)
+    def __init__(
+        self,
+        weights: TensorSource,
+        backend: Backend,
+        calibration: Calibration,
+        group: RankGroup | None = None,
+    ) -> None:
+        super().__init__(weights, backend, group=group)
         self._calibration = calibration
         self._next_name = dict(pairwise(calibration))
         self._divided: set[str] = set()  # layers whose input the one before has scaled down

@@ -1,0 +1,1 @@
+"""Spreads a draft model over the ranks: EasySpec's layer groups, and split MLPs."""
