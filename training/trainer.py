@@ -69,6 +69,8 @@ class OnlineTrainer:
         self._catching_up = threading.Event()
         self._caught_up = threading.Event()
         self._state = "waiting"
+        # Set with the state, so that the status never shows new traces beside an old "waiting".
+        self._training_traces = self._held_out_traces = 0
         self._error: str | None = None
         self._waiting_for: str | None = None
         self._wait_logged_at: dict[str, float] = {}
@@ -163,8 +165,8 @@ class OnlineTrainer:
             "asleep": budget.asleep,
             "drift": budget.drift.score,
             "shifts": budget.progress.shifts,
-            "training_traces": len(self._replay.training),
-            "held_out_traces": len(self._replay.held_out),
+            "training_traces": self._training_traces,
+            "held_out_traces": self._held_out_traces,
             "practice_traces": len(self._replay.practice),
             "decisions": {
                 "promoted": sum(progress.promoted for progress in progresses),
@@ -186,10 +188,11 @@ class OnlineTrainer:
                 self._promoter.served_learner().budget.wake()
             task = self._next_task(catching_up)
             if isinstance(task, str):
-                self._state = "pinned" if self._deployment.pinned else "waiting"
+                self._set_state("pinned" if self._deployment.pinned else "waiting")
                 self._wait_for(task)
             else:
-                self._state, self._waiting_for = "training", None
+                self._set_state("training")
+                self._waiting_for = None
                 self._throttle.reset()
                 self._throttle.wait()
                 self._metrics.start_run()
@@ -207,6 +210,11 @@ class OnlineTrainer:
             self._recover(error)
             return RETRY_SECONDS
 
+    def _set_state(self, state: str) -> None:
+        self._state = state
+        self._training_traces = len(self._replay.training)
+        self._held_out_traces = len(self._replay.held_out)
+
     def _wait_for(self, reason: str) -> None:
         """Show what the trainer waits for, and log it when that changes."""
         if not self._config.enabled or reason == self._waiting_for:
@@ -220,7 +228,7 @@ class OnlineTrainer:
         """Report a failure, and have the next round start from the checkpoint, whatever failed."""
         if summary(error) != self._error:
             log.warning("Learning failed, and will be tried again: %s", summary(error))
-        self._state = "failing"
+        self._set_state("failing")
         self._error = summary(error)
         if isinstance(error, FloatingPointError):
             self._last_learner.checkpoints.discard()

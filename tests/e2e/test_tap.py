@@ -34,6 +34,7 @@ def test_a_tap_outlives_its_learner_and_exports_for_the_upstream(tiny_bigram, tm
         with Server(tiny_bigram, home, *options, *exports, command, *QUICK_TINY) as tap:
             wait_for(lambda: tap.http.get("/admin/status").is_success, TIMEOUT, "the learner")
             tap.actor("pipeline.tap.learner").kill()
+            wait_for(lambda: "The learner ended with -9" in tap.log, 30, "its end to be noticed")
             assert tap.chat_at_once(bodies) == texts
             wait_for((tmp_path / "reloaded").exists, TIMEOUT, "an export")
             assert tap.status()["tap"]["replies"] == {"logged": len(bodies)}
@@ -42,7 +43,6 @@ def test_a_tap_outlives_its_learner_and_exports_for_the_upstream(tiny_bigram, tm
             exported = draftloop(*export, "format=vllm", f"out={tmp_path}/vllm")
             assert '"method": "eagle3"' in exported.stdout, exported.stderr
             assert tap.stop() == 0
-    assert "The learner ended with -9" in tap.log
     assert "measured on upstream" in tap.log
     manifest = json.loads((out / "latest" / "draftloop.json").read_text())
     paths = [word for word in manifest["arguments"] if word.startswith("/")]

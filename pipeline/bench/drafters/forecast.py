@@ -43,7 +43,9 @@ def run(config: Config, files: Sequence[str]) -> None:
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as log:
             for body, output in zip(bodies, outputs, strict=True):
                 print(json.dumps({"request": body, "response": output.text}), file=log, flush=True)
-            curves = replay_log(RequestLog("traffic", log.name), model.served, draft, costs={})
+            curves = replay_log(
+                RequestLog("traffic", log.name, None), model.served, draft, costs={}
+            )
         replayed = curves.by_kind[ALL][last].full
         made, forecast = counts["tokens"] / counts["passes"], replayed.tokens / replayed.passes
         error = forecast / made - 1

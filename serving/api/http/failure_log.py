@@ -16,8 +16,8 @@ OWN_MESSAGES = (401, 403, 408, 409, 413, 429, 503)
 def log_failure(scope: Scope, error: ApiError) -> None:
     route = getattr(scope.get("route"), "path", "an unknown route")
     level = logging.WARNING if error.status >= 500 else logging.INFO
-    request_id = scope.get("request_id", "")
-    log.log(level, "Request %s to %s got %d: %s", request_id, route, error.status, _cause(error))
+    request = f"Request {scope['request_id']}" if "request_id" in scope else "A request"
+    log.log(level, "%s to %s got %d: %s", request, route, error.status, _cause(error))
 
 
 def _cause(error: ApiError) -> str:

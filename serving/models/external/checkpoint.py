@@ -27,7 +27,7 @@ from serving.ops.base import RMSNorm
 # The head is a Llama layer, whatever the target is, so it has shapes of its own.
 HEAD_DIM = 64
 ROPE_THETA = 10000.0
-EPS = 1e-5
+DEFAULT_EPS = 1e-5
 DEFAULT_CONTEXT = 8192
 
 
@@ -159,7 +159,7 @@ def _spec_of(network: Any, names: Mapping[nn.Module, str]) -> ExternalSpec:
         head_dim=HEAD_DIM,
         windows=(0,) * config.num_hidden_layers,
         context=getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT,
-        eps=EPS,
+        eps=getattr(norms[-1], "eps", None) or getattr(norms[-1], "variance_epsilon", DEFAULT_EPS),
         rotary=RotaryEmbedding(tuple(frequencies.tolist())),
         tied=bool(getattr(config, "tie_word_embeddings", False)),
         logit_scale=scale,

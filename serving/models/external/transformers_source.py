@@ -21,7 +21,9 @@ class TransformersSource:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         from transformers import AutoModelForCausalLM
+        from transformers.utils.logging import disable_progress_bar
 
+        disable_progress_bar()  # which would go to the log
         assert isinstance(checkpoint.spec, ExternalSpec)
         self._spec = checkpoint.spec
         self._device = device
