@@ -37,7 +37,6 @@ def main() -> None:
     def on_opened() -> None:
         print(file=to_tap)
         to_tap.close()
-        os.nice(NICENESS)
 
     try:
         with contextlib.suppress(KeyboardInterrupt):
@@ -83,6 +82,9 @@ def _learn(config: Config, socket_path: str, on_opened: Callable[[], None]) -> N
                 await asyncio.shield(server.runtime.running)
 
         with open_cluster(config):
+            # Not earlier, or Ray's daemons would time out beside a busy upstream. Ray itself
+            # lowers the priority of the actors.
+            os.nice(NICENESS)
             run_until_signalled(learn(), STOP_SECONDS)
 
 

@@ -7,12 +7,16 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from conf.schema import DraftConfig, TrainConfig
 from datastore.registry.model_registry import Registry
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
 from tests.support.engines import ask
 from training.data.replay_buffer import FeaturesInMemory, ReplayBuffer
+from training.recipes.base import cast_floats
+from training.recipes.draft_model import TranslatedExample
 from training.recipes.eagle3 import Eagle3Recipe
 from training.worker import FROZEN, TRAINABLE
 from training.worker_group import WorkerGroup
@@ -70,3 +74,10 @@ def _empty_registry():
     folder = tempfile.TemporaryDirectory()
     Registry(None, Path(folder.name), "none").aliases()
     return folder
+
+
+def float32_logits(recipe, weights, pieces):
+    """Run a small model's recipe without its mixed precision."""
+    recipe._base_tensor = lambda name: recipe._small.tensor(name).float()
+    text = TranslatedExample(inputs=pieces, targets=pieces, pieces_per_token=[])
+    return recipe._forward(cast_floats(weights, torch.float32), [text])[0]

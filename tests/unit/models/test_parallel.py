@@ -203,7 +203,8 @@ def easyspec(deep, ranks, **settings):
 def test_easyspec_keeps_the_text_through_a_swap_and_calibrates_every_round(deep):
     requests = [ask(TEXT[:n], 24, temperature=n % 2 / 10, seed=n, learn=True) for n in (3, 8, 11)]
     with threaded_ranks(2) as (first, second):
-        llm, exact = (easyspec(deep, first, tune=False, layer_groups=(n,)) for n in (4, 1))
+        # Untuned, each uses its first size. With more than size 1, both split the MLPs alike.
+        llm, exact = (easyspec(deep, first, tune=False, layer_groups=n) for n in [(4,), (1, 4)])
         plain = [llm.plain(request) for request in requests]
         replies, counts = llm.counted(*requests)
         assert replies == plain and counts["accepted"]

@@ -9,10 +9,9 @@ from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.loader.loading import open_checkpoint
 from tests.support.engines import CheckedLLM
 from tests.support.models import ONE_VOCABULARY, TWO_VOCABULARIES, save_tiny
-from tests.support.training import distil, replay_of, traffic
+from tests.support.training import distil, float32_logits, replay_of, traffic
 from training.evaluation import count_accepted
-from training.recipes.base import cast_floats
-from training.recipes.draft_model import DraftModelRecipe, TranslatedExample
+from training.recipes.draft_model import DraftModelRecipe
 
 MODEL_ONLY = DraftConfig(("model",), tune=False)
 
@@ -65,9 +64,8 @@ def test_a_distilled_model_saves_passes_and_exports(
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     pieces = list(range(9))
-    text = TranslatedExample(inputs=pieces, targets=pieces, pieces_per_token=[])
     with torch.no_grad():
-        ours, _ = recipe._forward(cast_floats(weights, torch.float32), [text])
+        ours = float32_logits(recipe, weights, pieces)
         theirs = loaded(torch.tensor([pieces])).logits[0]
     torch.testing.assert_close(theirs, ours, atol=2e-3, rtol=1e-3)
 

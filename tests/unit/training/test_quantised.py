@@ -22,13 +22,13 @@ from tests.support.training import (
     NO_DRAFTS,
     distil,
     eagle3_recipe,
+    float32_logits,
     numbered,
     replay_of,
     traffic,
     with_empty_registry,
 )
-from training.recipes.base import cast_floats
-from training.recipes.draft_model import DraftModelRecipe, TranslatedExample
+from training.recipes.draft_model import DraftModelRecipe
 from training.recipes.eagle3_folder import write_head
 from training.release.deployment import load_drafter
 from training.release.erasure import erase_tenants
@@ -91,8 +91,7 @@ def test_a_gguf_draft_model_is_trained_and_exported_for_transformers(chat, chat_
     assert not any(report.values())
     pieces = list(range(9))
     with torch.no_grad():
-        text = TranslatedExample(inputs=pieces, targets=pieces, pieces_per_token=[])
-        ours, _ = recipe._forward(cast_floats(weights, torch.float32), [text])
+        ours = float32_logits(recipe, weights, pieces)
         theirs = loaded(torch.tensor([pieces])).logits[0]
     torch.testing.assert_close(theirs, ours, atol=2e-3, rtol=1e-3)
     exported = open_checkpoint(str(tmp_path)).load_tokenizer()
