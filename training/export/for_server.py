@@ -42,8 +42,8 @@ from training.recipes.base import build_recipe
 log = logging.getLogger(__name__)
 
 # What a draft token costs beyond reading its weights, in plain passes of the target: for each
-# of the target's layers' worth of launches, and for sampling it.
-LAYER_COST = 0.15
+# of the target's layers' worth of launches, and for sampling it. Fitted to llama.cpp on a CPU.
+LAYER_COST = 0.24
 TOKEN_COST = 0.05
 HEAD_BITS = 8.5
 

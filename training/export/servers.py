@@ -27,7 +27,7 @@ class Server:
 
 
 GPU_ROW_COSTS = tuple(1 + 0.02 * rows for rows in range(9))
-CPU_ROW_COSTS = tuple(1 + 0.15 * rows for rows in range(9))
+CPU_ROW_COSTS = (1.0, 1.56, 1.71, 1.83, 2.15, 2.25, 2.55, 2.86, 3.02)  # llama.cpp, F16, on Zen 4
 SERVERS = {
     "llama.cpp": Server("llama.cpp", CPU_ROW_COSTS, 5.5, "ngrams.bin", mixes_corpus=True),
     "vllm": Server("vllm", GPU_ROW_COSTS, 16),
