@@ -57,6 +57,11 @@ def is_tracking_server(uri: str | None) -> bool:
     return is_http_url(uri or "")
 
 
+def server_root(url: str) -> str:
+    """Return the root of a server whose URL is given with or without /v1."""
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def is_http_url(text: str) -> bool:
     return text.startswith(("http://", "https://"))
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch._C._distributed_c10d import HashStore, Store
 
-from datastore.gc_pause import gc_paused
+from conf.gc_pause import gc_paused
 from training.data.example import Example
 from training.recipes.base import Recipe, Tensors, to_device, zero_loss
 

@@ -46,6 +46,7 @@ def plan_resources(
     free = [resources for node, resources in nodes.items() if anywhere or node == here]
     own_trainer = placement.trainer == "own" and train.enabled
     workers = train.workers if own_trainer else 0
+    max_replicas = placement.max_replicas or placement.replicas or 1
     server_ranks = (placement.replicas or 1) * config.tensor_parallel
 
     device: Resources = {}
@@ -65,7 +66,6 @@ def plan_resources(
             trainer["GPU"] = 1 if own_trainer else TRAINER_GPU_SHARE
     else:
         separate_servers = 1 if private else servers
-        max_replicas = placement.max_replicas or placement.replicas or 1
         max_devices = max_replicas * config.tensor_parallel * separate_servers + workers
         cores = config.engine.threads or _cores_per_device(free, max_devices)
 
@@ -82,7 +82,7 @@ def plan_resources(
         purpose=_describe_placement(config, separate_servers, workers),
         where="the cluster" if anywhere else "this node",
     )
-    max_engines = (placement.max_replicas or placement.replicas or 1) * separate_servers
+    max_engines = max_replicas * separate_servers
     whole_engine = {kind: amount * config.tensor_parallel for kind, amount in device.items()}
     return ResourcePlan(
         ranks=config.tensor_parallel,

@@ -10,8 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from conf.gc_pause import gc_paused
 from conf.schema import DEFAULT_TENANT, is_tracking_server
-from datastore.gc_pause import gc_paused
 from datastore.registry.mlflow_database import local_database
 from datastore.registry.weight_files import NOT_FOUND, Artifact, WeightFiles
 

@@ -1,6 +1,5 @@
 """Finds what a pass of each number of rows costs in another server."""
 
-import logging
 import random
 import statistics
 import time
@@ -11,9 +10,7 @@ import httpx
 
 from conf.errors import UserError, redact
 from conf.keys import upstream_key
-from conf.schema import Config
-
-log = logging.getLogger(__name__)
+from conf.schema import Config, server_root
 
 MAX_ROWS = 9
 SWEEPS = 7
@@ -36,12 +33,11 @@ def find_row_costs(config: Config, assumed: Sequence[float]) -> RowCosts:
 
 def measure(url: str, key: str | None) -> list[float]:
     """Time completions of one token, after prompts of so many random tokens: each is one pass."""
-    root = url.rstrip("/").removesuffix("/v1")
     headers = {"authorization": f"Bearer {key}"} if key else {}
     samples: list[list[float]] = [[] for _ in range(MAX_ROWS)]
     try:
         with httpx.Client(
-            base_url=root, headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
+            base_url=server_root(url), headers=headers, timeout=TIMEOUT_SECONDS, trust_env=False
         ) as client:
             model = client.get("/v1/models").raise_for_status().json()["data"][0]["id"]
             for _ in range(SWEEPS):

@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 
 from conf.errors import UserError, redact
+from conf.schema import server_root
 
 
 class RefusedError(Exception):
@@ -26,7 +27,7 @@ class TimedReply:
 def connect(url: str) -> httpx.AsyncClient:
     """Make a client for the server at `url`, which may end in /v1."""
     try:
-        root = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+        root = httpx.URL(server_root(url))
     except httpx.InvalidURL as error:
         raise UserError(redact(f"{url} is not a URL: {error}")) from None
     return httpx.AsyncClient(

@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 ANY_CPU = ("auto", "cpu")
 
 
+def has_bfloat16(device: str) -> bool:
+    return torch.cuda.is_available() if device == "cuda" else torch.cpu._is_avx512_bf16_supported()
+
+
 def usable_cores(system: Path = Path("/sys")) -> int:
     """Count the physical cores that this process's affinity mask and CPU quota allow."""
     cpus = os.sched_getaffinity(0)

@@ -29,6 +29,7 @@ from serving.ops.base import (
 )
 from serving.ops.quant.matrix import Matrix
 from serving.ops.reference.cache import split_heads
+from serving.ops.select import has_bfloat16
 
 MASKED = -1e30  # not infinite, as a padded query sees nothing
 PAD_TOKENS_TO = 32  # under autocast, a CPU compiles a matrix product for each new shape
@@ -40,10 +41,6 @@ class LoraFactors(NamedTuple):
 
 
 LoraByWeight = Mapping[Tensor, LoraFactors]  # keyed by the frozen matrix itself
-
-
-def has_bfloat16(device: str) -> bool:
-    return torch.cuda.is_available() if device == "cuda" else torch.cpu._is_avx512_bf16_supported()
 
 
 def mixed_precision(device: str) -> torch.autocast:

@@ -30,16 +30,12 @@ from serving.models.draft.draft_model import (
 )
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.shapes import Shapes
+from serving.ops.select import has_bfloat16
 from serving.spec_decode.proposers.token_trie import candidate_pieces, top_pieces
 from training.data.example import Example, Labels
 from training.data.replay_buffer import ReplayBuffer
 from training.evaluation import MISS, Evaluator, Ranks, chain_ranks
-from training.recipes.autograd_backend import (
-    AutogradBackend,
-    LoraFactors,
-    has_bfloat16,
-    mixed_precision,
-)
+from training.recipes.autograd_backend import AutogradBackend, LoraFactors, mixed_precision
 from training.recipes.base import DrafterTensors, Recipe, Tensors, cast_floats, to_device
 from training.recipes.losses import divergence, sharpen
 

@@ -16,7 +16,7 @@ from datastore.damaged import read_or_set_aside
 from datastore.files import write_document
 from datastore.registry.model_registry import Registry
 from datastore.traces.store import TraceStore
-from pipeline.bench.servers.contestants import Contestant, DraftloopServer, PeerServer
+from pipeline.bench.servers.contestants import WARM_UP, Contestant, DraftloopServer, PeerServer
 from pipeline.bench.servers.figures import CellFigures, Report, summarise
 from pipeline.bench.servers.report import check_texts, log_to_mlflow, publish
 from pipeline.bench.servers.schedule import Cell, cells
@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 
 TrainSet = RequestLog | list[LoggedRequest]
 
-WARM_UP = LoggedRequest("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
 PROGRESS_FILE = "bench.json"
 PROGRESS_FORMAT = 1
 COLD = "cold"

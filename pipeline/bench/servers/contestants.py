@@ -15,6 +15,8 @@ from pipeline.progress import ProgressBar
 from pipeline.traffic.http_client import TimedReply, send, stream
 from pipeline.traffic.request_log import LoggedRequest, OnSkip
 
+WARM_UP = LoggedRequest("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
+
 
 class Contestant(ABC):
     name: str

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import httpx
 
 from conf.errors import UserError, redact
-from conf.schema import Config
+from conf.schema import Config, server_root
 from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
 from pipeline.bench.engine.precision import language_reference
 from pipeline.bench.engine.step import read_bandwidth, read_weight_bytes
@@ -55,7 +55,7 @@ class Endpoint:
     @classmethod
     def of_peer(cls, url: str, stack: ExitStack) -> "Endpoint":
         try:
-            root = url.rstrip("/").removesuffix("/v1")
+            root = server_root(url)
             http = stack.enter_context(httpx.Client(base_url=root, timeout=600, trust_env=False))
             model = http.get("/v1/models", timeout=10).json()["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:

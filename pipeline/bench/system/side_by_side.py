@@ -16,15 +16,13 @@ from dataclasses import replace
 from conf.schema import is_http_url
 from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
 from pipeline.bench.harness import TextMatch
-from pipeline.bench.servers.contestants import PeerServer
+from pipeline.bench.servers.contestants import WARM_UP, PeerServer
 from pipeline.bench.servers.figures import loops
 from pipeline.bench.servers.schedule import Cell
 from pipeline.bench.servers.timing import RoundResult, time_cell
 from pipeline.bench.stats import format_range, quartiles, speed_up, tokens_per_second
 from pipeline.traffic.http_client import connect
-from pipeline.traffic.request_log import LoggedRequest, RequestLog
-
-WARM_UP = LoggedRequest("the warm-up", {"prompt": "One, two,", "max_tokens": 8, "temperature": 0})
+from pipeline.traffic.request_log import RequestLog
 
 
 async def run(servers: Sequence[tuple[str, str]], requests: RequestLog) -> None:

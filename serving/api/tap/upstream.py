@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from conf.errors import UserError, redact
+from conf.schema import server_root
 from serving.api.errors import ApiError
 from serving.api.http.disconnect import until_disconnect
 
@@ -38,7 +39,7 @@ OnResponse = Callable[[bytes, str], None]  # takes a whole successful body, and 
 def upstream_url(text: str) -> URL:
     """Return the server's root, given with or without /v1."""
     try:
-        url = URL(text.rstrip("/").removesuffix("/v1"))
+        url = URL(server_root(text))
     except ValueError as error:
         raise UserError(redact(f"upstream={text} is not a URL: {error}")) from None
     if not url.host or url.query_string or url.user:

@@ -11,6 +11,7 @@ from serving.core.batch import TextOwner
 from serving.models.external.checkpoint import ExternalSpec, transformers_config
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.target_head import TargetHead
+from serving.ops.select import has_bfloat16
 
 PROBE_TOKENS = 8
 MAX_LOGIT_ERROR = 0.1  # as a share of the logits' spread
@@ -29,12 +30,11 @@ class TransformersSource:
         self._device = device
         self._caches: WeakKeyDictionary[TextOwner, Any] = WeakKeyDictionary()
         self._last_states = torch.empty(0)
-        has_bfloat16 = device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
         try:
             network = AutoModelForCausalLM.from_pretrained(
                 checkpoint.folder,
                 config=transformers_config(checkpoint.folder, checkpoint.overrides),
-                dtype="auto" if has_bfloat16 else torch.float32,
+                dtype="auto" if has_bfloat16(device.type) else torch.float32,
                 trust_remote_code=False,
             )
         except Exception as error:  # each architecture fails in its own way

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from conf.errors import UserError, redact
+from conf.schema import server_root
 from serving.core.batch import TextOwner
 from serving.models.spec import ModelSpec
 
@@ -27,7 +28,7 @@ class VllmSource:
         self._spec = spec
         self._name = redact(url)
         self._client = httpx.Client(
-            base_url=url.rstrip("/").removesuffix("/v1"), timeout=TIMEOUT_SECONDS, trust_env=False
+            base_url=server_root(url), timeout=TIMEOUT_SECONDS, trust_env=False
         )
         self._texts: WeakKeyDictionary[TextOwner, Tensor] = WeakKeyDictionary()
         self._fetch([1, 2, 3])  # so that a mistake shows now

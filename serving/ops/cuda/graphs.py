@@ -1,13 +1,12 @@
 """Captures a pass as a CUDA graph for each shape, as launching its kernels outlasts their work."""
 
-import gc
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from conf.gc_pause import gc_paused
 from serving.ops.cuda.metadata import CudaAttentionMetadata, PaddedShape
 
 MAX_ROWS = 512  # a larger pass runs eagerly: it is slow enough to hide its launches
@@ -56,20 +55,8 @@ class CudaGraphRunner:
         # Other threads use the device meanwhile, to fetch features or to prepare a head.
         with (
             _capturing,
-            _without_collections(),
+            gc_paused(),  # freeing an old drafter's graphs would break the capture
             torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
         ):
             work()
         return graph.replay
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Hold off the garbage collector. Freeing an old drafter's graphs would break a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,4 +1,4 @@
-"""Speeds up the import of a large library."""
+"""Pauses the cycle collector: to import a large library, or to capture a CUDA graph."""
 
 import gc
 from collections.abc import Iterator
