@@ -11,9 +11,10 @@ import pytest
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.records import Trace
-from pipeline.bench.drafters import easyspec, forecast, learning, sources, step_cost
+from pipeline.bench.drafters import easyspec, learning, sources, step_cost
 from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
 from pipeline.bench.model import BenchModel
+from pipeline.forecast import accuracy
 from serving.distributed.executor import TensorParallelExecutor
 from serving.models.draft.drafter import DrafterWeights
 from serving.ops.select import select_backend
@@ -134,7 +135,7 @@ def test_step_cost_times_each_way_of_drafting_at_each_load(bench, model, logs, t
 
 @pytest.mark.long
 def test_forecast_is_near_the_engine(bench, parrot, logs):
-    (line,) = bench(forecast, logs / "learn.jsonl", f"model={parrot}", "limit=32")
+    (line,) = bench(accuracy, logs / "learn.jsonl", f"model={parrot}", "limit=32")
     found = re.fullmatch(r"learn.jsonl: engine (.+), forecast (.+), .+%", line)
     assert float(found[1]) > 1.2
     assert float(found[2]) == pytest.approx(float(found[1]), rel=0.1)

@@ -1,6 +1,6 @@
 """How near `draftloop forecast` comes to the engine's tokens a pass.
 
-    python -m pipeline.bench.drafters.forecast LEARN.jsonl[,...] limit=64
+    python -m pipeline.forecast.accuracy LEARN.jsonl[,...] limit=64
 
 A new engine answers each file's requests greedily, one at a time, with the suffix indexes and all
 of `draft.max_rows`. The forecast gets only the log of their texts. Both count its second half.
