@@ -24,8 +24,10 @@ static inline vec load_int8(const void *from) {
 
 const FloatKernels avx2_floats = {LANES, linear, lookup, attention, recurrent, elementwise};
 
-#define STRIPS 1
-#define DOT_ROWS 1
+/* Loads are the limit, so two strips share each broadcast input, and four rows each vector of codes. */
+#define STRIPS 2
+#define DOT_ROWS 4
+#define UNPACKS_LATE 1
 #define SIGNED_BYTES 1
 
 /* `maddubs` gives sums of two products in 16 bits. They are widened only when more could overflow. */
@@ -47,8 +49,8 @@ INLINE void dot_step(Dot *dot, ivec weights, const int8_t *inputs, int step, int
     if ((step + 1) % steps_that_fit == 0)
         dot->total = _mm256_add_epi32(dot->total, _mm256_madd_epi16(dot->narrow, _mm256_set1_epi16(1)));
     /* Without this, GCC computes all the products first, and runs out of registers. */
-    if (steps_that_fit > 1) __asm__("" : "+x"(dot->narrow));
-    else __asm__("" : "+x"(dot->total));
+    if ((step + 1) % steps_that_fit) __asm__ volatile("" : "+x"(dot->narrow));
+    else __asm__ volatile("" : "+x"(dot->total));
 }
 
 INLINE ivec look_up(const int8_t *table, ivec indices) {

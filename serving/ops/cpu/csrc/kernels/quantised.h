@@ -4,7 +4,8 @@
  * output adds its blocks in order, so a row's result does not depend on the rows beside it.
  *
  * A 32-bit lane holds four consecutive weights of one output, so there are no horizontal sums.
- * A block of weights is unpacked once, and stays in registers for all the rows.
+ * A block of weights is unpacked once, and stays in registers for all the rows. An instruction set
+ * with too few registers for that unpacks it again for each DOT_ROWS rows, a step at a time.
  *
  * The including file defines:
  *   STRIPS        vectors of outputs in a panel
@@ -17,6 +18,10 @@
 
 #ifndef STREAMS_UNAIDED /* whether the processor's own prefetcher is the best for one row of 8-bit weights */
 #define STREAMS_UNAIDED 0
+#endif
+
+#ifndef UNPACKS_LATE
+#define UNPACKS_LATE 0
 #endif
 
 enum { STEPS = BLOCK / 4 };           /* vectors in one strip of a block, once unpacked */
@@ -35,6 +40,8 @@ typedef struct {
 
 /* One block of a panel, unpacked. 6-bit weights have a scale for each half of it. */
 typedef struct {
+    const char *packed;
+    const int8_t *levels;
     ivec codes[STRIPS][STEPS];
     vec scale[2][STRIPS], offset[STRIPS];
 } WeightBlock;
@@ -179,6 +186,8 @@ INLINE void read_scales(PanelReader *reader, WeightBlock *block, int encoding, i
 
 INLINE void read_block(PanelReader *reader, WeightBlock *block, int encoding, int affine) {
     read_scales(reader, block, encoding, affine);
+    block->packed = reader->at;
+    block->levels = reader->matrix->levels;
     UNROLL for (int s = 0; s < STRIPS; s++, reader->at += stored_bits(encoding) * sizeof(vec))
         UNROLL for (int step = 0; step < STEPS; step++)
             block->codes[s][step] = unpack_step(reader->at, step, encoding, reader->matrix->levels);
@@ -195,15 +204,21 @@ INLINE int32_t starting_sum(const InputBlock *x, int half, int encoding, int aff
 
 /* The last three arguments are constants here, so all but `sums` lives in registers. */
 INLINE void add_block(const WeightBlock *w, const InputBlock *x, vec sums[][STRIPS], int rows, int encoding, int affine) {
-    int steps = STEPS / halves(encoding);
+    int steps = STEPS / halves(encoding), strip_bytes = stored_bits(encoding) * sizeof(vec);
+    const char *packed = w->packed;
+    if (UNPACKS_LATE) __asm__ volatile("" : "+r"(packed)); /* or GCC unpacks once, and spills */
     UNROLL for (int half = 0; half < halves(encoding); half++) {
         Dot dots[DOT_ROWS][STRIPS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int s = 0; s < STRIPS; s++) dots[r][s] = dot_start(starting_sum(x + r, half, encoding, affine));
-        UNROLL for (int step = half * steps; step < (half + 1) * steps; step++)
+        UNROLL for (int step = half * steps; step < (half + 1) * steps; step++) {
+            ivec codes[STRIPS];
+            UNROLL for (int s = 0; s < STRIPS; s++)
+                codes[s] = UNPACKS_LATE ? unpack_step(packed + s * strip_bytes, step, encoding, w->levels) : w->codes[s][step];
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int s = 0; s < STRIPS; s++)
-                    dot_step(&dots[r][s], w->codes[s][step], x[r].values, step, unpacked_bits(encoding));
+                    dot_step(&dots[r][s], codes[s], x[r].values, step, unpacked_bits(encoding));
+        }
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int s = 0; s < STRIPS; s++) {
                 vec total = __builtin_convertvector((ivec)dots[r][s].total, vec);
@@ -245,8 +260,9 @@ INLINE void multiply_blocks(const IntegerSlab *slab, const PackedMatrix *matrix,
             __builtin_prefetch((const void *)((uintptr_t)reader.at + INTEGER_LOOK_AHEAD + line), 0, 2);
         WeightBlock w;
         read_block(&reader, &w, encoding, affine);
-        int r = 0;
+        ptrdiff_t r = 0;
         for (; r + DOT_ROWS <= rows; r += DOT_ROWS) add_block(&w, x + r, sums + r, DOT_ROWS, encoding, affine);
+        if (UNPACKS_LATE && r + 3 == rows) add_block(&w, x + r, sums + r, 3, encoding, affine), r += 3;
         if (DOT_ROWS > 2 && r + 2 <= rows) add_block(&w, x + r, sums + r, 2, encoding, affine), r += 2;
         if (r < rows) add_block(&w, x + r, sums + r, 1, encoding, affine);
     }
