@@ -7,6 +7,7 @@ is only being tried would look far slower than it is when it drafts the whole re
 from serving.core.sequence import SequenceState
 
 DECAY = 0.97  # of the past, at the end of each reply
+ASSUMED_REPLY = 128  # tokens, until one has ended
 
 
 class PrefillCost:
@@ -16,6 +17,12 @@ class PrefillCost:
         # Decayed sums over the replies that have ended:
         self._seconds = 0.0
         self._tokens = 0.0
+        self._replies = 0.0
+
+    @property
+    def reply_tokens(self) -> float:
+        """The mean length of recent replies."""
+        return self._tokens / self._replies if self._replies else ASSUMED_REPLY
 
     @property
     def seconds_per_token(self) -> float:
@@ -35,3 +42,4 @@ class PrefillCost:
         if seq in self._by_sequence:
             self._seconds = DECAY * self._seconds + self._by_sequence.pop(seq)
             self._tokens = DECAY * self._tokens + seq.generated
+            self._replies = DECAY * self._replies + 1

@@ -1,18 +1,26 @@
 """Estimates how fast a drafter would make the server, beside the suffix indexes.
 
-It walks each reply step by step, as the engine would. At a depth that the drafter is run for, a
-token is accepted if the drafter or the indexes had it first. Deeper, only the indexes count.
+It walks each reply step by step, as the engine would. The drafter is run only at the depths where
+a pass is expected to gain enough: the draft must be likely to get there, and the indexes unsure.
+A token is accepted if the indexes had it first, or the drafter was run and did.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
 
 from serving.spec_decode.cost_model import CostModel, Work
 from training.evaluation import CHAIN_DEPTH, Replayed, by_conversation
 
 MAX_ACCEPTED = 12  # in one step
 SPARE_ROWS = 2  # in each pass: the newest token, and a draft token that is rejected
+LONG_STREAK = 4  # of the indexes' hits; longer ones count as this
+# The settings that are tried, of the least gain in tokens for which the drafter is run.
+LEAST_GAINS = (math.inf, 0.6, 0.45, 0.3, 0.15, 0)
 
 
 @dataclass(frozen=True)
@@ -26,36 +34,85 @@ class StepCosts:
 FREE_ROWS = StepCosts(CostModel([1, 1024], [1, 1]), draft_pass=0)  # so speed is tokens a pass
 
 
+@dataclass(frozen=True)
+class Chances:
+    """What the engine could know before a pass: the chance of a hit, by the indexes' streak."""
+
+    indexes: list[float]
+    either: list[float]  # by the indexes or the drafter
+
+    @classmethod
+    def of(cls, results: Sequence[Replayed]) -> "Chances":
+        streaks = np.concatenate([_streaks(result) for result in results])
+        index_hits = np.concatenate([result.index_hits for result in results])
+        drafter_hits = np.concatenate([result.ranks[:, 0] == 0 for result in results])
+
+        def by_streak(hits: NDArray[np.bool]) -> list[float]:
+            return (np.bincount(streaks, hits) / np.bincount(streaks).clip(min=1)).tolist()
+
+        return cls(by_streak(index_hits), by_streak(index_hits | drafter_hits))
+
+
 def speed_ups(results: Sequence[Replayed], costs: StepCosts) -> list[float]:
-    """Return the speed over plain decoding's on each conversation, at the best depth for all.
+    """Return the speed over plain decoding's on each conversation, at the best setting for all.
 
-    That depth is 0 for a drafter that costs more than it gains, as the tuner would not run it.
+    A drafter that costs more than it gains is never run, as the tuner would drop it.
     """
-    groups = by_conversation(results)
-    by_depth = [
-        [_speed_up(group, depth, costs) for group in groups] for depth in range(CHAIN_DEPTH + 1)
+    if not results:
+        return []
+    groups, chances = by_conversation(results), Chances.of(results)
+    by_setting = [
+        [_speed_up(group, chances, least_gain, costs) for group in groups]
+        for least_gain in LEAST_GAINS
     ]
-    return max(by_depth, key=fmean) if groups else []
+    return max(by_setting, key=fmean)
 
 
-def _speed_up(results: Sequence[Replayed], depth: int, costs: StepCosts) -> float:
+def _speed_up(
+    results: Sequence[Replayed], chances: Chances, least_gain: float, costs: StepCosts
+) -> float:
     plain_pass = costs.target.seconds(Work(1))
     tokens = 0
     passes = 0.0
     for result in results:
+        streaks = _streaks(result)
         position = 0
         while position < len(result.ranks):
-            accepted = _accepted_from(result, position, depth)
-            rows = SPARE_ROWS + max(accepted, depth)
-            passes += costs.target.seconds(Work(rows)) / plain_pass + depth * costs.draft_pass
+            depths = _drafted_depths(
+                streaks[position : position + CHAIN_DEPTH], chances, least_gain
+            )
+            accepted = _accepted_from(result, position, depths)
+            rows = SPARE_ROWS + max(accepted, len(depths))
+            passes += costs.target.seconds(Work(rows)) / plain_pass + len(depths) * costs.draft_pass
             position += 1 + accepted
         tokens += len(result.ranks)
     return tokens / passes
 
 
-def _accepted_from(result: Replayed, start: int, depth: int) -> int:
+def _streaks(result: Replayed) -> list[int]:
+    """Count, at each position, how many times in a row the indexes have just been right."""
+    streaks = [0]
+    for hit in result.index_hits[:-1]:
+        streaks.append(min(streaks[-1] + 1, LONG_STREAK) if hit else 0)
+    return streaks
+
+
+def _drafted_depths(streaks: Sequence[int], chances: Chances, least_gain: float) -> list[int]:
+    """Choose the depths of one step's chain at which the drafter is run."""
+    depths = []
+    weight = 1.0
+    for depth, streak in enumerate(streaks):
+        if weight * (1 - chances.indexes[streak]) >= least_gain:
+            depths.append(depth)
+            weight *= chances.either[streak]
+        else:
+            weight *= chances.indexes[streak]
+    return depths
+
+
+def _accepted_from(result: Replayed, start: int, drafted_depths: Sequence[int]) -> int:
     index_hits = result.index_hits[start : start + MAX_ACCEPTED]
-    for offset, index_hit in enumerate(index_hits):
-        if not (index_hit or (offset < depth and result.ranks[start, offset] == 0)):
-            return offset
+    for depth, index_hit in enumerate(index_hits):
+        if not (index_hit or (depth in drafted_depths and result.ranks[start, depth] == 0)):
+            return depth
     return len(index_hits)

@@ -28,13 +28,18 @@ PREFILL_TOKENS = 256  # for the whole batch in one step
 VOTES = 8  # against 1 for each other proposer, before calibration
 
 # A node's gain is its weight times the other proposers' uncertainty after it.
-NODES_PER_DEPTH = 3  # of one sequence
+NODES_PER_DEPTH = 2  # of one sequence
 MIN_NODE_GAIN = 0.12
 # For each sequence, a pass must gain this much times its cost in plain passes of the target.
-MIN_PASS_GAIN = 1.8
+MIN_PASS_GAIN = 2.0
 RETIMING_STEPS = 16  # after which it runs in any case, as its cost may have been overestimated
-MIN_GUESS_PROB = 0.2  # that the others' guesses are right, for them to join a pass
+MIN_GUESS_PROB = 0.4  # that the others' guesses are right, for them to join a pass
 MAX_GUESSES = 6  # after one node
+
+# It reads only the end of a prompt. The rest gains little, as the suffix index copies from it.
+PROMPT_WINDOWS = (64, 128, 256, 512, 1024)  # tokens
+PROMPT_SHARE = 0.03  # of a usual reply's time in plain decoding, which reading the prompt may take
+ASSUMED_COST = 0.2  # of its pass, in the target's, until one has been timed
 
 
 def sibling_bytes(spec: ModelSpec) -> int:
@@ -166,12 +171,24 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
             loaded.model.move(moves)
         if own is None or len(own.tokens) + DRAFT_SLOTS > self._context:
             self.release(seq)
-            own = self._seqs[seq] = SiblingSequence(seq, self._context)
+            own = self._seqs[seq] = SiblingSequence(seq, self._prompt_window(seq))
             loaded.block_manager.reuse_prefix(own)
         if not loaded.block_manager.reserve(own, len(own.tokens) + DRAFT_SLOTS):
             self.release(seq)
             return None
         return own
+
+    def _prompt_window(self, seq: SequenceState) -> int:
+        """Choose how many of a sequence's last tokens to read: as many as are cheap."""
+        costs = self._ctx.costs
+        budget = PROMPT_SHARE * self.prefill_cost.reply_tokens * costs.seconds(Work(1))
+        cost = self.relative_cost or ASSUMED_COST
+        cheap = [size for size in PROMPT_WINDOWS if cost * costs.seconds(Work(size)) <= budget]
+        window = max(cheap, default=PROMPT_WINDOWS[0])
+        # A prefix that the target had cached is a common one, so it is read once for many requests.
+        if len(seq.tokens) <= min(seq.cached_tokens + window, PROMPT_WINDOWS[-1]):
+            window = PROMPT_WINDOWS[-1]
+        return min(window, self._context // 2)
 
     def _run(self, nodes: Sequence[Node]) -> None:
         """Make one pass over the nodes, their missing ancestors and their guessed descendants."""

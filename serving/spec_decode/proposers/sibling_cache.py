@@ -7,16 +7,13 @@ from serving.core.batch import Segment, slots_of
 from serving.core.sequence import SequenceState
 from serving.core.tree import Branch
 
-# Of a longer prompt, the sibling reads only the end: the rest would cost more than it gains.
-MAX_PROMPT = 1024
-
 
 class SiblingSequence:
     """One sequence in the sibling's KV cache: its text, and after that one step's draft tree."""
 
-    def __init__(self, seq: SequenceState, context: int) -> None:
+    def __init__(self, seq: SequenceState, window: int) -> None:
+        """It starts with at most the last `window` tokens."""
         self.request = seq.request
-        window = min(MAX_PROMPT, context // 2)
         stride = max(window // 4, 1)  # so that prompts of similar lengths can share pages
         self._skipped = math.ceil(max(len(seq.tokens) - window, 0) / stride) * stride
         self.tokens = seq.tokens[self._skipped :]

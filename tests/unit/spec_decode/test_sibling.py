@@ -19,7 +19,7 @@ from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
 from serving.spec_decode.cost_model import CostModel
-from serving.spec_decode.proposers import sibling, sibling_cache
+from serving.spec_decode.proposers import sibling
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import DEFAULT, ONE_VOCABULARY, SMALL, save_tiny
 from tests.support.training import traffic
@@ -119,7 +119,7 @@ def test_the_tuner_pays_for_its_prefill_over_the_whole_reply(tiny):
 def test_it_reads_the_end_of_a_text_that_is_too_long_and_fits_another_padding(
     tiny, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sibling_cache, "MAX_PROMPT", 24)
+    monkeypatch.setattr(sibling, "PROMPT_WINDOWS", (24,))
     for vocab_size in (96, 128):
         folder = save_tiny(
             tmp_path / str(vocab_size), vocab_size=vocab_size, max_position_embeddings=96
@@ -128,6 +128,21 @@ def test_it_reads_the_end_of_a_text_that_is_too_long_and_fits_another_padding(
         assert llm.run(request) == [llm.plain(request)]
         assert llm.core.trained.passes > 60
         assert not llm.engine.speculator.set_aside
+
+
+@pytest.mark.parametrize(("row_seconds", "read"), [(0.2, [54, 54, 102]), (0.001, [102] * 3)])
+def test_it_reads_as_much_of_a_prompt_as_is_cheap_or_shared(tiny, row_seconds, read):
+    llm = with_sibling(tiny, costs=CostModel([1, 101], [1, 1 + 100 * row_seconds]))
+    proposer, lengths = llm.core.trained, []
+    llm.engine.speculator.costs.observe = lambda *_: None
+    proposer.relative_cost, proposer.time_pass = 0.2, lambda *_: None
+    for start in (1, 2, 2):
+        request = ask([start, *range(100)], 40)
+        unread = []
+        for _ in llm.steps(request):
+            unread += [own._skipped for own in proposer._seqs.values()]
+        lengths.append(102 - unread[0])
+    assert lengths == read
 
 
 def test_a_head_takes_its_place_and_gives_it_back(tiny):

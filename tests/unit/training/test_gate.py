@@ -28,9 +28,9 @@ def contender(hits, cost):
     )
 
 
-def gate(candidate, parent, champion=None):
+def gate(candidate, parent, champion=None, index_hits=INDEX_HITS):
     traces = [Trace(str(i), "default", i, [0] * (SIZE + 2), 1, 0, 0) for i in range(8)]
-    hits = torch.from_numpy(INDEX_HITS)
+    hits = torch.from_numpy(index_hits)
     examples = [
         Example(t, torch.tensor(t.tokens), no_features(t), 0, index_hits=hits) for t in traces
     ]
@@ -64,6 +64,13 @@ def test_hits_count_only_where_the_indexes_miss():
 def test_a_drafter_that_costs_more_than_it_gains_scores_as_the_indexes_alone():
     speed = gate(contender(random_hits(0.5), 2), contender(None, 2)).speed
     assert speed.candidate == speed.other > 1
+
+
+def test_a_costly_drafter_is_charged_only_where_the_indexes_are_unsure():
+    long_copies = np.arange(SIZE) % 50 < 40
+    always_right = contender(np.ones(SIZE, bool), 0.5)
+    speed = gate(always_right, contender(None, 0.5), index_hits=long_copies).speed
+    assert speed.candidate > 1.05 * speed.other
 
 
 def test_a_reply_is_looked_up_only_in_its_tenants_earlier_replies():
