@@ -7,7 +7,7 @@ checks its name, its arguments and its result:
     version = await engine.call(EngineActor.swap, drafter)  # or .result(), on a plain thread
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
@@ -66,6 +66,16 @@ class ActorHandle(Generic[Actor]):
         if self.max_retries:
             remote_method = remote_method.options(max_task_retries=self.max_retries)
         return RemoteCall(remote_method.remote(*args, **kwargs))
+
+    def call_coroutine(
+        self,
+        method: Callable[Concatenate[Actor, P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> RemoteCall[T]:
+        """Start a method that is a coroutine. Ray awaits it, on the actor's own event loop."""
+        return RemoteCall(self.call(method, *args, **kwargs).object_ref)
 
     def with_retries(self, max_retries: int = UNLIMITED) -> Self:
         """Return a handle whose calls go to the actor's next process if this one ends."""

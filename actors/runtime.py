@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import TYPE_CHECKING, cast
 
 from ray.exceptions import RayError
 
@@ -15,6 +16,8 @@ from actors.engine.client import RayEngineClient
 from actors.engine.control import EngineControl
 from actors.engine.local_client import LocalEngineClient
 from actors.erasure import TenantEraser
+from actors.private_tcp import Address
+from actors.replicas.dispatcher import Outcome
 from actors.status_monitor import STATUS_SECONDS, StatusMonitor
 from actors.trainer.actor import RemoteEngine, TrainerSetup
 from actors.trainer.supervisor import TrainerSupervisor
@@ -22,6 +25,9 @@ from conf.schema import PlacementConfig
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
 from serving.core.status import DrafterAction, EngineStatus, ServerStatus, TrainingStatus
+
+if TYPE_CHECKING:
+    from actors.replicas.serve_client import ServeEngineClient
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +56,10 @@ class ServingRuntime:
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
         return self._engine.generate(requests)
+
+    async def route(self, requests: list[Request], relay: Address) -> Outcome:
+        """Have a replica serve a front end's requests. A single engine has no front ends."""
+        return await cast("ServeEngineClient", self._engine).route(requests, relay)
 
     def fail_all(self, reason: str) -> None:
         self._engine.fail_all(reason)
@@ -126,21 +136,23 @@ async def start_runtime(
 
         stack.enter_context(ray_watchdog(on_ray_failure))
         engine: RayEngineClient[EngineControl]
+        for_trainer: RemoteEngine
         if placement.replicas:
             from actors.replicas.deployment import open_replicas  # Ray Serve is optional
 
             replicas = open_replicas(engine_setup, trainer_setup, placement)
-            engine, trainer_setup = await stack.enter_async_context(replicas)
+            engine, trainer_setup, for_trainer = await stack.enter_async_context(replicas)
         else:
             group = stack.enter_context(reserve(engine_setup.resources))
             listener = stack.enter_context(channel.listen())
             engine = LocalEngineClient(engine_setup, group, listener, restart=True)
             stack.callback(engine.actor.kill)
+            for_trainer = RemoteEngine(engine.actor)
         engines.append(engine)
         # Before the trainer, whose imports would slow it and spoil its cost model, and whose device
         # could split a replica across nodes.
         await engine.start()
-        trainer = TrainerSupervisor(RemoteEngine(engine.actor), trainer_setup)
+        trainer = TrainerSupervisor(for_trainer, trainer_setup)
         stack.callback(trainer.kill)
         eraser = TenantEraser(engine_setup.home, engine, trainer)
         stack.callback(eraser.stop)

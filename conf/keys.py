@@ -1,12 +1,13 @@
 """API keys, and the tenants that they belong to."""
 
+import copy
 import hashlib
 import logging
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from conf.documents import read_yaml
 from conf.errors import UserError
@@ -96,6 +97,17 @@ class Keyring:
 
     def tenant_named(self, name: str) -> Tenant | None:
         return next((each for each in self._owners.values() if each.name == name), None)
+
+    def snapshot(self) -> Self:
+        """Return a copy for another process. It has only the keys' digests, and reads no file."""
+        self._reload_if_changed()
+        snapshot = copy.copy(self)
+        snapshot._configured, snapshot._file, snapshot._loaded_version = [], None, None
+        return snapshot
+
+    def update(self, snapshot: Self) -> None:
+        """Take the keys of a later snapshot."""
+        self._owners, self._error = snapshot._owners, snapshot._error
 
     def _file_version(self) -> object:
         """Return a value that changes whenever the file is written or replaced."""

@@ -246,6 +246,8 @@ class PlacementConfig:
     trainer: Literal["shared", "own"] = "shared"  # an engine's device when idle, or its own
     replicas: int | None = bounded(None, 1, 256)  # unset: one engine, without Ray Serve
     max_replicas: int | None = bounded(None, 1, 256)  # turns autoscaling on
+    # HTTP processes for the replicas. Unset: the command's own process serves HTTP.
+    front_ends: int | None = bounded(None, 1, 256)
     scale_seconds: float = bounded(30.0, 1)  # how long a load must last to add a replica
     # The longest that one replica tries a new drafter before the others get it.
     trial_seconds: float = bounded(300.0, 0)
@@ -255,6 +257,8 @@ class PlacementConfig:
             raise UserError(
                 "placement.max_replicas and placement.nodes=any need placement.replicas"
             )
+        if self.front_ends and not self.replicas:
+            raise UserError("placement.front_ends needs placement.replicas")
         if self.replicas and self.max_replicas and self.max_replicas < self.replicas:
             raise UserError("placement.max_replicas is less than placement.replicas")
 

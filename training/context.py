@@ -29,6 +29,9 @@ class Engine(Protocol):
     def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
         """Run requests behind the clients'. Return None if they have not ended: ask again."""
 
+    def keep_features(self, trace_ids: list[str]) -> None:
+        """See that the home has these traces' features, if an engine holds them elsewhere."""
+
     def idle_seconds(self) -> float:
         """Return the time since the engine last had a request to work on."""
 

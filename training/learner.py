@@ -1,7 +1,7 @@
 """Trains one kind of drafter."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -59,10 +59,10 @@ class Learner:
         if self.budget.progress.owed < 1:
             return None
         positions = math.ceil(self.recipe.config.batch_tokens / workers.world_size)
-        batches = [
-            self.recipe.batch(workers.rank0.frozen, self._replay, positions)
-            for _ in range(workers.world_size)
-        ]
+        draw = partial(self.recipe.batch, workers.rank0.frozen, self._replay, positions)
+        batches = [draw()]
+        with self._replay.deferring_features():
+            batches += [draw() for _ in range(1, workers.world_size)]
         if not all(batches):
             return None
         loss = workers.train_step(batches)

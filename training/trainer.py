@@ -312,6 +312,8 @@ class OnlineTrainer:
             candidate = learner.candidate()
             eval_set = learner.recipe.tune(candidate, self._replay, self._throttle.wait)
             learner.parent = self._promoter.judge(learner, candidate, parent, eval_set) or parent
+            if learner.recipe.reads_features:  # an export judges drafters on these, with no engine
+                self._engine.keep_features([entry.trace.id for entry in self._replay.held_out])
         except StoppedError:
             pass
         finally:

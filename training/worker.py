@@ -6,6 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, distributed, nn
 from torch._C._distributed_c10d import HashStore, Store
 
 from conf.gc_pause import gc_paused
+from datastore.traces.features import Features
 from training.data.example import Example
 from training.recipes.base import Recipe, Tensors, to_device, zero_loss
 
@@ -62,8 +64,10 @@ class TrainWorker:
     run would end with.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, features: Features | None = None) -> None:
+        """It reads from `features` those that a batch comes without."""
         self.steps = 0
+        self._features = features
         self.frozen: Tensors = {}
         self._recipe = recipe
         self._device = recipe.device
@@ -99,6 +103,7 @@ class TrainWorker:
         `total_positions` counts the positions in all of those batches.
         """
         torch.set_num_threads(threads)
+        batch = [whole for example in batch if (whole := self._with_features(example))]
         loss = self._engine(self._frozen_on_device, batch) / total_positions
         mean_loss = loss.detach().clone()
         distributed.all_reduce(mean_loss)
@@ -171,6 +176,16 @@ class TrainWorker:
 
     def _weights(self) -> dict[str, Tensor]:
         return self._engine.module.weights()
+
+    def _with_features(self, example: Example) -> Example | None:
+        """Read an example's features if it lacks them. Return None if they have been evicted."""
+        if example.features.shape[1] or not self._recipe.reads_features:
+            return example
+        assert self._features
+        features = self._features.get(example.trace.id)
+        if features is None:
+            return None
+        return replace(example, features=features[: len(example.features)])
 
     def _update(self, loss: Tensor, learning_rate: float) -> None:
         self._optimizer.param_groups[0]["lr"] = learning_rate

@@ -53,7 +53,7 @@ class WorkerGroupError(Exception):
 
 
 class WorkerGroup:
-    """Examples and state travel in the calls, so remote workers need no trace store and no home."""
+    """Tokens, labels and state travel in the calls. A remote worker reads its own features."""
 
     def __init__(self, recipe: Recipe, remote: RemoteWorkers = NO_REMOTE_WORKERS) -> None:
         self.rank0 = TrainWorker(recipe)

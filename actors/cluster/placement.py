@@ -31,6 +31,14 @@ def here() -> ActorOptions:
     return ActorOptions(NodeAffinitySchedulingStrategy(node, soft=False))
 
 
+def dealt_to_nodes(number: int) -> ActorOptions:
+    """Deal actors out to the living nodes by their numbers, starting with the caller's node."""
+    own = ray.get_runtime_context().get_node_id()
+    others = sorted({node["NodeID"] for node in ray.nodes() if node["Alive"]} - {own})
+    nodes = [own, *others]
+    return ActorOptions(NodeAffinitySchedulingStrategy(nodes[number % len(nodes)], soft=False))
+
+
 def for_trainer(plan: ResourcePlan) -> ActorOptions:
     """Place a training worker. One that reserves nothing stays on the caller's node."""
     options = ActorOptions() if plan.anywhere and plan.trainer else here()

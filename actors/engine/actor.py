@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ray.util.placement_group import PlacementGroup
@@ -23,6 +23,7 @@ from conf.errors import summary
 from conf.schema import DraftConfig, EngineConfig
 from datastore.home import Home
 from datastore.records import Acceptance, Trace
+from datastore.traces.feature_ring import FeatureRing
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
 from serving.core.outputs import BackgroundOutput, RequestOutput
@@ -87,6 +88,7 @@ class EngineActor:
         self._saver: StateSaver | None = None
         self._saved_progress = _Progress(0, 0)
         self._unshared_traces: deque[Trace] = deque(maxlen=0)  # only a replica keeps any
+        self._own_features: FeatureRing | None = None  # a single engine's are in the home
 
     def start(self, setup: EngineSetup, group: PlacementGroup, channel_path: str) -> float:
         """Load the model, and serve the requests that come by the Unix socket at `channel_path`.
@@ -94,7 +96,11 @@ class EngineActor:
         Return the seconds that the longest pass would take.
         """
         self._retention = setup.store_address.config.seconds
-        self._writer = TraceWriter(TraceStore(setup.store_address), expires=setup.home is not None)
+        address = setup.store_address
+        if not setup.home:
+            self._own_features = FeatureRing(address.feature_bytes)
+            address = replace(address, features=self._own_features)
+        self._writer = TraceWriter(TraceStore(address), expires=setup.home is not None)
         self._core = self._build_engine(setup, group)
         if setup.home:
             self._core.restore(setup.home.read_engine_state() or {})
@@ -102,6 +108,7 @@ class EngineActor:
             self._saver = StateSaver(setup.home, self.state)
         else:
             self._unshared_traces = deque(maxlen=MAX_REPLIES)
+            self._core.table.keep_unshared()
         release_freed_memory()
         self._channel = EngineEnd(channel_path)
         self._loop = EngineLoop(self._core.engine, self._channel.send)
@@ -141,12 +148,23 @@ class EngineActor:
         return version
 
     def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        """Run the trainer's requests in place of any earlier ones, when clients leave time.
+
+        Return None if they take more than a moment. The same call then waits for them again.
+        """
         self._started.wait()
         jobs = self._loop.between_steps(lambda: self._core.background.replace(requests))
         if wait(jobs, BACKGROUND_SECONDS).not_done:
             return None
         self._loop.between_steps(lambda: self._core.background.replace([]))
         return [job.result() for job in jobs]
+
+    def list_features(self) -> list[str]:
+        """Return the ids of the traces whose features this replica holds."""
+        return self._own_features.trace_ids() if self._own_features else []
+
+    def read_features(self, trace_id: str) -> Tensor | None:
+        return self._own_features.get(trace_id) if self._own_features else None
 
     def status(self) -> EngineStatus:
         self._started.wait()
@@ -191,7 +209,7 @@ class EngineActor:
                 self._core.apply_delta(delta)
             replies = list(self._unshared_traces)
             self._unshared_traces.clear()
-            return ReplicaDelta(replies, self._core.engine.speculator.tuner.take_delta())
+            return self._core.take_delta(replies)
 
         self._writer.rate_limit.replicas = num_replicas
         return self._loop.between_steps(exchange)
@@ -210,6 +228,8 @@ class EngineActor:
             traces_erased.result(ERASE_SECONDS)
         elif not self._writer.flush(ERASE_SECONDS):  # the coordinator then erases the store
             raise TimeoutError("a replica's traces are still waiting to be written")
+        if self._own_features:  # everyone's, as they can be computed again
+            self._own_features.keep_only([])
 
     def _build_engine(self, setup: EngineSetup, group: PlacementGroup) -> EngineCore:
         checkpoint = setup.drafter_spec.target
@@ -289,6 +309,8 @@ class EngineActor:
     def _expire_periodically(self) -> None:
         while True:
             self._loop.between_steps(lambda: self._core.expire(time.time() - self._retention))
+            if self._own_features:
+                self._own_features.expire(time.time() - self._retention)
             time.sleep(EXPIRY_SECONDS)
             release_freed_memory()
 

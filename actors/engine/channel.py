@@ -11,6 +11,7 @@ import socket
 import struct
 import tempfile
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 from serving.core.outputs import RequestOutput
 from serving.core.request import Request
@@ -37,13 +38,13 @@ def is_receipt(output: RequestOutput) -> bool:
     return not output.tokens and not output.finish
 
 
-def encode_frame(content: list[RequestOutput] | list[Request]) -> bytes:
+def encode_frame(content: object) -> bytes:
     payload = pickle.dumps(content)
     return FRAME_LENGTH.pack(len(payload)) + payload
 
 
-async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[list[RequestOutput]]:
-    """Yield the outputs in each frame, until the sender's process ends."""
+async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
+    """Yield the content of each frame, until the sender's process ends."""
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             (length,) = FRAME_LENGTH.unpack(await reader.readexactly(FRAME_LENGTH.size))

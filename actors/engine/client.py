@@ -34,22 +34,14 @@ class RequestStream:
             self.outputs.put_nowait(RequestOutput(request_id, finish=finish, error=error))
 
 
-class RayEngineClient(ABC, Generic[Actor]):
-    """Sends requests to one engine or several, and streams their outputs back.
+class StreamingClient(ABC):
+    """Keeps track of open requests, and streams their outputs back."""
 
-    Its owner calls `start`, then `run` and `restart` in turn, and at last `close`.
-    """
-
-    report_seconds: float  # how long a scrape of the status waits for the actor's report
-
-    def __init__(self, actor: ActorHandle[Actor]) -> None:
-        self.actor = actor
-        self.restarts = 0
+    def __init__(self) -> None:
         self._closed_reason: str | None = None
+        self._down_reason: str | None = "the engine is starting"
         self._streams: dict[str, RequestStream] = {}  # by request id
         self._abort_tasks: set[asyncio.Task[None]] = set()
-        self._up_or_closed = asyncio.Event()
-        self._down_reason: str | None = "the engine is starting"
 
     @property
     def closed(self) -> bool:
@@ -59,48 +51,14 @@ class RayEngineClient(ABC, Generic[Actor]):
     def unavailable_reason(self) -> str | None:
         return self._closed_reason or self._down_reason
 
-    @property
-    def can_report(self) -> bool:
-        """Whether the actor is worth asking for its status."""
-        return self._up_or_closed.is_set() and not self.closed
-
-    @abstractmethod
-    async def start(self) -> None:
-        """Load the model."""
-
-    @abstractmethod
-    async def run(self) -> None:
-        """Serve until the actor's process has ended."""
-
-    @abstractmethod
-    async def restart(self) -> None:
-        """Bring up the actor's next process, which needs to be given the drafter again."""
-
     def close(self, reason: str = "the engine has stopped") -> None:
         """Fail every open request, and every later one."""
         self._closed_reason = self._closed_reason or reason
-        self._up_or_closed.set()
         self.fail_all(self._closed_reason)
 
     def fail_all(self, reason: str) -> None:
         for stream in set(self._streams.values()):
             stream.fail("lost", reason)
-
-    async def call(
-        self, method: Callable[Concatenate[Actor, P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Call the actor, retrying across restarts. Raises UnavailableError once closed."""
-        while True:
-            if not self.closed:
-                await self._up_or_closed.wait()
-            if self.closed:
-                raise UnavailableError(self._closed_reason)
-            try:
-                return await self.actor.call(method, *args, **kwargs)
-            except RayTaskError:  # the method itself raised
-                raise
-            except RayError:
-                await asyncio.sleep(RETRY_SECONDS)
 
     async def generate(self, requests: list[Request]) -> AsyncGenerator[RequestOutput]:
         """Yield outputs until every request has finished. Closing it early aborts the rest."""
@@ -131,3 +89,55 @@ class RayEngineClient(ABC, Generic[Actor]):
     @abstractmethod
     async def _abort(self, submission: asyncio.Task[None], request_ids: list[str]) -> None:
         """Stop the work on requests whose `_submit` may still be running."""
+
+
+class RayEngineClient(StreamingClient, Generic[Actor]):
+    """The client of one engine or several, which an actor controls.
+
+    Its owner calls `start`, then `run` and `restart` in turn, and at last `close`.
+    """
+
+    report_seconds: float  # how long a scrape of the status waits for the actor's report
+
+    def __init__(self, actor: ActorHandle[Actor]) -> None:
+        super().__init__()
+        self.actor = actor
+        self.restarts = 0
+        self._up_or_closed = asyncio.Event()
+
+    @property
+    def can_report(self) -> bool:
+        """Whether the actor is worth asking for its status."""
+        return self._up_or_closed.is_set() and not self.closed
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Load the model."""
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Serve until the actor's process has ended."""
+
+    @abstractmethod
+    async def restart(self) -> None:
+        """Bring up the actor's next process, which needs to be given the drafter again."""
+
+    def close(self, reason: str = "the engine has stopped") -> None:
+        super().close(reason)
+        self._up_or_closed.set()
+
+    async def call(
+        self, method: Callable[Concatenate[Actor, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call the actor, retrying across restarts. Raises UnavailableError once closed."""
+        while True:
+            if not self.closed:
+                await self._up_or_closed.wait()
+            if self.closed:
+                raise UnavailableError(self._closed_reason)
+            try:
+                return await self.actor.call(method, *args, **kwargs)
+            except RayTaskError:  # the method itself raised
+                raise
+            except RayError:
+                await asyncio.sleep(RETRY_SECONDS)

@@ -2,8 +2,6 @@
 
 from typing import Protocol
 
-from serving.core.outputs import BackgroundOutput
-from serving.core.request import Request
 from serving.core.status import EngineReport, StorageStatus
 from serving.models.draft.drafter import DrafterWeights
 
@@ -16,12 +14,6 @@ class EngineControl(Protocol):
 
     def idle_seconds(self) -> float:
         """Return the time since the last step, which is 0 while there are requests."""
-
-    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
-        """Run the trainer's requests in place of any earlier ones, when clients leave time.
-
-        Return None if they take more than a moment. The same call then waits for them again.
-        """
 
     def report(self) -> EngineReport:
         """Return the figures for the status. This waits for the end of a step."""

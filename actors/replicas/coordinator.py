@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec
 
+import ray
 from ray.exceptions import RayError
 
 from actors import rpc
@@ -22,8 +23,6 @@ from conf.schema import PlacementConfig
 from datastore.home import Home
 from datastore.traces.store import StoreAddress, TraceStore
 from datastore.traces.writer import TraceWriter
-from serving.core.outputs import BackgroundOutput
-from serving.core.request import Request
 from serving.core.status import EngineReport, ReplicaSetStatus, StorageStatus
 from serving.engine.replicas.totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
@@ -60,6 +59,8 @@ class ReplicaCoordinator(FileServer):
         store = TraceStore(store_address)
         super().__init__(store.features, state_store)
         self._home = home
+        self._node = ray.util.get_node_ip_address()
+        self._trainer_shares = config.trainer == "shared"
         self._min_replicas = config.replicas or 1
         self._max_replicas = config.max_replicas or self._min_replicas
         self._register_deadline = time.monotonic() + REGISTER_SECONDS
@@ -127,19 +128,31 @@ class ReplicaCoordinator(FileServer):
         rpc.wait(swaps, TRANSFER_SECONDS)  # the next rounds see to any that are slow or fail
 
     def idle_seconds(self) -> float:
-        replicas = self._poll(POLL_SECONDS, EngineActor.idle_seconds)
-        idle = [replica.last_result(EngineActor.idle_seconds, 0.0) for replica in replicas]
-        return min(idle, default=math.inf)
+        """Return how long the devices that learning would use have been idle.
 
-    def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
+        A trainer that shares a device is on this node, so other nodes' load is nothing to it. One
+        with its own needs only some replica, to practise on.
+        """
+        idle = self._idle_seconds_by_replica()
+        if not self._trainer_shares:
+            return max(idle.values(), default=0.0)
+        here = [seconds for replica, seconds in idle.items() if replica.node == self._node]
+        return min(here, default=math.inf)
+
+    def engines(self) -> list[ActorHandle[EngineActor]]:
         with self._membership:
-            oldest = next(iter(self._replicas.values()), None)
-        if oldest:
-            with contextlib.suppress(RayError, TimeoutError):  # the next call finds another
-                call = oldest.engine.call(EngineActor.run_background, requests)
-                return call.result(TRANSFER_SECONDS)
-        time.sleep(POLL_SECONDS)
-        return None
+            return [replica.engine for replica in self._replicas.values()]
+
+    def idlest_engine(self) -> ActorHandle[EngineActor] | None:
+        """Return the engine that has been idle for longest, or else the least loaded."""
+        idle = self._idle_seconds_by_replica()
+
+        def rank(replica: ReplicaHandle) -> tuple[float, int]:
+            engine = replica.status["engine"]
+            return -idle[replica], engine["running"] + engine["waiting"]
+
+        with self._membership:
+            return min(idle, key=rank).engine if idle else None
 
     def report(self) -> EngineReport:
         self._poll(POLL_SECONDS, EngineActor.status)
@@ -188,6 +201,17 @@ class ReplicaCoordinator(FileServer):
             traces_erased = self._writer.erase(tenants)
             self._saver.save_or_raise()
             traces_erased.result(ERASE_SECONDS)
+
+    def _idle_seconds_by_replica(self) -> dict[ReplicaHandle, float]:
+        """Ask the replicas. One that does not answer is not idle."""
+        replicas = self._poll(POLL_SECONDS, EngineActor.idle_seconds)
+        with self._membership:
+            return {
+                replica: 0.0
+                if replica.is_pending(EngineActor.idle_seconds)
+                else replica.last_result(EngineActor.idle_seconds, 0.0)
+                for replica in replicas
+            }
 
     def _wait_for_registrations(self) -> None:
         """Wait while this process is so new that a running replica may not have found it yet."""

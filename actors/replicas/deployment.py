@@ -23,6 +23,7 @@ from actors.replicas.reaper import ServeAppReaper
 from actors.replicas.replica import Replica
 from actors.replicas.router import ServeRouter
 from actors.replicas.serve_client import LOGGING_CONFIG, ServeEngineClient
+from actors.replicas.trainer_side import RemoteReplicas, ReplicaFeatures
 from actors.rpc import spawn
 from actors.trainer.actor import TrainerSetup
 from conf.schema import PlacementConfig
@@ -40,6 +41,7 @@ STOP_SECONDS = 40
 class Replicas(NamedTuple):
     client: ServeEngineClient
     trainer_setup: TrainerSetup  # reaches home through the coordinator, so it runs on any node
+    for_trainer: RemoteReplicas
 
 
 @contextlib.asynccontextmanager
@@ -64,24 +66,23 @@ async def open_replicas(
     app_deleted = reaper.call(ServeAppReaper.delete_after, lifetime, app_name)
 
     drafter_spec = with_remote_weights(engine_setup.drafter_spec, coordinator)
-    features = remote_store(coordinator, FeatureStore)
-    store_address = replace(engine_setup.store_address, features=features)
-    replica_setup = replace(
-        engine_setup, drafter_spec=drafter_spec, store_address=store_address, home=None
-    )
+    replica_setup = replace(engine_setup, drafter_spec=drafter_spec, home=None)
+    features = ReplicaFeatures(coordinator, home=remote_store(coordinator, FeatureStore))
     trainer_setup = replace(
         trainer_setup,
         drafter_spec=drafter_spec,
-        store_address=store_address,
+        store_address=replace(engine_setup.store_address, features=features),
         state_store=remote_store(coordinator, TrainerStateStore),
     )
 
     client = ServeEngineClient(coordinator, app_name)
-    async with output_relay.listen(ray.util.get_node_ip_address(), client.on_output) as relay:
+    node = ray.util.get_node_ip_address()
+    async with output_relay.listen(node, client.dispatcher.on_output) as relay:
+        client.relay = relay
         options = _deployment_options(engine_setup, config)
         client.application = _application(Replica, options, replica_setup, coordinator, relay)
         try:
-            yield Replicas(client, trainer_setup)
+            yield Replicas(client, trainer_setup, RemoteReplicas(coordinator, features))
         finally:
             ray_private.silence_worker_errors()  # Ray reports each end as a death
             coordinator.call(ReplicaCoordinator.close)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from ray.exceptions import RayTaskError
 
 from actors.rpc import ActorHandle, RemoteCall
-from datastore.traces.features import FeatureStore
+from datastore.traces.features import Features, FeatureStore
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.loader.checkpoint import Checkpoint, Part
 from serving.ops.quant.matrix import Matrix
@@ -22,7 +22,7 @@ T = TypeVar("T")
 class FileServer:
     """The part of an actor that reads and writes its node's files for other nodes."""
 
-    def __init__(self, features: FeatureStore, state_store: TrainerStateStore) -> None:
+    def __init__(self, features: Features, state_store: TrainerStateStore) -> None:
         self._stores = {FeatureStore: features, TrainerStateStore: state_store}
 
     def call_store(self, store_class: type, call: Callable[[Any], object]) -> object:

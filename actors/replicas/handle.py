@@ -35,10 +35,10 @@ class ReplicaHandle:
         self, name: str, engine: ActorHandle[EngineActor], node: str, status: EngineStatus
     ) -> None:
         self.engine = engine
+        self.node = node
         self.dead = False
         self.unsent_deltas: deque[ReplicaDelta] = deque(maxlen=MAX_UNSENT_DELTAS)
         self._name = name
-        self._node = node
         self._first_status = status
         self._pending: dict[Method[Any], _PendingCall] = {}
         self._results: dict[Method[Any], Any] = {}
@@ -51,7 +51,7 @@ class ReplicaHandle:
         status = self.status
         return {
             "name": self._name,
-            "node": self._node,
+            "node": self.node,
             "drafter": status["drafter"]["version"],
             "index_tokens": status["index"]["tokens"],
             "running": status["engine"]["running"],

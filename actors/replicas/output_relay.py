@@ -1,57 +1,37 @@
-"""Carries the replicas' outputs to the HTTP process over TCP, a step's worth in each frame.
+"""Carries the replicas' outputs to an HTTP process over TCP, a step's worth in each frame.
 
 Through Ray Serve, each chunk of each request would cost milliseconds in both processes.
 """
 
 import asyncio
 import contextlib
-import secrets
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Self
 
+from actors import private_tcp
 from actors.engine.channel import encode_frame, read_frames
+from actors.private_tcp import Address
 from serving.core.outputs import RequestOutput
 
-HANDSHAKE_SECONDS = 30
+CONNECT_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class RelayAddress:
-    host: str
-    port: int
-    secret: bytes = field(repr=False)  # checked first, since what follows it is unpickled
-
-
-@contextlib.asynccontextmanager
-async def listen(
+def listen(
     host: str, on_output: Callable[[RequestOutput], None]
-) -> AsyncIterator[RelayAddress]:
-    """Accept outputs on a free port, from any sender that begins with the address's secret."""
-    secret = secrets.token_bytes(32)
-    connections: set[asyncio.StreamWriter] = set()
+) -> AbstractAsyncContextManager[Address]:
+    """Accept outputs on a free port, from any sender that has the address's secret."""
 
-    async def receive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connections.add(writer)
-        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
-            offered = await asyncio.wait_for(reader.readexactly(len(secret)), HANDSHAKE_SECONDS)
-            if secrets.compare_digest(offered, secret):
-                async for outputs in read_frames(reader):
-                    for output in outputs:
-                        on_output(output)
-        connections.discard(writer)
+    async def receive(reader: asyncio.StreamReader, _: asyncio.StreamWriter) -> None:
+        async for outputs in read_frames(reader):
+            for output in outputs:
+                on_output(output)
 
-    server = await asyncio.start_server(receive, host, 0)
-    try:
-        yield RelayAddress(host, server.sockets[0].getsockname()[1], secret)
-    finally:
-        for writer in connections:
-            writer.close()
-        server.close()
+    return private_tcp.listen(host, receive)
 
 
 class RelaySender:
-    """A replica's end of the relay."""
+    """A replica's end of the relay to one HTTP process."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
@@ -59,16 +39,21 @@ class RelaySender:
         self._buffer: list[RequestOutput] = []
 
     @classmethod
-    async def connect(cls, address: RelayAddress) -> Self:
-        reader, writer = await asyncio.open_connection(address.host, address.port)
-        writer.write(address.secret)
-        return cls(reader, writer)
+    async def connect(cls, address: Address) -> Self:
+        return cls(*await asyncio.wait_for(private_tcp.connect(address), CONNECT_SECONDS))
+
+    @property
+    def closed(self) -> bool:
+        return self._reader.at_eof() or self._writer.is_closing()
 
     def send(self, output: RequestOutput) -> None:
         """Queue an output, to leave in one frame with the rest of its step's."""
         if not self._buffer:
             asyncio.get_running_loop().call_soon(self._flush)
         self._buffer.append(output)
+
+    def close(self) -> None:
+        self._writer.close()
 
     async def wait_closed(self) -> None:
         """Wait until the other end has hung up."""
@@ -77,4 +62,23 @@ class RelaySender:
 
     def _flush(self) -> None:
         outputs, self._buffer = self._buffer, []
-        self._writer.write(encode_frame(outputs))
+        if not self.closed:
+            self._writer.write(encode_frame(outputs))
+
+
+class RelaySenders:
+    """A replica's senders, one for each HTTP process that it has answered."""
+
+    def __init__(self) -> None:
+        self._senders: dict[Address, RelaySender] = {}
+
+    async def to(self, address: Address) -> RelaySender:
+        """Return the sender, which is connected first if need be. Raises OSError."""
+        for known, sender in list(self._senders.items()):
+            if sender.closed:
+                self._senders.pop(known).close()
+        if address not in self._senders:
+            sender = await RelaySender.connect(address)
+            if self._senders.setdefault(address, sender) is not sender:  # another call was quicker
+                sender.close()
+        return self._senders[address]

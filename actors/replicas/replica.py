@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-from typing import Literal
 
 import ray
 from ray import serve
@@ -13,12 +12,12 @@ from actors.engine import channel
 from actors.engine.actor import EngineActor, EngineSetup
 from actors.engine.client import RETRY_SECONDS
 from actors.engine.local_client import LocalEngineClient
+from actors.private_tcp import Address
 from actors.replicas.coordinator import ReplicaCoordinator
-from actors.replicas.output_relay import RelayAddress, RelaySender
+from actors.replicas.dispatcher import Outcome
+from actors.replicas.output_relay import RelaySenders
 from actors.rpc import ActorHandle
 from serving.core.request import Request
-
-Outcome = Literal["answered", "lost", "rejected"]
 
 STOP_SECONDS = 5
 DRAIN_SECONDS = 0.5  # for the last outputs to leave before the process exits
@@ -34,14 +33,15 @@ class Replica:
         self,
         setup: EngineSetup,
         coordinator: ActorHandle[ReplicaCoordinator],
-        relay_address: RelayAddress,
+        command_relay: Address,
     ) -> None:
         self._coordinator = coordinator
         self._name = serve.get_replica_context().replica_id.unique_id
         self._tasks: list[asyncio.Task[None]] = []
         self._exit_stack = contextlib.ExitStack()
         listener = self._exit_stack.enter_context(channel.listen())
-        self._relay = await RelaySender.connect(relay_address)
+        self._relays = RelaySenders()
+        self._command_relay = await self._relays.to(command_relay)
         group = ray.util.get_current_placement_group()
         self._engine = LocalEngineClient(setup, group, listener, restart=False)
         await self._engine.start()
@@ -49,18 +49,22 @@ class Replica:
         await self._register(new=True)
         self._tasks.append(asyncio.create_task(self._stay_registered()))
 
-    async def generate(self, requests: list[Request]) -> Outcome:
-        """Serve the requests, and send their outputs by the relay.
+    async def generate(self, requests: list[Request], relay: Address) -> Outcome:
+        """Serve the requests, and send their outputs to an HTTP process's relay.
 
         The call lasts as long as they do, so that Serve can count it and cancel it.
         """
         if self._engine.closed:
             return "rejected"
+        try:
+            sender = await self._relays.to(relay)
+        except OSError:
+            return "lost"
         async with contextlib.aclosing(self._engine.generate(requests)) as outputs:
             async for output in outputs:
-                if output.finish == "lost":
+                if output.finish == "lost" or sender.closed:
                     return "lost"
-                self._relay.send(output)
+                sender.send(output)
         return "answered"
 
     async def __del__(self) -> None:
@@ -89,9 +93,9 @@ class Replica:
                 await self._register(new=False)
 
     async def _run_until_disconnected(self) -> None:
-        """Exit the process once the engine or the HTTP process has gone."""
+        """Exit the process once the engine or the command has gone."""
         engine_ended = asyncio.create_task(self._engine.run())
-        relay_closed = asyncio.create_task(self._relay.wait_closed())
+        relay_closed = asyncio.create_task(self._command_relay.wait_closed())
         await asyncio.wait([engine_ended, relay_closed], return_when=asyncio.FIRST_COMPLETED)
         self._engine.close()
         self._exit_stack.close()

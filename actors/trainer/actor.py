@@ -6,9 +6,11 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 from actors.cluster.placement import for_trainer
 from actors.cluster.resources import ResourcePlan
+from actors.engine.actor import EngineActor
 from actors.engine.control import EngineControl
 from actors.rpc import ActorHandle
 from actors.trainer.worker import spawn_workers
@@ -68,7 +70,11 @@ class RemoteEngine:
         return status["tuner"] if status else None
 
     def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
-        return self._actor.call(EngineControl.run_background, requests).result()
+        engine = cast(ActorHandle[EngineActor], self._actor)  # `RemoteReplicas` finds one itself
+        return engine.call(EngineActor.run_background, requests).result()
+
+    def keep_features(self, trace_ids: list[str]) -> None:
+        """Do nothing, as a single engine writes all of them to the home."""
 
     def idle_seconds(self) -> float:
         return self._actor.call(EngineControl.idle_seconds).result()
@@ -169,7 +175,7 @@ def _make_context(setup: TrainerSetup) -> TrainerContext:
     num_remote = setup.train.workers - 1 if setup.train.enabled else 0
     return TrainerContext(
         state_store=setup.state_store,
-        remote_workers=spawn_workers(num_remote, for_trainer(plan)),
+        remote_workers=spawn_workers(num_remote, for_trainer(plan), setup.store_address),
         device="cuda" if on_gpu else "cpu",
         own_device=plan.own_trainer,
         cores=plan.cores if plan.own_trainer and not on_gpu else None,

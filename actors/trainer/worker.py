@@ -10,6 +10,7 @@ from typing import Concatenate, ParamSpec
 from actors.cluster.ray_store import RayStore
 from actors.rpc import ActorOptions, spawn
 from conf.schema import TrainConfig
+from datastore.traces.store import StoreAddress
 from serving.models.draft.drafter import DrafterSpec
 from serving.ops.memory import keep_freed_memory
 from training.recipes.base import build_recipe
@@ -23,10 +24,13 @@ WorkerMethod = Callable[Concatenate[TrainWorker, P], object]
 
 
 class WorkerActor:
+    def __init__(self, address: StoreAddress | None) -> None:
+        self._features = address.open_features() if address else None
+
     def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> None:
         keep_freed_memory()
         with _exit_on_failure():
-            self._worker = TrainWorker(build_recipe(drafter_spec, config, device))
+            self._worker = TrainWorker(build_recipe(drafter_spec, config, device), self._features)
 
     def execute(
         self, method: WorkerMethod[...], args: tuple[object, ...], kwargs: dict[str, object]
@@ -37,8 +41,8 @@ class WorkerActor:
 
 
 class RayWorkerHandle(WorkerHandle):
-    def __init__(self, options: ActorOptions) -> None:
-        self._actor = spawn(WorkerActor, replace(options, max_concurrency=1))
+    def __init__(self, options: ActorOptions, address: StoreAddress | None) -> None:
+        self._actor = spawn(WorkerActor, replace(options, max_concurrency=1), address)
 
     def create(self, drafter_spec: DrafterSpec, config: TrainConfig, device: str) -> Wait:
         return self._actor.call(WorkerActor.create, drafter_spec, config, device).result
@@ -47,9 +51,11 @@ class RayWorkerHandle(WorkerHandle):
         return self._actor.call(WorkerActor.execute, method, args, kwargs).result
 
 
-def spawn_workers(count: int, options: ActorOptions) -> RemoteWorkers:
-    """Start this many workers. They end with the process that started them."""
-    handles = [RayWorkerHandle(options) for _ in range(count)]
+def spawn_workers(
+    count: int, options: ActorOptions, address: StoreAddress | None = None
+) -> RemoteWorkers:
+    """Start workers that read features from `address`. They end with this process."""
+    handles = [RayWorkerHandle(options, address) for _ in range(count)]
     return RemoteWorkers(handles, RayStore.create(count + 1) if count else None)
 
 

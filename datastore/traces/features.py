@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -21,6 +21,22 @@ PROBE_BYTES = 1 << 20
 class _File(NamedTuple):
     path: Path
     size: int
+
+
+class Features(Protocol):
+    """What `FeatureStore`, a replica's `FeatureRing` and the proxies for them all offer."""
+
+    def put(self, trace_id: str, features: Tensor) -> None: ...
+
+    def get(self, trace_id: str) -> Tensor | None: ...
+
+    def has(self, trace_id: str) -> bool: ...
+
+    def check_writable(self) -> None: ...
+
+    def keep_only(self, trace_ids: Collection[str]) -> None: ...
+
+    def expire(self, before: float) -> None: ...
 
 
 class FeatureStore:

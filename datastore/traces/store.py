@@ -13,7 +13,7 @@ from torch import Tensor
 from conf.schema import StoreConfig
 from datastore import damaged
 from datastore.records import Acceptance, Trace, decode, encode
-from datastore.traces.features import FeatureStore
+from datastore.traces.features import Features, FeatureStore
 from datastore.traces.redis_stream import RedisStream, compact
 from datastore.traces.sqlite_stream import SqliteStream
 from datastore.traces.stream import Stream
@@ -35,8 +35,17 @@ class StoreAddress:
     config: StoreConfig
     private: bool = False  # the Redis is ours, and so are its files
     scope: str = ""  # keeps a benchmark's streams and drafters apart from a server's
-    features: FeatureStore | None = None  # on another node, a proxy for home's
+    features: Features | None = None  # with replicas, in place of home's
     features_kind: str = ""  # as `ModelSpec.features_suffix`
+
+    @property
+    def feature_bytes(self) -> int:
+        return int(self.config.feature_mb * 1e6)
+
+    def open_features(self) -> Features:
+        return self.features or FeatureStore(
+            self.home / "features", self.feature_bytes, self.features_kind
+        )
 
 
 class TraceEntry(NamedTuple):
@@ -58,9 +67,7 @@ class TraceStore:
         self.config = address.config
         self.traces = _open_stream(address, "traces", 1 - STATS_SHARE)
         self.stats = _open_stream(address, "stats", STATS_SHARE)
-        self.features = address.features or FeatureStore(
-            address.home / "features", int(address.config.feature_mb * 1e6), address.features_kind
-        )
+        self.features = address.open_features()
 
     def add(self, trace: Trace, acceptance: Acceptance, features: Tensor) -> None:
         self.features.put(trace.id, features)  # first, so that no reader finds a trace without them

@@ -48,6 +48,7 @@ async def start_server(
     """
     # These import ray, which `open_cluster` must configure first.
     from actors.engine.actor import EngineSetup
+    from actors.front_ends.supervisor import run_front_ends
     from actors.runtime import start_runtime
     from actors.trainer.actor import TrainerSetup
 
@@ -99,7 +100,19 @@ async def start_server(
             served = replace(model.served, context=status["engine"]["context"])
             intake = Intake(runtime, served, config.replies, can_answer=can_answer)
             url = "" if is_for_tap else url_of(listener, tls=bool(api.ssl_certfile))
-            async with serve_http(
-                runtime, served, listener, api, keys, intake if is_for_tap else None
-            ):
+            if placement.front_ends and not is_for_tap:
+                http = run_front_ends(
+                    runtime,
+                    runtime.route,
+                    served,
+                    listener,
+                    api=api,
+                    keys=keys,
+                    placement=placement,
+                )
+            else:
+                http = serve_http(
+                    runtime, served, listener, api, keys, intake if is_for_tap else None
+                )
+            async with http:
                 yield RunningServer(url, runtime, served, intake)

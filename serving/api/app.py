@@ -7,7 +7,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from serving.api import openapi
-from serving.api.admin.metrics import Metrics
 from serving.api.admin.routes import Admin
 from serving.api.anthropic.protocol import MessagesRequest
 from serving.api.anthropic.routes import anthropic_router
@@ -34,7 +33,7 @@ def create_app(
 ) -> FastAPI:
     # The interactive docs would load scripts from the internet.
     app = FastAPI(title="draftloop", docs_url=None, redoc_url=None, redirect_slashes=False)
-    metrics = Metrics(model.name)
+    metrics = admin.metrics
 
     async def handle_error(request: Request, failure: Exception) -> Response:
         error = _as_api_error(failure, request.scope["path"])
@@ -49,7 +48,7 @@ def create_app(
     for error_type in (ApiError, HTTPException, ClientDisconnect, UnavailableError, Exception):
         app.add_exception_handler(error_type, handle_error)
 
-    handler = GenerationHandler(engine, model, access, metrics)
+    handler = GenerationHandler(engine, model, access, metrics, admin.shared)
     for router in (openai_router, responses_router, anthropic_router):
         app.include_router(router(handler))
 
@@ -61,7 +60,8 @@ def create_app(
     @app.get("/metrics")
     async def prometheus() -> Response:
         status = await admin.status(SCRAPE_SECONDS)
-        return Response(metrics.render(status), media_type=CONTENT_TYPE_LATEST)
+        of_requests = await admin.shared.request_metrics(metrics)
+        return Response(metrics.render(status, of_requests), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(admin.router())
     openapi.add_components(app, [*BODIES, ResponsesRequest, MessagesRequest])

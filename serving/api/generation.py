@@ -6,7 +6,7 @@ A protocol supplies the type of its body, and a `Prepare` function.
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import ExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from conf.keys import Tenant
 from serving.api.admin.metrics import Metrics
+from serving.api.admin.shared_state import SharedState
 from serving.api.auth import AccessControl
 from serving.api.body import BodyT, Json, parse
 from serving.api.engine_client import EngineClient
@@ -59,15 +60,16 @@ class GenerationHandler:
     model: ServedModel
     access: AccessControl
     metrics: Metrics
+    shared: SharedState
 
     async def handle(
         self, request: HttpRequest, body_type: type[BodyT], prepare: Prepare[BodyT]
     ) -> Response:
         """Authenticate, admit and tokenize a request. Sending the response then runs it."""
         tenant = self.access.authenticate(request)
-        admission = self.access.admission
-        with ExitStack() as queue_slots:
-            queue_slots.enter_context(admission.admit(tenant, 1))  # before the body is even read
+        admit = self.shared.admit
+        async with AsyncExitStack() as queue_slots:
+            await queue_slots.enter_async_context(admit(tenant, 1))  # before the body is even read
             content = await self.access.read_body(request)
 
             def parse_and_prepare() -> Generation:
@@ -75,7 +77,8 @@ class GenerationHandler:
                 return prepare(body, self.model, tenant)
 
             choices, writer = await asyncio.to_thread(parse_and_prepare)
-            queue_slots.enter_context(admission.admit(tenant, len(choices), already_held=1))
+            if len(choices) > 1:
+                await queue_slots.enter_async_context(admit(tenant, len(choices), already_held=1))
             outputs = self.engine.generate(choices)
             return GenerationResponse(outputs, writer, self.metrics, queue_slots.pop_all())
 
@@ -91,7 +94,7 @@ class GenerationResponse(Response):
         outputs: AsyncGenerator[RequestOutput],
         writer: ReplyWriter,
         metrics: Metrics,
-        queue_slots: ExitStack,
+        queue_slots: AsyncExitStack,
     ) -> None:
         super().__init__()
         self._outputs = outputs
@@ -101,7 +104,7 @@ class GenerationResponse(Response):
         self._stream_started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._queue_slots:
+        async with self._queue_slots:
             await until_disconnect(self._reply(scope, receive, send), receive)
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:

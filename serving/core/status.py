@@ -170,6 +170,7 @@ class PartsStatus(TypedDict):
     drafting: str | None
     erasure: str | None
     replicas: NotRequired[str | None]
+    front_ends: NotRequired[str | None]
     keys: NotRequired[str | None]  # added by the HTTP layer, if it requires API keys
 
 

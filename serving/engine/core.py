@@ -5,11 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from datastore.records import Trace
 from serving.core.status import EngineStatus
 from serving.engine.background import BackgroundJobs
 from serving.engine.engine import Engine
-from serving.engine.replicas.delta import ReplicaDelta
+from serving.engine.replicas.delta import CALIBRATION_PASSES, ReplicaDelta
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
+from serving.spec_decode.calibration import average_states
 from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
@@ -41,6 +43,7 @@ class EngineCore:
         self._drafters = drafters
         self._drafter_spec = drafter_spec
         self._other_methods_state: dict[str, Any] = {}  # restored, and saved again unchanged
+        self._calibration_due = CALIBRATION_PASSES  # the count of passes at which it is next shared
 
     def proposer_for(self, drafter: DrafterWeights | None) -> TrainedProposer[Any]:
         """Return the proposer whose `prepare` takes this version. Safe on any thread."""
@@ -89,10 +92,24 @@ class EngineCore:
             elif saved:
                 self._other_methods_state[name] = saved
 
+    def take_delta(self, replies: list[Trace]) -> ReplicaDelta:
+        """Return what this replica has learned since the last call, with its traced replies."""
+        speculator, passes = self.engine.speculator, self.engine.counts["passes"]
+        calibration = None
+        if speculator.config.policy == "merged" and passes >= self._calibration_due:
+            calibration = speculator.policy.state()
+            self._calibration_due = passes + CALIBRATION_PASSES
+        return ReplicaDelta(
+            replies, speculator.tuner.take_delta(), self.table.take_delta(), calibration
+        )
+
     def apply_delta(self, delta: ReplicaDelta) -> None:
         """Take in what another replica has learned."""
         speculator = self.engine.speculator
         speculator.tuner.apply_delta(delta.arm_stats)
+        self.table.apply_delta(delta.trees)
+        if delta.calibration:
+            speculator.policy.restore(average_states(speculator.policy.state(), delta.calibration))
         if self.history in speculator.proposers:
             for trace in delta.replies:
                 self.history.add(trace.scope, trace.prompt, trace.tokens[trace.prompt_length :])

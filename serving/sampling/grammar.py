@@ -115,6 +115,9 @@ class GrammarCompiler:
         self._eos = list(eos)
         self._matcher = lru_cache(maxsize=16)(self._compile)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return GrammarCompiler, (self._serialised, self._size, self._eos)
+
     def __call__(self, grammar: str, prompt_length: int) -> Grammar:
         return Grammar(self._matcher(grammar), prompt_length, self._tokenizer)
 

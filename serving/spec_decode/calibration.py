@@ -89,6 +89,20 @@ class ProposalCalibrator:
             self._squared_gradients[answered, described, value] = squares
 
 
+def average_states(own: list[Any], other: list[Any]) -> list[Any]:
+    """Return the entries of `own` that another replica's state changes.
+
+    Each weight is averaged by its squared gradients, which measure the evidence behind it.
+    """
+    known = {tuple(feature): (weight, squares) for *feature, weight, squares in own}
+    averaged = []
+    for *feature, weight, squares in other:
+        own_weight, own_squares = known.get(tuple(feature), (0.0, 0.0))
+        mean = (weight * squares + own_weight * own_squares) / (squares + own_squares)
+        averaged.append([*feature, mean, max(squares, own_squares)])
+    return averaged
+
+
 def _mean_candidate(token: int, proposals: dict[str, Proposal], answered: str) -> Candidate:
     """Describe a token by its features, and give it the mean of the proposers' probabilities."""
     features = []

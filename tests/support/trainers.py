@@ -32,6 +32,9 @@ class LocalEngine:
             return self._llm.core.status()["tuner"] | {"draft_costs": self._draft_costs}
         return None
 
+    def keep_features(self, trace_ids):
+        pass
+
     def run_background(self, requests):
         jobs = self._llm.core.background.replace(requests)
         self._llm.run()

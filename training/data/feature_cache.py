@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from datastore.records import Trace
-from datastore.traces.features import FeatureStore
+from datastore.traces.features import Features
 from serving.core.outputs import BackgroundOutput
 from serving.core.request import Request
 from serving.core.sampling_params import SamplingParams
@@ -21,7 +21,7 @@ RunRequests = Callable[[list[Request]], list[BackgroundOutput | None]]
 class FeatureCache:
     """Only the engine writes to the store, so what is computed again is kept in memory."""
 
-    def __init__(self, store: FeatureStore, run_requests: RunRequests) -> None:
+    def __init__(self, store: Features, run_requests: RunRequests) -> None:
         self._store = store
         self._run_requests = run_requests
         self._recent: OrderedDict[str, Tensor] = OrderedDict()
@@ -30,6 +30,9 @@ class FeatureCache:
     def has(self, trace: Trace) -> bool:
         """Tell whether `get` would be quick."""
         return trace.id in self._recent or self._store.has(trace.id)
+
+    def is_stored(self, trace: Trace) -> bool:
+        return self._store.has(trace.id)
 
     def get(self, trace: Trace) -> Tensor | None:
         if trace.id in self._recent:

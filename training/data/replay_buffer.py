@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Protocol
@@ -25,6 +26,9 @@ class FeatureSource(Protocol):
     def has(self, trace: Trace) -> bool:
         """Tell whether `get` would be quick."""
 
+    def is_stored(self, trace: Trace) -> bool:
+        """Tell whether another process could read them too."""
+
     def get(self, trace: Trace) -> Tensor | None: ...
 
     def forget(self, trace: Trace) -> None: ...
@@ -36,6 +40,9 @@ class FeaturesInMemory:
 
     def has(self, trace: Trace) -> bool:
         return trace.id in self.by_trace_id
+
+    def is_stored(self, trace: Trace) -> bool:
+        return False
 
     def get(self, trace: Trace) -> Tensor | None:
         return self.by_trace_id.get(trace.id)
@@ -73,6 +80,7 @@ class ReplayBuffer:
         self.practice: list[Entry] = []
         self.tenants: set[str] = set()  # of all the traces that it has ever held
         self._real = self._practised = 0
+        self._defers_features = False
 
     @property
     def shared(self) -> list[Entry]:
@@ -116,6 +124,15 @@ class ReplayBuffer:
         if self._indexes:
             self._indexes.expire(before)
 
+    @contextmanager
+    def deferring_features(self) -> Iterator[None]:
+        """Leave stored features out of the block's batches, for a worker that reads its own."""
+        self._defers_features = True
+        try:
+            yield
+        finally:
+            self._defers_features = False
+
     def batch(
         self, positions: int, *, whole_replies: bool = False, features: bool = True
     ) -> list[Example]:
@@ -129,7 +146,9 @@ class ReplayBuffer:
         close_enough = 0.0
         while self.training and remaining > close_enough:
             entry = min(self._random.choices(self.training + self.practice, k=3), key=self._cost)
-            example = self._load(entry, features or entry.labels is None)
+            is_deferred = self._defers_features and self._features.is_stored(entry.trace)
+            with_features = features and not is_deferred
+            example = self._load(entry, with_features or entry.labels is None)
             if example is None:
                 continue
             entry.uses += 1
@@ -137,7 +156,7 @@ class ReplayBuffer:
                 states = example.features[example.first + 1 :]
                 entry.labels = Labels(*self._target_head.top_tokens(states))
             example = replace(example, labels=entry.labels)
-            if not features:
+            if not with_features:
                 example = replace(example, features=no_features(entry.trace))
             # A random stretch, so that a step takes about the same time whatever it draws.
             size = min(example.size, max(positions if whole_replies else remaining, MIN_CROP))

@@ -38,6 +38,9 @@ class IdleEngine:
     def run_background(self, requests: list[Request]) -> list[BackgroundOutput | None] | None:
         return [None] * len(requests)
 
+    def keep_features(self, trace_ids: list[str]) -> None:
+        pass
+
     def idle_seconds(self) -> float:
         return 30  # too short for practice
 

@@ -1,4 +1,4 @@
-"""The size of traces, and the rate at which each part that is not replicated takes them.
+"""The size of traces, and the rate at which each part takes them.
 
     python -m pipeline.bench.system.capacity CACHE REQUESTS.jsonl[,...]
 
@@ -8,16 +8,15 @@ Tokens are those of prompts and replies together, unless stated.
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 
 import psutil
 
 from conf.errors import UserError
 from conf.schema import DEFAULT_TENANT, Config
-from datastore.home import Home
 from datastore.records import Acceptance, encode
-from datastore.traces.features import FeatureStore
+from datastore.traces.feature_ring import FeatureRing
 from datastore.traces.redis_server import private_redis
 from datastore.traces.redis_stream import connect
 from datastore.traces.store import StoreAddress, TraceStore
@@ -33,11 +32,9 @@ from pipeline.bench.drafters.recordings import recorded_examples
 from pipeline.bench.model import BenchModel, with_cache_tokens
 from pipeline.bench.proposers import proposer_context
 from pipeline.bench.system.server_process import cpu_seconds
-from pipeline.launch.cluster import open_cluster
 from serving.spec_decode.factory import build_proposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from training.data.example import Example
-from training.state_store import TrainerStateStore
 
 # Stored beside each trace, so that the statistics have a real request's size.
 TYPICAL_ACCEPTANCE = Acceptance(
@@ -65,7 +62,7 @@ def run(
     measure_index(model, examples)
     with tempfile.TemporaryDirectory(prefix="draftloop-bench-") as folder:
         measure_redis(config, Path(folder), examples, seconds)
-        measure_coordinator(config, Path(folder), examples, seconds)
+    measure_features(config, examples, seconds)
     measure_trainer(model, examples[:requests])
 
 
@@ -106,32 +103,13 @@ def measure_redis(config: Config, home: Path, examples: Sequence[Example], secon
         print(f"Redis: {rate:.0f} tokens a second from one writer, for {cores:.2f} of a core")
 
 
-def measure_coordinator(
-    config: Config, home: Path, examples: Sequence[Example], seconds: float
-) -> None:
-    """Send features through the replicas' coordinator to its disk."""
-    with open_cluster(config):
-        # These import ray, which the cluster must configure first.
-        from actors import rpc
-        from actors.cluster.placement import here
-        from actors.replicas.coordinator import ReplicaCoordinator
-        from actors.replicas.file_server import remote_store
-
-        coordinator = rpc.spawn(
-            ReplicaCoordinator,
-            here(),
-            Home(home, "sqlite"),
-            StoreAddress(home, None, "model", config.store),
-            TrainerStateStore(home, "model"),
-            config.placement,
-        )
-        features = remote_store(coordinator, FeatureStore)
-        features.has("nothing")  # waits for the actor to start
-        rate = _sustained_rate(
-            lambda example: features.put(example.trace.id, example.features), examples, seconds
-        )
+def measure_features(config: Config, examples: Sequence[Example], seconds: float) -> None:
+    """Write features as each replica does, to its own node's disk."""
+    ring = FeatureRing(int(config.store.feature_mb * 1e6))
+    ids = map(str, count())
+    rate = _sustained_rate(lambda example: ring.put(next(ids), example.features), examples, seconds)
     size = examples[0].features[0].nbytes
-    print(f"coordinator: {rate:.0f} tokens a second of {size} bytes: {rate * size / 1e6:.0f} MB")
+    print(f"features: {rate:.0f} tokens a second of {size} bytes: {rate * size / 1e6:.0f} MB")
 
 
 def measure_trainer(model: BenchModel, examples: Sequence[Example]) -> None:

@@ -1,10 +1,11 @@
 """Prometheus metrics, under vLLM's names where it has one."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, Sample
 
 from serving.core.outputs import RequestOutput
 from serving.core.status import WAIT_REASONS, ServerStatus
@@ -158,10 +159,13 @@ class Metrics:
     def observe_error(self, status_code: int) -> None:
         self._errors.labels(*self._labels, status_code).inc()
 
-    def render(self, status: ServerStatus) -> bytes:
+    def of_requests(self) -> list[Metric]:
+        """Return what this process has counted."""
+        return list(self._registry.collect())
+
+    def render(self, status: ServerStatus, of_requests: Sequence[Metric]) -> bytes:
         """Return the body of /metrics."""
-        from_status = _StatusCollector(status, self._labels)
-        return generate_latest(self._registry) + generate_latest(from_status)
+        return generate_latest(_Collector(status, of_requests, self._labels))
 
     def _counter(self, name: str, description: str, label: str) -> Counter:
         return Counter(name, description, [*LABELS, label], registry=self._registry)
@@ -180,12 +184,35 @@ class Metrics:
         return family.labels(*self._labels)
 
 
-class _StatusCollector:
-    def __init__(self, status: ServerStatus, labels: list[str]) -> None:
+def add_up(processes: Iterable[Sequence[Metric]]) -> list[Metric]:
+    """Sum the counters and histograms of several processes."""
+    families: dict[str, Metric] = {}
+    samples: dict[str, dict[object, Sample]] = {}
+    for metric in chain.from_iterable(processes):
+        families.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+        own = samples.setdefault(metric.name, {})
+        for sample in metric.samples:
+            key = sample.name, tuple(sample.labels.items())
+            value = sample.value
+            if known := own.get(key):
+                is_time = sample.name.endswith("_created")
+                value = min(value, known.value) if is_time else value + known.value
+            own[key] = sample._replace(value=value)
+    for name, family in families.items():
+        family.samples = list(samples[name].values())
+    return list(families.values())
+
+
+class _Collector:
+    def __init__(
+        self, status: ServerStatus, of_requests: Sequence[Metric], labels: list[str]
+    ) -> None:
+        self._of_requests = of_requests
         self._status = status
         self._labels = labels
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._of_requests
         yield from self._scalars(CounterMetricFamily, COUNTERS)
         yield from self._scalars(GaugeMetricFamily, GAUGES)
         for name, (label, read) in BREAKDOWNS.items():

@@ -8,7 +8,8 @@ from fastapi.responses import JSONResponse, Response
 
 from conf.keys import TENANT_NAME
 from serving.api import openapi
-from serving.api.admin.timeline import Timeline
+from serving.api.admin.metrics import Metrics
+from serving.api.admin.shared_state import LocalState, SharedState
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
 from serving.api.errors import ApiError
@@ -30,8 +31,15 @@ CONTENT_SECURITY_POLICY = (
 class Admin:
     """The status, the timeline, pins and rollbacks, erasure and the status page, under /admin."""
 
-    def __init__(self, client: EngineClient, model: str, access: AccessControl) -> None:
-        self.timeline = Timeline(client)
+    def __init__(
+        self,
+        client: EngineClient,
+        model: str,
+        access: AccessControl,
+        shared: SharedState | None = None,
+    ) -> None:
+        self.shared = shared or LocalState(client, access.admission)
+        self.metrics = Metrics(model)
         self._client = client
         self._model = model
         self._access = access
@@ -67,7 +75,7 @@ class Admin:
         @router.get("/timeline", openapi_extra=keyed)
         async def timeline(request: Request) -> Response:
             self._access.check_admin(request)
-            return JSONResponse(self.timeline.points())
+            return JSONResponse(await self.shared.timeline())
 
         @router.delete("/tenants/{name}", openapi_extra=keyed)
         async def erase(request: Request, name: str) -> Response:

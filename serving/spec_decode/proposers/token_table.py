@@ -6,8 +6,9 @@ This is Token Recycling, with the stored probabilities of STAND.
 import base64
 import struct
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from datastore.records import drop_tenant, evict_idle_scopes
 from serving.core.sequence import SequenceState
@@ -20,6 +21,7 @@ ORDERS = (3, 2, 1)  # the lengths of the contexts
 TOKEN_BITS = 21
 MAX_COUNT = 16  # an entry is a moving average over about this many occurrences
 MIN_UNCLAIMED = 0.15  # shorter contexts are ignored once longer ones leave less probability
+MAX_UNSHARED_TREES = 256  # the newest, since the last delta; adding them holds up a step
 ENTRY = struct.Struct(f"<H{TOP_TOKENS}I{TOP_TOKENS}e")  # count, tokens, float16 probabilities
 
 
@@ -33,6 +35,16 @@ def _keys(context: tuple[int, ...]) -> list[tuple[int, int]]:
         for order in ORDERS
         if order <= len(context)
     ]
+
+
+class ObservedTree(NamedTuple):
+    """A tenant's scope, and the arguments of `add_tree`."""
+
+    scope: str
+    context: tuple[int, ...]
+    tokens: list[int]
+    parents: list[int]
+    likeliest: list[dict[int, float]]
 
 
 class ProbabilityTable(Protocol):
@@ -156,6 +168,7 @@ class TokenTableProposer(Proposer):
         self._total_entries = ctx.config.table_entries * ctx.config.full_indexes
         self._width = ctx.config.width
         self._scopes: dict[str, ProbabilityTable] = {}
+        self._unshared: deque[ObservedTree] = deque(maxlen=0)  # only a replica keeps any
 
     @property
     def entries(self) -> int:
@@ -167,8 +180,10 @@ class TokenTableProposer(Proposer):
     def observe(self, tree: Tree, sampled: SamplerOutput) -> None:
         # A rejected row is still right about its own branch.
         likeliest = [sampled.likeliest(row) for row in range(len(tree.tokens))]
-        table = self._table(tree.seq.request.scope)
-        table.add_tree(tree.root.context, tree.tokens, tree.parents, likeliest)
+        context = tree.root.context[-ORDERS[0] :]
+        self._add(
+            ObservedTree(tree.seq.request.scope, context, tree.tokens, tree.parents, likeliest)
+        )
 
     def learn(self, seq: SequenceState) -> None:
         if scores := seq.reply_scores:  # of a logged reply, which no tree has shown it
@@ -176,11 +191,30 @@ class TokenTableProposer(Proposer):
             chain = seq.tokens[seq.prompt_length - 1 : -1]
             parents = list(range(-1, len(chain) - 1))
             likeliest = [score.likeliest for score in scores]
-            self._table(seq.request.scope).add_tree(context, chain, parents, likeliest)
+            self._add(ObservedTree(seq.request.scope, context, chain, parents, likeliest))
         evict_idle_scopes(self._scopes, seq.request.scope, len, self._total_entries)
 
     def erase(self, tenant: str) -> None:
         drop_tenant(self._scopes, tenant)
+        self._unshared.clear()
+
+    def keep_unshared(self) -> None:
+        """From now on, keep what it observes for `take_delta`."""
+        self._unshared = deque(maxlen=MAX_UNSHARED_TREES)
+
+    def take_delta(self) -> list[ObservedTree]:
+        trees = list(self._unshared)
+        self._unshared.clear()
+        return trees
+
+    def apply_delta(self, trees: Sequence[ObservedTree]) -> None:
+        """Add what another replica has observed."""
+        for tree in trees:
+            self._table(tree.scope).add_tree(
+                tree.context, tree.tokens, tree.parents, tree.likeliest
+            )
+        for scope in {tree.scope for tree in trees}:
+            evict_idle_scopes(self._scopes, scope, len, self._total_entries)
 
     def state(self) -> dict[str, Any]:
         return dict(self.state_by_scope())
@@ -196,6 +230,10 @@ class TokenTableProposer(Proposer):
         for tenant, saved in state.items():
             keys, entries = base64.b64decode(saved["keys"]), base64.b64decode(saved["entries"])
             self._table(tenant).load(keys, entries)
+
+    def _add(self, tree: ObservedTree) -> None:
+        self._table(tree.scope).add_tree(tree.context, tree.tokens, tree.parents, tree.likeliest)
+        self._unshared.append(tree)
 
     def _proposal(self, node: Node) -> Proposal | None:
         table = self._scopes.get(node.seq.request.scope)

@@ -135,10 +135,17 @@ def test_capacity_measures_each_part(model, logs, quick_training, tmp_path):
     options = ["--requests", 24, "--seconds", 0.1, f"model={model}", *quick_training]
     printed = in_own_process("system.capacity", tmp_path, logs / "learn.jsonl", *options)
     parts = re.findall(r"(?m)^(\w+): [1-9]\d* tokens a second", printed)
-    assert parts == ["index", "Redis", "coordinator", "trainer"]
+    assert parts == ["index", "Redis", "features", "trainer"]
     assert "tokens a second of 512 bytes" in printed  # four hidden states of 64, in bfloat16
     assert 2 < float(re.search(r"bytes a token: (\S+) of payload", printed)[1]) < 20
     assert re.search(r"in [1-9]\d* steps", printed)
+
+
+@pytest.mark.long
+def test_front_ends_stream_every_chunk_of_a_stub_replica(model):
+    options = ["--streams=8", "--tokens=32", "--rounds=2", "--seconds=0.1", f"model={model}"]
+    printed = in_own_process("cluster.front_ends", *options)
+    assert len(re.findall(r"[1-9]\d* chunks a CPU second", printed)) == 2
 
 
 @pytest.mark.long

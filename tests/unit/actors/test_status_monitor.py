@@ -102,7 +102,7 @@ def test_an_engine_that_is_down_is_not_asked(monitor, engine, run):
     assert not engine.calls
     assert status["parts"]["engine"] == "the engine's process ended"
 
-    metrics = Metrics("tiny").render(status).decode()
+    metrics = Metrics("tiny").render(status, []).decode()
     assert 'draftloop:up{engine="0",model_name="tiny",part="engine"} 0.0' in metrics
     assert 'draftloop:traces_stored{engine="0",model_name="tiny"} 3.0' in metrics
     assert "trainer_steps" not in metrics, "a zero would read as a reset"

@@ -13,6 +13,7 @@ import torch
 from conf.errors import UserError
 from conf.schema import StoreConfig
 from datastore.records import Acceptance, Trace, decode
+from datastore.traces.feature_ring import FeatureRing
 from datastore.traces.features import FeatureStore
 from datastore.traces.redis_server import private_redis
 from datastore.traces.store import StoreAddress, TraceStore
@@ -185,3 +186,21 @@ def test_a_trace_beyond_the_rate_is_counted_and_not_stored(open_store):
     assert writer.flush(10)
     status = writer.status(10)
     assert (status["stored"], status["unsampled"], status["dropped"]) == (1, 2, 0)
+
+
+def test_a_replicas_ring_keeps_the_newest_features_and_no_trace_of_the_rest():
+    ring, rng, written = FeatureRing(20_000), random.Random(0), {}
+    for number in range(200):
+        written[str(number)] = torch.full([rng.randint(1, 40), 32], 1.5 + number)
+        ring.put(str(number), written[str(number)])
+        held = ring.trace_ids()
+        assert held == list(written)[-len(held) :]
+        assert all(ring.get(id_).equal(written[id_]) for id_ in held)
+    assert 3 <= len(held) < 20 and ring.get("0") is None
+    ring.put("large", torch.ones(200, 32))
+    assert ring.trace_ids() == held
+    ring.keep_only(held[-1:])
+    assert ring.trace_ids() == held[-1:]
+    ring.expire(time.time() + 1)
+    ring._file.seek(0)
+    assert set(ring._file.read()) == {0}

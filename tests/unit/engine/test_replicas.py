@@ -1,13 +1,18 @@
 """What replicas decide and share, without Ray. tests/e2e/test_cluster.py runs them."""
 
+import pickle
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+
 from conf.schema import DraftConfig
+from serving.engine import core
 from serving.engine.replicas.delta import ReplicaDelta
 from serving.engine.replicas.prefix_routing import PrefixAwareRouter
 from serving.engine.replicas.totals import ReplicaTotals
 from serving.models.draft.drafter import DrafterWeights
+from serving.spec_decode.calibration import average_states
 from tests.support.engines import CheckedLLM, ask
 from training.release.canary import CANARY_TOKENS
 from training.release.rollout import Rollout
@@ -62,6 +67,36 @@ def test_a_replica_drafts_from_anothers_replies_and_takes_over_its_tuners_record
     replies, counts = receiver.counted(replace(request, learn=False))
     assert replies == expected
     assert counts["tokens"] > 3 * counts["passes"]
+
+
+def test_a_replica_takes_in_anothers_token_table_and_calibration(tiny, monkeypatch):
+    monkeypatch.setattr(core, "CALIBRATION_PASSES", 20)
+    draft = DraftConfig(("table",), tune=False)
+    sender, receiver = CheckedLLM(tiny, draft=draft), CheckedLLM(tiny, draft=draft)
+    for llm in (sender, receiver):
+        llm.core.table.keep_unshared()
+    request = ask([3, 1, 4], 48, learn=True, temperature=1)
+    sender.run(request, replace(request, id="again"))
+    receiver.core.apply_delta(pickle.loads(pickle.dumps(sender.core.take_delta([]))))
+    for part in ("table", "mixer"):
+        assert receiver.core.state()[part] == approx_state(sender.core.state()[part])
+    for llm in (sender, receiver):
+        delta = llm.core.take_delta([])
+        assert not delta.trees and not delta.calibration, "taken once, and not passed on"
+
+    sender.run(request)
+    sender.core.erase("default")
+    assert not sender.core.take_delta([]).trees
+
+
+def approx_state(state):
+    assert state
+    return state if isinstance(state, dict) else [pytest.approx(entry) for entry in state]
+
+
+def test_calibrations_are_averaged_by_their_evidence():
+    own, other = [["a", "b", 1, 2.0, 3.0], ["a", "b", 2, 5.0, 1.0]], [["a", "b", 1, 6.0, 1.0]]
+    assert average_states(own, other) == [["a", "b", 1, 3.0, 3.0]]
 
 
 def test_totals_outlast_a_replica(tiny):

@@ -8,16 +8,19 @@ import pytest
 
 from conf.schema import StoreConfig, TrainConfig
 from datastore.records import Trace
+from datastore.traces.features import FeatureStore
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.target_head import TargetHead
 from tests.support.engines import CheckedLLM
 from tests.support.servers import wait_for
 from tests.support.trainers import LocalEngine, caught_up, running_trainer, store_traces
-from tests.support.training import NO_DRAFTS
+from tests.support.training import NO_DRAFTS, eagle3_recipe
 from training.data.example import count_positions
+from training.data.feature_cache import FeatureCache
 from training.data.hold_out import ConversationSplitter
 from training.data.practice import Practice
 from training.data.replay_buffer import FeaturesInMemory, ReplayBuffer
+from training.worker import TrainWorker
 
 QUICK = TrainConfig(min_traces=8, epochs=2, learning_rate=1e-2, vocabulary=96, unroll=1)
 
@@ -40,6 +43,24 @@ def test_few_shot_traffic_trains_with_a_feature_store_too_small_for_one_trace(
         status["decisions"]["promoted"],
         "traffic",
     )
+
+
+def test_a_remote_worker_reads_the_stored_features_of_its_own_batch(tiny, traced, tmp_path):
+    store = FeatureStore(tmp_path, 1 << 24)
+    replays = [ReplayBuffer(TargetHead(tiny), FeatureCache(store, None), 0) for _ in range(2)]
+    for trace, _, features in traced.traces[:3]:
+        store.put(trace.id, features)
+        for replay in replays:
+            replay.add(trace)
+    whole = replays[0].batch(150)
+    with replays[1].deferring_features():
+        deferred = replays[1].batch(150)
+    assert not any(example.features.numel() for example in deferred)
+    worker = TrainWorker(eagle3_recipe(tiny), store)
+    for example, expected in zip(deferred, whole, strict=True):
+        assert worker._with_features(example).features.equal(expected.features)
+    store.keep_only([])
+    assert worker._with_features(deferred[0]) is None
 
 
 def test_a_repeated_prompt_and_a_short_conversation_stay_whole():

@@ -1,0 +1,1 @@
+"""Stateless HTTP processes on any node, and the controller's side of them."""

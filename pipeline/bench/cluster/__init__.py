@@ -1,0 +1,1 @@
+"""Benchmarks of the parts that a cluster adds, against a stub engine."""
