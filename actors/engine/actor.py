@@ -34,6 +34,7 @@ from serving.engine.builder import build_engine
 from serving.engine.core import EngineCore
 from serving.engine.loop import EngineLoop
 from serving.engine.replicas.delta import MAX_REPLIES, ReplicaDelta
+from serving.kv_cache.workspace import trainer_bytes
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.external.checkpoint import ExternalCheckpoint
@@ -72,6 +73,14 @@ class _Progress(NamedTuple):
 
     generated_tokens: int
     indexed_tokens: int
+
+
+def _trainer_bytes(setup: EngineSetup) -> int:
+    """Estimate what a trainer takes of the engine's GPU, if it may be placed there."""
+    if setup.resources.own_trainer or "GPU" not in setup.resources.trainer:
+        return 0
+    small = setup.drafter_spec.small or setup.drafter_spec.sibling
+    return trainer_bytes(setup.drafter_spec.target.spec, small.spec if small else None)
 
 
 class EngineActor:
@@ -254,6 +263,7 @@ class EngineActor:
             retention=self._retention,
             corpora=setup.corpora,
             load_sibling=False,
+            trainer_bytes=_trainer_bytes(setup),
         )
 
     def _load_sibling(self) -> None:

@@ -51,7 +51,9 @@ class Controller:
 
     @property
     def shortage(self) -> str | None:
-        serving = len(self._sessions)
+        serving = sum(
+            1 for session in self._sessions if session.metrics
+        )  # from its first heartbeat
         return f"{serving} of {self._count} are serving" if serving < self._count else None
 
     def request_metrics(self) -> list[Metric]:

@@ -22,7 +22,7 @@ from serving.engine.engine import Engine
 from serving.engine.scheduler import Scheduler
 from serving.kv_cache.block_manager import BlockManager
 from serving.kv_cache.recurrent_manager import RecurrentBlockManager
-from serving.kv_cache.sizing import EngineLimits, extras_for, limits_for
+from serving.kv_cache.sizing import EngineLimits, Reserved, extras_for, limits_for
 from serving.kv_cache.target_cache import TargetCache
 from serving.kv_cache.window_manager import WindowBlockManager
 from serving.models.causal_lm import CausalLM
@@ -61,17 +61,22 @@ def build_engine(
     costs: CostModel | None = None,
     clock: Clock = time.perf_counter,
     load_sibling: bool = True,
+    trainer_bytes: int = 0,
 ) -> EngineCore:
     """Allocate the KV cache, and build the scheduler, the speculator and the sampler around it.
 
     `on_trace` gets each finished request that allows learning, with its features. `retention` is
     the seconds for which a reply may be kept. Without `costs`, some passes are timed to find them.
     Without `load_sibling`, which takes seconds, a sibling drafts only from its first swap.
+    `trainer_bytes` of a GPU are left for a trainer that shares it.
     """
-    limits = limits_for(target, config, draft.max_rows, _sibling_bytes(drafter_spec, draft))
+    reserved = Reserved(_sibling_bytes(drafter_spec, draft), trainer_bytes)
+    limits = limits_for(target, config, draft.max_rows, reserved)
     extras = extras_for(target.spec, limits, draft.max_rows)
     if any(name in SELF_DRAFTING or name not in PROPOSERS for name in draft.sources):
         extras = replace(extras, window_pages=0)  # they may write anywhere in a sequence's pages
+    if target.backend.device.type == "cuda":
+        extras = replace(extras, graph_rows=limits.max_batch_tokens)
     block_manager = _build_block_manager(target.spec, limits, extras, config.prefix_cache)
     context = min(config.context or target.spec.context, block_manager.size * PAGE_SIZE)
     cache = TargetCache(target, block_manager, context, extras)

@@ -117,6 +117,7 @@ class EngineCore:
     def erase(self, tenant: str) -> None:
         """Forget a tenant. Its requests under way are still answered, but leave nothing behind."""
         self.background.replace([])
+        self.engine.speculator.observe_late()  # or it would be observed after the erasure
         for seq in self.engine.seqs.values():
             if seq.request.tenant == tenant:
                 seq.request = replace(seq.request, learn=False)

@@ -1,17 +1,19 @@
 """Sizes the KV cache and the batch: as configured, or else as suits the device."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from conf.errors import UserError
 from conf.schema import EngineConfig
 from serving.core.batch import PAGE_SIZE, pages_for
+from serving.kv_cache.workspace import measure_workspace
 from serving.models.causal_lm import CausalLM
 from serving.models.spec import ModelSpec
 from serving.ops.base import NO_EXTRAS, CacheExtras
 
-WORKSPACE_BYTES = 1536 << 20  # on a GPU, for activations, logits, graphs and the head's weights
+MAX_MEASURED_ROWS = 2048
 SNAPSHOTS = 16  # of recurrent states, that the prefix cache keeps even under a full batch
 
 
@@ -23,17 +25,24 @@ class EngineLimits:
     prefill_chunk: int
 
 
+class Reserved(NamedTuple):
+    """The bytes of a GPU that others will take after the cache has been sized."""
+
+    drafter: int = 0  # within `engine.memory_share`
+    trainer: int = 0  # in another process
+
+
 def default_max_requests(on_gpu: bool) -> int:
     return 64 if on_gpu else 16
 
 
 def limits_for(
-    target: CausalLM, config: EngineConfig, max_rows: int = 1, drafter_bytes: int = 0
+    target: CausalLM, config: EngineConfig, max_rows: int, reserved: Reserved
 ) -> EngineLimits:
-    """`max_rows` is `draft.max_rows`, and `drafter_bytes` what a drafter will take of a GPU."""
+    """`max_rows` is `draft.max_rows`."""
     on_gpu = target.backend.device.type == "cuda"
     defaults = (
-        _gpu_defaults(target, config, max_rows, drafter_bytes) if on_gpu else _cpu_defaults(config)
+        _gpu_defaults(target, config, max_rows, reserved) if on_gpu else _cpu_defaults(config)
     )
     return EngineLimits(
         cache_tokens=config.cache_tokens or defaults.cache_tokens,
@@ -74,7 +83,6 @@ def cache_that_fits(
     window_size = extras.window_pages * PAGE_SIZE * spec.kv_size(ranks, windowed=True)
     # A draft token's records are under a 32nd of a state.
     state_size = (extras.states + extras.draft_rows // 32) * spec.state_size // ranks
-    free_bytes -= WORKSPACE_BYTES
     slots = max(free_bytes - 4 * state_size, 0) // bytes_per_token(target)
     if slots > extras.window_pages * PAGE_SIZE > 0:
         free_bytes -= window_size * target.backend.dtype.itemsize
@@ -84,7 +92,8 @@ def cache_that_fits(
     if tokens < needed:
         raise UserError(
             f"beside the weights, engine.memory_share={config.memory_share} of the GPU has room for"
-            f" a cache of {tokens} tokens, not {needed}; raise it, or use weights=int8"
+            f" a cache of {tokens} tokens, not {needed}; raise it, lower engine.context, use"
+            " weights=int8, or give the trainer another device"
         )
     return tokens
 
@@ -99,15 +108,12 @@ def _cpu_defaults(config: EngineConfig) -> EngineLimits:
 
 
 def _gpu_defaults(
-    target: CausalLM, config: EngineConfig, max_rows: int, drafter_bytes: int
+    target: CausalLM, config: EngineConfig, max_rows: int, reserved: Reserved
 ) -> EngineLimits:
-    device = target.backend.device
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    left_of_share = int(total * config.memory_share) - torch.cuda.memory_reserved(device)
     max_requests = config.max_requests or default_max_requests(on_gpu=True)
     # A small model would otherwise fill a large device with pages that nothing can use.
-    useful = 2 * max_requests * pages_for(config.context or target.spec.context) * PAGE_SIZE
+    context = config.context or target.spec.context
+    useful = 2 * max_requests * pages_for(context) * PAGE_SIZE
     limits = EngineLimits(
         cache_tokens=config.cache_tokens or useful,
         max_requests=max_requests,
@@ -115,5 +121,11 @@ def _gpu_defaults(
         prefill_chunk=config.prefill_chunk or 256,
     )
     extras = extras_for(target.spec, limits, max_rows)
-    fits = cache_that_fits(target, config, min(free, left_of_share) - drafter_bytes, extras)
+    rows = max(limits.max_batch_tokens, min(max_requests * max_rows, MAX_MEASURED_ROWS))
+    workspace = measure_workspace(target, rows, min(context, limits.cache_tokens))
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(target.backend.device)
+    held = torch.cuda.memory_reserved(target.backend.device)
+    available = min(int(total * config.memory_share) - held, free - reserved.trainer)
+    fits = cache_that_fits(target, config, available - workspace - reserved.drafter, extras)
     return replace(limits, cache_tokens=min(fits, useful))

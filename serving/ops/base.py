@@ -156,6 +156,7 @@ class CacheExtras:
     window_pages: int = 0  # for each sliding-window layer; 0 for as many as the others have
     states: int = 1  # slots, each for the states of all the recurrent layers
     draft_rows: int = 0  # the most draft tokens in one pass over recurrent layers
+    graph_rows: int = 0  # on a GPU, the first pass captures graphs for all up to this size
 
 
 NO_EXTRAS = CacheExtras()

@@ -32,7 +32,7 @@ class MergedPolicy(Policy):
         frontier = {tree.root: tree for tree in trees}
         depth = 0
         while frontier:
-            for node, proposals in _collect_proposals(proposers, list(frontier)).items():
+            for node, proposals in self._collect_proposals(proposers, list(frontier)).items():
                 tree = frontier[node]
                 best[tree] += self._expand(tree, node, proposals, floor)
             depth += 1
@@ -77,29 +77,25 @@ class MergedPolicy(Policy):
             if node.weight * candidate.prob >= floor
         ]
 
+    def _collect_proposals(
+        self, proposers: Sequence[Proposer], nodes: list[Node]
+    ) -> dict[Node, dict[str, Proposal]]:
+        """Ask the proposers, cheapest first, and return each node's proposals by their names."""
+        answers: Answers = {proposer: {} for proposer in proposers}
+        for proposer in sorted(proposers, key=lambda proposer: proposer.cost):
+            cheaper = {each: own for each, own in answers.items() if each.cost < proposer.cost}
+            selected: Sequence[Node] = []
+            if nodes[0].depth < proposer.max_depth:
+                selected = proposer.select(nodes, partial(self._uncertainty, cheaper))
+            proposals = proposer.propose(selected) if selected else []
+            answers[proposer] = dict(zip(selected, proposals, strict=True))
+        return {node: _proposals_after(node, answers) for node in nodes}
 
-def _collect_proposals(
-    proposers: Sequence[Proposer], nodes: list[Node]
-) -> dict[Node, dict[str, Proposal]]:
-    """Ask the proposers, cheapest first, and return each node's proposals by proposer's name."""
-    answers: Answers = {}
-    for proposer in sorted(proposers, key=lambda proposer: proposer.cost):
-        selected: Sequence[Node] = []
-        if nodes[0].depth < proposer.max_depth:
-            selected = proposer.select(nodes, partial(_uncertainty, answers, proposer.cost))
-        proposals = proposer.propose(selected) if selected else []
-        answers[proposer] = dict(zip(selected, proposals, strict=True))
-    return {
-        node: {each.name: proposal for each in proposers if (proposal := answers[each].get(node))}
-        for node in nodes
-    }
+    def _uncertainty(self, answers: Answers, node: Node) -> float:
+        """Return 1 less the highest calibrated probability after a node, by these answers."""
+        candidates = self.calibrator.score(node, _proposals_after(node, answers))
+        return 1 - max((candidate.prob for candidate in candidates), default=0.0)
 
 
-def _uncertainty(answers: Answers, cost: int, node: Node) -> float:
-    """Return 1 less the highest probability after a node, from proposers cheaper than `cost`."""
-    highest = 0.0
-    for proposer, proposals in answers.items():
-        proposal = proposals.get(node)
-        if proposer.cost < cost and proposal and proposal.probs:
-            highest = max(highest, *proposal.probs.values())
-    return 1 - highest
+def _proposals_after(node: Node, answers: Answers) -> dict[str, Proposal]:
+    return {each.name: proposal for each, own in answers.items() if (proposal := own.get(node))}

@@ -40,6 +40,7 @@ class Proposer(ABC):
     max_depth: float = math.inf  # of its tokens; the default policy does not ask it for deeper ones
     scratch_slots = 0  # KV cache slots that it needs past a sequence's newest token
     modes: tuple[int, ...] = (1,)  # its ways of drafting, each an arm of the tuner; the usual first
+    observes_late = False  # on a GPU, whether `observe` may wait until the next pass is under way
 
     @property
     def ready(self) -> bool:
@@ -52,8 +53,8 @@ class Proposer(ABC):
     def select(self, nodes: Sequence[Node], uncertainty: Callable[[Node], float]) -> Sequence[Node]:
         """Choose which nodes of one depth are worth a proposal, under the default policy.
 
-        `uncertainty` is 1 less the highest probability that a cheaper proposer gives any token
-        after the node.
+        `uncertainty` is the calibrated chance that the cheaper proposers' best token after the
+        node is wrong.
         """
         return nodes
 

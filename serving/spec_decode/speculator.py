@@ -82,6 +82,7 @@ class Speculator:
         has_drafter = any(drafter.ready for drafter in _drafters(proposers))
         self._warm_up_drafts = WARM_UP_DRAFTS if has_drafter else 0
         self._arms_by_ready: dict[tuple[Proposer, ...], list[Arm]] = {}
+        self._unobserved: list[tuple[Proposer, Tree, SamplerOutput]] = []
 
     @property
     def lookahead_slots(self) -> int | None:
@@ -122,7 +123,7 @@ class Speculator:
         return step
 
     def anticipate(self, step: DraftStep, drawn: Tensor, features: Tensor) -> None:
-        """Let proposers queue their next drafts on the device, before the host waits for it.
+        """Let proposers queue their next drafts on the device, and learn while it works.
 
         `drawn` and `features` have an entry for each row of the step's trees.
         """
@@ -135,7 +136,15 @@ class Speculator:
         with self._setting_failures_aside(step):
             for proposer in self._proposers_of(step.arm):
                 proposer.anticipate(drafting_rows, drawn, features)
+        self.observe_late()
         step.anticipated_at = self.clock()
+
+    def observe_late(self) -> None:
+        """Have the proposers observe what was put off in the last step."""
+        unobserved, self._unobserved = self._unobserved, []
+        with self._setting_failures_aside():
+            for proposer, tree, sampled in unobserved:
+                proposer.observe(tree, sampled)
 
     def time_pass(
         self, step: DraftStep, rows: Mapping[SequenceState, int], started_at: float
@@ -227,7 +236,10 @@ class Speculator:
                 self._calibrate(tree, seq.tokens[-new_tokens[seq] :])
                 is_for_all = seq.generated % OBSERVE_EVERY == 1
                 for proposer in self._sound_proposers() if is_for_all else active:
-                    proposer.observe(tree, sampled[seq])
+                    if proposer.observes_late and step.anticipated_at is not None:
+                        self._unobserved.append((proposer, tree, sampled[seq]))
+                    else:
+                        proposer.observe(tree, sampled[seq])
 
     def _choose_arm(self, step: DraftStep, batch: ScheduledBatch) -> None:
         arms = self._arms()

@@ -3,8 +3,6 @@
 Only the first host has the model's folder and home. The tests run in order.
 """
 
-import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -12,7 +10,15 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support.cluster import HEAD, PASSWORD, WORKER, Cluster, private_network
+from tests.support.cluster import (
+    HEAD,
+    NEEDS_HOSTS,
+    PASSWORD,
+    WORKER,
+    Cluster,
+    ServeJob,
+    private_network,
+)
 from tests.support.servers import (
     QUICK_TINY,
     TIMEOUT,
@@ -24,11 +30,7 @@ from tests.support.servers import (
     write_log,
 )
 
-CAN_MAKE_HOSTS = os.getuid() == 0 and shutil.which("ip")
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.skipif(not (CAN_MAKE_HOSTS or os.environ.get("CI")), reason="needs root and ip"),
-]
+pytestmark = [pytest.mark.long, NEEDS_HOSTS]
 
 REQUESTS = chat_requests(34)
 TRAIN_SET, EVAL_SET = REQUESTS[:32], REQUESTS[32:]
@@ -43,18 +45,11 @@ LONG_STREAM = {
 }
 
 
-class ServeJob(Endpoint):
-    """`draftloop serve`, running as the cluster's job "serve"."""
-
+class ReplicatedJob(ServeJob):
     def __init__(self, cluster):
-        super().__init__("http://127.0.0.1:8000")
-        self._cluster = cluster
+        super().__init__(cluster)
         self.plain = []  # the train set's texts under plain decoding
         self.first_versions = []  # each replica's drafter, just after the first promotion
-
-    def is_healthy(self):
-        assert self._cluster.state("serve") in ("PENDING", "RUNNING")
-        return super().is_healthy()
 
     def by_node(self, key):
         return {replica["node"]: replica[key] for replica in self.status()["replicas"]}
@@ -71,7 +66,7 @@ def cluster(tmp_path_factory):
     with private_network():
         cluster = Cluster(tmp_path_factory.mktemp("cluster"), hidden=tmp_path_factory.getbasetemp())
         try:
-            cluster.start(head_cpus=2, worker_cpus=3)
+            cluster.start(head_cpus=2, worker_cpus=[3])
             (cluster.working_dir / "pipeline.py").write_text("raise SystemExit('not ours')")
             yield cluster
         finally:
@@ -83,8 +78,9 @@ def job(cluster, tiny_bigram):
     """The job, once it has learned a drafter and both replicas serve with it."""
     options = [f"model={tiny_bigram}", f"home={cluster.folder}/home", *QUICK_TINY, UNTUNED]
     options += ["draft.max_rows=4", "tensor_parallel=2", "placement.trial_seconds=5"]
+    options += ["placement.front_ends=2", "host=0.0.0.0", "api.open=true"]
     cluster.submit("serve", "serve", *options)
-    job = ServeJob(cluster)
+    job = ReplicatedJob(cluster)
 
     def promoted_versions():
         versions = job.versions()
@@ -115,9 +111,29 @@ def test_a_drafter_trained_on_one_node_serves_on_both_and_one_replica_tries_it_f
     indexed = job.by_node("index_tokens")
     assert indexed[HEAD] == indexed[WORKER] > 16 * len(TRAIN_SET), "each has the other's replies"
     assert list((cluster.folder / "home" / "trainer").glob("*.safetensors"))
+    in_home = list((cluster.folder / "home" / "features").iterdir())
+    assert len(in_home) == status["trainer"]["held_out_traces"], "the rest stay on the replicas"
     assert job.chat_at_once(TRAIN_SET[:4]) == job.plain[:4]
     assert job.status()["drafter"]["right"]
     assert 'draftloop:replicas{engine="0"' in job.http.get("/metrics").text
+
+
+def test_each_node_has_a_front_end_which_is_replaced_if_it_is_killed(cluster, job):
+    other = Endpoint(f"http://{WORKER}:8000")
+
+    def finished(endpoint):
+        lines = endpoint.http.get("/metrics").text.splitlines()
+        return sum(float(x.split()[-1]) for x in lines if x.startswith("vllm:request_success_t"))
+
+    assert other.chat(TRAIN_SET[0], learn=False) == job.plain[0]
+    total = finished(other)
+    assert total > len(TRAIN_SET), "with the requests that the head's front end had"
+    (front_end,) = cluster.worker.processes("FrontEndActor")
+    front_end.kill()
+    wait_for(lambda: job.status()["parts"]["front_ends"], 30, "the loss to show")
+    wait_for(other.is_healthy, TIMEOUT, "a new front end")
+    assert other.chat(TRAIN_SET[1], learn=False) == job.plain[1]
+    assert finished(other) == total + 1
 
 
 def test_a_job_that_the_cluster_cannot_hold_fails_and_says_what_is_missing(cluster, job):

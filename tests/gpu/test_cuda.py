@@ -40,7 +40,7 @@ from serving.core.noise import gumbels, noise_key, seed_key
 from serving.core.tree import Tree
 from serving.models.causal_lm import CausalLM
 from serving.models.loader.loading import open_checkpoint
-from serving.ops.base import AttentionLayer, Expert, RMSNorm
+from serving.ops.base import AttentionLayer, CacheExtras, Expert, RMSNorm
 from serving.ops.quant.int8 import round_trip
 from serving.ops.reference.backend import TorchBackend
 from serving.sampling.grammar import Grammar
@@ -334,6 +334,27 @@ class WholeEngine(Case):
         for weights in (self.tiny, QuantisedModel(self.tiny)):
             self.assert_near(logits(weights, self.backend), logits(weights, TorchBackend()), 8)
 
+    def test_graphs_are_captured_ahead_and_change_no_logit(self):
+        target = CausalLM(self.tiny, self.backend)
+        lazy, ahead = (target.new_cache(1, 16, CacheExtras(graph_rows=rows)) for rows in (0, 2))
+        for start, count in (0, 2), (2, 1):
+            segment = Segment([0], start, count, start + count)
+            batch = ForwardBatch([5] * count, [segment], [count - 1])
+            self.assertTrue(target.forward(batch, ahead)[0].equal(target.forward(batch, lazy)[0]))
+            self.assertEqual(len(ahead._graph_runners[0]._replays), 3)
+
+    def test_a_prompts_tiles_give_the_bits_of_decodings(self):
+        from serving.ops.cuda.layers.linear import PROMPT_ROWS, tiles_agree
+
+        x, weight = torch.randn(PROMPT_ROWS, 200, device=DEVICE), torch.randn(40, 200)
+        for layer in (
+            self.backend.linears()(weight),
+            self.backend.linears()(weight, weight, gated=True),
+        ):
+            self.assertTrue(layer(x)[-3:].equal(layer(x[-3:])))
+        if GPU:
+            self.assertTrue(tiles_agree(x.device, DTYPE), "so prompts get the slower tiles")
+
     def test_speculation_and_batches_change_nothing(self):
         llm = self.llm()
         requests = [ask([5, 17, 30], 7, logprobs=1), ask([9] * 14, 6, temperature=1, logprobs=0)]
@@ -379,9 +400,17 @@ class WholeEngine(Case):
             head, propose = llm.core.trained, llm.core.trained.propose
 
             def note(nodes):
+                roots = []
+                if nodes[0].depth:
+                    return [None] * len(nodes)
                 for node, proposal in zip(nodes, propose(nodes), strict=True):
                     if proposal and not node.depth:
                         seen[tuple(node.text())] = max(proposal.probs.values())
+                        best = max(proposal.probs, key=proposal.probs.get)
+                        roots.append(node.child(best, 1, "head"))
+                for child, proposal in zip(roots, propose(roots) if roots else [], strict=True):
+                    if proposal and proposal.probs:
+                        seen[*child.text(), "drafted"] = max(proposal.probs.values())
                 return [None] * len(nodes)
 
             head.propose = note
@@ -391,7 +420,7 @@ class WholeEngine(Case):
             return seen
 
         found, expected = root_proposals(self.backend), root_proposals(TorchBackend())
-        self.assertGreaterEqual(len(found), 4)
+        self.assertGreaterEqual(sum("drafted" in text for text in found), 4)
         for text, prob in found.items():
             self.assertAlmostEqual(prob, expected[text], delta=prob * 40 * ROUNDING)
 
@@ -432,15 +461,15 @@ class WholeEngine(Case):
             warnings.simplefilter("always")
             engine.step()
         self.assertLessEqual(sum("synchronizing" in str(each.message) for each in caught), 1)
-        self.assertEqual(spy.call_count, 1)
+        self.assertEqual(spy.call_count, 3)  # the target, and the head's paths and chains
 
     @needs_gpu
     def test_the_cache_takes_its_share_of_the_device(self):
         target = CausalLM(self.tiny, self.backend)
-        settings = {"on": target, "cache_tokens": None, "memory_share": 0.05}
+        settings = {"on": target, "cache_tokens": None, "memory_share": 0.1}
         self.assertEqual(
             CheckedLLM(self.tiny, **settings).engine.cache.block_manager.size * 16, 2 * 64 * 256
         )
         CheckedLLM(self.tiny, max_requests=10**6, **settings).run(ask([1, 2]))
         total = torch.cuda.mem_get_info()[1]
-        self.assertTrue(0.01 < torch.cuda.max_memory_reserved() / total <= 0.05)
+        self.assertTrue(0.01 < torch.cuda.max_memory_reserved() / total <= 0.1)

@@ -45,6 +45,7 @@ def compile_all(capability):
         Router,
     )
     from serving.ops.cuda.backend import CudaBackend
+    from serving.ops.cuda.layers import linear
     from serving.ops.cuda.noise import perturb
     from tests.gpu.matrices import random_matrix
 
@@ -61,6 +62,10 @@ def compile_all(capability):
     backend.linears()(weight)(x, torch.zeros(3, 64))
     for int8 in (False, True):
         backend.linears(int8=int8)(weight, weight, bias=torch.zeros(128), norm=norm, gated=True)(x)
+    linear.tiles_agree, prompt = lambda *_: True, torch.zeros(linear.PROMPT_ROWS, 4096)
+    backend.linears()(weight)(prompt)
+    for int8 in (False, True):
+        backend.linears(int8=int8)(weight, weight, gated=True)(prompt)
     # Between them, these take every branch of the dequantisation.
     q5_k, *others = (random_matrix(name, 64, 4096) for name in ("Q5_K", "IQ4_XS", "act-order"))
     backend.linears()(q5_k, q5_k, norm=norm, gated=True)(x)

@@ -1,6 +1,6 @@
-"""A Ray cluster of two hosts, with Redis and MLflow.
+"""A Ray cluster of two or three hosts, with Redis and MLflow.
 
-A host is a set of namespaces. Its network is one link to the other host, with no route out, and all
+A host is a set of namespaces. Its network is one link to the head, with no route out, and all
 its processes end with it.
 """
 
@@ -8,6 +8,7 @@ import ctypes
 import os
 import secrets
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,11 +17,17 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from datastore.registry.model_registry import MLFLOW_ENVIRONMENT
-from tests.support.servers import TIMEOUT, descendants, environment, wait_for
+from tests.support.servers import TIMEOUT, Endpoint, descendants, environment, wait_for
 
-HEAD, WORKER = "10.99.0.1", "10.99.0.2"
+HEAD, WORKERS = "10.99.0.1", ("10.99.0.2", "10.99.0.3")
+WORKER = WORKERS[0]
+NEEDS_HOSTS = pytest.mark.skipif(
+    not ((os.getuid() == 0 and shutil.which("ip")) or os.environ.get("CI")),
+    reason="needs root and ip",
+)
 DASHBOARD = f"http://{HEAD}:8265"
 PASSWORD = "hunter2"
 CLONE_NEWNET = 0x40000000
@@ -124,7 +131,7 @@ class Host:
 
 
 class Cluster:
-    """Needs `private_network`, which is the head's. The worker sees nothing under `hidden`."""
+    """Needs `private_network`, which is the head's. The workers see nothing under `hidden`."""
 
     def __init__(self, folder, hidden):
         self.folder = folder
@@ -134,7 +141,7 @@ class Cluster:
         self._disk = tempfile.TemporaryDirectory(dir="/tmp")  # short enough for Ray's sockets
         self._services = []
         self.head = Host()
-        self.worker = None
+        self.workers = {}  # by address
         token = secrets.token_hex(16)
         self._ray_env = {
             "RAY_AUTH_MODE": "token",
@@ -149,6 +156,10 @@ class Cluster:
             trust_env=False,
         )
 
+    @property
+    def worker(self):
+        return self.workers[WORKER]
+
     def start(self, head_cpus, worker_cpus):
         self.head.run(
             f"ip link add head type bridge; ip addr add {HEAD}/24 dev head; ip link set head up"
@@ -161,20 +172,21 @@ class Cluster:
             f"mlflow.uri: {mlflow.url}\n"
         )
         self._start_ray(self.head, HEAD, head_cpus, f"--head --dashboard-host {HEAD}")
-        self.add_worker(worker_cpus)
+        for cpus, address in zip(worker_cpus, WORKERS, strict=False):
+            self.add_worker(cpus, address)
         mlflow.wait_until_ready()
 
-    def add_worker(self, cpus):
-        self.worker = Host("--net")
-        link = f"to{self.worker.pid}"
-        run(f"ip link add name {link} type veth peer name eth0 netns {self.worker.pid}".split())
+    def add_worker(self, cpus, address=WORKER):
+        host = self.workers[address] = Host("--net")
+        link = f"to{host.pid}"
+        run(f"ip link add name {link} type veth peer name eth0 netns {host.pid}".split())
         run(f"ip link set {link} master head up".split())
-        self.worker.run(
-            f"ip link set lo up; ip link set eth0 address 02:00:00:00:00:02 up;"
-            f" ip addr add {WORKER}/24 dev eth0;"
+        host.run(
+            f"ip link set lo up; ip link set eth0 address 02:00:00:00:00:0{address[-1]} up;"
+            f" ip addr add {address}/24 dev eth0;"
             f" mount -t tmpfs none {shlex.quote(str(self._hidden))}"
         )
-        self._start_ray(self.worker, WORKER, cpus, f"--address {HEAD}:6379")
+        self._start_ray(host, address, cpus, f"--address {HEAD}:6379")
 
     def submit(self, job, *arguments):
         """Run `draftloop` as a Ray job, the way that docs/clusters.md shows."""
@@ -190,18 +202,17 @@ class Cluster:
         return self.http.get(f"/jobs/{job}/logs").json()["logs"]
 
     def ray_logs(self):
-        """Return the content of each log file that Ray keeps on either host."""
+        """Return the content of each log file that Ray keeps on any host."""
         return {
             file: file.read_bytes()
-            for host in (self.head, self.worker)
+            for host in (self.head, *self.workers.values())
             for file in host.path(self._disk.name).glob("ray/session_[0-9]*/logs/**/*")
             if file.is_file() and not file.is_symlink()
         }
 
     def stop(self):
-        if self.worker:
-            self.worker.kill()
-        self.head.kill()
+        for host in (*self.workers.values(), self.head):
+            host.kill()
         for process in self._services:
             process.kill()
         self._disk.cleanup()
@@ -239,3 +250,15 @@ class Cluster:
         }
         words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
         return psutil.Popen(["redis-server", *words], stdout=subprocess.DEVNULL)
+
+
+class ServeJob(Endpoint):
+    """`draftloop serve`, running as the cluster's job "serve"."""
+
+    def __init__(self, cluster):
+        super().__init__("http://127.0.0.1:8000")
+        self._cluster = cluster
+
+    def is_healthy(self):
+        assert self._cluster.state("serve") in ("PENDING", "RUNNING")
+        return super().is_healthy()

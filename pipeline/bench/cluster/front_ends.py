@@ -79,7 +79,6 @@ async def _cluster(model: ServedModel, count: int) -> AsyncIterator[Cluster]:
                     if not all(process.is_alive() for process in processes):
                         raise UserError("a front end could not start")
                     await asyncio.sleep(0.1)
-                await asyncio.sleep(1)  # for the last one to listen
                 yield Cluster(port, [psutil.Process(process.pid) for process in processes])
             finally:
                 stepping.cancel()

@@ -128,7 +128,7 @@ def run(
         raise UserError("drafting in C was not built; reinstall with a C compiler")
     bodies = read_bodies(eval_file, max(*clients, MIN_REQUESTS))
     drafter = SavedDrafter.load(drafter_file).weights if drafter_file else None
-    model = BenchModel(_with_room_for(max(*clients, LEARNING_CLIENTS), config))
+    model = BenchModel(with_room_for(max(*clients, LEARNING_CLIENTS), config))
     costs = model.llm(PLAIN).engine.speculator.costs
 
     def drafting_llm() -> LLM:
@@ -138,7 +138,7 @@ def run(
             llm.swap(drafter)
         return llm
 
-    state = _learned_state(model, drafting_llm, learn_file, state_file)
+    state = learned_state(model, drafting_llm, learn_file, state_file)
     print("temperature clients drafting  rows   draft   learn    rest drafter    pass (ms a step)")
     for temperature in config.temperature or (0,):
         for count in clients:
@@ -157,7 +157,7 @@ def run(
                 print(f"{temperature:11g} {count:7} {name:>8} {rows:5.1f} {times}", flush=True)
 
 
-def _with_room_for(clients: int, config: Config) -> Config:
+def with_room_for(clients: int, config: Config) -> Config:
     """Let so many clients decode at once, which they do only if their prompts are read at once."""
     engine = replace(
         config.engine,
@@ -167,7 +167,7 @@ def _with_room_for(clients: int, config: Config) -> Config:
     return with_cache_tokens(replace(config, engine=engine), 512 * clients)
 
 
-def _learned_state(
+def learned_state(
     model: BenchModel, new_llm: Callable[[], LLM], file: str, kept_in: Path | None
 ) -> dict[str, Any]:
     if kept_in and kept_in.exists():

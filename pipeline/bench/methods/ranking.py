@@ -20,7 +20,7 @@ from datastore.records import Acceptance, Trace
 from pipeline.bench.harness import EngineRun, Measurement, TextMatch, keeps_text, race
 from pipeline.bench.methods.leaderboard import MethodResult, publish_leaderboard
 from pipeline.bench.methods.presets import DEFAULT_METHOD
-from pipeline.bench.methods.replay import Recording
+from pipeline.bench.methods.replay import Recording, recording_of
 from pipeline.bench.methods.runner import MethodRunner
 from pipeline.bench.methods.timed_training import train_offline
 from pipeline.bench.model import PLAIN, BenchModel
@@ -34,7 +34,6 @@ from serving.core.request import Request
 from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.models.target_head import TargetHead
 from serving.ops.select import usable_cores
-from serving.sampling.base import TOP_TOKENS
 from serving.spec_decode.cost_model import Work
 
 log = logging.getLogger(__name__)
@@ -140,7 +139,7 @@ class Ranking:
                 bar.advance(sum(output.finish is not None for output in outputs))
         target_head = TargetHead(self.model.checkpoint).to(self.model.backend.device.type)
         return {
-            request.id: _recording_of(*self._traces[request.sampling.seed], target_head)
+            request.id: recording_of(*self._traces[request.sampling.seed], target_head)
             for request in requests
         }
 
@@ -210,13 +209,3 @@ def rank_methods(
         results[name]["speed_up"] = speed_up(measured[name], measured["plain"])
         results[name]["against_auto"] = speed_up(measured[name], measured[DEFAULT_METHOD])
     publish_leaderboard(config, presets, results, backend=ranking.model.backend.name, out=out)
-
-
-def _recording_of(trace: Trace, features: Tensor, target_head: TargetHead) -> Recording:
-    reply_length = len(trace.tokens) - trace.prompt_length
-    tokens, probs = target_head.top_tokens(features[-reply_length:])
-    rows = zip(tokens[:, :TOP_TOKENS].tolist(), probs[:, :TOP_TOKENS].tolist(), strict=True)
-    likeliest = [dict(zip(row_tokens, row_probs, strict=True)) for row_tokens, row_probs in rows]
-    # A long reply's trace has the features of only its last tokens.
-    unknown: list[dict[int, float]] = [{}] * (reply_length - len(likeliest))
-    return Recording(trace.tokens, features, unknown + likeliest)

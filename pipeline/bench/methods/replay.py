@@ -15,11 +15,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from datastore.records import Trace
 from serving.core.batch import ForwardBatch
 from serving.core.outputs import Logprobs
 from serving.core.tree import Tree
 from serving.engine.engine import Engine
-from serving.sampling.base import PendingSample
+from serving.models.target_head import TargetHead
+from serving.sampling.base import TOP_TOKENS, PendingSample
 from serving.spec_decode.baselines.neural.parallel_draft import ParallelDraftProposer
 from serving.spec_decode.baselines.neural.self_draft import SelfDraftProposer
 from serving.spec_decode.cost_model import Work
@@ -55,6 +57,16 @@ class Recording:
 
 
 Recordings = Mapping[str, Recording]  # by request id
+
+
+def recording_of(trace: Trace, features: Tensor, target_head: TargetHead) -> Recording:
+    reply_length = len(trace.tokens) - trace.prompt_length
+    tokens, probs = target_head.top_tokens(features[-reply_length:])
+    rows = zip(tokens[:, :TOP_TOKENS].tolist(), probs[:, :TOP_TOKENS].tolist(), strict=True)
+    likeliest = [dict(zip(row_tokens, row_probs, strict=True)) for row_tokens, row_probs in rows]
+    # A long reply's trace has the features of only its last tokens.
+    unknown: list[dict[int, float]] = [{}] * (reply_length - len(likeliest))
+    return Recording(trace.tokens, features, unknown + likeliest)
 
 
 @dataclass(frozen=True)

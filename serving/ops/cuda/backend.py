@@ -22,7 +22,7 @@ from serving.ops.cuda.cache import CudaCache
 from serving.ops.cuda.layers.elementwise import CudaElementwise
 from serving.ops.cuda.layers.embedding import look_up
 from serving.ops.cuda.layers.experts import CudaExperts
-from serving.ops.cuda.layers.linear import CudaLinear
+from serving.ops.cuda.layers.linear import CudaLinear, tiles_agree
 from serving.ops.cuda.layers.weights import pack
 from serving.ops.cuda.transfer import Download, send
 from serving.ops.quant.matrix import Matrix
@@ -44,6 +44,8 @@ class CudaBackend(Backend):
         self._downloads: list[Download] = []
 
     def linears(self, *, int8: bool = False) -> LinearMaker:
+        if self.device.type == "cuda":
+            tiles_agree(self.device, self.dtype)  # now, since it waits for the device
         return partial(CudaLinear, self.device, self.dtype, int8=int8, exact=self._exact)
 
     def elementwise(self, layer: Elementwise) -> Linear:

@@ -11,8 +11,13 @@ from triton import cdiv, next_power_of_2
 from serving.core.batch import PAGE_SIZE, Segment
 from serving.ops.base import AttentionLayer, CacheExtras, CacheLayer, RecurrentLayer
 from serving.ops.cuda.attention import attention_kernel, merge_splits_kernel, store_kernel
-from serving.ops.cuda.graphs import CudaGraphRunner
-from serving.ops.cuda.metadata import SPLIT, CudaAttentionMetadata, build_host_metadata
+from serving.ops.cuda.graphs import CONTEXT_AHEAD, MAX_ROWS, CudaGraphRunner
+from serving.ops.cuda.metadata import (
+    SPLIT,
+    CudaAttentionMetadata,
+    build_host_metadata,
+    usual_shapes,
+)
 from serving.ops.cuda.recurrent import run_recurrent
 from serving.ops.cuda.transfer import send
 from serving.ops.paged_cache import PagedCache
@@ -78,6 +83,9 @@ class CudaCache(PagedCache[CudaAttentionMetadata]):
     ) -> Tensor:
         if kind not in self._graph_runners:
             self._graph_runners[kind] = CudaGraphRunner(x)
+            context = min(CONTEXT_AHEAD, *(len(layer.rotary) for layer in self.owners.values()))
+            shapes = usual_shapes(min(self.extras.graph_rows, MAX_ROWS), self._tile_rows, context)
+            self._graph_runners[kind].capture_ahead(layers, shapes)
         return self._graph_runners[kind].run(layers, x, metadata)
 
     def store(self, layer: int, qkv: Tensor, metadata: CudaAttentionMetadata) -> None:

@@ -1,16 +1,17 @@
 """Captures a pass as a CUDA graph for each shape, as launching its kernels outlasts their work."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from conf.gc_pause import gc_paused
-from serving.ops.cuda.metadata import CudaAttentionMetadata, PaddedShape
+from serving.ops.cuda.metadata import CudaAttentionMetadata, PaddedShape, padding_only
 
 MAX_ROWS = 512  # a larger pass runs eagerly: it is slow enough to hide its launches
 MAX_METADATA = 1 << 20  # integers
+CONTEXT_AHEAD = 16384  # graphs for longer contexts are captured when they are first needed
 
 Layers = Callable[[Tensor, CudaAttentionMetadata], Tensor]
 
@@ -38,9 +39,19 @@ class CudaGraphRunner:
         if shape in self._replays:
             self._replays[shape]()
         else:
-            self._run_eagerly(layers, shape)  # which also compiles the graph's kernels
-            self._replays[shape] = self._capture(lambda: self._run_eagerly(layers, shape))
+            self._run_and_capture(layers, shape)
         return self._output[: len(x)]
+
+    def capture_ahead(self, layers: Layers, shapes: Iterable[PaddedShape]) -> None:
+        """Capture these shapes now, on rows of padding, so that no request waits for that."""
+        for shape in shapes:
+            padding = padding_only(shape)
+            self._metadata[: len(padding)].copy_(padding)
+            self._run_and_capture(layers, shape)
+
+    def _run_and_capture(self, layers: Layers, shape: PaddedShape) -> None:
+        self._run_eagerly(layers, shape)  # which also compiles the graph's kernels
+        self._replays[shape] = self._capture(lambda: self._run_eagerly(layers, shape))
 
     def _run_eagerly(self, layers: Layers, shape: PaddedShape) -> None:
         out = layers(self._input[: shape.rows], CudaAttentionMetadata(shape, self._metadata))

@@ -5,7 +5,7 @@ One array needs one copy to the device, and few shapes need few CUDA graphs.
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 from torch import Tensor
@@ -57,6 +57,11 @@ class CudaAttentionMetadata(AttentionMetadata):
         """Move each row of a pass without trees back, by amounts that only the device knows."""
         self.rows[: len(by), 0].sub_(by)
 
+    def advance(self) -> None:
+        """Move each row of a pass without trees on by one position. Padding stays as it is."""
+        positions = self.rows[:, 0]
+        positions.add_(positions >= 0)
+
 
 def build_host_metadata(
     segments: Sequence[Segment], tile_rows: int, runs: bool = False
@@ -90,13 +95,34 @@ def build_host_metadata(
 
     tile_count = len(tiles) // FIELDS
     shape = PaddedShape(
-        rows=_next_power(2, row_count) if row_count <= 64 else -(-row_count // 64) * 64,
+        rows=_padded_rows(row_count),
         tiles=_next_power(4, tile_count),
         splits=_next_power(4, -(-longest_context // SPLIT)),
     )
     rows.extend(PADDING_ROW * (shape.rows - row_count))
     tiles.extend(PADDING_TILE * (shape.tiles - tile_count))
     return CudaAttentionMetadata(shape, torch.frombuffer(rows + tiles + lists, dtype=torch.int32))
+
+
+def usual_shapes(max_rows: int, tile_rows: int, context: int) -> list[PaddedShape]:
+    """List the shapes of all passes up to these sizes, the largest first."""
+    splits = {_next_power(4, count) for count in range(1, -(-context // SPLIT) + 1)}
+    shapes = {
+        PaddedShape(_padded_rows(rows), _next_power(4, tiles), own_splits)
+        for rows in range(1, max_rows + 1)
+        for tiles in range(-(-rows // tile_rows), rows + 1)
+        for own_splits in splits
+    }
+    return sorted(shapes, key=astuple, reverse=True)
+
+
+def padding_only(shape: PaddedShape) -> Tensor:
+    """Return the metadata of a pass that reads and writes no slot of the cache."""
+    return torch.tensor(PADDING_ROW * shape.rows + PADDING_TILE * shape.tiles, dtype=torch.int32)
+
+
+def _padded_rows(rows: int) -> int:
+    return _next_power(2, rows) if rows <= 64 else -(-rows // 64) * 64
 
 
 def _run(segment: Segment, first_row: int, first_record: int) -> list[int]:

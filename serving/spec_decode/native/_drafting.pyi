@@ -69,8 +69,8 @@ class Forest:
     def withdraw(self, node: int, /) -> None:
         """Remove all the proposals after a node."""
 
-    def highest_prob(self, node: int, proposers: int, /) -> float:
-        """Return the highest probability after a node, from the proposers in a bit mask."""
+    def confidence(self, node: int, proposers: int, /) -> float:
+        """Return the highest calibrated probability after a node, by a bit mask of proposers."""
 
     def expand(self) -> None:
         """Grow every tree by one depth."""

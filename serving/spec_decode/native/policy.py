@@ -167,7 +167,7 @@ def _ask(
 def _uncertainty(
     forest: _drafting.Forest, numbers: dict[Node, int], cheaper: int, node: Node
 ) -> float:
-    return 1 - forest.highest_prob(numbers[node], cheaper) if node in numbers else 1.0
+    return 1 - forest.confidence(numbers[node], cheaper) if node in numbers else 1.0
 
 
 def _apply_grammars(forest: _drafting.Forest, numbers: dict[Node, int], names: list[str]) -> None:

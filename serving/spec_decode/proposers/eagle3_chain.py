@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,12 +11,16 @@ from serving.core.batch import Segment
 from serving.core.noise import seed_key
 from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
+from serving.ops.base import AttentionMetadata
 from serving.ops.cuda.backend import CudaBackend
+from serving.ops.cuda.metadata import CudaAttentionMetadata
 from serving.ops.cuda.noise import perturb
 from serving.ops.cuda.transfer import Download
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB, Proposal
 from serving.spec_decode.proposers.eagle3 import Eagle3Proposer, Head
+
+PATHS, CHAINS = range(2)  # the kinds of CUDA graph
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,15 @@ class Eagle3ChainProposer(Eagle3Proposer):
         super().__init__(ctx, scratch_slots=ctx.config.max_rows + ctx.config.head_depth)
         assert isinstance(ctx.target.backend, CudaBackend)
         self._backend = ctx.target.backend
+        self._hidden_size = ctx.target.spec.hidden_size
         self._chains: dict[SequenceState, Chain] = {}
+
+    def swap(self, prepared: Head | None, version: int | None) -> None:
+        super().swap(prepared, version)
+        if prepared:  # of its own, as a graph cannot ask other ranks for the target's
+            self._draft_embeddings = self._embed(prepared, prepared.token_ids).to(
+                self._target.backend.dtype
+            )
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
@@ -61,12 +74,13 @@ class Eagle3ChainProposer(Eagle3Proposer):
         # and are overwritten before they are read.
         rows = paths.flatten()
         states = self._fuse(head, features.index_select(0, rows))
-        qkv, states = head.qkv(self._embed(head, drawn.gather(0, rows)), states)
-        attended = self._kv.attend(0, qkv, self._kv.build_metadata(_segments(seqs, 0, longest)))
+        inputs = torch.cat([self._embed(head, drawn.gather(0, rows)), states], 1)
+        metadata = self._kv.build_metadata(_segments(seqs, 0, longest))
+        attended = self._kv.run(partial(self._attend, head), inputs, metadata, PATHS)
         last = torch.arange(len(seqs), device=self._backend.device) * longest + new_tokens - 1
-        states, attended = states.index_select(0, last), attended.index_select(0, last)
+        last_rows = attended.index_select(0, last)
 
-        tokens, probs = self._draft_chains(head, seqs, states, attended, new_tokens, longest)
+        tokens, probs = self._draft_chains(head, seqs, last_rows, new_tokens, longest)
         results = [self._backend.download(each) for each in (new_tokens, tokens, probs)]
         self._chains = {seq: Chain(i, len(seq.tokens), *results) for i, seq in enumerate(seqs)}
 
@@ -91,36 +105,59 @@ class Eagle3ChainProposer(Eagle3Proposer):
             paths.append(next_row.gather(0, paths[-1]))
         return torch.stack(paths, 1)
 
+    def _attend(self, head: Head, inputs: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """Run the layer as far as its attention. Return the states beside that result."""
+        qkv, states = head.qkv(*_columns(inputs, self._hidden_size))
+        return torch.cat([states, self._kv.attend(0, qkv, metadata)], 1)
+
     def _draft_chains(
         self,
         head: Head,
         seqs: Sequence[SequenceState],
-        states: Tensor,
-        attended: Tensor,
+        last_rows: Tensor,
         new_tokens: Tensor,
         longest: int,
     ) -> tuple[Tensor, Tensor]:
         """Draft from each path's last row. Return tokens and probabilities, as `Chain` has them."""
         backend = self._backend
-        adapters = self._adapters(head, seqs)
         seeds = backend.upload([seed_key(seq.sampling.seed) for seq in seqs])
-        temperature = backend.send(torch.tensor([seq.sampling.temperature for seq in seqs]))
         positions = backend.upload([len(seq.tokens) for seq in seqs]) + new_tokens
-        tokens: list[Tensor] = []
-        probs: list[Tensor] = []
+        temperature = backend.send(torch.tensor([seq.sampling.temperature for seq in seqs]))
+        # A graph has one input, so the integers travel as the bits of floats.
+        keys = torch.stack([seeds, positions], 1).view(torch.float32)
+        inputs = torch.cat([keys, temperature[:, None].float(), last_rows], 1)
+
+        # Laid out at the chains' end, so that the page tables reach that far.
+        metadata = self._kv.build_metadata(_segments(seqs, longest + self._depth - 2, 1))
+        metadata.rewind(longest - new_tokens + self._depth - 1)
+        adapters = self._adapters(head, seqs)
+        chains = partial(self._run_chains, head, adapters)
+        if adapters is None:
+            outputs = self._kv.run(chains, inputs, metadata, CHAINS)
+        else:  # they differ from step to step, so no graph would do
+            outputs = chains(inputs, metadata)
+        tokens, probs = outputs.unflatten(1, (self._depth, 2, -1)).unbind(2)
+        return tokens.long(), probs.contiguous()
+
+    def _run_chains(
+        self, head: Head, adapters: Tensor | None, inputs: Tensor, metadata: CudaAttentionMetadata
+    ) -> Tensor:
+        """Run every depth on the device. Return the tokens and probabilities of each."""
+        keys, temperature, states, attended = _columns(inputs, 4, 1, self._hidden_size)
+        seeds, positions = (each.contiguous() for each in keys.view(torch.int64).unbind(1))
+        outputs = []
         for depth in range(self._depth):
-            if depth > 0:
-                metadata = self._kv.build_metadata(_segments(seqs, longest + depth - 1, 1))
-                metadata.rewind(longest - new_tokens)
-                qkv, states = head.qkv(self._embed(head, tokens[-1][:, 0]), states)
-                attended = self._kv.attend(0, qkv, metadata)
             states = head.after_attention(states, attended, adapters)
             logits = head.logits(states)
             scores = perturb(logits, seeds, positions + depth, temperature, head.token_ids)
             best = scores.topk(min(MAX_CHILDREN, len(head.token_ids))).indices
-            tokens.append(head.token_ids.take(best))
-            probs.append(logits.softmax(1).gather(1, best))
-        return torch.stack(tokens, 1), torch.stack(probs, 1)
+            outputs += [head.token_ids.take(best).float(), logits.softmax(1).gather(1, best)]
+            if depth + 1 < self._depth:
+                metadata.advance()
+                embeddings = self._draft_embeddings.index_select(0, best[:, 0]).float()
+                qkv, states = head.qkv(embeddings, states)
+                attended = self._kv.attend(0, qkv, metadata)
+        return torch.cat(outputs, 1)
 
     def _proposal(self, node: Node) -> Proposal | None:
         chain = self._chains.get(node.seq)
@@ -145,3 +182,9 @@ def _segments(seqs: Sequence[SequenceState], offset: int, count: int) -> list[Se
         start = len(seq.tokens) + offset
         segments.append(Segment(seq.pages, start, count, trunk=start + count, first=1))
     return segments
+
+
+def _columns(matrix: Tensor, *widths: int) -> list[Tensor]:
+    """Split off blocks of columns of these widths, and then the rest, each as a new matrix."""
+    blocks = matrix.split([*widths, matrix.shape[1] - sum(widths)], 1)
+    return [block.clone(memory_format=torch.contiguous_format) for block in blocks]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from serving.core.batch import PAGE_SIZE, ForwardBatch
+from serving.core.batch import PAGE_SIZE, ForwardBatch, Segment
 from serving.core.sequence import SequenceState
 from serving.core.tree import Branch, Node
 from serving.kv_cache.block_manager import BlockManager
@@ -31,7 +31,7 @@ VOTES = 8  # against 1 for each other proposer, before calibration
 NODES_PER_DEPTH = 2  # of one sequence
 MIN_NODE_GAIN = 0.12
 # For each sequence, a pass must gain this much times its cost in plain passes of the target.
-MIN_PASS_GAIN = 2.0
+MIN_PASS_GAIN = 2.3
 RETIMING_STEPS = 16  # after which it runs in any case, as its cost may have been overestimated
 MIN_GUESS_PROB = 0.4  # that the others' guesses are right, for them to join a pass
 MAX_GUESSES = 6  # after one node
@@ -89,6 +89,8 @@ class SiblingProposer(TrainedProposer[LoadedSibling | None]):
     def prepare(self, drafter: DrafterWeights | None) -> LoadedSibling:
         changes = self._drafter_spec.open(drafter) if drafter else {}
         model = self._builder.build(changes, self._pages, self._context)
+        if self._ctx.target.backend.device.type == "cuda":  # the first pass captures its graphs
+            model.forward(ForwardBatch([0], [Segment([0], 0, 1, 1)], [0]))
         shares_prefixes = self._ctx.cache.block_manager.shares_prefixes
         return LoadedSibling(model, BlockManager(self._pages, shares_prefixes))
 

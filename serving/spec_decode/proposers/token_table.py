@@ -161,6 +161,7 @@ class TokenTableProposer(Proposer):
 
     name = "table"
     cost = 1
+    observes_late = True
     table_class: Callable[[int], ProbabilityTable] = TokenTable
 
     def __init__(self, ctx: ProposerContext) -> None:

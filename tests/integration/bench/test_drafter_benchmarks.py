@@ -11,6 +11,7 @@ import pytest
 from conf.errors import UserError
 from conf.schema import Config
 from datastore.records import Trace
+from pipeline.bench.cluster import host_step
 from pipeline.bench.drafters import easyspec, learning, sources, step_cost
 from pipeline.bench.drafters.recordings import SavedDrafter, recorded_examples
 from pipeline.bench.model import BenchModel
@@ -131,6 +132,14 @@ def test_step_cost_times_each_way_of_drafting_at_each_load(bench, model, logs, t
     state.write_text("[]")
     with pytest.raises(UserError, match="not a state"):
         bench(step_cost, *arguments)
+
+
+@pytest.mark.long
+def test_host_step_serves_recordings_from_a_stub_device(bench, model, logs):
+    files, options = [logs / "learn.jsonl", logs / "eval.jsonl"], ["--clients", 2, "limit=8"]
+    _, line = bench(host_step, *files, *options, "--pass-ms=20", f"model={model}")
+    clients, rows, tokens, _ = map(float, line.split())
+    assert rows >= tokens >= clients == 2
 
 
 @pytest.mark.long

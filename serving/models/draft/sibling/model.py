@@ -14,7 +14,7 @@ from serving.models.draft.draft_model import ACCEPTANCE, FineTunedWeights
 from serving.models.draft.draft_model import expected_shapes as draft_model_shapes
 from serving.models.draft.parallel.split_mlps import MlpShard, can_split, own_neurons
 from serving.models.draft.shapes import Shapes
-from serving.models.draft.sibling.network import Decoder, PlainFactory
+from serving.models.draft.sibling.network import Decoder
 from serving.models.draft.sibling.rounding import (
     Calibration,
     InputStats,
@@ -56,7 +56,6 @@ class OutputLayer:
         name = f"{spec.output_module}.weight"
         self._backend = backend
         self._rows = rows or backend.embedding(checkpoint.matrix(name))
-        self._norm = spec.build_final_norm(PlainFactory(checkpoint, backend))
         matrix = checkpoint.tensor(name)[:vocab_size].to(torch.float32, copy=True)
         # The softmax ignores what all rows have in common, so no bits are spent on it.
         mean_row = matrix.mean(0)
@@ -66,7 +65,7 @@ class OutputLayer:
         self._rounded = backend.linears()(rounded, bias=bias)
 
     def __call__(self, states: Tensor) -> NDArray[np.float32]:
-        states = self._norm(states)
+        """Return the logits for states that have had the final norm."""
         logits: NDArray[np.float32] = self._rounded(states).cpu().numpy()
         # In numpy, whose calls cost far less than torch's when the processor's caches are cold.
         best = [likeliest(scores, RESCORED_RANGE, RESCORED_TOKENS) for scores in logits]
@@ -119,7 +118,7 @@ class DecoderBuilder:
         if group.size > 1:
             weights = MlpShard(weights, self._neurons)
         factory = RoundingFactory(weights, backend, self._calibration, group)
-        return Decoder(weights.spec, factory, self.embedding, pages, context)
+        return Decoder(weights.spec, factory, self.embedding, pages, context, final_norm=True)
 
 
 class SiblingBuilder:

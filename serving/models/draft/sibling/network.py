@@ -1,6 +1,6 @@
 """A decoder's layers and KV cache, built by any `LayerFactory`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -9,7 +9,17 @@ from serving.distributed.executor import TensorParallelExecutor
 from serving.distributed.group import RankGroup
 from serving.layers.factory import LayerFactory, TensorSource
 from serving.models.spec import ModelSpec
-from serving.ops.base import AttentionMetadata, Backend, Linear, Lookup
+from serving.ops.base import (
+    AttentionMetadata,
+    Backend,
+    CacheExtras,
+    Elementwise,
+    Linear,
+    Lookup,
+    RMSNorm,
+)
+
+GRAPH_ROWS = 64
 
 
 class PlainFactory(LayerFactory):
@@ -32,14 +42,26 @@ class Decoder:
     """Turns tokens into last hidden states. Unlike `CausalLM`, it gives no features or logits."""
 
     def __init__(
-        self, spec: ModelSpec, factory: LayerFactory, embedding: Lookup, pages: int, context: int
+        self,
+        spec: ModelSpec,
+        factory: LayerFactory,
+        embedding: Lookup,
+        pages: int,
+        context: int,
+        *,
+        final_norm: bool = False,
     ) -> None:
         self._backend = backend = factory.backend
         self._last_token = spec.vocab_size - 1
         self._embedding = embedding
         self._layers = [spec.build_layer(factory, index) for index in range(spec.num_layers)]
+        self._final_norm: Callable[[Tensor], Tensor] | None = None
+        if final_norm:
+            self._final_norm = norm = spec.build_final_norm(factory)
+            if isinstance(norm, RMSNorm):  # as a kernel, it joins the recorded pass
+                self._final_norm = backend.elementwise(Elementwise(spec.hidden_size, norm))
         layers = spec.cache_layers(self._layers, context, backend.device, float16=True)
-        self.cache = backend.cache(layers, pages)
+        self.cache = backend.cache(layers, pages, CacheExtras(graph_rows=GRAPH_ROWS))
 
     def __call__(self, batch: ForwardBatch, record: bool = True) -> Tensor:
         """Return the states of `batch.logits_indices`, which must be in order.
@@ -62,4 +84,4 @@ class Decoder:
     def _run_layers(self, x: Tensor, metadata: AttentionMetadata) -> Tensor:
         for layer in self._layers:
             x = layer(x, self.cache, metadata)
-        return x
+        return self._final_norm(x) if self._final_norm else x

@@ -1,7 +1,13 @@
-"""Batch-invariant linear layers in Triton: the tiles are fixed, so a row's sum has one order."""
+"""Batch-invariant linear layers in Triton.
+
+Prompts get larger tiles than decoding does. Every tile takes the inputs in the same blocks, one
+after another, so a row's sum has one order.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,6 +25,18 @@ BLOCK_M = 64  # rows
 BLOCK_N = 32  # outputs: few, so that one tile of rows still keeps a whole GPU reading weights
 MAX_NORM_BLOCK = 4096
 SWIGLU_BLOCK = 1024
+PROMPT_ROWS = 256  # from which a product is bound by arithmetic, and not by reading its weights
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+DECODING_TILE = Tile(BLOCK_M, BLOCK_N, warps=4, stages=3)
+PROMPT_TILE = Tile(128, 128, warps=8, stages=2)
 
 
 @triton.jit
@@ -225,10 +243,12 @@ def _multiply(
     residual: Tensor | None,
     out: Tensor,
     gate: int = 0,
+    tile: Tile | None = None,
 ) -> None:
     """Launch one product. `out` and `residual` may be the same columns of wider tensors."""
     rows, outputs = out.shape
-    matmul_kernel[(triton.cdiv(rows, BLOCK_M), triton.cdiv(outputs, BLOCK_N))](
+    tile = tile or _choose_tile(inputs, matrix, gate)
+    matmul_kernel[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))](
         inputs,
         matrix.buffers,
         bias,
@@ -239,11 +259,32 @@ def _multiply(
         OUTPUTS=outputs,
         OUT_STRIDE=out.stride(0),
         GATED=gate,
-        BLOCK_M=BLOCK_M,
-        BLOCK_N=BLOCK_N,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.outputs,
         BLOCK_K=BLOCK_K,
-        num_stages=3,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
+
+
+def _choose_tile(inputs: Tensor, matrix: DeviceMatrix, gate: int) -> Tile:
+    if len(inputs) < PROMPT_ROWS or not tiles_agree(inputs.device, inputs.dtype):
+        return DECODING_TILE
+    needs_more_room = gate or matrix.is_quantised
+    return PROMPT_TILE._replace(outputs=64) if needs_more_room else PROMPT_TILE
+
+
+@cache
+def tiles_agree(device: torch.device, dtype: torch.dtype) -> bool:
+    """Test that all tiles give the same bits on this device, which no compiler promises."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, weights = torch.randn(2, 128, 4 * BLOCK_K, generator=generator)
+    inputs, matrix = inputs.to(device, dtype), pack(weights, device, dtype)
+    results = []
+    for tile in (DECODING_TILE, PROMPT_TILE, PROMPT_TILE._replace(outputs=64)):
+        results.append(torch.empty(128, 128, device=device))
+        _multiply(inputs, matrix, None, None, results[-1], tile=tile)
+    return all(result.equal(results[0]) for result in results)
 
 
 def _to_int8(weight: Tensor) -> QuantisedMatrix:

@@ -263,6 +263,9 @@ bool forest_allocate(Forest *forest, const char *const *proposer_names);
 bool forest_start(Forest *forest);
 /* Add the frontier's children, choose the next frontier, and ask the sources about it. */
 bool forest_expand(Forest *forest);
+/* Returns the highest calibrated probability after a node, by the answers of the proposers
+ * in a bit mask, or -1 if memory has run out. */
+double forest_confidence(Forest *forest, int32_t node, uint32_t proposers);
 /* Shorten each tree's best nodes to those that give the most expected tokens a second. */
 bool forest_cut(Forest *forest, double sure_tokens, const StepPrice *price);
 void forest_lay_out(Forest *forest);

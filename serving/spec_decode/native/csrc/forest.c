@@ -128,21 +128,41 @@ static void rank_node(Forest *forest, int32_t id) {
     best[at] = id;
 }
 
-/* Score the tokens proposed after a node, and add those that would weigh at least the floor. */
-static bool add_children(Forest *forest, int32_t id) {
-    Node node = forest->nodes.items[id]; /* a copy, since the nodes may move */
+/* Append the candidates that these answers give after a node to those that are scored. */
+static bool score_answers(Forest *forest, const Node *node, const Answer *answers) {
     Proposals proposals = {
-        .answers = forest->answers.items + node.answers,
+        .answers = answers,
         .names = forest->names,
         .proposers = forest->proposers,
         .probs = forest->probs.items,
         .noise_name = forest->noise_name,
-        .noise = noise_after(forest, &node),
+        .noise = noise_after(forest, node),
     };
     int answered = answered_name(forest, proposals.answers, proposals.noise.temperature != 0);
     proposals.answered = answered;
+    return answered >= 0 && calibrator_score(forest->calibrator, &proposals, &forest->scored);
+}
+
+double forest_confidence(Forest *forest, int32_t id, uint32_t proposers) {
+    const Node *node = &forest->nodes.items[id];
+    Answer answers[MAX_PROPOSERS] = {0};
+    for (int proposer = 0; proposer < forest->proposers; proposer++)
+        if (proposers >> proposer & 1) answers[proposer] = forest->answers.items[node->answers + proposer];
+    Scored *scored = &forest->scored;
+    size_t candidates = scored->candidates.count, features = scored->features.count;
+    if (!score_answers(forest, node, answers)) return -1;
+    double highest = 0;
+    for (size_t i = candidates; i < scored->candidates.count; i++) highest = fmax(highest, scored->candidates.items[i].prob);
+    scored->candidates.count = candidates;
+    scored->features.count = features;
+    return highest;
+}
+
+/* Score the tokens proposed after a node, and add those that would weigh at least the floor. */
+static bool add_children(Forest *forest, int32_t id) {
+    Node node = forest->nodes.items[id]; /* a copy, since the nodes may move */
     node.first_candidate = forest->scored.candidates.count;
-    if (answered < 0 || !calibrator_score(forest->calibrator, &proposals, &forest->scored)) return false;
+    if (!score_answers(forest, &node, forest->answers.items + node.answers)) return false;
     node.candidate_count = forest->scored.candidates.count - node.first_candidate;
 
     if (!RESERVE(forest->nodes, node.candidate_count)) return false;

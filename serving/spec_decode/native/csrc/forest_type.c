@@ -153,18 +153,12 @@ static PyObject *withdraw(ForestObject *self, PyObject *node) {
     Py_RETURN_NONE;
 }
 
-static PyObject *highest_prob(ForestObject *self, PyObject *args) {
-    const Forest *forest = &self->forest;
+static PyObject *confidence(ForestObject *self, PyObject *args) {
     PyObject *node;
     unsigned long proposers;
-    if (!PyArg_ParseTuple(args, "Ok", &node, &proposers)) return NULL;
-    const Answer *answer = answers_after(forest, node);
-    if (!answer) return NULL;
-    double highest = 0;
-    for (int proposer = 0; proposer < forest->proposers; proposer++, answer++)
-        for (int i = 0; proposers >> proposer & 1 && i < answer->count; i++)
-            highest = fmax(highest, forest->probs.items[answer->first + i].prob);
-    return PyFloat_FromDouble(highest);
+    if (!PyArg_ParseTuple(args, "Ok", &node, &proposers) || !answers_after(&self->forest, node)) return NULL;
+    double highest = forest_confidence(&self->forest, PyLong_AsLong(node), proposers);
+    return highest < 0 ? PyErr_NoMemory() : PyFloat_FromDouble(highest);
 }
 
 static PyObject *expand(ForestObject *self, PyObject *unused) {
@@ -290,7 +284,7 @@ static PyMethodDef methods[] = {
     {"frontier", (PyCFunction)frontier, METH_NOARGS, NULL},
     {"offer", (PyCFunction)offer, METH_VARARGS, NULL},
     {"withdraw", (PyCFunction)withdraw, METH_O, NULL},
-    {"highest_prob", (PyCFunction)highest_prob, METH_VARARGS, NULL},
+    {"confidence", (PyCFunction)confidence, METH_VARARGS, NULL},
     {"expand", (PyCFunction)expand, METH_NOARGS, NULL},
     {"finish", (PyCFunction)finish, METH_NOARGS, NULL},
     {"cut", (PyCFunction)cut, METH_VARARGS, NULL},
