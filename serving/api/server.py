@@ -13,7 +13,6 @@ from serving.api.admin.shared_state import SharedState
 from serving.api.app import create_app
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
-from serving.api.http.request_id import RequestIdMiddleware
 from serving.api.http.runner import run_app
 from serving.api.intake.intake import Intake
 from serving.api.intake.routes import intake_router
@@ -43,7 +42,7 @@ async def serve_http(
     end_requests = partial(engine.fail_all, "the server is shutting down")
     periodic_work = asyncio.create_task(admin.shared.run(admin.metrics))
     try:
-        async with run_app(RequestIdMiddleware(app), listener, config, after_drain=end_requests):
+        async with run_app(app, listener, config, after_drain=end_requests):
             yield
     finally:
         periodic_work.cancel()

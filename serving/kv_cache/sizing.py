@@ -1,5 +1,6 @@
 """Sizes the KV cache and the batch: as configured, or else as suits the device."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from serving.models.causal_lm import CausalLM
 from serving.models.spec import ModelSpec
 from serving.ops.base import NO_EXTRAS, CacheExtras
 
-MAX_MEASURED_ROWS = 2048
+log = logging.getLogger(__name__)
+
+MAX_SAMPLED_ROWS = 384  # beyond which draft rows are not expected to pay
 SNAPSHOTS = 16  # of recurrent states, that the prefix cache keeps even under a full batch
 
 
@@ -92,8 +95,8 @@ def cache_that_fits(
     if tokens < needed:
         raise UserError(
             f"beside the weights, engine.memory_share={config.memory_share} of the GPU has room for"
-            f" a cache of {tokens} tokens, not {needed}; raise it, lower engine.context, use"
-            " weights=int8, or give the trainer another device"
+            f" a cache of {tokens} tokens, not {needed}; raise it, lower engine.context, or use"
+            " weights=int8"
         )
     return tokens
 
@@ -121,11 +124,27 @@ def _gpu_defaults(
         prefill_chunk=config.prefill_chunk or 256,
     )
     extras = extras_for(target.spec, limits, max_rows)
-    rows = max(limits.max_batch_tokens, min(max_requests * max_rows, MAX_MEASURED_ROWS))
-    workspace = measure_workspace(target, rows, min(context, limits.cache_tokens))
+
+    context = min(context, cache_that_fits(target, config, _free_bytes(target, config), extras))
+    sampled_rows = min(max_requests * max_rows, max(max_requests, MAX_SAMPLED_ROWS))
+    rows = max(limits.max_batch_tokens, sampled_rows)
+    taken = measure_workspace(target, rows, context, sampled_rows) + reserved.drafter
+    fits = cache_that_fits(target, config, _free_bytes(target, config) - taken, extras)
+    try:
+        free = _free_bytes(target, config, reserved.trainer)
+        fits = cache_that_fits(target, config, free - taken, extras)
+    except UserError:  # serving never depends on learning
+        log.warning(
+            "The GPU has no room for the trainer's %.1f GB, so learning may fail;"
+            " set placement.trainer=own, or use quantised weights",
+            reserved.trainer / 1e9,
+        )
+    return replace(limits, cache_tokens=min(fits, useful))
+
+
+def _free_bytes(target: CausalLM, config: EngineConfig, for_others: int = 0) -> int:
+    """Return what is left of the engine's share of its GPU, with some kept for other processes."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(target.backend.device)
     held = torch.cuda.memory_reserved(target.backend.device)
-    available = min(int(total * config.memory_share) - held, free - reserved.trainer)
-    fits = cache_that_fits(target, config, available - workspace - reserved.drafter, extras)
-    return replace(limits, cache_tokens=min(fits, useful))
+    return min(int(total * config.memory_share) - held, free - for_others)

@@ -19,7 +19,7 @@ def largest_pass(rows: int, context: int) -> ForwardBatch:
     return ForwardBatch([0] * rows, [segment], [rows - 1])
 
 
-def measure_workspace(target: CausalLM, rows: int, context: int) -> int:
+def measure_workspace(target: CausalLM, rows: int, context: int, sampled_rows: int) -> int:
     """Run the largest pass, and return the bytes that passes and their sampling need."""
     device = target.backend.device
     cache = target.new_cache(1, context)
@@ -28,7 +28,7 @@ def measure_workspace(target: CausalLM, rows: int, context: int) -> int:
     target.forward(largest_pass(rows, context), cache)
     target.backend.synchronise()
     activations = torch.cuda.max_memory_allocated(device) - before
-    sampling = SAMPLER_COPIES * rows * target.spec.vocab_size * torch.float32.itemsize
+    sampling = SAMPLER_COPIES * sampled_rows * target.spec.vocab_size * torch.float32.itemsize
     return 2 * activations + sampling + SPARE_BYTES  # CUDA graphs have a pool of their own
 
 

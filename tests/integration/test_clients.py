@@ -368,4 +368,5 @@ def test_request_ids_cors_and_tls(tiny_model, tmp_path):
         assert http.post(url).headers["x-request-id"].startswith("req_")
         for origin, status in (("https://a.test", 200), ("https://b.test", 400)):
             headers = {"origin": origin, "access-control-request-method": "POST"}
-            assert http.options(url, headers=headers).status_code == status
+            reply = http.options(url, headers=headers)
+            assert (reply.status_code, "x-request-id" in reply.headers) == (status, True)

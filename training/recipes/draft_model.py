@@ -65,6 +65,11 @@ class DraftModelRecipe(Recipe):
         self._piece_of = torch.tensor(self._vocab_mapper.piece_of, device=device)
         self._base_tensor = cache(self._load_base_tensor)
 
+    @property
+    def prompt_window(self) -> int | None:
+        """The most pieces that it reads before an example's positions, or None for all."""
+        return None
+
     def init_tensors(self, start: Tensors | None, replay: ReplayBuffer) -> DrafterTensors:
         """Make the tensors to train, from `start` if it has the configured LoRA rank.
 
@@ -199,7 +204,8 @@ class DraftModelRecipe(Recipe):
         counts = [len(self._vocab_mapper.pieces(token)) for token in example.next_tokens.tolist()]
         fitting = sum(total <= context for total in accumulate(reversed(counts)))
         counts = counts[-fitting:]
-        pieces = self._vocab_mapper.translate(example.tokens.tolist())[-context - 1 :]
+        length = min(context, sum(counts) + (self.prompt_window or context))
+        pieces = self._vocab_mapper.translate(example.tokens.tolist())[-length - 1 :]
         return TranslatedExample(pieces[:-1], pieces[-sum(counts) :], counts)
 
     def _forward(

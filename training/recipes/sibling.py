@@ -14,6 +14,7 @@ from serving.models.draft.shapes import Shapes
 from serving.models.draft.sibling.model import LOGIT_GAIN, SiblingBuilder, SiblingModel
 from serving.ops.select import select_backend
 from serving.sampling.host import likeliest
+from serving.spec_decode.proposers.sibling import PROMPT_WINDOWS
 from serving.spec_decode.proposers.top_tokens import NEGLIGIBLE, NOISE_CANDIDATES
 from training.data.example import Example
 from training.evaluation import MISS, Evaluator, Ranks, chain_ranks
@@ -39,6 +40,11 @@ class SiblingRecipe(DraftModelRecipe):
             learning_rate=2 * config.learning_rate,
             patience=max(config.patience // 3, 1),
         )
+
+    @property
+    def prompt_window(self) -> int:
+        """It is served on the end of a prompt, which on a CPU is usually the shortest window."""
+        return PROMPT_WINDOWS[0 if self.device == "cpu" else -1]
 
     def evaluator(self, weights: Tensors | None) -> Evaluator:
         context = min(self._small.spec.context, MAX_CONTEXT)

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from conf.keys import TENANT_NAME
 from serving.api import openapi
 from serving.api.admin.metrics import Metrics
+from serving.api.admin.page_files import PAGE_MEDIA_TYPES
 from serving.api.admin.shared_state import LocalState, SharedState
 from serving.api.auth import AccessControl
 from serving.api.engine_client import EngineClient
@@ -17,12 +18,6 @@ from serving.core.status import DrafterAction, ServerStatus
 
 STATUS_SECONDS = 5
 ERASURE_SECONDS = 60  # after which the answer is 202, and the erasure goes on
-PAGE_MEDIA_TYPES = {
-    "": "text/html",
-    "chart.js": "text/javascript",
-    "status.js": "text/javascript",
-    "status.css": "text/css",
-}
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
 )

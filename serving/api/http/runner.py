@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from conf.errors import UserError
 from conf.schema import ApiConfig
 from serving.api.http.connections import protocol_with_timeout
+from serving.api.http.request_id import RequestIdMiddleware
 
 FLUSH_SECONDS = 2  # after the drain, for the errors that end open requests to reach their clients
 MAX_UNSENT_BYTES = 128 << 10
@@ -32,7 +33,7 @@ async def run_app(
 ) -> AsyncIterator[None]:
     """Serve for the length of the block. Open requests then get `api.drain_seconds` to finish.
 
-    Without `own_headers`, no Server or Date header is added to the app's.
+    Without `own_headers`, no Server, Date or request id header is added to the app's.
     """
     _listen(listener, config)
     if config.allowed_origins:
@@ -43,6 +44,8 @@ async def run_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "request-id", "retry-after"],
         )
+    if own_headers:
+        app = RequestIdMiddleware(app)
     server = _ServerWithoutSignals(
         uvicorn.Config(
             app,

@@ -19,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from serving.api.admin.page_files import PAGE_MEDIA_TYPES
 from serving.api.auth import LARGE_BYTES, AccessControl
 from serving.api.errors import ApiError
 from serving.api.http.failure_log import log_failure
@@ -29,7 +30,6 @@ from serving.api.tap.upstream import ProxiedResponse, Upstream, without_own_fiel
 
 SCRAPE_SECONDS = 3
 ERASE_PREFIX = "/admin/tenants/"
-PAGE_FILES = ("", "chart.js", "status.js", "status.css")  # these hold no data, and need no key
 
 
 class Tap:
@@ -127,7 +127,7 @@ class Tap:
 
     async def _admin(self, request: Request) -> Response:
         rest = request.path_params["rest"]
-        if request.method != "GET" or rest not in PAGE_FILES:
+        if request.method != "GET" or rest not in PAGE_MEDIA_TYPES:
             self._access.check_admin(request)
         if ".." in rest.split("/"):
             raise HTTPException(404)

@@ -33,7 +33,7 @@ def test_a_devices_cache_is_what_fits_or_an_error(tiny):
         cache_that_fits(target, EngineConfig(), 10)
 
 
-def test_a_gpus_cache_leaves_room_for_a_measured_pass_and_the_trainer(tiny, monkeypatch):
+def test_a_gpus_cache_leaves_room_for_a_measured_pass_and_the_trainer(tiny, monkeypatch, caplog):
     target, megabyte = CheckedLLM(tiny).engine.target, 1 << 20
     cuda = mock.Mock(
         mem_get_info=lambda _: (90 * megabyte, 100 * megabyte),
@@ -53,3 +53,6 @@ def test_a_gpus_cache_leaves_room_for_a_measured_pass_and_the_trainer(tiny, monk
     assert cache_megabytes() == 80 - 10 - 2 * 5
     assert cache_megabytes(drafter=5 * megabyte, trainer=15 * megabyte) == 55
     assert cache_megabytes(trainer=50 * megabyte) == 90 - 50 - 2 * 5
+    assert not caplog.text
+    assert cache_megabytes(trainer=85 * megabyte) == 60
+    assert "no room for the trainer" in caplog.text

@@ -36,7 +36,9 @@ class Tile(NamedTuple):
 
 
 DECODING_TILE = Tile(BLOCK_M, BLOCK_N, warps=4, stages=3)
-PROMPT_TILE = Tile(128, 128, warps=8, stages=2)
+# The largest that fit the shared memory of every GPU since Ampere:
+PROMPT_TILE = Tile(128, 64, warps=8, stages=2)
+GATED_PROMPT_TILE = Tile(128, 32, warps=8, stages=2)
 
 
 @triton.jit
@@ -247,7 +249,7 @@ def _multiply(
 ) -> None:
     """Launch one product. `out` and `residual` may be the same columns of wider tensors."""
     rows, outputs = out.shape
-    tile = tile or _choose_tile(inputs, matrix, gate)
+    tile = tile or _choose_tile(inputs, gate)
     matmul_kernel[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))](
         inputs,
         matrix.buffers,
@@ -267,11 +269,10 @@ def _multiply(
     )
 
 
-def _choose_tile(inputs: Tensor, matrix: DeviceMatrix, gate: int) -> Tile:
+def _choose_tile(inputs: Tensor, gate: int) -> Tile:
     if len(inputs) < PROMPT_ROWS or not tiles_agree(inputs.device, inputs.dtype):
         return DECODING_TILE
-    needs_more_room = gate or matrix.is_quantised
-    return PROMPT_TILE._replace(outputs=64) if needs_more_room else PROMPT_TILE
+    return GATED_PROMPT_TILE if gate else PROMPT_TILE
 
 
 @cache
@@ -281,7 +282,7 @@ def tiles_agree(device: torch.device, dtype: torch.dtype) -> bool:
     inputs, weights = torch.randn(2, 128, 4 * BLOCK_K, generator=generator)
     inputs, matrix = inputs.to(device, dtype), pack(weights, device, dtype)
     results = []
-    for tile in (DECODING_TILE, PROMPT_TILE, PROMPT_TILE._replace(outputs=64)):
+    for tile in (DECODING_TILE, PROMPT_TILE, GATED_PROMPT_TILE):
         results.append(torch.empty(128, 128, device=device))
         _multiply(inputs, matrix, None, None, results[-1], tile=tile)
     return all(result.equal(results[0]) for result in results)
