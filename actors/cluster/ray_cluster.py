@@ -34,6 +34,10 @@ PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray would kill the engine when other programs fill the machine's memory.
     "RAY_memory_monitor_refresh_ms": "0",
+    # The raylet's first try at its own object store comes too early, and Ray would wait a second.
+    "RAY_raylet_client_connect_timeout_milliseconds": "50",
+    "RAY_raylet_client_num_connect_attempts": "200",
+    "RAY_preload_python_modules": "actors.cluster.worker_preload",
     # glibc gives each of an actor's threads a heap, and each would keep room for a whole drafter.
     "MALLOC_ARENA_MAX": "2",
 }

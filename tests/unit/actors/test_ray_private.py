@@ -33,6 +33,7 @@ ASSUMED = {
         "self.start_api_server(",
         "self.all_processes",
     ],
+    "_private/workers/default_worker.py": ["args.worker_preload_modules.split("],
     "_private/ray_constants.py": [
         '"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"',
         '"RAY_ENABLE_UV_RUN_RUNTIME_ENV"',
