@@ -110,7 +110,10 @@ class EngineActor:
             self._own_features = FeatureRing(address.feature_bytes)
             address = replace(address, features=self._own_features)
         self._writer = TraceWriter(TraceStore(address), expires=setup.home is not None)
-        self._core = self._build_engine(setup, group)
+        vocab_size = setup.drafter_spec.target.spec.vocab_size
+        grammars = GrammarCompiler(setup.tokenizer, vocab_size, setup.eos)
+        grammars.warm_up()
+        self._core = self._build_engine(setup, group, grammars)
         if setup.home:
             self._core.restore(setup.home.read_engine_state() or {})
             self._saved_progress = self._progress()
@@ -240,7 +243,9 @@ class EngineActor:
         if self._own_features:  # everyone's, as they can be computed again
             self._own_features.keep_only([])
 
-    def _build_engine(self, setup: EngineSetup, group: PlacementGroup) -> EngineCore:
+    def _build_engine(
+        self, setup: EngineSetup, group: PlacementGroup, grammars: GrammarCompiler
+    ) -> EngineCore:
         checkpoint = setup.drafter_spec.target
         executor = start_ranks(setup.config, checkpoint.spec.head_dim, setup.resources, group)
         config, draft, costs = setup.config, setup.draft, None
@@ -259,7 +264,7 @@ class EngineActor:
             drafter_spec=setup.drafter_spec,
             decode=Tokenizer.from_str(setup.tokenizer).decode,
             on_trace=self._on_trace,
-            grammars=GrammarCompiler(setup.tokenizer, checkpoint.spec.vocab_size, setup.eos),
+            grammars=grammars,
             retention=self._retention,
             corpora=setup.corpora,
             load_sibling=False,

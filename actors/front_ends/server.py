@@ -32,6 +32,7 @@ class FrontEndSetup:
 @asynccontextmanager
 async def serve_front_end(setup: FrontEndSetup, node: str) -> AsyncIterator[ControllerClient]:
     """Serve HTTP for the length of the block. `node` is the address that replicas can reach."""
+    setup.model.grammars.warm_up()
     link = Link[Session](*await private_tcp.connect(setup.controller))
     answers = asyncio.create_task(link.run())
     client = ControllerClient(link, setup.keys)

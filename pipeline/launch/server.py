@@ -91,6 +91,7 @@ async def start_server(
         state_store=TrainerStateStore(storage.home.path, model.drafter_spec.fingerprint),
         target_name=config.model,
     )
+    model.served.grammars.warm_up()
     with listener:
         async with start_runtime(engine, trainer, placement) as runtime:
             if is_private:

@@ -6,6 +6,7 @@ That is imported where it is used, so that deploy/gpu-check.sh runs without it.
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
@@ -120,6 +121,11 @@ class GrammarCompiler:
 
     def __call__(self, grammar: str, prompt_length: int) -> Grammar:
         return Grammar(self._matcher(grammar), prompt_length, self._tokenizer)
+
+    def warm_up(self) -> None:
+        """Prepare the vocabulary on a thread, as the first grammar would stall streams for that."""
+        if self._eos:
+            threading.Thread(target=lambda: self._tokenizer, name="vocabulary").start()
 
     def _compile(self, grammar: str) -> LLMatcher:
         from llguidance import LLMatcher, LLParserLimits
