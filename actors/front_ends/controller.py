@@ -51,9 +51,8 @@ class Controller:
 
     @property
     def shortage(self) -> str | None:
-        serving = sum(
-            1 for session in self._sessions if session.metrics
-        )  # from its first heartbeat
+        # A front end counts from its first heartbeat, which brings its metrics.
+        serving = sum(1 for session in self._sessions if session.metrics)
         return f"{serving} of {self._count} are serving" if serving < self._count else None
 
     def request_metrics(self) -> list[Metric]:

@@ -69,18 +69,22 @@ class TargetCache:
         Accepted tokens move to consecutive slots. `features` are those of every row of the pass.
         """
         rows: list[int] = []
-        from_slots: list[int] = []
+        moves: list[tuple[int, int]] = []
         to_slots: list[int] = []
         first_row = 0
         for seq, segment in segments.items():
             kept = _kept_rows(segment, paths.get(seq, []))
             rows += [first_row + row for row in kept]
-            from_slots += slots_of(seq.pages, [segment.start + row for row in kept])
-            to_slots += slots_of(seq.pages, range(segment.start, segment.start + len(kept)))
+            slots = slots_of(seq.pages, range(segment.start, segment.start + len(kept)))
+            to_slots += slots
+            if kept and kept[-1] >= len(kept):  # the path has left the tree's first branch
+                old_slots = slots_of(seq.pages, [segment.start + row for row in kept])
+                moves += [
+                    (old, new) for old, new in zip(old_slots, slots, strict=True) if old != new
+                ]
             first_row += segment.count
             seq.computed += len(kept)
             self.block_manager.publish(seq)
-        moves = [(old, new) for old, new in zip(from_slots, to_slots, strict=True) if old != new]
         if moves:
             self._target.move(self.kv, moves)
         if len(rows) < len(features):

@@ -83,6 +83,7 @@ class Speculator:
         self._warm_up_drafts = WARM_UP_DRAFTS if has_drafter else 0
         self._arms_by_ready: dict[tuple[Proposer, ...], list[Arm]] = {}
         self._unobserved: list[tuple[Proposer, Tree, SamplerOutput]] = []
+        self._uncounted: list[tuple[Tree, int]] = []  # with the token that followed the root
 
     @property
     def lookahead_slots(self) -> int | None:
@@ -140,7 +141,8 @@ class Speculator:
         step.anticipated_at = self.clock()
 
     def observe_late(self) -> None:
-        """Have the proposers observe what was put off in the last step."""
+        """Count the proposers' hits, and have them observe what was put off in the last step."""
+        self._count_hits()
         unobserved, self._unobserved = self._unobserved, []
         with self._setting_failures_aside():
             for proposer, tree, sampled in unobserved:
@@ -184,6 +186,7 @@ class Speculator:
     def drafter_swapped(self, name: str) -> None:
         """Discount what is known of a proposer that has new weights, and warm it up."""
         self.tuner.forget(name)
+        self._count_hits()
         self.hit_counts.pop(name, None)
         self.set_aside.pop(name, None)
         self.warm_up()
@@ -233,13 +236,17 @@ class Speculator:
                 proposer.follow(tree, sampled[tree.seq])
         for seq, tree in step.trees.items():
             if seq.request.learn and new_tokens[seq]:
-                self._calibrate(tree, seq.tokens[-new_tokens[seq] :])
+                emitted = seq.tokens[-new_tokens[seq] :]
+                self.policy.observe(tree, emitted)
+                self._uncounted.append((tree, emitted[0]))
                 is_for_all = seq.generated % OBSERVE_EVERY == 1
                 for proposer in self._sound_proposers() if is_for_all else active:
                     if proposer.observes_late and step.anticipated_at is not None:
                         self._unobserved.append((proposer, tree, sampled[seq]))
                     else:
                         proposer.observe(tree, sampled[seq])
+        if step.anticipated_at is None:
+            self._count_hits()
 
     def _choose_arm(self, step: DraftStep, batch: ScheduledBatch) -> None:
         arms = self._arms()
@@ -286,12 +293,13 @@ class Speculator:
             price = self.costs.price(undrafted, spent - step.prefill_seconds)
             self.policy.choose_rows(grown, step.load, price)
 
-    def _calibrate(self, tree: Tree, emitted: list[int]) -> None:
-        for name, tokens in tree.root_proposals.items():
-            hits = self.hit_counts[name]
-            hits["asked"] += 1
-            hits["right"] += int(emitted[0] in tokens)
-        self.policy.observe(tree, emitted)
+    def _count_hits(self) -> None:
+        for tree, token in self._uncounted:
+            for name, proposed in tree.root_proposals.items():
+                hits = self.hit_counts[name]
+                hits["asked"] += 1
+                hits["right"] += int(token in proposed)
+        self._uncounted.clear()
 
     def _reward(
         self, step: DraftStep, new_tokens: Mapping[SequenceState, int], verify_seconds: float

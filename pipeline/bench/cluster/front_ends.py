@@ -13,6 +13,7 @@ import multiprocessing
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
+from multiprocessing.synchronize import Event
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
@@ -71,11 +72,13 @@ async def _cluster(model: ServedModel, count: int) -> AsyncIterator[Cluster]:
         async with private_tcp.listen(HOST, controller.serve) as address:
             setup = FrontEndSetup(model, api, None, HOST, port, address)
             spawn = multiprocessing.get_context("spawn")
-            processes = [spawn.Process(target=_front_end, args=[setup]) for _ in range(count)]
+            listening = [spawn.Event() for _ in range(count)]
+            processes = [spawn.Process(target=_front_end, args=[setup, own]) for own in listening]
             try:
                 for process in processes:
-                    process.start()
-                while controller.shortage:
+                    # This waits for the process's imports, and heartbeats must go on meanwhile.
+                    await asyncio.to_thread(process.start)
+                while not all(own.is_set() for own in listening):
                     if not all(process.is_alive() for process in processes):
                         raise UserError("a front end could not start")
                     await asyncio.sleep(0.1)
@@ -87,9 +90,10 @@ async def _cluster(model: ServedModel, count: int) -> AsyncIterator[Cluster]:
                     process.join()
 
 
-def _front_end(setup: FrontEndSetup) -> None:
+def _front_end(setup: FrontEndSetup, listening: Event) -> None:
     async def serve() -> None:
         async with serve_front_end(setup, HOST) as client:
+            listening.set()
             await client.given_up.wait()
 
     asyncio.run(serve())

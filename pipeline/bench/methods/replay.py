@@ -78,7 +78,10 @@ class RecordedOutput:
     start: int  # the sequence's length before the pass
 
     def token(self, row: int) -> int:
-        return self.recording.tokens[self.start + self.tree.rows[row].depth]
+        position = self.start
+        while row:  # by the flat list, since a sampler makes no `Node`s either
+            row, position = self.tree.parents[row], position + 1
+        return self.recording.tokens[position]
 
     def logprobs(self, row: int, token: int) -> Logprobs:
         raise NotImplementedError("a recording holds no logprobs")
