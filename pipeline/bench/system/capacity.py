@@ -117,6 +117,8 @@ def measure_trainer(model: BenchModel, examples: Sequence[Example]) -> None:
         started_at = time.perf_counter()
         steps = trainer.train_on(examples)["steps"]
         rate = _count_tokens(examples) / (time.perf_counter() - started_at)
+    if not steps:
+        raise UserError("the trainer made no step: raise --requests, or lower train.min_traces")
     print(f"trainer: {rate:.0f} tokens a second, in {steps} steps and their gates")
 
 
