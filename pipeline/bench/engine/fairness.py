@@ -4,29 +4,52 @@
 
 A bare engine decodes plainly. The heavy load is a prompt of the whole context, or 128 choices.
 Short requests arrive one after another while it lasts, each at the worst time: as a pass starts.
+
+Then one tenant's short and long prompts are served twice, by two engines that take turns: one
+orders them fairly, and the other by arrival.
 """
 
 import random
 import statistics
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from conf.errors import UserError
 from conf.schema import Config
 from pipeline.bench.cli import BenchmarkParser, run_as_script
+from pipeline.bench.harness import EngineRun, race
 from pipeline.bench.model import PLAIN, BenchModel
 from serving.core.request import Request
 from serving.core.sampling_params import SamplingParams
+from serving.core.sequence import SequenceState
 from serving.engine.engine import Engine
+from serving.engine.fair_share import FairShare
 
 SHORT_PROMPT, SHORT_REPLY = 32, 16
 CHOICES = 128
 PASSES_BETWEEN = 4  # two short requests
+LONE_REQUESTS, LONE_CLIENTS = 48, 24
+LONG_PROMPT, LONG_EVERY = 1024, 6
+
+
+class ArrivalOrder(FairShare):
+    """First come, first served."""
+
+    def in_order(self, seqs: Iterable[SequenceState]) -> list[SequenceState]:
+        return list(seqs)
+
+    def deadline(self, seq: SequenceState) -> int:
+        return 0
 
 
 def run(config: Config) -> None:
-    engine = BenchModel(config).llm(PLAIN).engine
+    model = BenchModel(config)
+    measure_short_requests(model.llm(PLAIN).engine)
+    measure_lone_tenant(model)
+
+
+def measure_short_requests(engine: Engine) -> None:
     context = engine.cache.context
     if context < 4 * (SHORT_PROMPT + SHORT_REPLY):
         raise UserError(f"a context of {context} tokens is too short")
@@ -50,6 +73,21 @@ def run(config: Config) -> None:
             f"Behind {name}, {len(ratios)} short requests took a median of"
             f" {statistics.median(ratios):.1f} times as long as alone, at most {max(ratios):.1f}"
         )
+
+
+def measure_lone_tenant(model: BenchModel) -> None:
+    fair, unfair = model.llm(PLAIN), model.llm(PLAIN)
+    engine, scheduler = fair.engine, unfair.engine.scheduler
+    scheduler._shares = ArrivalOrder(scheduler.limits)
+    long_prompt = min(LONG_PROMPT, engine.cache.context // 2)
+    requests = [
+        _request(engine, "lone", SHORT_PROMPT if number % LONG_EVERY else long_prompt, 32)
+        for number in range(LONE_REQUESTS)
+    ]
+    fairly, by_arrival = (EngineRun(llm, requests, LONE_CLIENTS) for llm in (fair, unfair))
+    race(fairly, by_arrival)
+    ratio = by_arrival.seconds / fairly.seconds
+    print(f"One tenant alone has {ratio:.3f} of its throughput in the order of arrival")
 
 
 def _short_seconds(engine: Engine) -> float:

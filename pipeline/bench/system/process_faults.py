@@ -44,6 +44,7 @@ CLIENTS = 2
 TRUTH_SECONDS = 10
 ANSWER_SECONDS = 5  # for a request to a server that says that it is healthy
 HANG_SECONDS = 150
+RECOVERY_SECONDS = 300  # a trainer that freezes as it starts is first given two minutes to import
 
 
 def run(settings: Sequence[str], faults: Sequence[str]) -> None:
@@ -94,7 +95,7 @@ def _inject(server: ServerProcess, fault: str, text: str) -> str:
 
     # A frozen part of Ray may never be missed, but then it must not hold up the exit either.
     while server.exit_code is None and not has_recovered():
-        _require(time.monotonic() - started_at < HANG_SECONDS, f"{fault}: it does not recover")
+        _require(time.monotonic() - started_at < RECOVERY_SECONDS, f"{fault}: it does not recover")
         time.sleep(0.2)
     if server.exit_code is None and how == "freeze" and name in ("gcs_server", "raylet"):
         server.wait_for_exit(HANG_SECONDS)

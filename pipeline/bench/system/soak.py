@@ -6,7 +6,8 @@ Four requests in five are repeats, whose replies are compared with plain decodin
 new, and a sample of them is compared afterwards. After each period it prints the memory of the
 server's processes, in MB, and after every third it pins another version for one period. With
 --tenants, each request has the key of one of so many. With --pause, the clients rest for so long
-in each period, which lets the trainer practise.
+in each period. The trainer practises after a minute of that, if it owes no steps: lower
+train.epochs until it does.
 """
 
 import asyncio
