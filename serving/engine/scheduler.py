@@ -17,6 +17,7 @@ BACKGROUND_INTERVAL = 48
 MAX_SCORED_TOKENS = 128
 # After giving way this often, a sequence keeps its place, so that it is sure to finish.
 MAX_DISPLACEMENTS = 8
+MIN_PLACES_TO_KEEP_ONE = 8  # in a smaller batch, short requests would miss the place too much
 
 
 class Scheduler:
@@ -141,7 +142,9 @@ class Scheduler:
         # For each tenant, the length of the shortest sequence that could not be admitted.
         refused: dict[str, int] = {}
         chunks: dict[SequenceState, int] = {}
-        for seq in self._shares.in_order([*unfinished, *(self.waiting if may_admit else [])]):
+        queue = self._shares.in_order([*unfinished, *(self.waiting if may_admit else [])])
+        long_prompt = self._long_prompt_to_admit(queue)
+        for seq in queue:
             tenant = seq.request.tenant
             if not budget:
                 break
@@ -150,6 +153,9 @@ class Scheduler:
             if not seq.pages:
                 is_hopeless = tenant in refused and len(seq.tokens) >= refused[tenant]
                 if not may_admit or is_hopeless or seq in unfinished:  # that one has just given way
+                    continue
+                is_last_place = len(self.running) == self.limits.max_requests - 1
+                if is_last_place and long_prompt and seq is not long_prompt:
                     continue
                 if not self._admit(seq, keep=chunks):
                     refused[tenant] = len(seq.tokens)
@@ -162,6 +168,21 @@ class Scheduler:
             chunks[seq] = self._block_manager.chunk(seq, budget)
             budget -= chunks[seq]
         return chunks
+
+    def _long_prompt_to_admit(self, queue: list[SequenceState]) -> SequenceState | None:
+        """Return the long prompt, if any, that a lone tenant's last free place is kept for.
+
+        Short prompts go first, so they would fill the batch, and its passes would carry no prompt
+        until a reply ends. One long prompt among them takes the budget that they leave.
+        """
+        if self._shares.num_tenants > 1 or self.limits.max_requests < MIN_PLACES_TO_KEEP_ONE:
+            return None
+        long = self.limits.max_batch_tokens
+        first = next((seq for seq in queue if len(seq.tokens) - seq.computed > long), None)
+        if not first or first.pages or first.request.priority > queue[0].request.priority:
+            return None
+        has_room = 2 * pages_for(len(first.tokens)) <= self._block_manager.available
+        return first if has_room else None
 
     def _admit(self, seq: SequenceState, keep: Container[SequenceState]) -> bool:
         """Start a sequence if there is room, or if others that are not in `keep` must make some."""

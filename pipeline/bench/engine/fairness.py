@@ -17,7 +17,7 @@ from collections.abc import Iterable, Sequence
 
 from conf.errors import UserError
 from conf.schema import Config
-from pipeline.bench.cli import BenchmarkParser, run_as_script
+from pipeline.bench.cli import BenchmarkParser, at_least, run_as_script
 from pipeline.bench.harness import EngineRun, race
 from pipeline.bench.model import PLAIN, BenchModel
 from serving.core.request import Request
@@ -29,7 +29,7 @@ from serving.engine.fair_share import FairShare
 SHORT_PROMPT, SHORT_REPLY = 32, 16
 CHOICES = 128
 PASSES_BETWEEN = 4  # two short requests
-LONE_REQUESTS, LONE_CLIENTS = 48, 24
+LONE_CLIENTS = 24
 LONG_PROMPT, LONG_EVERY = 1024, 6
 
 
@@ -43,10 +43,10 @@ class ArrivalOrder(FairShare):
         return 0
 
 
-def run(config: Config) -> None:
+def run(config: Config, lone_requests: int) -> None:
     model = BenchModel(config)
     measure_short_requests(model.llm(PLAIN).engine)
-    measure_lone_tenant(model)
+    measure_lone_tenant(model, lone_requests)
 
 
 def measure_short_requests(engine: Engine) -> None:
@@ -75,14 +75,14 @@ def measure_short_requests(engine: Engine) -> None:
         )
 
 
-def measure_lone_tenant(model: BenchModel) -> None:
+def measure_lone_tenant(model: BenchModel, count: int) -> None:
     fair, unfair = model.llm(PLAIN), model.llm(PLAIN)
     engine, scheduler = fair.engine, unfair.engine.scheduler
     scheduler._shares = ArrivalOrder(scheduler.limits)
     long_prompt = min(LONG_PROMPT, engine.cache.context // 2)
     requests = [
         _request(engine, "lone", SHORT_PROMPT if number % LONG_EVERY else long_prompt, 32)
-        for number in range(LONE_REQUESTS)
+        for number in range(count)
     ]
     fairly, by_arrival = (EngineRun(llm, requests, LONE_CLIENTS) for llm in (fair, unfair))
     race(fairly, by_arrival)
@@ -107,8 +107,10 @@ def _request(engine: Engine, tenant: str, prompt: int, reply: int) -> Request:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    _, _, config = BenchmarkParser(__doc__).parse_with_config(argv)
-    run(config)
+    parser = BenchmarkParser(__doc__)
+    parser.add_argument("--lone-requests", type=at_least(1), default=144)
+    options, _, config = parser.parse_with_config(argv)
+    run(config, options.lone_requests)
 
 
 if __name__ == "__main__":

@@ -167,7 +167,7 @@ def test_draft_cost_is_the_time_of_a_draft_token_over_that_of_a_pass(bench, mode
 
 
 def test_fairness_times_short_requests_behind_each_load(bench, model):
-    *lines, lone = bench(fairness, f"model={model}", "engine.context=256")
+    *lines, lone = bench(fairness, "--lone-requests=12", f"model={model}", "engine.context=256")
     assert float(re.search(r"One tenant alone has (\S+) of", lone)[1]) > 0
     assert [line.partition(",")[0] for line in lines] == [
         "Behind a prompt of the whole context",

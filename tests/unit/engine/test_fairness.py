@@ -56,6 +56,14 @@ def test_a_long_prompt_gets_one_chunk_for_every_four_passes_of_anothers_reply(ti
     assert 10 * 8 <= seqs[1].computed <= 13 * 8
 
 
+def test_a_long_prompt_uses_the_budget_that_a_lone_tenants_short_ones_leave(tiny):
+    llm = CheckedLLM(tiny, **LIMITS | {"cache_tokens": 1024, "max_requests": 8})
+    long = request(100, 1)
+    short = [request(2, 30, seed=seed, speculate=False) for seed in range(16)]
+    ended = finishing_passes(llm, {0: [long, *short]})
+    assert ended[long.id] < min(ended[each.id] for each in short)
+
+
 def test_a_lower_priority_goes_first(tiny):
     requests = [request(6, 3, priority=priority) for priority in (1, 0, -1)]
     ended = finishing_passes(CheckedLLM(tiny, **LIMITS | {"max_requests": 1}), {0: requests})
