@@ -98,7 +98,7 @@ def _read_csv(file: LogFile, path: Path) -> Iterator[Record]:
     if not header:
         raise UserError(f"{path} has no header with a column such as messages, request or prompt")
     delimiter = max(CSV_DELIMITERS, key=header.count)
-    names = [name.strip().lower() for name in next(csv.reader([header], delimiter=delimiter))]
+    names = [_column_name(name) for name in next(csv.reader([header], delimiter=delimiter))]
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     rows = csv.reader(text, delimiter=delimiter)
     line = skipped + 1
@@ -113,8 +113,13 @@ def _read_csv(file: LogFile, path: Path) -> Iterator[Record]:
             yield Record(where, {name: cell for name, cell in cells if name and cell.strip()})
 
 
+def _column_name(cell: str) -> str:
+    """Spell a header's cell as a field, so that "Max Tokens" is `max_tokens`."""
+    return "_".join(cell.replace('"', "").lower().split())
+
+
 def _is_header(line: str) -> bool:
-    names = (name.strip('" \r\n').lower() for name in re.split(f"[{CSV_DELIMITERS}]", line))
+    names = map(_column_name, re.split(f"[{CSV_DELIMITERS}]", line))
     return any(name in (*TEXT_KEYS, *REQUEST_KEYS) for name in names)
 
 

@@ -84,7 +84,7 @@ def test_each_usual_record_gives_the_same_request_and_reply(tmp_path, kind):
 )
 def test_a_csv_reads_as_spreadsheets_and_pandas_save_it(tmp_path, delimiter, encoding, write):
     text = io.StringIO()
-    rows = [["Export"], ["Messages ", "Response", "temperature", "max_tokens"]]
+    rows = [["Export"], ["Messages ", "Response", "temperature", "Max Tokens"]]
     rows += [[write([USER]), ANSWER, 0.5, 8.0], [], ["a", "b", 1, 2, "one too many"]]
     csv.writer(text, delimiter=delimiter).writerows(rows)
     (tmp_path / "log.csv").write_bytes(text.getvalue().encode(encoding))
