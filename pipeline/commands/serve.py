@@ -35,21 +35,21 @@ def run(config: Config) -> None:
         run_tap(config, listener, keys)
         return
     resources = plan_placement(config)
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        storage_stack = stack.enter_context(contextlib.ExitStack())  # closed after Ray has ended
-        stack.enter_context(open_cluster(config))
-        startup.record("Connected to Ray")
 
-        # These take seconds to import, during which Ray's workers import torch.
-        from pipeline.launch.model import open_model
+    # These take seconds to import, which the checks above need not wait for.
+    from pipeline.launch.model import open_model
+    from pipeline.launch.storage import home_path, open_storage
+
+    model = open_model(config)
+    home = home_path(config, model)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        storage = stack.enter_context(open_storage(config, model, home, resuming=True))
+        startup.stage("Opened the model and its home")
+        stack.enter_context(open_cluster(config))
+        startup.stage("Connected to Ray")
+        # Only now, while Ray's workers are importing torch.
         from pipeline.launch.server import start_server
         from pipeline.launch.stats_log import log_stats
-        from pipeline.launch.storage import home_path, open_storage
-
-        model = open_model(config)
-        home = home_path(config, model)
-        storage = storage_stack.enter_context(open_storage(config, model, home, resuming=True))
-        startup.stage("Opened the model and its home")
 
         async def serve() -> None:
             async with start_server(config, model, storage, resources, listener, keys) as server:
