@@ -54,7 +54,7 @@ def test_it_serves_without_redis_beside_a_users_modules_and_ends_on_ctrl_c_or_a_
 
     with Server(tiny_bigram, home) as server:  # Redis is on the path again
         assert server.status()["traces"]["stored"] == 1
-        server.wait_for_idle_trainer(1)  # a worker that is still starting lingers, as the agents do
+        server.wait_for_idle_trainer(1)
         children = server.children()
         agents = [server.actor(name) for name in ("DashboardAgent", "RuntimeEnvAgent")]
         server.process.kill()
