@@ -153,7 +153,7 @@ def _sibling(
     elif name := known_sibling(target, int8=config.weights == "int8"):
         sibling = try_sibling(name, tokenizer, fetch=fetch)
     if sibling:
-        log.info("The drafter starts from the sibling %s, at 4 bits", name)
+        log.info("The drafter starts from the sibling %s, at 5 bits", name)
     return sibling
 
 

@@ -36,7 +36,7 @@ from serving.spec_decode.context import Corpus, ProposerContext
 from serving.spec_decode.cost_model import Clock, CostModel
 from serving.spec_decode.factory import build_policy, build_proposer
 from serving.spec_decode.proposer import TrainedProposer
-from serving.spec_decode.proposers.sibling import sibling_bytes
+from serving.spec_decode.proposers.sibling.proposer import sibling_bytes
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
 from serving.spec_decode.speculator import Speculator
@@ -95,8 +95,7 @@ def build_engine(
     proposers = [built[name] for name in dict.fromkeys(draft.sources)]
     drafters: list[TrainedProposer[Any]] = [trained]
     if drafter_spec.sibling and trained in proposers:
-        guides = [proposer for proposer in proposers if proposer is not trained]
-        sibling = resolve_name(drafter_spec.kinds[0].kind.proposer)(ctx, guides)
+        sibling = resolve_name(drafter_spec.kinds[0].kind.proposer)(ctx)
         if load_sibling:
             sibling.swap(sibling.prepare(None), None)
         proposers.append(sibling)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from serving.core.sequence import SequenceState
 from serving.core.tree import Node, Tree
 from serving.spec_decode.calibration import Candidate, ProposalCalibrator
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.policy import Grown, Policy, top_nodes, within_grammar
-from serving.spec_decode.proposer import Proposal, Proposer
+from serving.spec_decode.proposer import OpenNode, Proposal, Proposer, StagedAnswers, StagedProposer
 
 # A node is expanded only if it outweighs the least that a child would need by this factor.
 EXPANSION_MARGIN = 1.1
@@ -23,11 +24,43 @@ class MergedPolicy(Policy):
         super().__init__(ctx)
         self.calibrator = ProposalCalibrator()
         self._candidates: dict[Node, list[Candidate]] = {}  # after each node of this step
+        self._staged: dict[StagedProposer, StagedAnswers] = {}  # in this step
 
     def grow(
         self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
+        self._staged = {each: {} for each in proposers if isinstance(each, StagedProposer)}
+        grown = self._grow_once(trees, proposers, rows, floor)
+        for proposer, known in self._staged.items():
+            while answers := proposer.answer(self._open_nodes(trees, known), floor):
+                known.update(answers)
+                grown = self._grow_once(trees, proposers, rows, floor)
+        return grown
+
+    def observe(self, tree: Tree, emitted: list[int]) -> None:
+        node: Node | None = tree.root
+        for token in emitted:
+            if node is None:
+                return
+            self.calibrator.observe(self._candidates.get(node, []), token)
+            node = tree.child(node, token)
+
+    def erase(self) -> None:
         self._candidates.clear()
+        self._staged.clear()
+
+    def state(self) -> Any:
+        return self.calibrator.state()
+
+    def restore(self, state: Any) -> None:
+        self.calibrator.restore(state)
+
+    def _grow_once(
+        self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
+    ) -> Grown:
+        self._candidates.clear()
+        for tree in trees:
+            tree.prune_to([])
         best: dict[Tree, list[Node]] = {tree: [] for tree in trees}
         frontier = {tree.root: tree for tree in trees}
         depth = 0
@@ -46,22 +79,15 @@ class MergedPolicy(Policy):
                         frontier[node] = tree
         return best
 
-    def observe(self, tree: Tree, emitted: list[int]) -> None:
-        node: Node | None = tree.root
-        for token in emitted:
-            if node is None:
-                return
-            self.calibrator.observe(self._candidates.get(node, []), token)
-            node = tree.child(node, token)
-
-    def erase(self) -> None:
-        self._candidates.clear()
-
-    def state(self) -> Any:
-        return self.calibrator.state()
-
-    def restore(self, state: Any) -> None:
-        self.calibrator.restore(state)
+    def _open_nodes(
+        self, trees: Sequence[Tree], known: StagedAnswers
+    ) -> dict[SequenceState, list[OpenNode]]:
+        """List each tree's expanded nodes that lack a staged proposer's answer."""
+        found: dict[SequenceState, list[OpenNode]] = {tree.seq: [] for tree in trees}
+        for node, candidates in self._candidates.items():
+            if (node.seq, node.branch) not in known:
+                found[node.seq].append((node.branch, node.weight, _uncertainty_of(candidates)))
+        return found
 
     def _expand(
         self, tree: Tree, node: Node, proposals: dict[str, Proposal], floor: float
@@ -83,6 +109,10 @@ class MergedPolicy(Policy):
         """Ask the proposers, cheapest first, and return each node's proposals by their names."""
         answers: Answers = {proposer: {} for proposer in proposers}
         for proposer in sorted(proposers, key=lambda proposer: proposer.cost):
+            if isinstance(proposer, StagedProposer):
+                known = self._staged[proposer]
+                answers[proposer] = {node: known.get((node.seq, node.branch)) for node in nodes}
+                continue
             cheaper = {each: own for each, own in answers.items() if each.cost < proposer.cost}
             selected: Sequence[Node] = []
             if nodes[0].depth < proposer.max_depth:
@@ -92,9 +122,12 @@ class MergedPolicy(Policy):
         return {node: _proposals_after(node, answers) for node in nodes}
 
     def _uncertainty(self, answers: Answers, node: Node) -> float:
-        """Return 1 less the highest calibrated probability after a node, by these answers."""
-        candidates = self.calibrator.score(node, _proposals_after(node, answers))
-        return 1 - max((candidate.prob for candidate in candidates), default=0.0)
+        return _uncertainty_of(self.calibrator.score(node, _proposals_after(node, answers)))
+
+
+def _uncertainty_of(candidates: Sequence[Candidate]) -> float:
+    """Return the chance that the likeliest candidate is wrong."""
+    return 1 - max((candidate.prob for candidate in candidates), default=0.0)
 
 
 def _proposals_after(node: Node, answers: Answers) -> dict[str, Proposal]:

@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from serving.core.sequence import SequenceState
-from serving.core.tree import Node, Tree
+from serving.core.tree import Branch, Node, Tree
 from serving.models.draft.drafter import DrafterWeights
 from serving.sampling.base import SamplerOutput
-from serving.spec_decode.prefill_cost import PrefillCost
+from serving.spec_decode.drafter_cost import PrefillCost, SpeedUp
 
 Prepared = TypeVar("Prepared")
 
@@ -30,6 +30,12 @@ class Proposal:
     grade: int = 0  # a category of evidence, such as a match's length, for the calibrator
     state: Tensor | None = field(default=None, compare=False)  # of the network that gave it
     votes: int = 1  # its weight in the mean of all proposals, which the calibrator corrects
+
+
+# A node at which a staged proposer has not answered: its branch, its weight, and the calibrated
+# chance that the other proposers' best token after it is wrong.
+OpenNode = tuple[Branch, float, float]
+StagedAnswers = dict[tuple[SequenceState, Branch], Proposal]
 
 
 class Proposer(ABC):
@@ -100,6 +106,26 @@ class Proposer(ABC):
         """Load what `state` returned in an earlier process."""
 
 
+class StagedProposer(Proposer):
+    """Answers for nodes of many depths at once, under the default policy.
+
+    That grows the trees, calls `answer`, and grows them again with all the step's answers, until
+    there are no more.
+    """
+
+    @abstractmethod
+    def answer(
+        self, open_nodes: Mapping[SequenceState, Sequence[OpenNode]], floor: float
+    ) -> StagedAnswers:
+        """Propose tokens after some of these nodes, or after none, which ends the step's drafting.
+
+        Each tree's nodes come parents first. `floor` is as for `Policy.grow`.
+        """
+
+    def propose(self, nodes: Sequence[Node]) -> list[Proposal | None]:
+        return [None] * len(nodes)
+
+
 class TrainedProposer(Proposer, Generic[Prepared]):
     """A proposer whose weights come from the trainer."""
 
@@ -112,6 +138,11 @@ class TrainedProposer(Proposer, Generic[Prepared]):
     def prefill_cost(self) -> PrefillCost:
         """Where a proposer that reads the prompt itself records the time that this takes."""
         return PrefillCost()
+
+    @cached_property
+    def speed_up(self) -> SpeedUp:
+        """Of the recent steps in which it could draft."""
+        return SpeedUp()
 
     def time_pass(self, seconds: float, target_seconds: float) -> None:
         """Record a pass's time, beside the modelled time of the target's on as many tokens."""

@@ -311,13 +311,15 @@ class Speculator:
         tokens = sum(gains) + step.load - len(gains)
         self.seconds += step.in_plain_passes(seconds) * step.plain_seconds
         self.plain_seconds += tokens / step.load * step.plain_seconds + verify_seconds
+        drafters = _drafters(self._proposers_of(step.arm))
+        amortised = sum(gains) * sum(each.prefill_cost.seconds_per_token for each in drafters)
+        seconds += (amortised - step.drafter_prefill_seconds) / step.slowdown
+        for drafter in drafters:
+            drafter.speed_up.add(tokens / step.load, step.in_plain_passes(seconds))
         allowed = [new_tokens[tree.seq] for tree in step.drafting if tree.seq.request.learn]
         if step.rewards_tuner and allowed:
             # Requests that opted out of learning are taken to have fared as the others did.
             estimate = tokens - sum(gains) + sum(allowed) * len(gains) / len(allowed)
-            drafters = _drafters(self._proposers_of(step.arm))
-            amortised = sum(gains) * sum(each.prefill_cost.seconds_per_token for each in drafters)
-            seconds += (amortised - step.drafter_prefill_seconds) / step.slowdown
             self.tuner.observe(step.arm, step.load, estimate, step.in_plain_passes(seconds))
 
 

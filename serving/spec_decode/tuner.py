@@ -104,7 +104,7 @@ class Tuner(ABC):
             return _best_arm(known, default=arms[0])
         trial = self._trials.get(bucket)
         if PLAIN in known and _trails_plain_decoding(stats):
-            trial = Trial(max(known, key=lambda arm: known[arm].speed), steps_left=1)
+            trial = Trial(_arm_to_recover_with(arms, known), steps_left=1)
         elif trial is None or trial.steps_left == 0 or trial.arm not in arms:
             untried = [arm for arm in arms if arm not in known]
             # The cheapest first, so that its gains pay for trying the others.
@@ -210,6 +210,17 @@ def _trails_plain_decoding(stats: StatsByName) -> bool:
     time = sum(each.time for each in stats.values())
     tokens = sum(each.tokens for each in stats.values())
     return tokens + SLACK_TOKENS < (1 - MAX_SLOWDOWN) * stats[PLAIN.name].speed * time
+
+
+def _arm_to_recover_with(arms: Sequence[Arm], known: dict[Arm, ArmStats]) -> Arm:
+    """Choose the fastest arm, once the cheapest that drafts has had a whole trial.
+
+    Plain decoding never makes up a costly arm's loss, so exploration would not resume.
+    """
+    cheapest = arms[-2] if len(arms) > 1 else PLAIN
+    if cheapest not in known or known[cheapest].steps < TRIAL_STEPS - 1:
+        return cheapest
+    return max(known, key=lambda arm: known[arm].speed)
 
 
 def _best_arm(known: dict[Arm, ArmStats], default: Arm) -> Arm:

@@ -1,4 +1,4 @@
-"""Distils a sibling (OSD), and evaluates it as it is served: at 4 bits, on the serving kernels."""
+"""Distils a sibling (OSD), and evaluates it as it is served: rounded, on the serving kernels."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from serving.models.draft.shapes import Shapes
 from serving.models.draft.sibling.model import LOGIT_GAIN, SiblingBuilder, SiblingModel
 from serving.ops.select import select_backend
 from serving.sampling.host import likeliest
-from serving.spec_decode.proposers.sibling import PROMPT_WINDOWS
+from serving.spec_decode.proposers.sibling.proposer import PROMPT_WINDOWS
 from serving.spec_decode.proposers.top_tokens import NEGLIGIBLE, NOISE_CANDIDATES
 from training.data.example import Example
 from training.evaluation import MISS, Evaluator, Ranks, chain_ranks

@@ -11,7 +11,7 @@ half of the clients, are not counted.
     draft    growing and cutting the trees, less the trained drafter's part
     learn    the proposers, the calibrator and the tuner learning from the result
     rest     scheduling, sampling, verifying, committing and emitting
-    drafter  the trained drafter's `select` and `propose`; with draft.sibling=none there is none,
+    drafter  the trained drafter's own part; with draft.sibling=none there is none,
              unless given by --drafter or draft.model
 """
 
@@ -36,6 +36,7 @@ from pipeline.bench.workload import read_bodies
 from serving.core.request import Request
 from serving.llm import LLM
 from serving.spec_decode.factory import has_native_drafting
+from serving.spec_decode.proposer import StagedProposer
 from serving.spec_decode.tuner import Arm, UcbTuner
 
 LEARNED_REQUESTS = 300
@@ -66,8 +67,9 @@ class StageTimedRun(EngineRun):
         self._time(engine.target, "forward", "pass")
         self._time(engine.speculator, "draft", "draft")
         self._time(engine.speculator, "observe", "learn")
-        self._time(llm.core.trained, "select", "drafter")  # where a sibling reads the prompt
-        self._time(llm.core.trained, "propose", "drafter")
+        is_staged = isinstance(llm.core.trained, StagedProposer)
+        for method in ["answer"] if is_staged else ["select", "propose"]:
+            self._time(llm.core.trained, method, "drafter")
 
     def step(self) -> None:
         self._step.clear()

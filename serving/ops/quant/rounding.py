@@ -1,4 +1,4 @@
-"""Rounds a float matrix to 4 or 8 bits, exactly as GGUF's Q4_0 and Q8_0 do."""
+"""Rounds a float matrix to 4, 5 or 8 bits, exactly as GGUF's Q4_0, Q5_0 and Q8_0 do."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,11 @@ from serving.ops.quant.matrix import BLOCK, Encoding, QuantisedMatrix, Scales
 
 
 def round_to_int4(weight: Tensor) -> QuantisedMatrix:
-    """Give each block's largest weight the level -8, and round the others to the nearest level."""
+    return _round_to_few_bits(weight, Encoding.INT4)
 
-    def round_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        scale = blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / -8
-        return (blocks * _inverse(scale) + 8.5).clamp_max(15), scale
 
-    return _round(weight, round_blocks, Encoding.INT4)
+def round_to_int5(weight: Tensor) -> QuantisedMatrix:
+    return _round_to_few_bits(weight, Encoding.INT5)
 
 
 def round_to_int8(weight: Tensor) -> QuantisedMatrix:
@@ -28,6 +26,17 @@ def round_to_int8(weight: Tensor) -> QuantisedMatrix:
         return levels.trunc() + (2 * levels.frac()).trunc() + 128, scale
 
     return _round(weight, round_blocks, Encoding.INT8)
+
+
+def _round_to_few_bits(weight: Tensor, encoding: Encoding) -> QuantisedMatrix:
+    """Give each block's largest weight the lowest level, and round the others to the nearest."""
+    zero = 2 ** (encoding.bits - 1)
+
+    def round_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        scale = blocks.gather(2, blocks.abs().argmax(2, keepdim=True)) / -zero
+        return (blocks * _inverse(scale) + (zero + 0.5)).clamp_max(2 * zero - 1), scale
+
+    return _round(weight, round_blocks, encoding)
 
 
 def _inverse(scale: Tensor) -> Tensor:

@@ -2,6 +2,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from serving.spec_decode.cost_model import StepPrice
+from serving.spec_decode.proposer import OpenNode
 
 class SuffixIndex:
     """As in proposers/suffix_index.py."""
@@ -77,6 +78,24 @@ class Forest:
 
     def finish(self) -> None:
         """Grow every tree to its end, from the sources alone."""
+
+    def open_nodes(self, proposer: int, /) -> list[list[OpenNode]]:
+        """List each tree's expanded nodes at which no answer of this proposer is remembered."""
+
+    def remember(
+        self,
+        tree: int,
+        branch: tuple[int, ...],
+        proposer: int,
+        probs: Mapping[int, float],
+        grade: int,
+        votes: int,
+        /,
+    ) -> None:
+        """Keep a proposal, to be offered whenever this branch joins the frontier."""
+
+    def restart(self) -> None:
+        """Cut every tree back to its root, to be grown again. Not after `lay_out`."""
 
     def cut(self, sure_tokens: int, price: StepPrice, /) -> None:
         """Shorten each tree's `best`, as policy.py's `cut` does."""

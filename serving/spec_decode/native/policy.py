@@ -14,7 +14,7 @@ from serving.spec_decode.cost_model import StepPrice
 from serving.spec_decode.native import _drafting
 from serving.spec_decode.native.proposers import NativeProposer
 from serving.spec_decode.policy import GRAMMAR, Grown, Policy, within_grammar
-from serving.spec_decode.proposer import Proposal, Proposer
+from serving.spec_decode.proposer import Proposal, Proposer, StagedProposer
 
 
 class ForestNodes:
@@ -80,12 +80,13 @@ class NativeMergedPolicy(Policy):
         names = (*[each.name for each in proposers], GRAMMAR)
         roots = tuple([_root_of(tree, natives) for tree in trees])
         forest = _drafting.Forest(self._calibrator, names, roots, rows, floor, self.config.width)
-        store = ForestNodes(forest, [tree.root for tree in trees])
-        in_python = [each for each, native in zip(proposers, natives, strict=True) if not native]
-        has_grammar = any(tree.seq.grammar for tree in trees)
-        if in_python or has_grammar:
-            _grow_with_python(store, proposers, in_python, has_grammar)
-        forest.finish()
+        store = _grow_once(forest, trees, proposers)
+        for slot, proposer in enumerate(proposers):
+            while isinstance(proposer, StagedProposer) and _ask_staged(
+                forest, trees, proposer, slot, floor
+            ):
+                forest.restart()
+                store = _grow_once(forest, trees, proposers)
         for number, tree in enumerate(trees):
             tree.read_from(store, number)
         self._grown = GrownForest(trees, store)
@@ -127,6 +128,35 @@ def _root_of(tree: Tree, natives: Sequence[NativeProposer | None]) -> _drafting.
         seed_key(seq.sampling.seed) if temperature else 0,
         tuple([proposer.source(seq) if proposer else () for proposer in natives]),
     )
+
+
+def _grow_once(
+    forest: _drafting.Forest, trees: Sequence[Tree], proposers: Sequence[Proposer]
+) -> ForestNodes:
+    store = ForestNodes(forest, [tree.root for tree in trees])
+    in_python = [
+        each for each in proposers if not isinstance(each, NativeProposer | StagedProposer)
+    ]
+    has_grammar = any(tree.seq.grammar for tree in trees)
+    if in_python or has_grammar:
+        _grow_with_python(store, proposers, in_python, has_grammar)
+    forest.finish()
+    return store
+
+
+def _ask_staged(
+    forest: _drafting.Forest,
+    trees: Sequence[Tree],
+    proposer: StagedProposer,
+    slot: int,
+    floor: float,
+) -> bool:
+    """Give the forest a staged proposer's next answers. Tell whether there were any."""
+    numbers = {tree.seq: number for number, tree in enumerate(trees)}
+    answers = proposer.answer(dict(zip(numbers, forest.open_nodes(slot), strict=True)), floor)
+    for (seq, branch), each in answers.items():
+        forest.remember(numbers[seq], branch, slot, each.probs, each.grade, each.votes)
+    return bool(answers)
 
 
 def _grow_with_python(

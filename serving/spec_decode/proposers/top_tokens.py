@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from conf.schema import DraftConfig
+from serving.core.noise import SamplingNoise
 from serving.core.tree import Node
 from serving.sampling.host import likeliest
 from serving.spec_decode.proposer import MAX_CHILDREN, MIN_PROB, Proposal
@@ -52,8 +53,17 @@ class TopTokens:
         state: Tensor | None,
         ids: NDArray[np.int64] | None,
     ) -> Proposal:
-        """Make the proposal for one node. It is empty, and so a miss, if a logit is NaN."""
-        samples = self._uses_noise and node.seq.sampling.temperature
+        """Make the proposal for one node."""
+        return Proposal(self.probs(logits, node.next_noise, ids), node.depth, state)
+
+    def probs(
+        self,
+        logits: NDArray[np.float32],
+        noise: SamplingNoise,
+        ids: NDArray[np.int64] | None = None,
+    ) -> dict[int, float]:
+        """Choose the tokens to propose. There are none, which is a miss, if a logit is NaN."""
+        samples = self._uses_noise and noise.temperature
         count = max(self._count, NOISE_CANDIDATES) if samples else self._count
         probs = {
             index if ids is None else int(ids[index]): prob
@@ -62,5 +72,5 @@ class TopTokens:
         }
         probs.pop(-1, None)
         if samples:
-            probs = {token: probs[token] for token in node.next_noise.rank(probs)[: self._count]}
-        return Proposal(probs, node.depth, state)
+            probs = {token: probs[token] for token in noise.rank(probs)[: self._count]}
+        return probs

@@ -10,6 +10,7 @@ import pytest
 from conf.schema import DraftConfig
 from pipeline.bench.drafters.step_cost import draft_in_python
 from serving.core.tree import Tree
+from serving.models.draft.drafter import DrafterSpec
 from serving.spec_decode import calibration, factory, merged_policy
 from serving.spec_decode.cost_model import CostModel
 from serving.spec_decode.native import _drafting
@@ -19,6 +20,7 @@ from serving.spec_decode.proposers import suffix, token_table
 from serving.spec_decode.proposers.suffix_index import SuffixIndex
 from serving.spec_decode.proposers.token_table import TokenTable
 from tests.support.engines import GRAMMARS, CheckedLLM, ask, drafter_of, random_head, sequence_of
+from tests.support.models import ONE_VOCABULARY
 
 UNTRAINED = ("request", "history", "table")
 # Small enough for the history and the table to drop generations.
@@ -27,6 +29,7 @@ CASES = {
     "untrained": DraftConfig(UNTRAINED, tune=False, **SMALL),
     "tuned": DraftConfig(UNTRAINED, **SMALL),
     "with the head": DraftConfig(("head", *UNTRAINED), max_rows=6, tune=False, **SMALL),
+    "with a sibling": DraftConfig(tune=False, **SMALL),
     "deeper than a context": DraftConfig(("request",), max_rows=80, tune=False),
 }
 
@@ -73,11 +76,15 @@ def traffic(seed):
 def served(tiny, draft, in_python):
     """Serve seeded traffic, and return every tree and what was learned."""
     costs = CostModel([1, 8, 24], [1, 1.1, 2.2], per_cached=1e-4, per_pair=1e-4)
-    llm = CheckedLLM(tiny, draft=draft, grammars=GRAMMARS, costs=costs, max_requests=3)
+    sibling = tiny if draft.sources == DraftConfig.sources else None
+    drafter_spec = DrafterSpec(tiny, tokenizers=ONE_VOCABULARY, sibling=sibling)
+    llm = CheckedLLM(
+        tiny, draft=draft, drafter_spec=drafter_spec, grammars=GRAMMARS, costs=costs, max_requests=3
+    )
     if in_python:
         draft_in_python(llm)
     assert isinstance(llm.engine.speculator.policy, NativeMergedPolicy) != in_python
-    if "head" in draft.sources:
+    if "head" in draft.sources and not sibling:
         llm.swap(drafter_of(tiny, random_head(tiny)))
     trees = record_trees(llm.engine.speculator)
     llm.run(*traffic(0))
@@ -95,13 +102,16 @@ def small_steps_and_a_stopped_calendar(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_c_and_python_grow_the_same_trees_and_learn_the_same(tiny, case):
+def test_c_and_python_grow_the_same_trees_and_learn_the_same(tiny, case, monkeypatch):
+    if case == "with a sibling":  # Python would index more of a prompt each time it grows a tree
+        monkeypatch.setattr(suffix, "MAX_INDEXED_TOKENS", 4096)
     trees, state, status = served(tiny, CASES[case], in_python=False)
     expected_trees, expected_state, expected_status = served(tiny, CASES[case], in_python=True)
     for tree, expected in zip(trees, expected_trees, strict=True):
         assert tree == expected
     assert (state, status) == (expected_state, expected_status)
-    assert {"grammar", *CASES[case].sources} == set(status["speculation"]["drafted_by_source"])
+    names = {"sibling", *UNTRAINED} if case == "with a sibling" else CASES[case].sources
+    assert {"grammar", *names} == set(status["speculation"]["drafted_by_source"])
     if CASES[case].max_rows > 32:
         assert max(status["speculation"]["by_position"]) > 32
 
@@ -205,6 +215,11 @@ MISUSES = [
     lambda: new_forest(rows=0),
     lambda: new_forest().offer(1, 0, {}, 0),
     lambda: new_forest().offer(0, 2, {}, 0),
+    lambda: new_forest().remember(1, (), 0, {}, 0, 1),
+    lambda: new_forest().remember(0, (-1,), 0, {}, 0, 1),
+    lambda: new_forest().remember(0, (), 0, {}, 0, 0),
+    lambda: new_forest().open_nodes(2),
+    lambda: (forest := new_forest()).lay_out() and forest.restart(),
     lambda: new_forest().describe(-1),
     lambda: new_forest().rows(1),
     lambda: new_forest().observe(1, [1]),

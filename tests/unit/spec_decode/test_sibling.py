@@ -11,6 +11,7 @@ from conf.errors import UserError
 from conf.schema import Config, DraftConfig, EngineConfig, TrainConfig
 from pipeline.launch import model as launch
 from serving.core.batch import ForwardBatch, Segment, pages_for
+from serving.core.noise import SamplingNoise
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.sibling import finding
@@ -19,14 +20,17 @@ from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
 from serving.spec_decode.cost_model import CostModel
-from serving.spec_decode.proposers import sibling
+from serving.spec_decode.drafter_cost import PassCost
+from serving.spec_decode.proposer import Proposal
+from serving.spec_decode.proposers.sibling import proposer as sibling
+from serving.spec_decode.proposers.sibling.selection import select_nodes
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import DEFAULT, ONE_VOCABULARY, SMALL, save_tiny
 from tests.support.training import traffic
 
 
 def with_sibling(target, small=None, **settings):
-    """An engine whose sibling is, unless another is given, the target itself at 4 bits."""
+    """An engine whose sibling is, unless another is given, the target itself at 5 bits."""
     drafter_spec = DrafterSpec(target, tokenizers=ONE_VOCABULARY, sibling=small or target)
     return CheckedLLM(target, drafter_spec=drafter_spec, **settings)
 
@@ -39,23 +43,26 @@ def test_it_drafts_from_the_first_request_and_changes_no_text(tiny):
     assert llm.engine.stats.accepted_by_source["sibling"]
 
 
-def test_its_logits_are_those_of_the_nodes_text_whatever_was_kept_or_moved(tiny, monkeypatch):
+def test_its_answers_are_those_of_the_nodes_text_whatever_was_kept_or_moved(tiny, monkeypatch):
     monkeypatch.setattr(sibling, "PREFILL_TOKENS", 20)
     llm = with_sibling(tiny)
     proposer = llm.core.trained
     fresh = SiblingBuilder(tiny, llm.engine.target.backend, 101).build({}, 16, 256)
-    make_proposal, move = proposer._top_tokens.of, proposer._loaded.model.decoder.cache.move
+    answer, move = proposer.answer, proposer._loaded.model.decoder.cache.move
     depths, moves = set(), []
 
-    def check(node, logits, *rest):
-        text = node.text()
-        segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
-        expected = fresh.forward(ForwardBatch(text, [segment], [len(text) - 1]))
-        assert (logits == expected[0]).all()
-        depths.add(node.depth)
-        return make_proposal(node, logits, *rest)
+    def check(*arguments):
+        answers = answer(*arguments)
+        for (seq, branch), proposal in answers.items():
+            text = [*seq.tokens, *branch]
+            segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
+            (logits,) = fresh.forward(ForwardBatch(text, [segment], [len(text) - 1]))
+            noise = SamplingNoise(seq.sampling.temperature, seq.sampling.seed, len(text))
+            assert proposal.probs == proposer._top_tokens.probs(logits, noise)
+            depths.add(len(branch))
+        return answers
 
-    proposer._top_tokens.of = check
+    proposer.answer = check
     proposer._loaded.model.decoder.cache.move = lambda pairs: moves.append(move(pairs))
     for _ in range(2):  # the second time, its prefix cache and the indexes know the text
         llm.run(*(ask([*range(40), seed], 30, learn=True, seed=seed) for seed in range(3)))
@@ -64,26 +71,56 @@ def test_its_logits_are_those_of_the_nodes_text_whatever_was_kept_or_moved(tiny,
     assert proposer._loaded.block_manager.available == proposer._loaded.block_manager.size
 
 
-def test_right_guesses_of_the_other_proposers_save_it_passes(tiny):
+def test_one_pass_covers_several_depths_of_the_other_proposers_guesses(tiny):
     llm, request = with_sibling(tiny), ask([1, 2, 3], 60)
     proposer, oracle = llm.core.trained, Oracle({request.id: llm.plain(request).tokens}, 99)
-    llm.use(proposer)
-    passes = []
-    for guides in ([], [oracle]):
-        proposer._guides, before = guides, proposer.passes
+    sure = oracle.propose
+    oracle.propose = lambda nodes: [
+        each and Proposal(dict.fromkeys(each.probs, 0.6)) for each in sure(nodes)
+    ]
+    answer, depths = proposer.answer, []
+
+    def record(*arguments):
+        answers = answer(*arguments)
+        depths.append(len({len(branch) for _, branch in answers}))
+        return answers
+
+    proposer.answer = record
+    for others, has_several in [([], False), ([oracle], True)]:
+        depths.clear()
+        llm.use(*others, proposer)
         llm.run(request)
-        passes.append(proposer.passes - before)
-    assert passes[1] < 0.9 * passes[0]
+        assert (max(depths) > 1) == has_several
 
 
-def test_it_is_not_run_where_the_others_are_sure_or_it_costs_too_much(tiny, monkeypatch):
+def test_a_node_gets_a_row_if_it_or_its_descendants_pay_for_one():
+    nodes = [((), 1, 0), ((1,), 0.9, 0), ((2,), 0.1, 1), ((1, 3), 0.9, 1), ((1, 3, 4), 0.1, 0.5)]
+    branches, profit = select_nodes(nodes, row_cost=0.1, floor=0)
+    assert branches == [(), (1,), (1, 3)]
+    assert profit == pytest.approx(0.8 * 0.9 - 2 * 0.01)
+    assert select_nodes(nodes, row_cost=0, floor=0).branches == [node[0] for node in nodes]
+    assert select_nodes(nodes[1:], row_cost=0.1, floor=0).branches == [(1,), (1, 3)]
+    assert select_nodes(nodes, row_cost=0.1, floor=0.9) == ([], 0)
+
+
+@pytest.mark.parametrize(("fixed", "per_row"), [(0.1, 0.02), (0.3, 0), (0.02, 0.002)])
+def test_the_cost_of_its_passes_is_learned_despite_stalls(fixed, per_row):
+    cost = PassCost()
+    for number in range(600):
+        rows = 1 + number * 5 % 12
+        cost.add(rows, (fixed + per_row * rows) * (50 if number % 200 == 0 else 1))
+    assert cost.fixed == pytest.approx(fixed, rel=0.1)
+    assert cost.per_row == pytest.approx(per_row, abs=0.01 * fixed)
+
+
+def test_it_is_not_run_where_the_others_are_sure_or_it_costs_too_much(tiny):
     llm, request = with_sibling(tiny), ask([1, 2, 3], 30)
     proposer = llm.core.trained
     llm.use(Oracle({request.id: llm.plain(request).tokens}, 99), proposer)
     llm.run(request)
     assert proposer.passes == 0
     llm.use(proposer)
-    monkeypatch.setattr(type(proposer), "relative_cost", property(lambda _: 0.9, lambda *_: None))
+    proposer.pass_cost.fixed, proposer.pass_cost.add = 0.9, lambda *_: None
     llm.run(request)
     assert proposer.passes <= 4, "only enough to notice if it has become cheaper"
 
@@ -130,12 +167,11 @@ def test_it_reads_the_end_of_a_text_that_is_too_long_and_fits_another_padding(
         assert not llm.engine.speculator.set_aside
 
 
-@pytest.mark.parametrize(("row_seconds", "read"), [(0.2, [54, 54, 102]), (0.001, [102] * 3)])
-def test_it_reads_as_much_of_a_prompt_as_is_cheap_or_shared(tiny, row_seconds, read):
-    llm = with_sibling(tiny, costs=CostModel([1, 101], [1, 1 + 100 * row_seconds]))
+@pytest.mark.parametrize(("row_cost", "read"), [(0.04, [54, 54, 102]), (0.001, [102] * 3)])
+def test_it_reads_as_much_of_a_prompt_as_is_cheap_or_shared(tiny, row_cost, read):
+    llm = with_sibling(tiny)
     proposer, lengths = llm.core.trained, []
-    llm.engine.speculator.costs.observe = lambda *_: None
-    proposer.relative_cost, proposer.time_pass = 0.2, lambda *_: None
+    proposer.pass_cost.per_row, proposer.pass_cost.add = row_cost, lambda *_: None
     for start in (1, 2, 2):
         request = ask([start, *range(100)], 40)
         unread = []
@@ -203,7 +239,7 @@ def test_a_sibling_that_cannot_be_one_is_refused(tiny_bigram, smol):
         Config(draft=DraftConfig(sibling=SMALL), train=TrainConfig(adapters=2))
 
 
-def test_at_4_bits_it_agrees_with_its_own_16_bit_weights_more_than_plain_rounding_does(smol):
+def test_it_agrees_with_its_own_16_bit_weights_more_than_plain_rounding_does(smol):
     text = smol.load_tokenizer().encode(inspect.getdoc(argparse), False)[:256]
     segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
     batch = ForwardBatch(text, [segment], range(len(text)))
@@ -215,4 +251,4 @@ def test_at_4_bits_it_agrees_with_its_own_16_bit_weights_more_than_plain_roundin
 
     exact, rounded = likeliest_tokens(smol), likeliest_tokens(smol.with_precision("int4"))
     served = SiblingBuilder(smol, backend, smol.spec.vocab_size).build({}, 16, 256).forward(batch)
-    assert (served.argmax(1) == exact).mean() > (rounded == exact).mean() + 0.03
+    assert (served.argmax(1) == exact).mean() > (rounded == exact).mean() + 0.1

@@ -59,6 +59,12 @@ def test_trying_a_useless_drafter_costs_a_hundredth(tuner):
     assert chosen[WIDE] and 1 < seconds / (1000 * SECONDS[PLAIN]) < 1.015
 
 
+def test_a_costly_arms_warm_up_does_not_keep_a_cheap_one_from_being_tried(tuner):
+    for _ in range(32):
+        tuner.observe(tuner.choose([WIDE], 1, explore=True), 1, 1, 100 * SECONDS[WIDE])
+    assert play(tuner, 0.6, steps=200)[NARROW] > 150
+
+
 def test_a_new_drafter_is_not_held_to_the_record_of_the_old(tuner):
     play(tuner, 0.99)
     tuner.forget("head")

@@ -1,1 +1,1 @@
-"""A sibling: a small pretrained model with the target's vocabulary, served at 4 bits."""
+"""A sibling: a small pretrained model with the target's vocabulary, served at 5 bits."""

@@ -25,6 +25,7 @@ from serving.models.draft.sibling.rounding import (
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.spec import ModelSpec, Weights
 from serving.ops.base import Backend, Lookup
+from serving.ops.quant.rounding import round_to_int4
 from serving.sampling.host import likeliest
 
 # Multiplies the logits. The likeliest token is accepted more often than its probability says.
@@ -61,7 +62,7 @@ class OutputLayer:
         mean_row = matrix.mean(0)
         matrix.sub_(mean_row).mul_(LOGIT_GAIN)
         self._mean_row = mean_row.numpy()
-        rounded, bias = round_with_bias(matrix, calibration[spec.output_module].mean)
+        rounded, bias = round_with_bias(matrix, calibration[spec.output_module].mean, round_to_int4)
         self._rounded = backend.linears()(rounded, bias=bias)
 
     def __call__(self, states: Tensor) -> NDArray[np.float32]:

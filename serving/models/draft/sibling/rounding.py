@@ -1,9 +1,10 @@
-"""Rounds a sibling to 4 bits, with the sizes of its activations in mind (AWQ).
+"""Rounds a sibling to 5 bits, with the sizes of its activations in mind (AWQ).
 
 Each input channel's weights are scaled up by the root of that channel's size, and the channel is
 scaled down to match. The error that rounding leaves on the mean input is taken out by a bias.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from serving.models.draft.sibling.network import Decoder, PlainFactory
 from serving.models.spec import Weights
 from serving.ops.base import Activation, Backend, Linear, RMSNorm
 from serving.ops.quant.matrix import QuantisedMatrix
-from serving.ops.quant.rounding import round_to_int4
+from serving.ops.quant.rounding import round_to_int5
 
 SAMPLES, SAMPLE_TOKENS = 12, 24  # of the text that the model writes, to be measured on
 MIN_SQUARE = 0.05  # of the mean; a channel that looks smaller may only be rare
@@ -90,7 +91,7 @@ def calibrate(weights: Weights, backend: Backend) -> Calibration:
 
 
 class RoundingFactory(PlainFactory):
-    """Builds layers at 4 bits. Matrices that come quantised are left as they are."""
+    """Builds layers at 5 bits. Matrices that come quantised are left as they are."""
 
     def __init__(
         self,
@@ -134,7 +135,7 @@ class RoundingFactory(PlainFactory):
             matrices[1] /= self._calibration[following].scale[:, None]
             self._divided.add(following)
             return self._make_linear(
-                *map(round_to_int4, matrices), norm=norm, gated=True, activation=activation
+                *map(round_to_int5, matrices), norm=norm, gated=True, activation=activation
             )
 
         rounded, biases = zip(
@@ -146,7 +147,11 @@ class RoundingFactory(PlainFactory):
         return self._make_linear(*rounded, bias=bias, norm=norm)
 
 
-def round_with_bias(matrix: Tensor, mean_input: Tensor) -> tuple[QuantisedMatrix, Tensor]:
-    """Round to 4 bits, and return the bias that makes the product exact on the mean input."""
-    rounded = round_to_int4(matrix)
+def round_with_bias(
+    matrix: Tensor,
+    mean_input: Tensor,
+    rounding: Callable[[Tensor], QuantisedMatrix] = round_to_int5,
+) -> tuple[QuantisedMatrix, Tensor]:
+    """Round a matrix, and return the bias that makes the product exact on the mean input."""
+    rounded = rounding(matrix)
     return rounded, matrix @ mean_input - rounded.float() @ mean_input

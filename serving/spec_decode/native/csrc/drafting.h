@@ -21,6 +21,8 @@ typedef struct {
     double prob;
 } TokenProb;
 
+typedef VECTOR(TokenProb) TokenProbs;
+
 /* Add to a token's probability, or append the token. Return the new count. */
 static inline int accumulate(TokenProb *probs, int count, int32_t token, double prob) {
     for (int i = 0; i < count; i++)
@@ -224,6 +226,7 @@ typedef struct {
     int32_t answers;                          /* the first of them, or -1 if it was not asked about */
     int32_t first_candidate, candidate_count; /* for the token after it */
     int32_t first_child, child_count;
+    uint64_t key;                             /* a hash of its tree and branch */
     double weight;
 } Node;
 
@@ -245,9 +248,15 @@ typedef struct {
     int32_t *rows;   /* [tree][max_nodes]: those in the pass, depth first */
     VECTOR(Node) nodes;
     VECTOR(int32_t) frontier; /* the nodes of this depth that are being asked about */
+    VECTOR(int32_t) asked;    /* those of all depths, in order */
     VECTOR(Answer) answers;
-    VECTOR(TokenProb) probs;
+    TokenProbs probs;
     Scored scored;
+
+    /* The staged proposers' answers, which outlast a new start. */
+    Map remembered; /* by node and proposer: an index into `staged_answers` */
+    VECTOR(Answer) staged_answers;
+    TokenProbs staged_probs;
 } Forest;
 
 /* `StepPrice` in cost_model.py. */
@@ -259,8 +268,14 @@ typedef struct {
 
 /* Allocate the trees and their sources, for the caller to fill in before `forest_start`. */
 bool forest_allocate(Forest *forest, const char *const *proposer_names);
-/* Make the roots the frontier, and ask the sources about them. */
+/* Drop any nodes, make the roots the frontier, and ask the sources about them. */
 bool forest_start(Forest *forest);
+static inline uint64_t root_key(int tree) { return mix((uint64_t)tree + NOISE_STEP); }
+static inline uint64_t child_key(uint64_t parent, int32_t token) { return mix(parent + NOISE_STEP * ((uint64_t)token + 1)); }
+/* Keep an answer, whose tokens are in `staged_probs`, for the node with this key. */
+bool forest_remember(Forest *forest, uint64_t key, int proposer, Answer answer);
+/* Return what `forest_remember` has kept, or NULL. */
+const Answer *forest_recall(const Forest *forest, const Node *node, int proposer);
 /* Add the frontier's children, choose the next frontier, and ask the sources about it. */
 bool forest_expand(Forest *forest);
 /* Returns the highest calibrated probability after a node, by the answers of the proposers

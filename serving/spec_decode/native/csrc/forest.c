@@ -51,25 +51,42 @@ static Noise noise_after(const Forest *forest, const Node *node) {
     return noise_at(tree->temperature, tree->seed_key, (uint64_t)tree->length + node->depth);
 }
 
-/* Put a node on the frontier, with the answers of its tree's sources. */
+bool forest_remember(Forest *forest, uint64_t key, int proposer, Answer answer) {
+    if (!RESERVE(forest->staged_answers, 1) || !map_reserve(&forest->remembered, 1)) return false;
+    map_put(&forest->remembered, key + proposer, forest->staged_answers.count);
+    forest->staged_answers.items[forest->staged_answers.count++] = answer;
+    return true;
+}
+
+const Answer *forest_recall(const Forest *forest, const Node *node, int proposer) {
+    const int32_t *at = map_find(&forest->remembered, node->key + proposer);
+    return at ? &forest->staged_answers.items[*at] : NULL;
+}
+
+/* Put a node on the frontier, with the answers of its tree's sources and any that are remembered. */
 static bool ask_about(Forest *forest, int32_t id) {
-    if (!RESERVE(forest->frontier, 1) || !RESERVE(forest->answers, forest->proposers) ||
-        !RESERVE(forest->probs, forest->proposers * TABLE_TOKENS))
+    if (!RESERVE(forest->frontier, 1) || !RESERVE(forest->asked, 1) || !RESERVE(forest->answers, forest->proposers))
         return false;
     forest->frontier.items[forest->frontier.count++] = id;
+    forest->asked.items[forest->asked.count++] = id;
     Node *node = &forest->nodes.items[id];
     node->answers = forest->answers.count;
     Context context = context_of(forest, node);
     const Source *source = forest->sources + (size_t)node->tree * forest->proposers;
     for (int proposer = 0; proposer < forest->proposers; proposer++, source++) {
-        Answer answer = {.first = forest->probs.count, .votes = 1};
+        const Answer *staged = forest_recall(forest, node, proposer);
+        Answer answer = staged ? *staged : (Answer){.votes = 1};
+        if (!RESERVE(forest->probs, staged ? staged->count + 1 : TABLE_TOKENS)) return false;
+        answer.first = forest->probs.count;
         TokenProb *out = forest->probs.items + answer.first;
-        if (source->table)
+        if (staged)
+            for (int i = 0; i < staged->count; i++) out[i] = forest->staged_probs.items[staged->first + i];
+        else if (source->table)
             answer.count = table_propose(source->table, &context, noise_after(forest, node), forest->table_width,
                                          out, &answer.grade);
         else if (source->index_count)
             answer.count = suffix_propose(source->indexes, source->index_count, &context, out, &answer.grade);
-        answer.given = answer.count > 0;
+        answer.given = staged || answer.count > 0;
         forest->probs.count += answer.count;
         forest->answers.items[forest->answers.count++] = answer;
     }
@@ -77,11 +94,16 @@ static bool ask_about(Forest *forest, int32_t id) {
 }
 
 bool forest_start(Forest *forest) {
+    forest->depth = 0;
+    forest->nodes.count = forest->frontier.count = forest->asked.count = forest->answers.count = 0;
+    forest->probs.count = forest->scored.candidates.count = forest->scored.features.count = 0;
     if (!RESERVE(forest->nodes, forest->tree_count)) return false;
     for (int tree = 0; tree < forest->tree_count; tree++) {
+        forest->trees[tree].best_count = forest->trees[tree].row_count = 0;
         const Context *context = &forest->trees[tree].context;
         forest->nodes.items[forest->nodes.count++] = (Node){
-            .tree = tree, .parent = -1, .token = context->tokens[context->length - 1], .source = -1, .weight = 1};
+            .tree = tree, .parent = -1, .token = context->tokens[context->length - 1], .source = -1,
+            .key = root_key(tree), .weight = 1};
         if (!ask_about(forest, tree)) return false;
     }
     return true;
@@ -173,7 +195,7 @@ static bool add_children(Forest *forest, int32_t id) {
         if (!(weight >= forest->floor)) continue;
         forest->nodes.items[forest->nodes.count++] = (Node){
             .tree = node.tree, .parent = id, .token = candidate->token, .depth = node.depth + 1,
-            .source = candidate->source, .answers = -1, .weight = weight};
+            .source = candidate->source, .answers = -1, .key = child_key(node.key, candidate->token), .weight = weight};
         rank_node(forest, forest->nodes.count - 1);
     }
     node.child_count = forest->nodes.count - node.first_child;
@@ -296,6 +318,10 @@ void forest_free(Forest *forest) {
     free(forest->rows);
     free(forest->nodes.items);
     free(forest->frontier.items);
+    free(forest->asked.items);
+    free(forest->remembered.slots);
+    free(forest->staged_answers.items);
+    free(forest->staged_probs.items);
     free(forest->answers.items);
     free(forest->probs.items);
     free(forest->scored.candidates.items);

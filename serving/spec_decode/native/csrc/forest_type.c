@@ -7,7 +7,7 @@ typedef struct {
     PyObject_HEAD
     Forest forest;
     PyObject *calibrator, *names;
-    PyObject *roots; /* keeps the sources alive, until the trees have grown */
+    PyObject *roots; /* keeps the sources alive, until the trees are laid out */
 } ForestObject;
 
 static bool fail(PyObject *type, const char *message) {
@@ -121,26 +121,32 @@ static PyObject *frontier(ForestObject *self, PyObject *unused) {
     return list_of(self->forest.frontier.items, self->forest.frontier.count);
 }
 
+/* Append a mapping's probabilities to `probs`, and count them in the answer. */
+static bool read_answer(PyObject *mapping, Answer *answer, TokenProbs *probs) {
+    if (answer->votes < 1) return fail(PyExc_ValueError, "a proposal must have a vote");
+    PyObject *items = PyMapping_Items(mapping);
+    if (!items) return false;
+    answer->first = probs->count;
+    answer->count = PyList_Size(items);
+    bool ok = RESERVE(*probs, answer->count) || fail(PyExc_MemoryError, "no memory for a proposal");
+    if (ok) probs->count += answer->count;
+    for (int i = 0; ok && i < answer->count; i++) {
+        TokenProb read = {0, 0};
+        ok = read_token_prob(PyList_GetItem(items, i), &read);
+        probs->items[answer->first + i] = read;
+    }
+    Py_DECREF(items);
+    return ok;
+}
+
 static PyObject *offer(ForestObject *self, PyObject *args) {
     Forest *forest = &self->forest;
     PyObject *node, *number, *mapping;
-    int grade, votes = 1;
-    if (!PyArg_ParseTuple(args, "OOOi|i", &node, &number, &mapping, &grade, &votes)) return NULL;
-    if (votes < 1) return PyErr_Format(PyExc_ValueError, "a proposal must have a vote");
+    Answer answer = {.given = true, .votes = 1};
+    if (!PyArg_ParseTuple(args, "OOOi|i", &node, &number, &mapping, &answer.grade, &answer.votes)) return NULL;
     Py_ssize_t proposer = read_index(number, forest->proposers);
-    PyObject *items = proposer < 0 ? NULL : PyMapping_Items(mapping);
-    if (!items) return NULL;
-    Py_ssize_t count = PyList_Size(items);
-    Answer answer = {.given = true, .first = forest->probs.count, .count = count, .grade = grade, .votes = votes};
-    bool ok = RESERVE(forest->probs, count) || fail(PyExc_MemoryError, "no memory for a proposal");
-    if (ok) forest->probs.count += count;
-    for (int i = 0; ok && i < count; i++) {
-        TokenProb read = {0, 0};
-        ok = read_token_prob(PyList_GetItem(items, i), &read);
-        forest->probs.items[answer.first + i] = read;
-    }
-    Py_DECREF(items);
-    Answer *answers = ok ? answers_after(forest, node) : NULL;
+    if (proposer < 0 || !read_answer(mapping, &answer, &forest->probs)) return NULL;
+    Answer *answers = answers_after(forest, node);
     if (!answers) return NULL;
     answers[proposer] = answer;
     Py_RETURN_NONE;
@@ -169,7 +175,62 @@ static PyObject *expand(ForestObject *self, PyObject *unused) {
 static PyObject *finish(ForestObject *self, PyObject *unused) {
     while (self->forest.frontier.count)
         if (!forest_expand(&self->forest)) return PyErr_NoMemory();
-    Py_CLEAR(self->roots); /* with no frontier, the sources are never read again */
+    Py_RETURN_NONE;
+}
+
+/* ---- Staged proposers ---- */
+
+static PyObject *branch_of(const Forest *forest, const Node *node) {
+    PyObject *branch = PyTuple_New(node->depth);
+    for (; branch && node->depth; node = &forest->nodes.items[node->parent]) {
+        PyObject *token = PyLong_FromLong(node->token);
+        if (token) PyTuple_SetItem(branch, node->depth - 1, token);
+        else Py_CLEAR(branch);
+    }
+    return branch;
+}
+
+static PyObject *open_nodes(ForestObject *self, PyObject *number) {
+    const Forest *forest = &self->forest;
+    Py_ssize_t proposer = read_index(number, forest->proposers);
+    PyObject *trees = proposer < 0 ? NULL : PyList_New(forest->tree_count);
+    for (int tree = 0; trees && tree < forest->tree_count; tree++) fill(&trees, tree, PyList_New(0));
+    for (size_t i = 0; trees && i < forest->asked.count; i++) {
+        const Node *node = &forest->nodes.items[forest->asked.items[i]];
+        if (forest_recall(forest, node, proposer)) continue;
+        double highest = 0;
+        for (int j = 0; j < node->candidate_count; j++)
+            highest = fmax(highest, forest->scored.candidates.items[node->first_candidate + j].prob);
+        PyObject *item = Py_BuildValue("Ndd", branch_of(forest, node), node->weight, 1 - highest);
+        if (!item || PyList_Append(PyList_GetItem(trees, node->tree), item) < 0) Py_CLEAR(trees);
+        Py_XDECREF(item);
+    }
+    return trees;
+}
+
+static PyObject *remember(ForestObject *self, PyObject *args) {
+    Forest *forest = &self->forest;
+    PyObject *tree_number, *branch, *number, *mapping;
+    Answer answer = {.given = true};
+    if (!PyArg_ParseTuple(args, "OO!OOii", &tree_number, &PyTuple_Type, &branch, &number, &mapping, &answer.grade,
+                          &answer.votes))
+        return NULL;
+    Py_ssize_t tree = read_index(tree_number, forest->tree_count);
+    Py_ssize_t proposer = tree < 0 ? -1 : read_index(number, forest->proposers);
+    if (proposer < 0 || !read_answer(mapping, &answer, &forest->staged_probs)) return NULL;
+    uint64_t key = root_key(tree);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(branch); i++) {
+        int32_t token;
+        if (!read_token(PyTuple_GetItem(branch, i), &token)) return NULL;
+        key = child_key(key, token);
+    }
+    if (!forest_remember(forest, key, proposer, answer)) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+static PyObject *restart(ForestObject *self, PyObject *unused) {
+    if (!self->roots) return PyErr_Format(PyExc_ValueError, "the trees have been laid out");
+    if (!forest_start(&self->forest)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
@@ -214,6 +275,8 @@ static PyObject *layout_of(const ForestObject *self, int tree) {
 }
 
 static PyObject *lay_out(ForestObject *self, PyObject *unused) {
+    self->forest.frontier.count = 0;
+    Py_CLEAR(self->roots); /* with no frontier, the sources are never read again */
     forest_lay_out(&self->forest);
     PyObject *list = PyList_New(self->forest.tree_count);
     for (int tree = 0; list && tree < self->forest.tree_count; tree++) fill(&list, tree, layout_of(self, tree));
@@ -287,6 +350,9 @@ static PyMethodDef methods[] = {
     {"confidence", (PyCFunction)confidence, METH_VARARGS, NULL},
     {"expand", (PyCFunction)expand, METH_NOARGS, NULL},
     {"finish", (PyCFunction)finish, METH_NOARGS, NULL},
+    {"open_nodes", (PyCFunction)open_nodes, METH_O, NULL},
+    {"remember", (PyCFunction)remember, METH_VARARGS, NULL},
+    {"restart", (PyCFunction)restart, METH_NOARGS, NULL},
     {"cut", (PyCFunction)cut, METH_VARARGS, NULL},
     {"lay_out", (PyCFunction)lay_out, METH_NOARGS, NULL},
     {"observe", (PyCFunction)observe, METH_VARARGS, NULL},
