@@ -103,7 +103,7 @@ DRAFTER_KINDS = {
     ),
     "sibling": DrafterKind(
         shapes="serving.models.draft.sibling.model:expected_shapes",
-        proposer=f"{_PROPOSERS}.sibling.proposer:SiblingProposer",
+        proposer=f"{_PROPOSERS}.staged.sibling:SiblingProposer",
         recipe="training.recipes.sibling:SiblingRecipe",
     ),
     "light_head": DrafterKind(

@@ -147,10 +147,12 @@ class DraftConfig:
     # it is the faster: a hub name or a folder, `auto` for a known one, or `none`.
     sibling: str = "auto"
     mtp: bool = True  # the default method drafts with the target's own MTP head, if it has one
+    # A 16-bit target on a CPU may draft with a 4-bit copy of itself, for 28% more memory.
+    self_draft: bool = True
 
     # The rest are for a small draft model.
     model: str | None = None  # a hub name or a folder
-    model_depth: int = bounded(8, 1, 32)  # its most passes in a step, and a sibling's
+    model_depth: int = bounded(8, 1, 32)  # its most passes in a step, and a sibling's or a copy's
     confidence: float = bounded(0.4, 0, 1)  # the chain ends once it is less likely to be right
     # How its tokens become the target's, if their vocabularies differ.
     mapping: Literal["ngram", "direct", "string"] = "ngram"

@@ -127,9 +127,9 @@ class EngineActor:
         threading.Thread(target=self._receive_requests, name="requests", daemon=True).start()
         threading.Thread(target=self._expire_periodically, name="expiry", daemon=True).start()
         threading.Thread(target=self._exit_with_loop, name="loop-watcher", daemon=True).start()
-        if self._core.trained.name == "sibling":
-            self._swap_lock.acquire()  # until it is loaded
-            threading.Thread(target=self._load_sibling, name="sibling", daemon=True).start()
+        if self._core.staged:
+            self._swap_lock.acquire()  # until they are loaded
+            threading.Thread(target=self._load_staged, name="drafter", daemon=True).start()
         self._started.set()
         return self._core.engine.longest_pass_seconds()
 
@@ -267,24 +267,23 @@ class EngineActor:
             grammars=grammars,
             retention=self._retention,
             corpora=setup.corpora,
-            load_sibling=False,
+            load_staged=False,
             trainer_bytes=_trainer_bytes(setup),
         )
 
-    def _load_sibling(self) -> None:
-        """Round the untrained sibling and swap it in, while requests are already being served."""
-        sibling, speculator = self._core.trained, self._core.engine.speculator
-        started_at = time.monotonic()
-        try:
-            prepared = sibling.prepare(None)
-            self._loop.between_steps(lambda: sibling.swap(prepared, None))
-            self._loop.between_steps(speculator.warm_up)
-            log.info("Loaded the sibling in %.1f s", time.monotonic() - started_at)
-        except Exception as error:
-            log.exception("The sibling cannot be loaded")
-            speculator.set_aside[sibling.name] = f"{sibling.name} failed: {summary(error)}"
-        finally:
-            self._swap_lock.release()
+    def _load_staged(self) -> None:
+        """Load the untrained sibling and the target's copy, while requests are being served."""
+        speculator = self._core.engine.speculator
+        for proposer in self._core.staged:
+            name, started_at = proposer.name, time.monotonic()
+            try:
+                self._loop.between_steps(proposer.load())
+                self._loop.between_steps(speculator.warm_up)
+                log.info("Loaded the proposer %r in %.1f s", name, time.monotonic() - started_at)
+            except Exception as error:
+                log.exception("The proposer %r cannot be loaded", name)
+                speculator.set_aside[name] = f"{name} failed: {summary(error)}"
+        self._swap_lock.release()
         release_freed_memory()
 
     def _receive_requests(self) -> None:

@@ -58,7 +58,8 @@ def starting_drafter(config: Config, model: OpenedModel) -> str:
         return f"the sibling {_name_of(spec.sibling.folder)}, from the first request"
     if spec.head == "mtp":
         return "the model's own MTP head, from the first request"
-    return f"a new head, which it trains once there are {config.train.min_traces} traces"
+    head = f"a new head, which it trains once there are {config.train.min_traces} traces"
+    return f"a 4-bit copy of the model on a CPU, and {head}" if spec.self_drafts else head
 
 
 def _name_of(folder: Path) -> str:

@@ -16,7 +16,12 @@ from serving.api.served_model import ServedModel
 from serving.distributed.sharding import shard_heads
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.eagle3_published import read_aux_layers, read_head
-from serving.models.draft.sibling.finding import known_sibling, open_sibling, try_sibling
+from serving.models.draft.sibling.finding import (
+    can_self_draft,
+    known_sibling,
+    open_sibling,
+    try_sibling,
+)
 from serving.models.external.checkpoint import ExternalCheckpoint, open_external
 from serving.models.loader.checkpoint import Checkpoint
 from serving.models.loader.hub import NotOnDiskError, use_cache
@@ -134,9 +139,17 @@ def drafter_spec_for(
             raise UserError("draft.head=mtp needs a model that comes with an MTP head")
         log.info("The drafter starts from the model's own MTP head")
         return DrafterSpec(target, head="mtp")
-    if sibling := _sibling(config, target, tokenizer, fetch_sibling):
-        return DrafterSpec(target, tokenizers=(tokenizer.serialise(),) * 2, sibling=sibling)
-    return DrafterSpec(target, head=config.draft.head)
+    sibling = _sibling(config, target, tokenizer, fetch_sibling)
+    self_drafts = (
+        config.draft.self_draft
+        and config.can_use_sibling
+        and not isinstance(target, ExternalCheckpoint)
+        and can_self_draft(target, sibling, int8=config.weights == "int8")
+    )
+    if sibling:
+        tokenizers = (tokenizer.serialise(),) * 2
+        return DrafterSpec(target, tokenizers=tokenizers, sibling=sibling, self_drafts=self_drafts)
+    return DrafterSpec(target, head=config.draft.head, self_drafts=self_drafts)
 
 
 def _sibling(

@@ -84,10 +84,12 @@ class SamplingNoise(NamedTuple):
         noise = gumbels(noise_key(self.seed, self.position), tokens)
         return logits + np.where(tokens < 0, np.euler_gamma, noise) * self.temperature
 
+    def scores(self, probs: Mapping[int, float]) -> dict[int, float]:
+        """Add the noise to a few tokens' log-probabilities. Faster than `perturb` for few."""
+        key = noise_key(self.seed, self.position)
+        return {t: math.log(p) + gumbel(key, t) * self.temperature for t, p in probs.items()}
+
     def rank(self, probs: Mapping[int, float]) -> list[int]:
-        """Sort a few tokens, the one that would be sampled first. Faster than `perturb` for few."""
-        scores = probs
-        if self.temperature:
-            key = noise_key(self.seed, self.position)
-            scores = {t: math.log(p) + gumbel(key, t) * self.temperature for t, p in probs.items()}
+        """Sort a few tokens, the one that would be sampled first."""
+        scores = self.scores(probs) if self.temperature else probs
         return sorted(scores, key=scores.__getitem__, reverse=True)

@@ -1,5 +1,6 @@
 """Puts an engine together from its config."""
 
+import logging
 import math
 import random
 import time
@@ -27,6 +28,7 @@ from serving.kv_cache.target_cache import TargetCache
 from serving.kv_cache.window_manager import WindowBlockManager
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
+from serving.models.footprint import has_room_for_draft_copy
 from serving.models.spec import ModelSpec
 from serving.ops.base import CacheExtras
 from serving.sampling.base import Sampler
@@ -36,11 +38,15 @@ from serving.spec_decode.context import Corpus, ProposerContext
 from serving.spec_decode.cost_model import Clock, CostModel
 from serving.spec_decode.factory import build_policy, build_proposer
 from serving.spec_decode.proposer import TrainedProposer
-from serving.spec_decode.proposers.sibling.proposer import sibling_bytes
+from serving.spec_decode.proposers.staged.base import StagedModelProposer
+from serving.spec_decode.proposers.staged.self_draft import RoundedCopyProposer
+from serving.spec_decode.proposers.staged.sibling import SiblingProposer, sibling_bytes
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
 from serving.spec_decode.speculator import Speculator
 from serving.tokenizer.detokenizer import Decode
+
+log = logging.getLogger(__name__)
 
 REJECTION_SAMPLER = "serving.spec_decode.baselines.rejection_sampling:RejectionSampler"
 
@@ -60,14 +66,14 @@ def build_engine(
     corpora: Sequence[Corpus] = (),
     costs: CostModel | None = None,
     clock: Clock = time.perf_counter,
-    load_sibling: bool = True,
+    load_staged: bool = True,
     trainer_bytes: int = 0,
 ) -> EngineCore:
     """Allocate the KV cache, and build the scheduler, the speculator and the sampler around it.
 
     `on_trace` gets each finished request that allows learning, with its features. `retention` is
     the seconds for which a reply may be kept. Without `costs`, some passes are timed to find them.
-    Without `load_sibling`, which takes seconds, a sibling drafts only from its first swap.
+    Without `load_staged`, which takes seconds, the caller loads any sibling or copy of the target.
     `trainer_bytes` of a GPU are left for a trainer that shares it.
     """
     reserved = Reserved(_sibling_bytes(drafter_spec, draft), trainer_bytes)
@@ -93,13 +99,12 @@ def build_engine(
     assert isinstance(table, TokenTableProposer)
     assert isinstance(trained, TrainedProposer)
     proposers = [built[name] for name in dict.fromkeys(draft.sources)]
-    drafters: list[TrainedProposer[Any]] = [trained]
-    if drafter_spec.sibling and trained in proposers:
-        sibling = resolve_name(drafter_spec.kinds[0].kind.proposer)(ctx)
-        if load_sibling:
-            sibling.swap(sibling.prepare(None), None)
-        proposers.append(sibling)
-        drafters.insert(0, sibling)
+    staged = _build_staged_proposers(ctx) if trained in proposers else []
+    proposers += staged
+    siblings = [each for each in staged if isinstance(each, SiblingProposer)]
+    drafters: list[TrainedProposer[Any]] = [*siblings, trained]
+    for proposer in staged if load_staged else []:
+        proposer.load()()
 
     def trace(seq: SequenceState) -> None:
         if on_trace:
@@ -117,8 +122,22 @@ def build_engine(
         on_finished=trace,
         stream_seconds=config.stream_ms / 1000,
     )
-    core = EngineCore(engine, history, table, drafters, drafter_spec)
+    core = EngineCore(engine, history, table, drafters, drafter_spec, staged)
     return core
+
+
+def _build_staged_proposers(ctx: ProposerContext) -> list[StagedModelProposer]:
+    """Build the proposers of the sibling and of the target's copy, with no weights yet."""
+    drafter_spec = ctx.drafter_spec
+    staged: list[StagedModelProposer] = [SiblingProposer(ctx)] if drafter_spec.sibling else []
+    # On a GPU, the copy would take its memory from the KV cache.
+    if not drafter_spec.self_drafts or ctx.target.backend.device.type != "cpu":
+        return staged
+    if not has_room_for_draft_copy(drafter_spec.target):
+        log.info("There is too little memory to draft with a 4-bit copy of the model")
+        return staged
+    log.info("A 4-bit copy of the model drafts where it pays; draft.self_draft=false saves memory")
+    return [*staged, RoundedCopyProposer(ctx)]
 
 
 def _sibling_bytes(drafter_spec: DrafterSpec, draft: DraftConfig) -> int:

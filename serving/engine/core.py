@@ -14,6 +14,7 @@ from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 from serving.spec_decode.calibration import average_states
 from serving.spec_decode.policy import Policy
 from serving.spec_decode.proposer import Proposer, TrainedProposer
+from serving.spec_decode.proposers.staged.base import StagedModelProposer
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
 from serving.spec_decode.tuner import Tuner
@@ -33,9 +34,14 @@ class EngineCore:
         table: TokenTableProposer,
         drafters: Sequence[TrainedProposer[Any]],
         drafter_spec: DrafterSpec,
+        staged: Sequence[StagedModelProposer] = (),
     ) -> None:
-        """Of the `drafters`, one for each kind, only `trained` drafts."""
+        """Of the `drafters`, one for each kind, only `trained` drafts.
+
+        `staged` are any sibling and copy of the target, which need no version to draft.
+        """
         self.engine = engine
+        self.staged = staged
         self.history = history
         self.table = table
         self.trained = drafters[0]

@@ -49,6 +49,8 @@ class CausalLM:
         self.executor = executor or TensorParallelExecutor(backend)
         group = self.executor.group
         whole = weights if isinstance(weights, Checkpoint) else None
+        # A copy that drafts shares the target's cache, which records each one's pass apart.
+        self._kind_of_pass = int(bool(whole and whole.is_draft_copy))
         if whole:
             check_fits(whole, int8, backend.device, group.size)
         if group.size > 1:
@@ -119,7 +121,7 @@ class CausalLM:
             x = torch.cat([x, self._per_layer.lookup(self.backend.upload(batch.tokens))], 1)
         if self._lora_choices:  # as a part of the input, so that a recorded pass sees it change
             x = torch.cat([x, self._lora_choices.column], 1)
-        features = cache.run(partial(self._run_layers, cache), x, metadata)
+        features = cache.run(partial(self._run_layers, cache), x, metadata, self._kind_of_pass)
         rows = self.backend.upload(batch.logits_indices)
         return self.lm_head(self.spec.last_hidden_state(features).index_select(0, rows)), features
 

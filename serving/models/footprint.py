@@ -5,6 +5,7 @@ import math
 import os
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from conf.errors import UserError
 from serving.models.loader.checkpoint import FIRST_ROWS, Checkpoint
 
 MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+DRAFT_COPY_BITS = 4.5
 
 
 def bits_per_weight(checkpoint: Checkpoint, int8: bool) -> float:
@@ -27,7 +29,7 @@ def bits_per_weight(checkpoint: Checkpoint, int8: bool) -> float:
 
 def check_fits(checkpoint: Checkpoint, int8: bool, device: torch.device, ranks: int) -> None:
     """Refuse a model whose weights alone are more than one rank's device has."""
-    weights = sum(map(math.prod, checkpoint.spec.tensor_shapes().values()))
+    weights = _count_weights(checkpoint)
     bits = bits_per_weight(checkpoint, int8)
     needed, memory = (
         weights * min(bits, 16 if device.type == "cuda" else 32) / 8 / ranks,
@@ -38,6 +40,20 @@ def check_fits(checkpoint: Checkpoint, int8: bool, device: torch.device, ranks: 
             f"the model's weights need {needed / 1e9:.1f} GB on each rank, and the {device.type}"
             f" has {memory / 1e9:.1f} GB; use a quantised model, weights=int4 or tensor_parallel"
         )
+
+
+def has_room_for_draft_copy(checkpoint: Checkpoint) -> bool:
+    """Tell whether main memory, with the target in it, could take twice the target's 4-bit copy."""
+    weights = _count_weights(checkpoint)
+    within_limit = (
+        _memory_of(torch.device("cpu")) - weights * bits_per_weight(checkpoint, False) / 8
+    )
+    free = min(within_limit, psutil.virtual_memory().available)
+    return bool(free >= 2 * weights * DRAFT_COPY_BITS / 8)
+
+
+def _count_weights(checkpoint: Checkpoint) -> int:
+    return sum(map(math.prod, checkpoint.spec.tensor_shapes().values()))
 
 
 def _memory_of(device: torch.device) -> int:

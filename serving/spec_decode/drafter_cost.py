@@ -1,4 +1,4 @@
-"""Running estimates of what a trained drafter's time costs."""
+"""Running estimates of what a drafter's time costs."""
 
 from serving.core.sequence import SequenceState
 
@@ -6,8 +6,6 @@ DECAY = 0.97  # of the past, at the end of each reply
 ASSUMED_REPLY = 128  # tokens, until one has ended
 
 PASS_RATE = 0.01  # at which a pass replaces the earlier ones
-# Until passes have been timed, in passes of the target. Their ratio is also the line's prior.
-ASSUMED_FIXED, ASSUMED_PER_ROW = 0.16, 0.015
 PRIOR_VARIANCE = 1.0  # of the rows, at which the passes count for as much as the prior
 
 STEP_RATE = 0.03  # at which a step replaces the earlier ones
@@ -17,9 +15,11 @@ ASSUMED_SPEED_UP = 2.0
 class PassCost:
     """Fits a line to the time of a drafter's passes by their rows, in one-row target passes."""
 
-    def __init__(self) -> None:
-        self.fixed = ASSUMED_FIXED
-        self.per_row = ASSUMED_PER_ROW
+    def __init__(self, fixed: float, per_row: float) -> None:
+        """These stand until a pass has been timed, and their ratio is the slope's prior."""
+        self.fixed = fixed
+        self.per_row = per_row
+        self._prior_ratio = fixed / per_row
         self._passes = 0
         self._mean_rows = self._mean_time = self._variance = self._covariance = 0.0
 
@@ -37,7 +37,7 @@ class PassCost:
         self._variance = (1 - rate) * (self._variance + rate * more_rows * more_rows)
         self._covariance = (1 - rate) * (self._covariance + rate * more_rows * more_time)
 
-        prior = self._mean_time / (ASSUMED_FIXED / ASSUMED_PER_ROW + self._mean_rows)
+        prior = self._mean_time / (self._prior_ratio + self._mean_rows)
         slope = (self._covariance + PRIOR_VARIANCE * prior) / (self._variance + PRIOR_VARIANCE)
         self.per_row = min(max(slope, 0), self._mean_time / self._mean_rows)
         self.fixed = self._mean_time - self.per_row * self._mean_rows

@@ -9,7 +9,14 @@ from serving.core.tree import Node, Tree
 from serving.spec_decode.calibration import Candidate, ProposalCalibrator
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.policy import Grown, Policy, top_nodes, within_grammar
-from serving.spec_decode.proposer import OpenNode, Proposal, Proposer, StagedAnswers, StagedProposer
+from serving.spec_decode.proposer import (
+    OpenNode,
+    Proposal,
+    Proposer,
+    StagedAnswers,
+    StagedProposer,
+    TrainedProposer,
+)
 
 # A node is expanded only if it outweighs the least that a child would need by this factor.
 EXPANSION_MARGIN = 1.1
@@ -24,17 +31,24 @@ class MergedPolicy(Policy):
         super().__init__(ctx)
         self.calibrator = ProposalCalibrator()
         self._candidates: dict[Node, list[Candidate]] = {}  # after each node of this step
-        self._staged: dict[StagedProposer, StagedAnswers] = {}  # in this step
+        # This step's answers, of the proposers that are not asked again when a tree is regrown.
+        self._remembered: dict[Proposer, StagedAnswers] = {}
 
     def grow(
         self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
     ) -> Grown:
-        self._staged = {each: {} for each in proposers if isinstance(each, StagedProposer)}
-        grown = self._grow_once(trees, proposers, rows, floor)
-        for proposer, known in self._staged.items():
+        self._remembered = {each: {} for each in proposers if isinstance(each, StagedProposer)}
+        grown, answers_so_far = self._grow_once(trees, proposers, rows, floor)
+        for proposer in proposers:
+            if isinstance(proposer, TrainedProposer):
+                self._remembered.setdefault(proposer, answers_so_far[proposer])
+        for proposer in proposers:
+            if not isinstance(proposer, StagedProposer):
+                continue
+            known = self._remembered[proposer]
             while answers := proposer.answer(self._open_nodes(trees, known), floor):
                 known.update(answers)
-                grown = self._grow_once(trees, proposers, rows, floor)
+                grown, _ = self._grow_once(trees, proposers, rows, floor)
         return grown
 
     def observe(self, tree: Tree, emitted: list[int]) -> None:
@@ -47,7 +61,7 @@ class MergedPolicy(Policy):
 
     def erase(self) -> None:
         self._candidates.clear()
-        self._staged.clear()
+        self._remembered.clear()
 
     def state(self) -> Any:
         return self.calibrator.state()
@@ -57,17 +71,22 @@ class MergedPolicy(Policy):
 
     def _grow_once(
         self, trees: Sequence[Tree], proposers: Sequence[Proposer], rows: int, floor: float
-    ) -> Grown:
+    ) -> tuple[Grown, dict[Proposer, StagedAnswers]]:
+        """Grow the trees from their roots. Also return all that each proposer answered."""
         self._candidates.clear()
+        answered: dict[Proposer, StagedAnswers] = {proposer: {} for proposer in proposers}
         for tree in trees:
             tree.prune_to([])
         best: dict[Tree, list[Node]] = {tree: [] for tree in trees}
         frontier = {tree.root: tree for tree in trees}
         depth = 0
         while frontier:
-            for node, proposals in self._collect_proposals(proposers, list(frontier)).items():
-                tree = frontier[node]
-                best[tree] += self._expand(tree, node, proposals, floor)
+            answers = self._collect_answers(proposers, list(frontier))
+            for node, tree in frontier.items():
+                best[tree] += self._expand(tree, node, _proposals_after(node, answers), floor)
+                for proposer, own in answers.items():
+                    if proposal := own.get(node):
+                        answered[proposer][node.seq, node.branch] = proposal
             depth += 1
             frontier = {}
             for tree in trees:
@@ -77,7 +96,7 @@ class MergedPolicy(Policy):
                     promising = node.depth == depth and node.weight > least * EXPANSION_MARGIN
                     if promising and node.can_expand:
                         frontier[node] = tree
-        return best
+        return best, answered
 
     def _open_nodes(
         self, trees: Sequence[Tree], known: StagedAnswers
@@ -103,14 +122,12 @@ class MergedPolicy(Policy):
             if node.weight * candidate.prob >= floor
         ]
 
-    def _collect_proposals(
-        self, proposers: Sequence[Proposer], nodes: list[Node]
-    ) -> dict[Node, dict[str, Proposal]]:
-        """Ask the proposers, cheapest first, and return each node's proposals by their names."""
+    def _collect_answers(self, proposers: Sequence[Proposer], nodes: list[Node]) -> Answers:
+        """Ask the proposers, cheapest first."""
         answers: Answers = {proposer: {} for proposer in proposers}
         for proposer in sorted(proposers, key=lambda proposer: proposer.cost):
-            if isinstance(proposer, StagedProposer):
-                known = self._staged[proposer]
+            if proposer in self._remembered:
+                known = self._remembered[proposer]
                 answers[proposer] = {node: known.get((node.seq, node.branch)) for node in nodes}
                 continue
             cheaper = {each: own for each, own in answers.items() if each.cost < proposer.cost}
@@ -119,7 +136,7 @@ class MergedPolicy(Policy):
                 selected = proposer.select(nodes, partial(self._uncertainty, cheaper))
             proposals = proposer.propose(selected) if selected else []
             answers[proposer] = dict(zip(selected, proposals, strict=True))
-        return {node: _proposals_after(node, answers) for node in nodes}
+        return answers
 
     def _uncertainty(self, answers: Answers, node: Node) -> float:
         return _uncertainty_of(self.calibrator.score(node, _proposals_after(node, answers)))

@@ -110,8 +110,13 @@ class StagedProposer(Proposer):
     """Answers for nodes of many depths at once, under the default policy.
 
     That grows the trees, calls `answer`, and grows them again with all the step's answers, until
-    there are no more.
+    there are no more. A trained head is asked only the first time.
     """
+
+    @cached_property
+    def speed_up(self) -> SpeedUp:
+        """Of the recent steps in which it could draft."""
+        return SpeedUp()
 
     @abstractmethod
     def answer(
@@ -138,11 +143,6 @@ class TrainedProposer(Proposer, Generic[Prepared]):
     def prefill_cost(self) -> PrefillCost:
         """Where a proposer that reads the prompt itself records the time that this takes."""
         return PrefillCost()
-
-    @cached_property
-    def speed_up(self) -> SpeedUp:
-        """Of the recent steps in which it could draft."""
-        return SpeedUp()
 
     def time_pass(self, seconds: float, target_seconds: float) -> None:
         """Record a pass's time, beside the modelled time of the target's on as many tokens."""

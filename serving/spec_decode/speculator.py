@@ -20,7 +20,7 @@ from serving.distributed.executor import RanksOutOfSyncError
 from serving.sampling.base import SamplerOutput
 from serving.spec_decode.cost_model import Clock, CostModel, Work
 from serving.spec_decode.policy import Policy
-from serving.spec_decode.proposer import Proposer, TrainedProposer
+from serving.spec_decode.proposer import Proposer, StagedProposer, TrainedProposer
 from serving.spec_decode.tuner import PLAIN, TUNERS, Arm
 
 log = logging.getLogger(__name__)
@@ -314,8 +314,9 @@ class Speculator:
         drafters = _drafters(self._proposers_of(step.arm))
         amortised = sum(gains) * sum(each.prefill_cost.seconds_per_token for each in drafters)
         seconds += (amortised - step.drafter_prefill_seconds) / step.slowdown
-        for drafter in drafters:
-            drafter.speed_up.add(tokens / step.load, step.in_plain_passes(seconds))
+        for proposer in self._proposers_of(step.arm):
+            if isinstance(proposer, StagedProposer):
+                proposer.speed_up.add(tokens / step.load, step.in_plain_passes(seconds))
         allowed = [new_tokens[tree.seq] for tree in step.drafting if tree.seq.request.learn]
         if step.rewards_tuner and allowed:
             # Requests that opted out of learning are taken to have fared as the others did.
@@ -330,12 +331,15 @@ def _drafters(proposers: Sequence[Proposer]) -> list[TrainedProposer[Any]]:
 def _list_arms(proposers: tuple[Proposer, ...], max_rows: int) -> list[Arm]:
     """List the tuner's arms, from the costliest to PLAIN.
 
-    Each cost gives an arm with the proposers that cost no more. Only the costliest set also gets
-    one with half the rows, as cheap proposers seldom fill a budget.
+    Each staged proposer gets an arm with all the unstaged ones. Of those, each cost gives an arm
+    with the proposers that cost no more. If one of these is the first arm, it also comes with half
+    the rows; cheaper proposers seldom fill a budget.
     """
-    arms: list[Arm] = []
-    for cost in sorted({proposer.cost for proposer in proposers}, reverse=True):
-        tier = [proposer for proposer in proposers if proposer.cost <= cost]
+    staged = [proposer for proposer in proposers if isinstance(proposer, StagedProposer)]
+    unstaged = [proposer for proposer in proposers if proposer not in staged]
+    arms = [Arm(tuple(each.name for each in [*unstaged, last]), max_rows) for last in staged]
+    for cost in sorted({proposer.cost for proposer in unstaged}, reverse=True):
+        tier = [proposer for proposer in unstaged if proposer.cost <= cost]
         names = tuple(proposer.name for proposer in tier)
         modes = max(tier, key=lambda proposer: proposer.cost).modes
         is_costliest = not arms

@@ -14,7 +14,7 @@ from serving.models.draft.shapes import Shapes
 from serving.models.draft.sibling.model import LOGIT_GAIN, SiblingBuilder, SiblingModel
 from serving.ops.select import select_backend
 from serving.sampling.host import likeliest
-from serving.spec_decode.proposers.sibling.proposer import PROMPT_WINDOWS
+from serving.spec_decode.proposers.staged.sibling import PROMPT_WINDOWS
 from serving.spec_decode.proposers.top_tokens import NEGLIGIBLE, NOISE_CANDIDATES
 from training.data.example import Example
 from training.evaluation import MISS, Evaluator, Ranks, chain_ranks
@@ -37,7 +37,7 @@ class SiblingRecipe(DraftModelRecipe):
             config,
             epochs=config.epochs / 6,
             batch_tokens=2 * config.batch_tokens,
-            learning_rate=2 * config.learning_rate,
+            learning_rate=6 * config.learning_rate,
             patience=max(config.patience // 3, 1),
         )
 

@@ -54,6 +54,7 @@ class DrafterSpec:
     head: str = "eagle3"  # or one of LIGHT_HEADS
     sibling: Checkpoint | None = None
     small_is_sibling: bool = False
+    self_drafts: bool = False  # a 4-bit copy of the target drafts too, where it can
 
     @cached_property
     def kinds(self) -> tuple["DrafterSpec", ...]:

@@ -41,6 +41,7 @@ class Checkpoint:
     fingerprint: str  # the same for the same weights, wherever and however they are stored
     remote_reader: Reader | None = None  # reads for a node that lacks the folder
     int4: bool = False  # `matrix` rounds the weights
+    is_draft_copy: bool = False  # `matrix` rounds all to 4 bits, to draft for the target
     views: Mapping[str, View] = field(default_factory=dict)  # of tensors that `files` lacks
     untied: bool = False  # its config says tied, but it has an output layer of its own
     loras: tuple[LoraAdapter, ...] = ()  # that requests may choose among
@@ -60,6 +61,9 @@ class Checkpoint:
             raise UserError(f"weights={weights} is for a 16-bit model, and this one is quantised")
         return replace(self, int4=True) if weights == "int4" else self
 
+    def draft_copy(self) -> Self:
+        return replace(self, is_draft_copy=True)
+
     def for_context(self, tokens: int | None) -> Self:
         """Apply the config key `engine.context`."""
         return replace(self, spec=self.spec.for_context(tokens or 0))
@@ -76,7 +80,7 @@ class Checkpoint:
 
     def matrix(self, name: str, part: Part = ()) -> Matrix:
         """Read a matrix or a slice of it, as it is to be served."""
-        if not self.int4:
+        if not (self.int4 or self.is_draft_copy):
             return self._fetch(name, part)
         # The vocabulary's matrices lose the most by rounding.
         is_vocabulary = name.removesuffix(".weight") in (
@@ -84,7 +88,8 @@ class Checkpoint:
             self.spec.output_module,
         )
         rows = self.tensor(name, part[:1])  # whole, so that any rank rounds as a single one does
-        return select_columns(round_to_int8(rows) if is_vocabulary else round_to_int4(rows), part)
+        rounding = round_to_int8 if is_vocabulary and not self.is_draft_copy else round_to_int4
+        return select_columns(rounding(rows), part)
 
     def read(self, name: str, part: Part = ()) -> Matrix:
         """Read a tensor, or a slice of it, from this node's files, as it is stored."""

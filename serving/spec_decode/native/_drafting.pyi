@@ -94,6 +94,9 @@ class Forest:
     ) -> None:
         """Keep a proposal, to be offered whenever this branch joins the frontier."""
 
+    def remember_offers(self, proposer: int, /) -> None:
+        """Keep all that a proposer has answered since the last start, as `remember` would."""
+
     def restart(self) -> None:
         """Cut every tree back to its root, to be grown again. Not after `lay_out`."""
 

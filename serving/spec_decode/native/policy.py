@@ -14,7 +14,7 @@ from serving.spec_decode.cost_model import StepPrice
 from serving.spec_decode.native import _drafting
 from serving.spec_decode.native.proposers import NativeProposer
 from serving.spec_decode.policy import GRAMMAR, Grown, Policy, within_grammar
-from serving.spec_decode.proposer import Proposal, Proposer, StagedProposer
+from serving.spec_decode.proposer import Proposal, Proposer, StagedProposer, TrainedProposer
 
 
 class ForestNodes:
@@ -80,13 +80,20 @@ class NativeMergedPolicy(Policy):
         names = (*[each.name for each in proposers], GRAMMAR)
         roots = tuple([_root_of(tree, natives) for tree in trees])
         forest = _drafting.Forest(self._calibrator, names, roots, rows, floor, self.config.width)
-        store = _grow_once(forest, trees, proposers)
-        for slot, proposer in enumerate(proposers):
-            while isinstance(proposer, StagedProposer) and _ask_staged(
-                forest, trees, proposer, slot, floor
-            ):
+        staged = [each for each in proposers if isinstance(each, StagedProposer)]
+        in_python = [
+            each
+            for each, native in zip(proposers, natives, strict=True)
+            if not native and each not in staged
+        ]
+        store = _grow_once(forest, trees, proposers, in_python)
+        for head in [each for each in in_python if staged and isinstance(each, TrainedProposer)]:
+            forest.remember_offers(proposers.index(head))
+            in_python.remove(head)
+        for proposer in staged:
+            while _ask_staged(forest, trees, proposer, proposers.index(proposer), floor):
                 forest.restart()
-                store = _grow_once(forest, trees, proposers)
+                store = _grow_once(forest, trees, proposers, in_python)
         for number, tree in enumerate(trees):
             tree.read_from(store, number)
         self._grown = GrownForest(trees, store)
@@ -131,12 +138,12 @@ def _root_of(tree: Tree, natives: Sequence[NativeProposer | None]) -> _drafting.
 
 
 def _grow_once(
-    forest: _drafting.Forest, trees: Sequence[Tree], proposers: Sequence[Proposer]
+    forest: _drafting.Forest,
+    trees: Sequence[Tree],
+    proposers: Sequence[Proposer],
+    in_python: list[Proposer],
 ) -> ForestNodes:
     store = ForestNodes(forest, [tree.root for tree in trees])
-    in_python = [
-        each for each in proposers if not isinstance(each, NativeProposer | StagedProposer)
-    ]
     has_grammar = any(tree.seq.grammar for tree in trees)
     if in_python or has_grammar:
         _grow_with_python(store, proposers, in_python, has_grammar)

@@ -1,5 +1,6 @@
 """Turns a drafter network's logits into a proposal of a few tokens."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,6 +21,22 @@ NEGLIGIBLE = 9.0  # logits this far below the highest are left out of the softma
 def scratch_slots(config: DraftConfig) -> int:
     """Return the most nodes that any policy has a network run, for one sequence in one step."""
     return max(config.width * config.depth, 2 * config.max_rows, 4 * config.depth)
+
+
+def winning_chances(logits: NDArray[np.float32], noise: SamplingNoise) -> dict[int, float]:
+    """Return the softmax's top tokens, after adding the noise with which the target will sample.
+
+    There are none, which is a miss, if a logit is NaN.
+    """
+    count = NOISE_CANDIDATES if noise.temperature else MAX_CHILDREN
+    probs = likeliest(logits, NEGLIGIBLE, count)
+    if probs and noise.temperature:
+        scores = noise.scores(probs)
+        best = sorted(scores, key=scores.__getitem__)
+        weights = {token: math.exp(scores[token] - scores[best[-1]]) for token in best}
+        scale = sum(probs.values()) / sum(weights.values())
+        probs = {token: weights[token] * scale for token in best[-MAX_CHILDREN:]}
+    return {token: prob for token, prob in probs.items() if prob > MIN_PROB}
 
 
 class TopTokens:
@@ -53,17 +70,8 @@ class TopTokens:
         state: Tensor | None,
         ids: NDArray[np.int64] | None,
     ) -> Proposal:
-        """Make the proposal for one node."""
-        return Proposal(self.probs(logits, node.next_noise, ids), node.depth, state)
-
-    def probs(
-        self,
-        logits: NDArray[np.float32],
-        noise: SamplingNoise,
-        ids: NDArray[np.int64] | None = None,
-    ) -> dict[int, float]:
-        """Choose the tokens to propose. There are none, which is a miss, if a logit is NaN."""
-        samples = self._uses_noise and noise.temperature
+        """Make the proposal for one node. It is empty, and so a miss, if a logit is NaN."""
+        samples = self._uses_noise and node.seq.sampling.temperature
         count = max(self._count, NOISE_CANDIDATES) if samples else self._count
         probs = {
             index if ids is None else int(ids[index]): prob
@@ -72,5 +80,5 @@ class TopTokens:
         }
         probs.pop(-1, None)
         if samples:
-            probs = {token: probs[token] for token in noise.rank(probs)[: self._count]}
-        return probs
+            probs = {token: probs[token] for token in node.next_noise.rank(probs)[: self._count]}
+        return Proposal(probs, node.depth, state)

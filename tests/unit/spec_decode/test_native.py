@@ -30,6 +30,7 @@ CASES = {
     "tuned": DraftConfig(UNTRAINED, **SMALL),
     "with the head": DraftConfig(("head", *UNTRAINED), max_rows=6, tune=False, **SMALL),
     "with a sibling": DraftConfig(tune=False, **SMALL),
+    "with the head and a copy": DraftConfig(("head", *UNTRAINED), tune=False, **SMALL),
     "deeper than a context": DraftConfig(("request",), max_rows=80, tune=False),
 }
 
@@ -73,11 +74,17 @@ def traffic(seed):
     return [*requests, ask([7] * 60, 90, learn=True, logit_bias={7: 99.0})]
 
 
-def served(tiny, draft, in_python):
+STAGED = {"with a sibling": "sibling", "with the head and a copy": "self"}
+
+
+def served(tiny, case, in_python):
     """Serve seeded traffic, and return every tree and what was learned."""
+    draft, staged = CASES[case], STAGED.get(case)
     costs = CostModel([1, 8, 24], [1, 1.1, 2.2], per_cached=1e-4, per_pair=1e-4)
-    sibling = tiny if draft.sources == DraftConfig.sources else None
-    drafter_spec = DrafterSpec(tiny, tokenizers=ONE_VOCABULARY, sibling=sibling)
+    sibling = tiny if staged == "sibling" else None
+    drafter_spec = DrafterSpec(
+        tiny, tokenizers=ONE_VOCABULARY, sibling=sibling, self_drafts=staged == "self"
+    )
     llm = CheckedLLM(
         tiny, draft=draft, drafter_spec=drafter_spec, grammars=GRAMMARS, costs=costs, max_requests=3
     )
@@ -103,28 +110,29 @@ def small_steps_and_a_stopped_calendar(monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_c_and_python_grow_the_same_trees_and_learn_the_same(tiny, case, monkeypatch):
-    if case == "with a sibling":  # Python would index more of a prompt each time it grows a tree
+    if case in STAGED:  # Python would index more of a prompt each time it grows a tree
         monkeypatch.setattr(suffix, "MAX_INDEXED_TOKENS", 4096)
-    trees, state, status = served(tiny, CASES[case], in_python=False)
-    expected_trees, expected_state, expected_status = served(tiny, CASES[case], in_python=True)
+    trees, state, status = served(tiny, case, in_python=False)
+    expected_trees, expected_state, expected_status = served(tiny, case, in_python=True)
     for tree, expected in zip(trees, expected_trees, strict=True):
         assert tree == expected
     assert (state, status) == (expected_state, expected_status)
-    names = {"sibling", *UNTRAINED} if case == "with a sibling" else CASES[case].sources
+    names = {"sibling", *UNTRAINED} if case == "with a sibling" else {*CASES[case].sources}
+    names |= {"self"} if STAGED.get(case) == "self" else set()
     assert {"grammar", *names} == set(status["speculation"]["drafted_by_source"])
     if CASES[case].max_rows > 32:
         assert max(status["speculation"]["by_position"]) > 32
 
 
 def test_that_comparison_sees_a_small_change(tiny, monkeypatch):
-    trees, *_ = served(tiny, CASES["untrained"], in_python=False)
+    trees, *_ = served(tiny, "untrained", in_python=False)
     for module, constant, value in [
         (merged_policy, "EXPANSION_MARGIN", 1.2),
         (calibration, "GRADIENT_DECAY", 0.9994),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, constant, value)
-            assert served(tiny, CASES["untrained"], in_python=True)[0] != trees
+            assert served(tiny, "untrained", in_python=True)[0] != trees
 
 
 @pytest.mark.parametrize("vocabulary", [1, 3, 40])
@@ -219,6 +227,7 @@ MISUSES = [
     lambda: new_forest().remember(0, (-1,), 0, {}, 0, 1),
     lambda: new_forest().remember(0, (), 0, {}, 0, 0),
     lambda: new_forest().open_nodes(2),
+    lambda: new_forest().remember_offers(2),
     lambda: (forest := new_forest()).lay_out() and forest.restart(),
     lambda: new_forest().describe(-1),
     lambda: new_forest().rows(1),

@@ -4,7 +4,9 @@ import argparse
 import inspect
 import logging
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 
 from conf.errors import UserError
@@ -12,6 +14,7 @@ from conf.schema import Config, DraftConfig, EngineConfig, TrainConfig
 from pipeline.launch import model as launch
 from serving.core.batch import ForwardBatch, Segment, pages_for
 from serving.core.noise import SamplingNoise
+from serving.core.sampling_params import SamplingParams
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.sibling import finding
@@ -19,11 +22,13 @@ from serving.models.draft.sibling.model import SiblingBuilder
 from serving.models.loader.hub import NotOnDiskError
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
+from serving.sampling.host import sample
 from serving.spec_decode.cost_model import CostModel
 from serving.spec_decode.drafter_cost import PassCost
 from serving.spec_decode.proposer import Proposal
-from serving.spec_decode.proposers.sibling import proposer as sibling
-from serving.spec_decode.proposers.sibling.selection import select_nodes
+from serving.spec_decode.proposers.staged import sibling
+from serving.spec_decode.proposers.staged.selection import select_nodes
+from serving.spec_decode.proposers.top_tokens import winning_chances
 from tests.support.engines import CheckedLLM, Oracle, ask, drafter_of, random_head
 from tests.support.models import DEFAULT, ONE_VOCABULARY, SMALL, save_tiny
 from tests.support.training import traffic
@@ -57,15 +62,17 @@ def test_its_answers_are_those_of_the_nodes_text_whatever_was_kept_or_moved(tiny
             text = [*seq.tokens, *branch]
             segment = Segment(range(pages_for(len(text))), 0, len(text), len(text))
             (logits,) = fresh.forward(ForwardBatch(text, [segment], [len(text) - 1]))
-            noise = SamplingNoise(seq.sampling.temperature, seq.sampling.seed, len(text))
-            assert proposal.probs == proposer._top_tokens.probs(logits, noise)
+            noise = SamplingNoise(0.5 * seq.sampling.temperature, seq.sampling.seed, len(text))
+            assert proposal.probs == winning_chances(logits, noise)
             depths.add(len(branch))
         return answers
 
     proposer.answer = check
     proposer._loaded.model.decoder.cache.move = lambda pairs: moves.append(move(pairs))
     for _ in range(2):  # the second time, its prefix cache and the indexes know the text
-        llm.run(*(ask([*range(40), seed], 30, learn=True, seed=seed) for seed in range(3)))
+        llm.run(
+            *(ask([*range(40), seed], 30, learn=True, temperature=seed / 2) for seed in range(3))
+        )
     assert not llm.engine.speculator.set_aside
     assert moves and depths >= {0, 1, 2, 3}
     assert proposer._loaded.block_manager.available == proposer._loaded.block_manager.size
@@ -93,19 +100,33 @@ def test_one_pass_covers_several_depths_of_the_other_proposers_guesses(tiny):
         assert (max(depths) > 1) == has_several
 
 
+def test_with_the_targets_logits_the_sampled_token_gets_the_highest_chance():
+    logits = np.array([0, 1, 2, 2.5, 1.5, 0.5], np.float32)
+    sampled = set()
+    for seed in range(40):
+        token = sample(logits, SamplingParams(1, temperature=0.8, seed=seed), [0] * 5, 5)
+        chances = winning_chances(2 * logits, SamplingNoise(2 * 0.8, seed, 5))
+        assert max(chances, key=chances.get) == token
+        assert 0.9 < sum(chances.values()) < 1.001
+        sampled.add(token)
+    assert len(sampled) > 3
+
+
 def test_a_node_gets_a_row_if_it_or_its_descendants_pay_for_one():
     nodes = [((), 1, 0), ((1,), 0.9, 0), ((2,), 0.1, 1), ((1, 3), 0.9, 1), ((1, 3, 4), 0.1, 0.5)]
-    branches, profit = select_nodes(nodes, row_cost=0.1, floor=0)
+    select = partial(select_nodes, value=0.8, row_cost=0.1, floor=0, accepted_rows_are_free=True)
+    branches, profit = select(nodes)
     assert branches == [(), (1,), (1, 3)]
     assert profit == pytest.approx(0.8 * 0.9 - 2 * 0.01)
-    assert select_nodes(nodes, row_cost=0, floor=0).branches == [node[0] for node in nodes]
-    assert select_nodes(nodes[1:], row_cost=0.1, floor=0).branches == [(1,), (1, 3)]
-    assert select_nodes(nodes, row_cost=0.1, floor=0.9) == ([], 0)
+    assert select(nodes, accepted_rows_are_free=False).profit == pytest.approx(0.8 * 0.9 - 3 * 0.1)
+    assert select(nodes, row_cost=0).branches == [node[0] for node in nodes]
+    assert select(nodes[1:]).branches == [(1,), (1, 3)]
+    assert select(nodes, floor=0.9) == ([], 0)
 
 
 @pytest.mark.parametrize(("fixed", "per_row"), [(0.1, 0.02), (0.3, 0), (0.02, 0.002)])
 def test_the_cost_of_its_passes_is_learned_despite_stalls(fixed, per_row):
-    cost = PassCost()
+    cost = PassCost(0.16, 0.015)
     for number in range(600):
         rows = 1 + number * 5 % 12
         cost.add(rows, (fixed + per_row * rows) * (50 if number % 200 == 0 else 1))

@@ -1,4 +1,4 @@
-"""Finds a sibling for a target."""
+"""Finds a sibling for a target, and tells whether a copy of the target could draft too."""
 
 import logging
 from typing import NamedTuple
@@ -26,9 +26,11 @@ KNOWN_SIBLINGS = {
     ("qwen2", 152064): KnownSibling("Qwen/Qwen2.5-0.5B-Instruct", 494e6),
     ("qwen3", 151936): KnownSibling("Qwen/Qwen3-0.6B", 596e6),
 }
-SIBLING_BITS = 4.5
-MAX_SIZE_RATIO = 0.2  # of the bytes that a pass reads; a larger sibling costs what it gains
+SIBLING_BITS = 5.3
+MAX_SIZE_RATIO = 0.24  # of the bytes that a pass reads; a larger sibling costs what it gains
 MIN_SHARED_TOKENS = 0.99  # a fine-tune often renames a few special ones
+MIN_SELF_DRAFT_WEIGHTS = 250e6  # that a pass reads; with fewer, fixed costs take much of the gain
+MAX_COPY_TO_SIBLING = 4  # in weights; a copy that is larger still is not worth trying beside it
 
 
 def open_sibling(name: str, tokenizer: Tokenizer, *, fetch: bool = True) -> Checkpoint:
@@ -61,6 +63,15 @@ def known_sibling(target: Checkpoint, int8: bool) -> str | None:
     if known and known.weights * SIBLING_BITS <= MAX_SIZE_RATIO * bits_read:
         return known.name
     return None
+
+
+def can_self_draft(target: Checkpoint, sibling: Checkpoint | None, int8: bool) -> bool:
+    """Tell whether a 4-bit copy would be much cheaper than the target, and could use its cache."""
+    spec = target.spec
+    if sibling and spec.active_weights() > MAX_COPY_TO_SIBLING * sibling.spec.active_weights():
+        return False
+    is_large = spec.active_weights() >= MIN_SELF_DRAFT_WEIGHTS
+    return is_large and not spec.state_size and bits_per_weight(target, int8) >= 16
 
 
 def try_sibling(name: str, tokenizer: Tokenizer, *, fetch: bool) -> Checkpoint | None:

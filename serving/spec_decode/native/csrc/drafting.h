@@ -274,6 +274,8 @@ static inline uint64_t root_key(int tree) { return mix((uint64_t)tree + NOISE_ST
 static inline uint64_t child_key(uint64_t parent, int32_t token) { return mix(parent + NOISE_STEP * ((uint64_t)token + 1)); }
 /* Keep an answer, whose tokens are in `staged_probs`, for the node with this key. */
 bool forest_remember(Forest *forest, uint64_t key, int proposer, Answer answer);
+/* Keep every answer that a proposer has given since the last start. */
+bool forest_remember_offers(Forest *forest, int proposer);
 /* Return what `forest_remember` has kept, or NULL. */
 const Answer *forest_recall(const Forest *forest, const Node *node, int proposer);
 /* Add the frontier's children, choose the next frontier, and ask the sources about it. */

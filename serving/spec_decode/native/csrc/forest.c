@@ -58,6 +58,20 @@ bool forest_remember(Forest *forest, uint64_t key, int proposer, Answer answer) 
     return true;
 }
 
+bool forest_remember_offers(Forest *forest, int proposer) {
+    for (size_t i = 0; i < forest->asked.count; i++) {
+        const Node *node = &forest->nodes.items[forest->asked.items[i]];
+        Answer answer = forest->answers.items[node->answers + proposer];
+        if (!answer.given) continue;
+        if (!RESERVE(forest->staged_probs, answer.count)) return false;
+        for (int j = 0; j < answer.count; j++)
+            forest->staged_probs.items[forest->staged_probs.count++] = forest->probs.items[answer.first + j];
+        answer.first = forest->staged_probs.count - answer.count;
+        if (!forest_remember(forest, node->key, proposer, answer)) return false;
+    }
+    return true;
+}
+
 const Answer *forest_recall(const Forest *forest, const Node *node, int proposer) {
     const int32_t *at = map_find(&forest->remembered, node->key + proposer);
     return at ? &forest->staged_answers.items[*at] : NULL;

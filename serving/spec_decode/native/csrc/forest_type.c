@@ -228,6 +228,13 @@ static PyObject *remember(ForestObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *remember_offers(ForestObject *self, PyObject *number) {
+    Py_ssize_t proposer = read_index(number, self->forest.proposers);
+    if (proposer < 0) return NULL;
+    if (!forest_remember_offers(&self->forest, proposer)) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 static PyObject *restart(ForestObject *self, PyObject *unused) {
     if (!self->roots) return PyErr_Format(PyExc_ValueError, "the trees have been laid out");
     if (!forest_start(&self->forest)) return PyErr_NoMemory();
@@ -352,6 +359,7 @@ static PyMethodDef methods[] = {
     {"finish", (PyCFunction)finish, METH_NOARGS, NULL},
     {"open_nodes", (PyCFunction)open_nodes, METH_O, NULL},
     {"remember", (PyCFunction)remember, METH_VARARGS, NULL},
+    {"remember_offers", (PyCFunction)remember_offers, METH_O, NULL},
     {"restart", (PyCFunction)restart, METH_NOARGS, NULL},
     {"cut", (PyCFunction)cut, METH_VARARGS, NULL},
     {"lay_out", (PyCFunction)lay_out, METH_NOARGS, NULL},

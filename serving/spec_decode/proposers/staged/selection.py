@@ -1,4 +1,4 @@
-"""Chooses the nodes of a draft tree that are worth a row in a pass of the sibling."""
+"""Chooses the nodes of a draft tree that are worth a row in a pass of a draft model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,27 +6,29 @@ from typing import NamedTuple
 from serving.core.tree import Branch
 from serving.spec_decode.proposer import OpenNode
 
-# The accepted tokens that an answer adds, at a node that is sure to be reached and where the other
-# proposers are sure to be wrong. It is net of what those tokens' own rows cost.
-ANSWER_VALUE = 0.8
-
 
 class Selection(NamedTuple):
     branches: list[Branch]  # parents first
     profit: float  # in tokens, after paying for the rows but not for the pass
 
 
-def select_nodes(nodes: Sequence[OpenNode], row_cost: float, floor: float) -> Selection:
+def select_nodes(
+    nodes: Sequence[OpenNode],
+    *,
+    value: float,
+    row_cost: float,
+    floor: float,
+    accepted_rows_are_free: bool,
+) -> Selection:
     """Return the subtrees with the highest profit, of one tree's open nodes.
 
-    `row_cost` is the time of a row in the sibling's pass, in the tokens that the engine makes in
-    that time. A node that weighs no more than `floor` could get no row in the target's pass.
+    An answer gains `value` times the node's weight and uncertainty, and its row takes the time of
+    `row_cost` tokens. A node that weighs no more than `floor` gets no row in the target's pass.
     """
     profits = {}
     for branch, weight, uncertainty in nodes:
-        gain = ANSWER_VALUE * max(weight - floor, 0) * uncertainty
-        # If the token is accepted, the sibling has to run it some time anyway.
-        profits[branch] = gain - row_cost * (1 - weight)
+        gain = value * max(weight - floor, 0) * uncertainty
+        profits[branch] = gain - row_cost * (1 - weight if accepted_rows_are_free else 1)
     total = 0.0
     for branch in reversed(profits):
         if profits[branch] <= 0:
