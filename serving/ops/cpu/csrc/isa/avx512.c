@@ -8,6 +8,8 @@
 
 #include "avx512.h"
 
+#define FEEDS_L1 1 /* Intel's processors run this build */
+
 #include "../kernels/attention.h"
 #include "../kernels/elementwise.h"
 #include "../kernels/linear.h"

@@ -15,6 +15,7 @@
 #define DOT_ROWS 4
 #define SIGNED_BYTES 0
 #define STREAMS_UNAIDED __builtin_cpu_is("amd")
+#define FEEDS_L1 __builtin_cpu_is("intel")
 
 typedef struct {
     __m512i total;

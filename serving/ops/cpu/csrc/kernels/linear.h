@@ -5,6 +5,11 @@
 enum { PANEL = 2 * LANES };
 enum { SLAB_ROWS = 96 };    /* rows whose inputs stay in cache while the weights stream past */
 enum { LOOK_AHEAD = 8192 }; /* bytes of weights requested before they are needed */
+enum { L1_LOOK_AHEAD = 1024, L1_LEAST_ROWS = 6, LINE_FLOATS = 16 };
+
+#ifndef FEEDS_L1 /* whether the products would otherwise wait for what is in L2 */
+#define FEEDS_L1 0
+#endif
 
 typedef struct {
     const Linear *op;
@@ -28,6 +33,16 @@ INLINE int tile_start(const Slab *slab, int tile) { return slab->rows * tile / s
 INLINE void prefetch_weights(uintptr_t address, int rows) {
     if (rows >= 4) __builtin_prefetch((const void *)address, 0, 2);
     else __builtin_prefetch((const void *)address);
+}
+
+/* At input `k` of a block, requests into L1 some weights, and a share of the next block's inputs. */
+INLINE void feed_l1(const char *w, const float *next_x, int k, int rows) {
+    if (!FEEDS_L1 || rows < L1_LEAST_ROWS) return;
+    __builtin_prefetch((const void *)((uintptr_t)w + L1_LOOK_AHEAD));
+    if (k % 4) return;
+    int lines = ceil_div(4 * rows, LINE_FLOATS); /* for every four inputs */
+    for (int line = 0; line < lines; line++)
+        __builtin_prefetch((const void *)((uintptr_t)next_x + (k / 4 * lines + line) * LINE_FLOATS * sizeof(float)));
 }
 
 INLINE size_t packed_bytes(const Slab *slab) { return sizeof(float) * slab->rows * slab->blocks * BLOCK; }
@@ -142,6 +157,7 @@ INLINE void multiply_tile(const char *w, const float *x, int blocks, uintptr_t a
         _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, w += input_bytes(format)) {
             vec w_low, w_high;
             prefetch_weights(prefetch_at + k * step, rows);
+            feed_l1(w, x + rows * BLOCK, k, rows);
             unpack(w, format, &w_low, &w_high);
             if (scale_bytes(format)) w_low *= low_scale, w_high *= high_scale;
             UNROLL for (int r = 0; r < rows; r++) {

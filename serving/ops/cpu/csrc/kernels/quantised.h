@@ -20,6 +20,10 @@
 #define STREAMS_UNAIDED 0
 #endif
 
+#ifndef FEEDS_L1 /* whether the products would otherwise wait for weights that are in L2 */
+#define FEEDS_L1 0
+#endif
+
 #ifndef UNPACKS_LATE
 #define UNPACKS_LATE 0
 #endif
@@ -29,6 +33,7 @@ enum { OUTPUTS = STRIPS * LANES };    /* of a panel */
 enum { INTEGER_SLAB_ROWS = 64 };      /* rows whose inputs stay in cache while the weights stream past */
 enum { ROWS_TO_ROUND = 4 };           /* in one task */
 enum { INTEGER_LOOK_AHEAD = 8192 };   /* bytes of weights requested before they are needed */
+enum { INTEGER_L1_LOOK_AHEAD = 2304 };
 
 /* One row's block of inputs. It fills a cache line. */
 typedef struct {
@@ -254,10 +259,14 @@ INLINE void multiply_blocks(const IntegerSlab *slab, const PackedMatrix *matrix,
         stream_blocks(&reader, x, slab->op->blocks, sums[0]);
         return;
     }
+    int feeds_l1 = FEEDS_L1;
     for (int blocks = slab->op->blocks; blocks > 0; blocks--, x += rows) {
         /* Into L2. On Zen 4, a pass takes up to twice as long if these go into L1. */
         UNROLL for (int line = 0; line < block_bytes; line += 64)
             __builtin_prefetch((const void *)((uintptr_t)reader.at + INTEGER_LOOK_AHEAD + line), 0, 2);
+        if (feeds_l1)
+            UNROLL for (int line = 0; line < block_bytes; line += 64)
+                __builtin_prefetch((const void *)((uintptr_t)reader.at + INTEGER_L1_LOOK_AHEAD + line));
         WeightBlock w;
         read_block(&reader, &w, encoding, affine);
         ptrdiff_t r = 0;
