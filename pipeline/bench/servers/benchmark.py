@@ -42,6 +42,7 @@ TrainSet = RequestLog | list[LoggedRequest]
 PROGRESS_FILE = "bench.json"
 PROGRESS_FORMAT = 1
 COLD = "cold"
+UNTRAINED = "untrained"
 
 
 def rival_servers(config: Config) -> dict[str, DraftConfig]:
@@ -49,8 +50,16 @@ def rival_servers(config: Config) -> dict[str, DraftConfig]:
     rivals = {COLD: config.draft}
     if config.ablations:
         rivals["indexes"] = DraftConfig(("request", "history"))  # as method=suffix
-        rivals["untrained"] = config.draft
+        rivals[UNTRAINED] = config.draft
     return rivals
+
+
+def with_the_served_kind(model: OpenedModel, status: ServerStatus) -> OpenedModel:
+    """Leave the sibling out if a head has replaced it, so that only training makes a difference."""
+    kinds = {each["version"]: each["kind"] for each in status["trainer"].get("versions") or ()}
+    if kinds.get(status["drafter"]["version"] or 0) != "head":
+        return model
+    return replace(model, drafter_spec=replace(model.drafter_spec, sibling=None))
 
 
 @dataclass
@@ -126,7 +135,10 @@ class ServerBenchmark:
             for name, own_storage in rival_storage.items():
                 if name != COLD and (state := storage.home.read_engine_state()):
                     own_storage.home.write_engine_state(state)
-                rivals[name] = await self._start_rival(stack, self.rivals[name], own_storage)
+                model = self.model
+                if name == UNTRAINED:
+                    model = with_the_served_kind(model, progress.status)
+                rivals[name] = await self._start_rival(stack, model, self.rivals[name], own_storage)
             contestants = await self._open_contestants(stack, learned, rivals)
             for cell in list(cells(config, eval_set))[len(progress.cells) :]:
                 progress.cells.append(await self._measure(contestants, cell))
@@ -149,12 +161,12 @@ class ServerBenchmark:
             await replay_and_train(server, requests, count, self._config, self._skip_train)
 
     async def _start_rival(
-        self, stack: AsyncExitStack, draft: DraftConfig, storage: Storage
+        self, stack: AsyncExitStack, model: OpenedModel, draft: DraftConfig, storage: Storage
     ) -> RunningServer:
         train = replace(self._config.train, enabled=False)
         config = replace(self._config, draft=draft, train=train)
         plan = replace(self.plan, trainer={})
-        server = await stack.enter_async_context(start_server(config, self.model, storage, plan))
+        server = await stack.enter_async_context(start_server(config, model, storage, plan))
         await server.runtime.stop_trainer()
         return server
 

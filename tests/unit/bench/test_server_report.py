@@ -7,13 +7,16 @@ from collections import Counter
 import pytest
 
 from conf.errors import UserError
+from pipeline.bench.servers.benchmark import with_the_served_kind
 from pipeline.bench.servers.contestants import Contestant
 from pipeline.bench.servers.figures import summarise
 from pipeline.bench.servers.report import check_texts, publish
 from pipeline.bench.servers.schedule import Cell
 from pipeline.bench.servers.timing import time_cell
+from pipeline.launch.model import OpenedModel
 from pipeline.traffic.http_client import RefusedError, TimedReply
 from pipeline.traffic.request_log import LoggedRequest
+from serving.models.draft.drafter import DrafterSpec
 
 FIGURES = [
     "requests", "tokens_per_second", "first_token_seconds", "total_seconds", "speed_up",
@@ -76,3 +79,11 @@ def test_a_changed_text_of_ours_fails_the_benchmark():
     report = report_of([Scripted("plain", 12), Scripted("learned", 4, suffix="!")], [])
     with pytest.raises(UserError, match="'learned' differed"):
         check_texts(report)
+
+
+@pytest.mark.parametrize(("version", "keeps_sibling"), [(None, True), (1, True), (2, False)])
+def test_the_untrained_server_has_the_kind_of_drafter_that_is_served(tiny, version, keeps_sibling):
+    versions = [{"version": 1, "kind": "sibling"}, {"version": 2, "kind": "head"}]
+    status = {"drafter": {"version": version}, "trainer": {"versions": versions}}
+    model = OpenedModel(DrafterSpec(tiny, sibling=tiny), None, ())
+    assert bool(with_the_served_kind(model, status).drafter_spec.sibling) == keeps_sibling

@@ -70,9 +70,10 @@ class StagedModelProposer(StagedProposer):
         """Make a pass, if it is expected to gain more tokens than its time would otherwise."""
         if not self._passes_left:
             return {}
-        costs, batch = self._ctx.costs, len(open_nodes)
+        costs, plain_pass = self._ctx.costs, Work.of(dict.fromkeys(open_nodes, 1))
         # The tokens that the whole batch gets in the time of the target's pass of one row.
-        rate = self.speed_up.value * batch * costs.seconds(Work(1)) / costs.seconds(Work(batch))
+        rate = self.speed_up.value * plain_pass.rows
+        rate *= costs.seconds(Work(1)) / costs.seconds(plain_pass)
         selections = {
             seq: select_nodes(
                 nodes,
