@@ -18,8 +18,6 @@ from training.worker_group import WorkerGroup
 
 RanksByTrace = dict[str, Ranks]
 
-CLOSE_SPEED = 0.9  # of the champion's
-
 
 class Learner:
     """Holds a kind's recipe, budget and checkpoint, and while it is its turn, the workers."""
@@ -37,15 +35,6 @@ class Learner:
         self._context = context
         self._workers: WorkerGroup | None = None
         self._parent_ranks: tuple[int | None, RanksByTrace] = None, {}
-
-    @property
-    def is_close_to_champion(self) -> bool:
-        """Whether the gate found its latest candidate nearly as fast as the champion."""
-        latest = self.budget.progress.candidates[-1:]
-        return any(
-            each.get("candidate_speed_up", 0) >= CLOSE_SPEED * each.get("champion_speed_up", 1)
-            for each in latest
-        )
 
     def start_round(self, parent: ActiveVersion) -> None:
         """Have the workers hold the checkpoint that descends from `parent`, or else `parent`."""

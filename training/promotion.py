@@ -129,7 +129,8 @@ class Promoter:
             return FREE_ROWS
         curve, name = status["pass_seconds"], learner.kind.name
         draft_pass = status["draft_costs"].get(name, ASSUMED_COSTS[name])
-        return StepCosts(CostModel(list(curve), list(curve.values())), draft_pass)
+        target = CostModel(list(curve), list(curve.values()))
+        return StepCosts(target, draft_pass, staged=learner.kind.small_is_sibling)
 
     def _throttled(self, examples: Iterable[Example]) -> Iterator[Example]:
         for example in examples:

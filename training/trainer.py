@@ -37,7 +37,6 @@ LOG_EVERY = 8  # steps
 POLL_SECONDS = 1
 RETRY_SECONDS = 10
 CHALLENGER_SHARE = 0.25  # of the served kind's training time, which the other kind is sure to get
-CLOSE_CHALLENGER_SHARE = 4.0  # while it is nearly as fast
 PRACTICE_IDLE_SECONDS = 60
 WAIT_LOG_SECONDS = 600  # the least time between two log lines with the same reason
 
@@ -263,8 +262,7 @@ class OnlineTrainer:
         for other in self._learners:
             # Catching up must end, so there the challenger gets no more than its share.
             has_spare_time = not (catching_up or served.budget.has_work(catching_up))
-            share = CLOSE_CHALLENGER_SHARE if other.is_close_to_champion else CHALLENGER_SHARE
-            has_turn = has_spare_time or other.seconds <= share * served.seconds
+            has_turn = has_spare_time or other.seconds <= CHALLENGER_SHARE * served.seconds
             if other is not served and has_turn and other.budget.has_work(catching_up):
                 return partial(self._train_round, other)
         if served.budget.has_work(catching_up):

@@ -2,7 +2,8 @@
 
 It walks each reply step by step, as the engine would. The drafter is run only at the depths where
 a pass is expected to gain enough: the draft must be likely to get there, and the indexes unsure.
-A token is accepted if the indexes had it first, or the drafter was run and did.
+A token is accepted if the indexes had it first, or the drafter was run and did. A staged drafter's
+pass also covers the depths that follow, for as long as the indexes are right.
 """
 
 import math
@@ -14,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serving.spec_decode.cost_model import CostModel, Work
-from training.evaluation import CHAIN_DEPTH, Replayed, by_conversation
+from training.evaluation import Replayed, by_conversation
 
 MAX_ACCEPTED = 12  # in one step
 SPARE_ROWS = 2  # in each pass: the newest token, and a draft token that is rejected
+MIN_WEIGHT = 0.2  # of a node, for a staged drafter to give it a row
 LONG_STREAK = 4  # of the indexes' hits; longer ones count as this
 # The settings that are tried, of the least gain in tokens for which the drafter is run.
 LEAST_GAINS = (math.inf, 0.6, 0.45, 0.3, 0.15, 0)
@@ -29,6 +31,7 @@ class StepCosts:
 
     target: CostModel
     draft_pass: float  # in passes of the target
+    staged: bool = False  # as a sibling is, whose guesses depend on the text alone
 
 
 FREE_ROWS = StepCosts(CostModel([1, 1024], [1, 1]), draft_pass=0)  # so speed is tokens a pass
@@ -78,12 +81,17 @@ def _speed_up(
         streaks = _streaks(result)
         position = 0
         while position < len(result.ranks):
-            depths = _drafted_depths(
-                streaks[position : position + CHAIN_DEPTH], chances, least_gain
-            )
-            accepted = _accepted_from(result, position, depths)
+            ranks = result.ranks[position]
+            if costs.staged:
+                ranks = result.ranks[position : position + MAX_ACCEPTED, 0]
+            ahead = streaks[position : position + len(ranks)]
+            depths, draft_passes = _drafted_depths(ahead, chances, least_gain, costs.staged)
+            drafter_hits = [depth for depth in depths if ranks[depth] == 0]
+            accepted = _accepted_from(result, position, drafter_hits)
             rows = SPARE_ROWS + max(accepted, len(depths))
-            passes += costs.target.seconds(Work(rows)) / plain_pass + len(depths) * costs.draft_pass
+            passes += (
+                costs.target.seconds(Work(rows)) / plain_pass + draft_passes * costs.draft_pass
+            )
             position += 1 + accepted
         tokens += len(result.ranks)
     return tokens / passes
@@ -97,22 +105,28 @@ def _streaks(result: Replayed) -> list[int]:
     return streaks
 
 
-def _drafted_depths(streaks: Sequence[int], chances: Chances, least_gain: float) -> list[int]:
-    """Choose the depths of one step's chain at which the drafter is run."""
+def _drafted_depths(
+    streaks: Sequence[int], chances: Chances, least_gain: float, staged: bool
+) -> tuple[list[int], int]:
+    """Choose the depths of one step's chain that the drafter answers for, and count its passes."""
     depths = []
+    passes = 0
     weight = 1.0
+    is_covered = False
     for depth, streak in enumerate(streaks):
-        if weight * (1 - chances.indexes[streak]) >= least_gain:
+        is_covered = is_covered and staged and streak > 0 and weight >= MIN_WEIGHT
+        if not is_covered and weight * (1 - chances.indexes[streak]) >= least_gain:
+            is_covered = True
+            passes += 1
+        if is_covered:
             depths.append(depth)
-            weight *= chances.either[streak]
-        else:
-            weight *= chances.indexes[streak]
-    return depths
+        weight *= (chances.either if is_covered else chances.indexes)[streak]
+    return depths, passes
 
 
-def _accepted_from(result: Replayed, start: int, drafted_depths: Sequence[int]) -> int:
+def _accepted_from(result: Replayed, start: int, drafter_hits: Sequence[int]) -> int:
     index_hits = result.index_hits[start : start + MAX_ACCEPTED]
     for depth, index_hit in enumerate(index_hits):
-        if not (index_hit or (depth in drafted_depths and result.ranks[start, depth] == 0)):
+        if not (index_hit or depth in drafter_hits):
             return depth
     return len(index_hits)

@@ -19,8 +19,8 @@ SIZE = 200
 INDEX_HITS = np.random.default_rng(0).random(SIZE) < 0.4
 
 
-def contender(hits, cost):
-    costs = StepCosts(CostModel([1, 8, 48], [1, 1.2, 5]), cost)
+def contender(hits, cost, staged=False):
+    costs = StepCosts(CostModel([1, 8, 48], [1, 1.2, 5]), cost, staged)
     if hits is None:
         return Contender(no_drafter, costs)
     return Contender(
@@ -71,6 +71,13 @@ def test_a_costly_drafter_is_charged_only_where_the_indexes_are_unsure():
     always_right = contender(np.ones(SIZE, bool), 0.5)
     speed = gate(always_right, contender(None, 0.5), index_hits=long_copies).speed
     assert speed.candidate > 1.05 * speed.other
+
+
+def test_a_staged_drafter_is_not_charged_again_along_the_indexes_hits():
+    hits, index_hits = random_hits(0.85), np.arange(SIZE) % 3 > 0
+    staged, by_depth = contender(hits, 0.2, staged=True), contender(hits, 0.2)
+    speed = gate(staged, by_depth, index_hits=index_hits).speed
+    assert speed.candidate > 1.1 * speed.other
 
 
 def test_a_reply_is_looked_up_only_in_its_tenants_earlier_replies():

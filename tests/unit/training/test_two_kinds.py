@@ -20,7 +20,6 @@ from training.evaluation import count_accepted
 from training.export.folder import export
 from training.recipes.base import build_recipe
 from training.release.deployment import DeploymentManager
-from training.trainer import OnlineTrainer
 
 CONFIG = TrainConfig(min_traces=8, epochs=6, learning_rate=5e-3, vocabulary=96, unroll=2)
 
@@ -93,22 +92,6 @@ def test_a_home_keeps_its_head_until_the_sibling_proves_faster(
         caught_up(trainer)
     assert llm.core.trained.name == served
     assert registry.serving().number == llm.core.trained.version
-
-
-@pytest.mark.parametrize(("speed_up", "kind"), [(1.9, "head"), (1.7, "sibling")])
-def test_a_challenger_that_is_nearly_as_fast_gets_more_of_the_training(
-    tiny, traced, address, monkeypatch, speed_up, kind
-):
-    monkeypatch.setattr(OnlineTrainer, "run", lambda _: None)
-    store_traces(address, traced.traces[:120])
-    with running_trainer(spec_with(tiny, tiny), address, CONFIG, LocalEngine()) as trainer:
-        trainer._read_traces()
-        sibling, head = trainer._learners
-        sibling.seconds = head.seconds = 10
-        scores = {"candidate_speed_up": speed_up, "champion_speed_up": 2}
-        head.budget.progress.candidates = [scores]
-        (learner,) = trainer._next_task(catching_up=True).args
-    assert learner.kind.name == kind
 
 
 @pytest.fixture
