@@ -12,7 +12,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.errors import UserError
 from conf.schema import DraftConfig, EngineConfig
-from pipeline.bench.engine import draft_cost, fairness, floor, history, perplexity, precision, step
+from pipeline.bench.engine import (
+    draft_cost,
+    fairness,
+    floor,
+    history,
+    perplexity,
+    practice,
+    precision,
+    step,
+)
 from pipeline.bench.engine.random_weights import RandomCheckpoint
 from serving.llm import LLM
 from serving.spec_decode.cost_model import CostModel
@@ -164,6 +173,12 @@ def test_draft_cost_is_the_time_of_a_draft_token_over_that_of_a_pass(bench, mode
     (line,) = bench(draft_cost, logs / "eval.jsonl", *options)
     draft_ms, pass_ms, share, *_ = map(float, re.findall(r"\d+\.\d+", line))
     assert share == pytest.approx(draft_ms / pass_ms, rel=0.1)
+
+
+def test_practice_delays_a_request_by_the_pass_that_is_under_way(bench, model, logs):
+    (line,) = bench(practice, logs / "eval.jsonl", "--requests", 2, f"model={model}")
+    arrivals, median, most = map(int, re.findall(r"-?\d+", line))
+    assert arrivals >= 1 and median <= most
 
 
 def test_fairness_times_short_requests_behind_each_load(bench, model):
