@@ -113,6 +113,10 @@ class StagedProposer(Proposer):
     there are no more. A trained head is asked only the first time.
     """
 
+    # The tokens that plain decoding would give all requests, waiting ones too, in the time of the
+    # target's pass of one row. It is set for each step.
+    plain_rate = 1.0
+
     @cached_property
     def speed_up(self) -> SpeedUp:
         """Of the recent steps in which it could draft."""

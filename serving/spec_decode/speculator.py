@@ -275,6 +275,8 @@ class Speculator:
         proposers = self._proposers_of(arm)
         for proposer in proposers:
             proposer.begin_step(arm.mode)
+            if isinstance(proposer, StagedProposer):
+                proposer.plain_rate = step.load * self.costs.seconds(Work(1)) / step.plain_seconds
         if not self.config.tune:
             grown = self.policy.grow(trees, proposers, arm.rows, MIN_WEIGHT)
             self.policy.choose_rows(grown, step.load, None)

@@ -146,6 +146,20 @@ def test_it_is_not_run_where_the_others_are_sure_or_it_costs_too_much(tiny):
     assert proposer.passes <= 4, "only enough to notice if it has become cheaper"
 
 
+def test_its_time_is_priced_for_the_requests_that_are_still_prefilling_too(tiny):
+    llm = with_sibling(tiny, costs=CostModel([1, 48], [1, 1]), prefill_chunk=16, max_requests=4)
+    proposer, rates = llm.core.trained, []
+    answer = proposer.answer
+
+    def record(open_nodes, floor):
+        rates.append((len(open_nodes), proposer.plain_rate))
+        return answer(open_nodes, floor)
+
+    proposer.answer = record
+    llm.run(ask([1, 2]), *(ask([seed, *range(100)]) for seed in range(3)))
+    assert rates[0] == (2, pytest.approx(4))
+
+
 def test_the_tuner_pays_for_its_prefill_over_the_whole_reply(tiny):
     now = [0.0]
     llm = with_sibling(tiny, costs=CostModel([1, 48], [1, 1]), clock=lambda: now[0])

@@ -70,10 +70,7 @@ class StagedModelProposer(StagedProposer):
         """Make a pass, if it is expected to gain more tokens than its time would otherwise."""
         if not self._passes_left:
             return {}
-        costs, plain_pass = self._ctx.costs, Work.of(dict.fromkeys(open_nodes, 1))
-        # The tokens that the whole batch gets in the time of the target's pass of one row.
-        rate = self.speed_up.value * plain_pass.rows
-        rate *= costs.seconds(Work(1)) / costs.seconds(plain_pass)
+        rate = self.speed_up.value * self.plain_rate
         selections = {
             seq: select_nodes(
                 nodes,
