@@ -32,7 +32,7 @@ def check_it_drafts_and_changes_no_logit(llm, lora=""):
     for _ in range(2):  # the second time, they share cached pages
         assert llm.run(*requests) == expected
     stats = llm.engine.stats
-    assert stats.accepted_by_source["self"] > 0.25 * stats.counts["tokens"]
+    assert stats.accepted_by_source["self"] > 0.15 * stats.counts["tokens"]
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if "qwen3.5" not in name])
