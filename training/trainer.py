@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 LOG_EVERY = 8  # steps
 POLL_SECONDS = 1
 RETRY_SECONDS = 10
+CANARY_STOP_SECONDS = 2
 CHALLENGER_SHARE = 0.25  # of the served kind's training time, which the other kind is sure to get
 PRACTICE_IDLE_SECONDS = 60
 WAIT_LOG_SECONDS = 600  # the least time between two log lines with the same reason
@@ -116,7 +117,8 @@ class OnlineTrainer:
 
     def run(self) -> None:
         """Train until `stop` is called. If this raises, only a new process can go on."""
-        threading.Thread(target=self._canary.run, args=[self._stop], daemon=True).start()
+        canary = threading.Thread(target=self._canary.run, args=[self._stop], daemon=True)
+        canary.start()
         threading.Thread(
             target=self._metrics.follow_served, args=[self._stop, self._promoter.steps], daemon=True
         ).start()
@@ -131,6 +133,7 @@ class OnlineTrainer:
                     self._caught_up.set()
                 self._stop.wait(pause)
             self._caught_up.set()
+            canary.join(CANARY_STOP_SECONDS)  # it writes to the home, which the caller may remove
         finally:
             self._metrics.end_run()
 

@@ -5,7 +5,6 @@ import math
 import os
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -48,8 +47,14 @@ def has_room_for_draft_copy(checkpoint: Checkpoint) -> bool:
     within_limit = (
         _memory_of(torch.device("cpu")) - weights * bits_per_weight(checkpoint, False) / 8
     )
-    free = min(within_limit, psutil.virtual_memory().available)
-    return bool(free >= 2 * weights * DRAFT_COPY_BITS / 8)
+    free = min(within_limit, _available_memory())
+    return free >= 2 * weights * DRAFT_COPY_BITS / 8
+
+
+def _available_memory() -> int:
+    """Read it from the kernel, as the engine must run without psutil."""
+    fields = Path("/proc/meminfo").read_text().split()
+    return 1024 * int(fields[fields.index("MemAvailable:") + 1])
 
 
 def _count_weights(checkpoint: Checkpoint) -> int:

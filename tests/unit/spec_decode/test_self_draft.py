@@ -1,7 +1,6 @@
 """The target's 4-bit copy as a proposer. It writes to the target's KV cache."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -85,7 +84,7 @@ def test_a_far_smaller_sibling_leaves_it_out(tiny, smol):
 
 def test_it_is_left_out_where_memory_is_short(tiny, monkeypatch):
     assert with_copy(tiny).core.staged[0].ready
-    monkeypatch.setattr(footprint.psutil, "virtual_memory", lambda: SimpleNamespace(available=1e4))
+    monkeypatch.setattr(footprint, "_available_memory", lambda: 10_000)
     assert with_copy(tiny).core.staged == []
 
 
