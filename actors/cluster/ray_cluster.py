@@ -37,6 +37,8 @@ PRIVATE_ENVIRONMENT = {
     # The raylet's first try at its own object store comes too early, and Ray would wait a second.
     "RAY_raylet_client_connect_timeout_milliseconds": "50",
     "RAY_raylet_client_num_connect_attempts": "200",
+    # At Ray's usual niceness of 15, any other busy program would leave the engine 3% of a core.
+    "RAY_worker_niceness": "0",
     "RAY_preload_python_modules": "actors.cluster.worker_preload",
     # glibc gives each of an actor's threads a heap, and each would keep room for a whole drafter.
     "MALLOC_ARENA_MAX": "2",

@@ -1,7 +1,7 @@
 """The input of a forward pass: a flat batch in which prefill, decoding and draft trees mix."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 PAGE_SIZE = 16  # token slots in one page (vLLM's "block") of the KV cache
@@ -59,6 +59,11 @@ class ForwardBatch:
 
     def positions(self) -> list[int]:
         return [position for segment in self.segments for position in segment.positions()]
+
+    def with_loras(self, by_segment: Iterable[int]) -> "ForwardBatch":
+        """Give each segment's tokens its LoRA adapter."""
+        pairs = zip(by_segment, self.segments, strict=True)
+        return replace(self, loras=[lora for lora, segment in pairs for _ in range(segment.count)])
 
 
 def slots_of(pages: Sequence[int], indices: Sequence[int]) -> list[int]:

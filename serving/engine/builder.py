@@ -40,7 +40,7 @@ from serving.spec_decode.factory import build_policy, build_proposer
 from serving.spec_decode.proposer import TrainedProposer
 from serving.spec_decode.proposers.staged.base import StagedModelProposer
 from serving.spec_decode.proposers.staged.self_draft import RoundedCopyProposer
-from serving.spec_decode.proposers.staged.sibling import SiblingProposer, sibling_bytes
+from serving.spec_decode.proposers.staged.sibling import sibling_bytes
 from serving.spec_decode.proposers.suffix import HistorySuffixProposer
 from serving.spec_decode.proposers.token_table import TokenTableProposer
 from serving.spec_decode.speculator import Speculator
@@ -101,7 +101,7 @@ def build_engine(
     proposers = [built[name] for name in dict.fromkeys(draft.sources)]
     staged = _build_staged_proposers(ctx) if trained in proposers else []
     proposers += staged
-    siblings = [each for each in staged if isinstance(each, SiblingProposer)]
+    siblings = [each for each in staged if isinstance(each, TrainedProposer)]
     drafters: list[TrainedProposer[Any]] = [*siblings, trained]
     for proposer in staged if load_staged else []:
         proposer.load()()
@@ -129,7 +129,9 @@ def build_engine(
 def _build_staged_proposers(ctx: ProposerContext) -> list[StagedModelProposer]:
     """Build the proposers of the sibling and of the target's copy, with no weights yet."""
     drafter_spec = ctx.drafter_spec
-    staged: list[StagedModelProposer] = [SiblingProposer(ctx)] if drafter_spec.sibling else []
+    staged: list[StagedModelProposer] = []
+    if drafter_spec.sibling:
+        staged.append(resolve_name(drafter_spec.kinds[0].kind.proposer)(ctx))
     # On a GPU, the copy would take its memory from the KV cache.
     if not drafter_spec.self_drafts or ctx.target.backend.device.type != "cpu":
         return staged

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from torch import Tensor
 
@@ -143,10 +142,7 @@ class Engine:
         inputs = _forward_batch(batch, drafts.trees, self.cache.block_manager)
         segments = dict(zip(batch.num_tokens, inputs.segments, strict=True))
         if loras := self.target.loras:
-            choices = (
-                [loras.get(seq.request.lora, 0)] * own.count for seq, own in segments.items()
-            )
-            inputs = replace(inputs, loras=list(chain.from_iterable(choices)))
+            inputs = inputs.with_loras(loras.get(seq.request.lora, 0) for seq in segments)
         if self.target.keeps_own_cache:
             inputs = replace(inputs, owners=list(segments))
         tree_rows = inputs.logits_indices

@@ -144,7 +144,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--clients", type=at_least(1), nargs="+", default=[1, 16, 64])
     parser.add_argument("--pass-ms", type=positive_number, default=7)
     parser.add_argument("--state", type=Path, help="keeps what was learned, for the next run")
-    options, _, config = parser.parse_with_config(argv, ["draft.sibling=none"])
+    options, _, config = parser.parse_with_config(
+        argv, ["draft.sibling=none", "draft.self_draft=false"]
+    )
     run(config, **vars(options))
 
 

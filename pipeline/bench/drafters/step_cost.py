@@ -194,7 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--clients", type=at_least(1), nargs="+", default=[1, 64])
     parser.add_argument("--state", type=Path, help="keeps what was learned, for the next run")
     parser.add_argument("--drafter", type=Path, help="a head that `drafters.learning` saved")
-    options, _, config = parser.parse_with_config(argv)
+    options, _, config = parser.parse_with_config(argv, ["draft.self_draft=false"])
     if config.draft.policy != "merged":
         parser.error("only draft.policy=merged has a twin in C")
     run(

@@ -1,21 +1,31 @@
 """Assigns KV cache slots to the tree nodes that a drafter network runs in one step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 from serving.core.batch import Segment
 from serving.core.sequence import SequenceState
-from serving.core.tree import Node
+from serving.core.tree import Branch, Node
 
 
-@dataclass
 class DraftLayout:
     """The nodes of one sequence that have slots, in the terms of a `Segment`."""
 
-    pages: Sequence[int]
-    trunk: int
-    indices: dict[tuple[int, ...], int]  # by branch
-    parents: list[int] = field(default_factory=list)
+    def __init__(self, pages: Sequence[int], trunk: int) -> None:
+        """The root is the last of the `trunk` tokens."""
+        self.pages = pages
+        self.trunk = trunk
+        self.indices: dict[Branch, int] = {(): trunk - 1}
+        self.parents: list[int] = []
+
+    def add(self, branch: Branch) -> None:
+        """Give the next slot to a node whose parent has one."""
+        self.indices[branch] = self.trunk + len(self.parents)
+        self.parents.append(self.indices[branch[:-1]])
+
+    def segment(self, count: int, first: int = 0) -> Segment:
+        """Describe a pass over the last `count` slots, which may start within the trunk."""
+        start = self.trunk + len(self.parents) - count
+        return Segment(self.pages, start, count, self.trunk, self.parents, first)
 
 
 class DraftSlots:
@@ -27,7 +37,7 @@ class DraftSlots:
 
     def open(self, seq: SequenceState, pages: Sequence[int], trunk: int) -> None:
         """Start a step for a sequence whose root is the last of `trunk` cached tokens."""
-        self._drafts[seq] = DraftLayout(pages, trunk, {(): trunk - 1})
+        self._drafts[seq] = DraftLayout(pages, trunk)
 
     def release(self, seq: SequenceState) -> None:
         self._drafts.pop(seq, None)
@@ -42,14 +52,7 @@ class DraftSlots:
             draft = self._drafts.get(node.seq)
             branch = node.branch
             if draft and branch[:-1] in draft.indices and len(draft.parents) < self._capacity:
-                draft.indices[branch] = draft.trunk + len(draft.parents)
-                draft.parents.append(draft.indices[branch[:-1]])
+                draft.add(branch)
                 by_seq.setdefault(node.seq, []).append(node)
-        segments = []
-        for seq, own in by_seq.items():
-            draft = self._drafts[seq]
-            start = draft.trunk + len(draft.parents) - len(own)
-            segments.append(
-                Segment(draft.pages, start, len(own), draft.trunk, draft.parents, self._first)
-            )
+        segments = [self._drafts[seq].segment(len(own), self._first) for seq, own in by_seq.items()]
         return [node for own in by_seq.values() for node in own], segments

@@ -5,18 +5,17 @@ are inexact. It writes those past the text's end, where the target's pass then o
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serving.core.batch import ForwardBatch, Segment
+from serving.core.batch import ForwardBatch
 from serving.core.sequence import SequenceState
 from serving.core.tree import Branch
 from serving.models.causal_lm import CausalLM
 from serving.spec_decode.context import ProposerContext
 from serving.spec_decode.drafter_cost import PassCost
+from serving.spec_decode.proposers.draft_slots import DraftLayout
 from serving.spec_decode.proposers.staged.base import Rows, StagedModelProposer
 
 
@@ -30,8 +29,7 @@ class RoundedCopyProposer(StagedModelProposer):
     def __init__(self, ctx: ProposerContext) -> None:
         super().__init__(ctx, PassCost(fixed=0.35, per_row=0.03))
         self._model: CausalLM | None = None
-        # For each sequence, the cache index of each node that this step has run.
-        self._indices: dict[SequenceState, dict[Branch, int]] = {}
+        self._drafts: dict[SequenceState, DraftLayout] = {}  # of this step
 
     @property
     def ready(self) -> bool:
@@ -50,37 +48,33 @@ class RoundedCopyProposer(StagedModelProposer):
 
     def begin_step(self, mode: int) -> None:
         super().begin_step(mode)
-        self._indices.clear()
+        self._drafts.clear()
 
     def release(self, seq: SequenceState) -> None:
         super().release(seq)
-        self._indices.pop(seq, None)
+        self._drafts.pop(seq, None)
 
     def _prepare_sequence(self, seq: SequenceState) -> bool:
-        self._indices[seq] = {}
+        self._drafts[seq] = DraftLayout(seq.pages, seq.computed + 1)
         return True
 
     def _lay_out(self, seq: SequenceState, branches: Sequence[Branch]) -> Rows | None:
         """Use the slots that are reserved for the target's own rows of this step."""
-        indices = self._indices[seq]
-        start = seq.computed + len(indices)
-        fitting = list(branches[: self._ctx.config.max_rows - len(indices)])
-        if not fitting:
-            return None
-        indices.update({branch: index for index, branch in enumerate(fitting, start)})
-        parents = [indices[branch[:-1]] for branch in indices if branch]
+        draft = self._drafts[seq]
+        fitting = []
+        for branch in branches:
+            if branch and len(draft.indices) == self._ctx.config.max_rows:
+                break
+            if branch:  # the root has its slot already
+                draft.add(branch)
+            fitting.append(branch)
         tokens = [branch[-1] if branch else seq.tokens[-1] for branch in fitting]
-        segment = Segment(seq.pages, start, len(fitting), seq.computed + 1, parents)
-        return Rows(tokens, segment, fitting)
+        return Rows(tokens, draft.segment(len(tokens)), fitting) if tokens else None
 
     def _forward(self, batch: ForwardBatch, seqs: Sequence[SequenceState]) -> NDArray[np.float32]:
         assert self._model is not None
         if loras := self._model.loras:
-            choices = (
-                [loras.get(seq.request.lora, 0)] * segment.count
-                for seq, segment in zip(seqs, batch.segments, strict=True)
-            )
-            batch = replace(batch, loras=list(chain.from_iterable(choices)))
+            batch = batch.with_loras(loras.get(seq.request.lora, 0) for seq in seqs)
         logits, _ = self._model.forward(batch, self._ctx.cache.kv)
         scores: NDArray[np.float32] = logits.cpu().numpy()
         scores *= self.logit_gain

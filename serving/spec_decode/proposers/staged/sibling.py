@@ -12,6 +12,7 @@ from serving.core.sequence import SequenceState
 from serving.core.tree import Branch
 from serving.kv_cache.block_manager import BlockManager
 from serving.models.draft.drafter import DrafterWeights
+from serving.models.draft.sibling.finding import SIBLING_BITS
 from serving.models.draft.sibling.model import LOGIT_GAIN, SiblingBuilder, SiblingModel
 from serving.models.spec import ModelSpec
 from serving.spec_decode.context import ProposerContext
@@ -32,7 +33,8 @@ PROMPT_SHARE = 0.03  # of a usual reply's time in plain decoding, which reading 
 
 def sibling_bytes(spec: ModelSpec) -> int:
     """Estimate a sibling's memory during a swap, when there are two of its layers and KV cache."""
-    version = spec.active_weights() * 11 // 16 + 2 * spec.kv_size() * MAX_PAGES * PAGE_SIZE
+    layers = int(spec.active_weights() * SIBLING_BITS / 8)
+    version = layers + 2 * spec.kv_size() * MAX_PAGES * PAGE_SIZE
     return 2 * version + 2 * spec.vocab_size * spec.hidden_size * (1 if spec.tied else 2)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from serving.core.batch import Segment, slots_of
 from serving.core.sequence import SequenceState
 from serving.core.tree import Branch
+from serving.spec_decode.proposers.draft_slots import DraftLayout
 
 
 class SiblingSequence:
@@ -20,8 +21,7 @@ class SiblingSequence:
         self.pages: list[int] = []
         self.prefix: list[Hashable] = []
         self.computed = 0
-        self._indices: dict[Branch, int] = {}  # in the cache, of each draft token
-        self._parents: list[int] = []
+        self._draft = DraftLayout(self.pages, len(self.tokens))
 
     @property
     def missing(self) -> int:
@@ -30,10 +30,7 @@ class SiblingSequence:
 
     @property
     def draft_tokens(self) -> int:
-        return len(self._parents)
-
-    def has(self, branch: Branch) -> bool:
-        return branch in self._indices
+        return len(self._draft.parents)
 
     def advance(self, seq: SequenceState) -> list[tuple[int, int]]:
         """Start a step: take the sequence's new tokens, and keep those that had been drafted.
@@ -43,15 +40,14 @@ class SiblingSequence:
         new = tuple(seq.tokens[self._skipped + len(self.tokens) :])
         kept = []
         for length in range(1, len(new)):  # the newest is run in any case, for its logits
-            if new[:length] not in self._indices:
+            if new[:length] not in self._draft.indices:
                 break
-            kept.append(self._indices[new[:length]])
+            kept.append(self._draft.indices[new[:length]])
         old_slots = slots_of(self.pages, kept)
         new_slots = slots_of(self.pages, range(self.computed, self.computed + len(kept)))
         self.computed = min(self.computed + len(kept), len(self.tokens) + len(new) - 1)
         self.tokens += new
-        self._indices.clear()
-        self._parents.clear()
+        self._draft = DraftLayout(self.pages, len(self.tokens))
         return [(old, new) for old, new in zip(old_slots, new_slots, strict=True) if old != new]
 
     def prefill(self, count: int) -> tuple[list[int], Segment]:
@@ -65,13 +61,9 @@ class SiblingSequence:
 
         Each branch's parent must be the root, in the cache, or earlier in the list.
         """
-        trunk = len(self.tokens)
-        start = self.computed + len(self._parents)
         tokens = self.tokens[self.computed :]
-        self.computed = trunk
-        self._indices[()] = trunk - 1
+        self.computed = len(self.tokens)
         for branch in branches:
-            self._indices[branch] = trunk + len(self._parents)
-            self._parents.append(self._indices[branch[:-1]])
+            self._draft.add(branch)
             tokens.append(branch[-1])
-        return tokens, Segment(self.pages, start, len(tokens), trunk, self._parents)
+        return tokens, self._draft.segment(len(tokens))
