@@ -25,6 +25,7 @@ from conf.errors import UserError
 
 OBJECT_STORE_BYTES = 1 << 30  # a limit, not an allocation; the largest object is a drafter
 JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set for the command of a Ray job
+NICENESS_VARIABLE = "RAY_worker_niceness"
 PRIVATE_ENVIRONMENT = {
     # Otherwise Ray finds its address by opening a socket towards a public resolver, and listens
     # there. It reads this on import.
@@ -37,8 +38,6 @@ PRIVATE_ENVIRONMENT = {
     # The raylet's first try at its own object store comes too early, and Ray would wait a second.
     "RAY_raylet_client_connect_timeout_milliseconds": "50",
     "RAY_raylet_client_num_connect_attempts": "200",
-    # At Ray's usual niceness of 15, any other busy program would leave the engine 3% of a core.
-    "RAY_worker_niceness": "0",
     "RAY_preload_python_modules": "actors.cluster.worker_preload",
     # glibc gives each of an actor's threads a heap, and each would keep room for a whole drafter.
     "MALLOC_ARENA_MAX": "2",
@@ -80,6 +79,8 @@ def ray_cluster(address: str | None) -> Iterator[None]:
             if "ray" in sys.modules and not PRIVATE_ENVIRONMENT.items() <= os.environ.items():
                 raise RuntimeError("ray was imported before it could be kept on loopback")
             os.environ.update(PRIVATE_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
+            # At Ray's own 15, any other busy program would leave the engine 3% of a core.
+            os.environ.setdefault(NICENESS_VARIABLE, "0")
         import ray
 
         ray_private.keep_sigterm_handler()

@@ -48,6 +48,11 @@ class Version:
         return set(self.tags.get("tenants", DEFAULT_TENANT).split(",")) - {""}
 
     @property
+    def is_reserve(self) -> bool:
+        """Whether it is sound, and unserved only because another kind of drafter was faster."""
+        return RESERVE in self.tags and REJECTED not in self.tags
+
+    @property
     def can_succeed(self) -> bool:
         """Whether it may become the champion again when a later one is taken out of service."""
         return REJECTED not in self.tags and RESERVE not in self.tags

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from conf.errors import UserError, redact
 from conf.schema import Config
-from datastore.registry.model_registry import Registry, Version, registry_errors
+from datastore.registry.model_registry import PINNED, Registry, Version, registry_errors
 from datastore.traces.store import StoreAddress
 from pipeline.launch.model import OpenedModel
 from pipeline.launch.storage import Storage
@@ -54,7 +54,8 @@ def exporting(
 class Exporter:
     """Writes version N to `out/vN`, and points the link `out/latest` at the one being served.
 
-    With a `format`, that folder holds whatever was best for that server when N was promoted.
+    With a `format`, that folder holds whatever was best for that server when N was made. A new
+    reserve is exported too, as the kind that is slower here may be the faster there.
     """
 
     def __init__(
@@ -65,7 +66,8 @@ class Exporter:
         self._drafter_spec = model.drafter_spec
         self._address = address
         self._out = out
-        self._exported: int | None = None
+        self._champion: int | None = None  # the last one that was exported
+        self._reserve: int | None = None  # likewise
 
     @cached_property
     def _registry(self) -> Registry:
@@ -104,7 +106,6 @@ class Exporter:
             self._prune(registry)
         except registry_errors() as error:
             raise UserError(redact(f"version {number} was not exported: {error}")) from None
-        self._exported = number
         log.info("Exported version %d to %s", number, folder)
         try:
             run_export_command(self._config, folder)
@@ -135,15 +136,40 @@ class Exporter:
                 await asyncio.wait_for(stop.wait(), pause)
 
     async def _export_if_new(self, runtime: "ServingRuntime") -> None:
-        status = await runtime.engine_status()
-        version = status["drafter"]["version"]
-        if version and version != self._exported:
-            await asyncio.to_thread(self.export_version, version)
-        elif not version and self._exported:  # the only version has been rolled back
-            (self._out / LATEST).unlink(missing_ok=True)
-            self._exported = None
-            with contextlib.suppress(*registry_errors()):  # or erased, and then its export goes too
-                await asyncio.to_thread(self._prune, self._registry)
+        served = (await runtime.engine_status())["drafter"]["version"]
+        await asyncio.to_thread(self.follow, served)
+
+    def follow(self, served: int | None) -> None:
+        """Export the served version if that has changed, and then any reserve that is newer."""
+        if served and served != self._champion:
+            self.export_version(served)
+        elif not served and self._champion:  # the only champion has been rolled back, or erased
+            self._withdraw()
+        self._champion = served
+        if self._config.format and self._drafter_spec.sibling:
+            self._follow_reserve(served)
+
+    def _follow_reserve(self, served: int | None) -> None:
+        try:
+            versions = self._registry.versions()
+            alias, _ = self._registry.serving()
+        except registry_errors() as error:
+            raise UserError(redact(f"the versions cannot be read: {error}")) from None
+        newer = [version for version in versions if version.number > (served or 0)]
+        if self._reserve and not served and self._reserve not in [each.number for each in newer]:
+            self._withdraw()  # it has been erased
+            self._reserve = None
+        # After a pin or a rollback, the export stays with the version that was chosen.
+        if alias == PINNED or not newer or not all(version.is_reserve for version in newer):
+            return
+        if newer[-1].number != self._reserve:
+            self.export_version(newer[-1].number)
+            self._reserve = newer[-1].number
+
+    def _withdraw(self) -> None:
+        (self._out / LATEST).unlink(missing_ok=True)
+        with contextlib.suppress(*registry_errors()):
+            self._prune(self._registry)
 
     def _point_latest_at(self, folder: Path) -> None:
         """Replace the link atomically, since another server may read it at any time."""

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from actors.cluster.ray_cluster import NICENESS_VARIABLE
 from conf import logs
 from conf.errors import UserError
 from conf.schema import Config
@@ -81,9 +82,9 @@ def _learn(config: Config, socket_path: str, on_opened: Callable[[], None]) -> N
                 log.info("Learning, with home %s", home)
                 await asyncio.shield(server.runtime.running)
 
+        os.environ[NICENESS_VARIABLE] = str(NICENESS)
         with open_cluster(config):
-            # Not earlier, or Ray's daemons would time out beside a busy upstream. Ray itself
-            # lowers the priority of the actors.
+            # Not earlier, or Ray's daemons would time out beside a busy upstream.
             os.nice(NICENESS)
             run_until_signalled(learn(), STOP_SECONDS)
 

@@ -1,6 +1,7 @@
 """How a server starts and ends: signals, missing services, and services that are not its own."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,7 @@ def test_it_serves_without_redis_beside_a_users_modules_and_ends_on_ctrl_c_or_a_
         assert server.chat(HI)
         wait_for(lambda: server.status()["traces"]["stored"] == 1, 30, "the trace")
         server.wait_for_idle_trainer()
+        assert server.actor("EngineActor").nice() == os.nice(0)
         second = draftloop("serve", f"model={tiny_bigram}", f"home={home}", "port=0")
         assert second.returncode == 1
         (message,) = second.stderr.splitlines()

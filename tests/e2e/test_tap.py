@@ -38,6 +38,7 @@ def test_a_tap_outlives_its_learner_and_exports_for_the_upstream(tiny_bigram, tm
             assert tap.chat_at_once(bodies) == texts
             wait_for((tmp_path / "reloaded").exists, TIMEOUT, "an export")
             assert tap.status()["tap"]["replies"] == {"logged": len(bodies)}
+            assert tap.actor("EngineActor").nice() == 19, "the upstream goes first"
 
             export = ["drafters", "export", f"home={home}", "features=transformers", *QUICK_TINY]
             exported = draftloop(*export, "format=vllm", f"out={tmp_path}/vllm")

@@ -9,7 +9,7 @@ import torch
 
 from conf.errors import UserError
 from conf.schema import Config, DraftConfig, StoreConfig
-from datastore.registry.model_registry import Registry
+from datastore.registry.model_registry import RESERVE, Registry
 from datastore.traces.store import StoreAddress, TraceStore
 from pipeline.learning.exporter import Exporter
 from serving.models.draft.drafter import DrafterWeights
@@ -182,6 +182,33 @@ def test_exports_follow_the_champion_and_only_our_own_are_pruned(
     exporter.export_version(4)
     assert sorted(path.name for path in out.iterdir()) == ["latest", "v2", "v4", "v7"]
     assert (out / "latest" / "model.safetensors").resolve().parent == out / "v4"
+
+
+def test_an_export_for_another_server_follows_reserves_until_a_rollback(
+    trained_head, deployment, tmp_path, monkeypatch
+):
+    drafter_spec = deployment.llm.drafter_spec
+    model = SimpleNamespace(drafter_spec=replace(drafter_spec, sibling=drafter_spec.target))
+    exporter = Exporter(
+        Config(format="vllm"), model, SimpleNamespace(home=deployment.home), tmp_path
+    )
+    exported = []
+    monkeypatch.setattr(exporter, "export_version", exported.append)
+    registry = deployment.registry
+
+    def add_reserve():
+        registry.register(deployment.run, len(registry.versions()) + 100, b"", {RESERVE: "slower"})
+
+    add_reserve()
+    exporter.follow(1)
+    exporter.follow(1)
+    assert exported == [1, 2]
+    deployment.promote(trained_head)
+    exporter.follow(3)
+    add_reserve()
+    registry.reject(3, "rolled back by hand", 1)
+    exporter.follow(1)
+    assert exported == [1, 2, 3, 1]
 
 
 def test_erasure_deletes_a_tenants_versions_their_descendants_and_stray_weights(
