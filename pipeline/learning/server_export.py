@@ -4,7 +4,7 @@ import os
 import shlex
 import subprocess
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from conf.errors import UserError
@@ -32,6 +32,7 @@ class ServerExporter:
     registry: Registry
     address: StoreAddress
     _row_costs: RowCosts | None = None
+    _replayer: for_server.Replayer = field(default_factory=for_server.Replayer)
 
     def export(
         self,
@@ -59,7 +60,7 @@ class ServerExporter:
         )
         costs = self._row_costs = self._row_costs or find_row_costs(config, server.row_costs)
         choice = for_server.choose(
-            server, contenders, traffic, costs.seconds, with_corpus=config.corpus
+            server, contenders, traffic, costs.seconds, self._replayer, with_corpus=config.corpus
         )
         corpus = [*traffic.training, *(each.trace for each in traffic.held_out)]
         corpus = corpus if config.corpus else []

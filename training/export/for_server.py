@@ -26,6 +26,7 @@ from serving.tokenizer.tokenizer import Tokenizer
 from training.data.example import Example
 from training.data.feature_cache import FeatureCache
 from training.data.replay_buffer import ReplayBuffer
+from training.evaluation import Ranks
 from training.export import gguf_file
 from training.export.folder import new_folder, open_version
 from training.export.ngram_cache import NgramCache
@@ -67,6 +68,31 @@ class Traffic:
 class Choice:
     estimates: list[Estimate]  # the chosen one first
     contender: Contender | None
+
+
+class Replayer:
+    """Replays drafters on held-out replies. What the last call found is not worked out again."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, int | None], dict[str, Ranks]] = {}  # then by trace id
+
+    def replay(
+        self, server: Server, contenders: Sequence[Contender], examples: Sequence[Example]
+    ) -> dict[str, Replay]:
+        """Return each contender's replay, by its kind."""
+        earlier, self._known = self._known, {}
+        replays = {}
+        for contender in contenders:
+            kind = contender.kind
+            key = kind.name, contender.version.number if contender.version else None
+            known = earlier.get(key, {})
+            if missing := [each for each in examples if each.trace.id not in known]:
+                evaluate = build_recipe(kind, TrainConfig()).evaluator(contender.weights or None)
+                known |= {each.trace.id: evaluate(each, MAX_DRAFT_TOKENS) for each in missing}
+            self._known[key] = {each.trace.id: known[each.trace.id] for each in examples}
+            ranks = [known[each.trace.id] for each in examples]
+            replays[kind.name] = Replay(ranks, _token_cost(server, contender))
+        return replays
 
 
 def find_contenders(
@@ -120,6 +146,7 @@ def choose(
     contenders: Sequence[Contender],
     traffic: Traffic,
     row_costs: Sequence[float],
+    replayer: Replayer,
     *,
     with_corpus: bool,
 ) -> Choice:
@@ -128,7 +155,7 @@ def choose(
             f"the home holds no held-out trace on which to judge a drafter for {server.name};"
             " learn from more requests, or export without format"
         )
-    replays = {each.kind.name: _replay(server, each, traffic.held_out) for each in contenders}
+    replays = replayer.replay(server, contenders, traffic.held_out)
     ngrams = replay_ngrams(traffic.held_out, _ngrams_of(traffic.training)) if with_corpus else None
     estimates = estimate_plans(server, row_costs, replays, ngrams)
     chosen = [each for each in contenders if each.kind.name == estimates[0].plan.kind]
@@ -173,12 +200,6 @@ def _why_not(server: Server, kind: DrafterSpec, weights: dict[str, Tensor]) -> s
     if not kind.small and kind.head != "eagle3":
         return f"it cannot load a trained {kind.head} head; export without format"
     return gguf_file.why_not(kind, weights) if server.name == "llama.cpp" else None
-
-
-def _replay(server: Server, contender: Contender, examples: Sequence[Example]) -> Replay:
-    evaluate = build_recipe(contender.kind, TrainConfig()).evaluator(contender.weights or None)
-    ranks = [evaluate(example, MAX_DRAFT_TOKENS) for example in examples]
-    return Replay(ranks, _token_cost(server, contender))
 
 
 def _token_cost(server: Server, contender: Contender) -> float:

@@ -1,4 +1,4 @@
-"""Times running servers on the same greedy requests, each against the first.
+"""Times running servers on the same greedy requests, each against the first and the last.
 
     python -m pipeline.bench.system.side_by_side EVAL.jsonl NAME,URL NAME,URL... [--requests 16]
 
@@ -36,11 +36,12 @@ async def run(servers: Sequence[tuple[str, str]], requests: RequestLog) -> None:
             contestant.name = name
             contestants.append(contestant)
         results = await time_cell(contestants, Cell(1, 0, rounds, repeats=0), requests.skip)
-    first = results[servers[0][0]]
+    first, last = results[servers[0][0]], results[servers[-1][0]]
     print(f"{sum(map(loops, _texts(first)))} of {len(first)} replies loop.")
     for name, own in results.items():
         decoding = [each.decoding for each in own]
         ratio = speed_up(decoding, [each.decoding for each in first])
+        lead = speed_up([each.decoding for each in last], decoding)
         delays = quartiles(
             1e3 * (ours.replies[0].first_token_seconds - theirs.replies[0].first_token_seconds)
             for ours, theirs in zip(own, first, strict=True)
@@ -48,7 +49,8 @@ async def run(servers: Sequence[tuple[str, str]], requests: RequestLog) -> None:
         print(
             f"{name}: {tokens_per_second(decoding):.1f} tokens a second,"
             f" {format_range(ratio)} times"
-            f" the first; first token {format_range(delays, 1)} ms later;"
+            f" the first; the last is {format_range(lead)} times this;"
+            f" first token {format_range(delays, 1)} ms later;"
             f" same text {TextMatch.of(_texts(own), _texts(first)).same}"
         )
 

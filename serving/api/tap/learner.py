@@ -15,7 +15,6 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED_BYTES = 128 << 20  # beyond which the oldest exchanges are dropped
 SENDERS = 8
-SEND_SECONDS = 600
 ADMIN_SECONDS = 90
 ERASE_WAIT_SECONDS = 30
 RETRY_SECONDS = 1
@@ -98,7 +97,7 @@ class LearnerClient:
 
     async def _send(self, exchange: Exchange) -> bool:
         """Return False if the learner is not there. One that it fails on is not sent again."""
-        timeout = aiohttp.ClientTimeout(SEND_SECONDS)
+        timeout = aiohttp.ClientTimeout(total=None)  # a busy upstream may leave it no core for long
         try:
             async with self._session.post(
                 INTAKE_ROUTE, data=exchange.encode(), timeout=timeout
@@ -106,7 +105,7 @@ class LearnerClient:
                 status = response.status
         except aiohttp.ClientConnectorError:
             return False
-        except (aiohttp.ClientError, TimeoutError):
+        except aiohttp.ClientError:
             status = 503
         if status >= 500:
             self._count_dropped("the learner failed")
