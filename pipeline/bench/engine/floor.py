@@ -16,7 +16,7 @@ from pipeline.bench.engine.random_weights import random_head
 from pipeline.bench.harness import EngineRun, TextMatch, race
 from pipeline.bench.model import PLAIN, BenchModel, with_cache_tokens
 from pipeline.bench.workload import Body, read_bodies
-from serving.models.draft.drafter import DrafterWeights
+from serving.models.draft.drafter import DrafterSpec, DrafterWeights
 
 REQUESTS_BY_CLIENTS = {1: 16, 4: 48, 16: 128}
 WORD_IDS = range(2000, 30000)  # in a large vocabulary, these are mostly whole words
@@ -28,6 +28,7 @@ class Case:
     bodies: list[Body]
     draft: DraftConfig
     drafter: DrafterWeights | None = None
+    spec: DrafterSpec | None = None  # by default, with the sibling and the target's copy
 
 
 def run(config: Config, file: str, *, max_requests: int) -> None:
@@ -37,7 +38,13 @@ def run(config: Config, file: str, *, max_requests: int) -> None:
         Case("control", greedy, PLAIN),
         Case("cold", greedy, DraftConfig()),
         Case("unpredictable", random_prompts(model, max_requests), DraftConfig()),
-        Case("useless head", greedy, DraftConfig(("head",)), random_head(model.checkpoint)),
+        Case(
+            "useless head",
+            greedy,
+            DraftConfig(("head",)),
+            random_head(model.checkpoint),
+            DrafterSpec(model.checkpoint),
+        ),
     ]
     print("               clients  tokens a pass  rows a pass  x plain")
     for case in cases:
@@ -46,7 +53,7 @@ def run(config: Config, file: str, *, max_requests: int) -> None:
             untraced = [replace(request, learn=False) for request in requests]
             plain = EngineRun(model.llm(PLAIN), untraced, clients)
             # A sink, so that it gathers each reply's features as a server's engine does.
-            llm = model.llm(case.draft, on_trace=lambda *trace: None)
+            llm = model.llm(case.draft, drafter_spec=case.spec, on_trace=lambda *trace: None)
             if case.drafter:
                 llm.swap(case.drafter)
             tried = EngineRun(llm, requests, clients)

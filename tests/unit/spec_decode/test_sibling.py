@@ -146,6 +146,26 @@ def test_it_is_not_run_where_the_others_are_sure_or_it_costs_too_much(tiny):
     assert proposer.passes <= 4, "only enough to notice if it has become cheaper"
 
 
+@pytest.mark.parametrize(("floor", "drafted_for"), [(0.3, 8), (0.7, 1)])
+def test_where_rows_are_dear_it_reads_only_the_one_text_that_times_it(tiny, floor, drafted_for):
+    llm = with_sibling(tiny, costs=CostModel([1, 48], [1, 1]), max_requests=8)
+    proposer = llm.core.trained
+    proposer.pass_cost.fixed, proposer.pass_cost.per_row = 0.02, 0.015
+    proposer.pass_cost.add = proposer.speed_up.add = lambda *_: None
+    answer, most = proposer.answer, []
+
+    def at_floor(open_nodes, _):
+        answers = answer(open_nodes, floor)
+        if len(open_nodes) == 8:
+            most.append(len({seq for seq, _ in answers}))
+        return answers
+
+    proposer.answer = at_floor
+    llm.use(proposer)
+    llm.run(*(ask([seed, 1, 2], 150) for seed in range(8)))
+    assert max(most) == drafted_for
+
+
 def test_its_time_is_priced_for_the_requests_that_are_still_prefilling_too(tiny):
     llm = with_sibling(tiny, costs=CostModel([1, 48], [1, 1]), prefill_chunk=16, max_requests=4)
     proposer, rates = llm.core.trained, []

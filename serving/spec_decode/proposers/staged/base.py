@@ -6,6 +6,7 @@ of any depth at which an answer is worth its row, and the tree is then grown aga
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,9 @@ from serving.spec_decode.proposers.staged.selection import select_nodes
 from serving.spec_decode.proposers.top_tokens import winning_chances
 
 VOTES = 8  # against 1 for each other proposer, before calibration
-RETIMING_STEPS = 16  # after which it runs in any case, as its cost may have been overestimated
+# Its cost may have been overestimated. So after this many steps without a pass, times the number
+# of sequences, it runs for one of them in any case.
+RETIMING_STEPS = 16
 
 
 class Rows(NamedTuple):
@@ -83,8 +86,10 @@ class StagedModelProposer(StagedProposer):
             if self._can_run.get(seq, True)
         }
         profit = sum(selection.profit for selection in selections.values())
-        if profit < rate * self.pass_cost.fixed and self._steps_without_pass < RETIMING_STEPS:
-            return {}
+        if profit < rate * self.pass_cost.fixed or not self._can_pay(len(open_nodes), rate, floor):
+            if self._steps_without_pass < RETIMING_STEPS * len(open_nodes):
+                return {}
+            selections = dict(nlargest(1, selections.items(), key=lambda item: item[1].profit))
         chosen = {}
         for seq, selection in selections.items():
             if selection.branches and seq not in self._can_run:
@@ -95,6 +100,18 @@ class StagedModelProposer(StagedProposer):
 
     def release(self, seq: SequenceState) -> None:
         self._can_run.pop(seq, None)
+
+    def _can_pay(self, sequences: int, rate: float, floor: float) -> bool:
+        """Tell whether answers at the roots would pay for themselves, were all others wrong there.
+
+        Under load they do not, and then the model is better left without a KV cache to keep up.
+        """
+        time = self.pass_cost.fixed / sequences + self.pass_cost.per_row * self._rows_per_token()
+        return self.answer_value * (1 - floor) > rate * time
+
+    def _rows_per_token(self) -> float:
+        """Return the least rows that it runs for each token of a reply that it drafts for."""
+        return 1
 
     @abstractmethod
     def _prepare_sequence(self, seq: SequenceState) -> bool:

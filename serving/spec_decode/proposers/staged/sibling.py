@@ -102,6 +102,9 @@ class SiblingProposer(StagedModelProposer, TrainedProposer[LoadedSibling | None]
         if self._loaded:
             self._loaded.block_manager.forget_prefixes()
 
+    def _rows_per_token(self) -> float:
+        return 1 + PROMPT_WINDOWS[0] / self.prefill_cost.reply_tokens
+
     def _prepare_sequence(self, seq: SequenceState) -> bool:
         """Bring the KV cache up to date, as far as the step's share of prefill allows."""
         loaded = self._loaded
