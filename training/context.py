@@ -47,3 +47,4 @@ class TrainerContext:
     cores: int | None = None
     draft: DraftConfig = NO_INDEXES  # tells which indexes draft beside the drafter
     target_name: str = ""  # for MLflow
+    for_export: bool = False  # to another server, where the kind that is slower here may be faster

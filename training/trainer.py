@@ -262,9 +262,10 @@ class OnlineTrainer:
             return partial(self._try_start_head, served)
         if not has_traces:
             return "traces"
+        # Someone waits for a catch-up, so there the challenger gets only its share.
+        may_use_spare_time = self._context.for_export or not catching_up
+        has_spare_time = may_use_spare_time and not served.budget.has_work(catching_up)
         for other in self._learners:
-            # Catching up must end, so there the challenger gets no more than its share.
-            has_spare_time = not (catching_up or served.budget.has_work(catching_up))
             has_turn = has_spare_time or other.seconds <= CHALLENGER_SHARE * served.seconds
             if other is not served and has_turn and other.budget.has_work(catching_up):
                 return partial(self._train_round, other)

@@ -46,6 +46,7 @@ class TrainerSetup:
     resources: ResourcePlan
     state_store: TrainerStateStore
     target_name: str = ""
+    for_export: bool = False
 
 
 class RemoteEngine:
@@ -181,6 +182,7 @@ def _make_context(setup: TrainerSetup) -> TrainerContext:
         cores=plan.cores if plan.own_trainer and not on_gpu else None,
         draft=setup.draft,
         target_name=setup.target_name,
+        for_export=setup.for_export,
     )
 
 

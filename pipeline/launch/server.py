@@ -90,6 +90,7 @@ async def start_server(
         resources=resources,
         state_store=TrainerStateStore(storage.home.path, model.drafter_spec.fingerprint),
         target_name=config.model,
+        for_export=config.format is not None,
     )
     model.served.grammars.warm_up()
     with listener:

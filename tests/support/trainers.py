@@ -45,7 +45,8 @@ class LocalEngine:
 
 
 @contextmanager
-def running_trainer(drafter_spec, address, config, engine):
+def running_trainer(drafter_spec, address, config, engine, **context):
+    state_store = TrainerStateStore(address.home, drafter_spec.fingerprint)
     trainer = OnlineTrainer(
         drafter_spec,
         address=address,
@@ -53,7 +54,7 @@ def running_trainer(drafter_spec, address, config, engine):
         config=config,
         gate=GateConfig(hold_out=0.15),
         engine=engine,
-        context=TrainerContext(TrainerStateStore(address.home, drafter_spec.fingerprint)),
+        context=TrainerContext(state_store, **context),
     )
     thread = threading.Thread(target=trainer.run)
     thread.start()

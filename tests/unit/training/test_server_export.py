@@ -4,6 +4,7 @@ import json
 import struct
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -17,6 +18,7 @@ from pipeline.learning.server_export import TraceFilter, run_export_command
 from serving.core.batch import ForwardBatch, Segment
 from serving.models.causal_lm import CausalLM
 from serving.models.draft.draft_model import FineTunedWeights
+from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.sibling.rounding import calibrate
 from serving.models.loader.loading import open_checkpoint
 from serving.ops.select import select_backend
@@ -24,7 +26,7 @@ from tests.support.engines import random_head
 from tests.support.models import save_tiny_chat
 from tests.support.training import distil, eagle3_recipe
 from training.evaluation import chain_ranks
-from training.export import gguf_file
+from training.export import for_server, gguf_file
 from training.export.ngram_cache import NgramCache, draft
 from training.export.planning import NgramDraft, Replay, estimate_plans
 from training.export.servers import SERVERS, Plan, arguments
@@ -134,3 +136,22 @@ def test_frozen_shapes_keep_the_vocabulary(tiny, replay, trained_head):
             eagle3_recipe(tiny, vocabulary=20, freeze_shapes=freeze), replay, 1, trained_head
         )
         assert torch.equal(tuned["d2t"], trained_head["d2t"]) == freeze
+
+
+def test_a_version_is_replayed_once_on_each_reply(tiny, monkeypatch):
+    evaluated = []
+
+    def evaluate(example, draft_tokens):
+        evaluated.append(example.trace.id)
+        return f"ranks of {example.trace.id}"
+
+    recipe = SimpleNamespace(evaluator=lambda weights: evaluate)
+    monkeypatch.setattr(for_server, "build_recipe", lambda *_: recipe)
+    replayer = for_server.Replayer()
+    for version, ids, expected in [(1, "ab", "ab"), (1, "bc", "c"), (2, "bc", "bc")]:
+        evaluated.clear()
+        head = for_server.Contender(DrafterSpec(tiny), SimpleNamespace(number=version), {})
+        examples = [SimpleNamespace(trace=SimpleNamespace(id=each)) for each in ids]
+        (replay,) = replayer.replay(SERVERS["vllm"], [head], examples).values()
+        assert evaluated == list(expected)
+        assert replay.ranks == [f"ranks of {each}" for each in ids]

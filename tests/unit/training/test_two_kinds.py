@@ -94,6 +94,22 @@ def test_a_home_keeps_its_head_until_the_sibling_proves_faster(
     assert registry.serving().number == llm.core.trained.version
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("for_export", [False, True])
+def test_catching_up_for_an_export_trains_the_slower_kind_in_full(
+    tiny, traced, address, monkeypatch, for_export
+):
+    monkeypatch.setattr("training.trainer.CHALLENGER_SHARE", 0)
+    drafter_spec = spec_with(tiny, tiny)
+    llm = CheckedLLM(tiny, drafter_spec=drafter_spec)
+    engine = LocalEngine(llm, draft_costs={"sibling": 0.01, "head": 5})
+    store_traces(address, traced.traces[:120])
+    with running_trainer(drafter_spec, address, CONFIG, engine, for_export=for_export) as trainer:
+        caught_up(trainer)
+        _, head = trainer._learners
+        assert head.budget.has_work(catching_up=True) != for_export
+
+
 @pytest.fixture
 def two_kinds(tiny, replay, trained_head, address):
     """A registry with a sibling as version 1, a head in reserve as 2, and the champion, 3."""
