@@ -20,6 +20,7 @@ from pipeline.paths import export_command
 from training.export import for_server
 from training.export.folder import manifest_of
 from training.export.planning import Estimate
+from training.export.replayer import Replayer
 from training.export.servers import SERVERS
 
 COMMAND_SECONDS = 600
@@ -32,7 +33,7 @@ class ServerExporter:
     registry: Registry
     address: StoreAddress
     _row_costs: RowCosts | None = None
-    _replayer: for_server.Replayer = field(default_factory=for_server.Replayer)
+    _replayer: Replayer = field(default_factory=Replayer)
 
     def export(
         self,
@@ -120,7 +121,9 @@ def _describe(estimates: list[Estimate]) -> list[str]:
     """Give a line to the best length of each way to draft."""
     lines: dict[object, str] = {}
     for plan, tokens_per_pass, speed_up in estimates:
-        parts = [f"the {plan.kind}, {plan.draft_tokens} tokens"] if plan.kind else []
+        parts = [f"the {plan.kind}, chains of {plan.draft_tokens}"] if plan.kind else []
+        if plan.min_confidence:
+            parts[0] += f" while {plan.min_confidence:.0%} sure"
         parts += ["the corpus"] if plan.uses_corpus else []
         line = f"  {speed_up:.2f}x, {tokens_per_pass:.2f} tokens a pass: {' and '.join(parts)}"
         lines.setdefault((plan.kind, plan.uses_corpus), line if lines else f"{line} (chosen)")

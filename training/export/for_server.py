@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,42 +17,21 @@ from datastore.traces.store import TraceStore
 from serving.models.draft.draft_model import FineTunedWeights
 from serving.models.draft.drafter import DrafterSpec
 from serving.models.draft.sibling.rounding import calibrate
-from serving.models.external.checkpoint import ExternalCheckpoint
-from serving.models.footprint import bits_per_weight
 from serving.models.target_head import TargetHead
 from serving.ops.select import select_backend
 from serving.tokenizer.tokenizer import Tokenizer
 from training.data.example import Example
 from training.data.feature_cache import FeatureCache
 from training.data.replay_buffer import ReplayBuffer
-from training.evaluation import Ranks
 from training.export import gguf_file
 from training.export.folder import new_folder, open_version
 from training.export.ngram_cache import NgramCache
-from training.export.planning import (
-    MAX_DRAFT_TOKENS,
-    Estimate,
-    Replay,
-    estimate_plans,
-    replay_ngrams,
-)
+from training.export.planning import Estimate, estimate_plans, replay_ngrams
+from training.export.replayer import Contender, Replayer
 from training.export.servers import DRAFTER_FILE, Server, arguments
 from training.recipes.base import build_recipe
 
 log = logging.getLogger(__name__)
-
-# What a draft token costs beyond reading its weights, in plain passes of the target: for each
-# of the target's layers' worth of launches, and for sampling it. Fitted to llama.cpp on a CPU.
-LAYER_COST = 0.24
-TOKEN_COST = 0.05
-HEAD_BITS = 8.5
-
-
-@dataclass(frozen=True)
-class Contender:
-    kind: DrafterSpec
-    version: Version | None  # None for a small model that is not trained
-    weights: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -68,31 +46,6 @@ class Traffic:
 class Choice:
     estimates: list[Estimate]  # the chosen one first
     contender: Contender | None
-
-
-class Replayer:
-    """Replays drafters on held-out replies. What the last call found is not worked out again."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[str, int | None], dict[str, Ranks]] = {}  # then by trace id
-
-    def replay(
-        self, server: Server, contenders: Sequence[Contender], examples: Sequence[Example]
-    ) -> dict[str, Replay]:
-        """Return each contender's replay, by its kind."""
-        earlier, self._known = self._known, {}
-        replays = {}
-        for contender in contenders:
-            kind = contender.kind
-            key = kind.name, contender.version.number if contender.version else None
-            known = earlier.get(key, {})
-            if missing := [each for each in examples if each.trace.id not in known]:
-                evaluate = build_recipe(kind, TrainConfig()).evaluator(contender.weights or None)
-                known |= {each.trace.id: evaluate(each, MAX_DRAFT_TOKENS) for each in missing}
-            self._known[key] = {each.trace.id: known[each.trace.id] for each in examples}
-            ranks = [known[each.trace.id] for each in examples]
-            replays[kind.name] = Replay(ranks, _token_cost(server, contender))
-        return replays
 
 
 def find_contenders(
@@ -200,23 +153,6 @@ def _why_not(server: Server, kind: DrafterSpec, weights: dict[str, Tensor]) -> s
     if not kind.small and kind.head != "eagle3":
         return f"it cannot load a trained {kind.head} head; export without format"
     return gguf_file.why_not(kind, weights) if server.name == "llama.cpp" else None
-
-
-def _token_cost(server: Server, contender: Contender) -> float:
-    """Estimate what a draft token costs in that server, from the drafter's size and depth."""
-    target, small = contender.kind.target, contender.kind.small
-    spec = target.spec
-    if isinstance(target, ExternalCheckpoint):  # about what a dense model of its size has
-        target_bits = 16.0 * (12 * spec.num_layers * spec.hidden_size + spec.vocab_size)
-        target_bits *= spec.hidden_size
-    else:
-        target_bits = bits_per_weight(target, int8=False) * spec.active_weights()
-    if small:
-        bits, layers = server.drafter_bits * small.spec.active_weights(), small.spec.num_layers
-    else:
-        weights = sum(math.prod(tensor.shape) for tensor in contender.weights.values())
-        bits, layers = max(server.drafter_bits, HEAD_BITS) * weights, 1
-    return bits / target_bits + LAYER_COST * layers / spec.num_layers + TOKEN_COST
 
 
 def _ngrams_of(traces: Sequence[Trace]) -> NgramCache:

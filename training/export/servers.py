@@ -15,6 +15,7 @@ class Plan:
     kind: str | None  # of the drafter, as `DrafterSpec.name`, or None for the corpus alone
     draft_tokens: int  # of the drafter's chain
     uses_corpus: bool
+    min_confidence: float = 0  # the chain ends before a token that the drafter finds less likely
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,15 @@ class Server:
     drafter_bits: float  # of a weight, in the export
     corpus_file: str = ""
     mixes_corpus: bool = False  # it can use the corpus and a drafter together
+    stops_when_unsure: bool = False  # it can end a chain by the drafter's confidence
 
 
 GPU_ROW_COSTS = tuple(1 + 0.02 * rows for rows in range(9))
 CPU_ROW_COSTS = (1.0, 1.56, 1.71, 1.83, 2.15, 2.25, 2.55, 2.86, 3.02)  # llama.cpp, F16, on Zen 4
 SERVERS = {
-    "llama.cpp": Server("llama.cpp", CPU_ROW_COSTS, 5.5, "ngrams.bin", mixes_corpus=True),
+    "llama.cpp": Server(
+        "llama.cpp", CPU_ROW_COSTS, 5.5, "ngrams.bin", mixes_corpus=True, stops_when_unsure=True
+    ),
     "vllm": Server("vllm", GPU_ROW_COSTS, 16),
     "sglang": Server("sglang", GPU_ROW_COSTS, 16, "corpus.jsonl"),
 }
@@ -58,6 +62,8 @@ def _llama_cpp_arguments(plan: Plan, folder: Path, corpus: Path) -> list[str]:
         types.append("draft-eagle3" if plan.kind == "head" else "draft-simple")
         rest += ["--spec-draft-model", str(folder / DRAFTER_FILE)]
         rest += ["--spec-draft-n-max", str(plan.draft_tokens)]
+    if plan.min_confidence:
+        rest += ["--spec-draft-p-min", str(plan.min_confidence)]
     return ["--spec-type", ",".join(types), *rest]
 
 

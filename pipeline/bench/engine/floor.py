@@ -31,7 +31,7 @@ class Case:
     spec: DrafterSpec | None = None  # by default, with the sibling and the target's copy
 
 
-def run(config: Config, file: str, *, max_requests: int) -> None:
+def run(config: Config, file: str, *, loads: Sequence[int], max_requests: int) -> None:
     greedy = [body | {"temperature": 0} for body in read_bodies(file, max_requests)]
     model = BenchModel(with_cache_tokens(config, 8192))
     cases = [
@@ -48,8 +48,8 @@ def run(config: Config, file: str, *, max_requests: int) -> None:
     ]
     print("               clients  tokens a pass  rows a pass  x plain")
     for case in cases:
-        for clients, count in REQUESTS_BY_CLIENTS.items():
-            requests = model.requests(case.bodies[:count])
+        for clients in loads:
+            requests = model.requests(case.bodies[: REQUESTS_BY_CLIENTS[clients]])
             untraced = [replace(request, learn=False) for request in requests]
             plain = EngineRun(model.llm(PLAIN), untraced, clients)
             # A sink, so that it gathers each reply's features as a server's engine does.
@@ -84,8 +84,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         default=max(REQUESTS_BY_CLIENTS.values()),
         help="at any one load",
     )
+    loads = list(REQUESTS_BY_CLIENTS)
+    parser.add_argument("--clients", type=int, nargs="+", choices=loads, default=loads)
     options, _, config = parser.parse_with_config(argv)
-    run(config, options.file, max_requests=options.max_requests)
+    run(config, options.file, loads=options.clients, max_requests=options.max_requests)
 
 
 if __name__ == "__main__":

@@ -26,9 +26,9 @@ from tests.support.engines import random_head
 from tests.support.models import save_tiny_chat
 from tests.support.training import distil, eagle3_recipe
 from training.evaluation import chain_ranks
-from training.export import for_server, gguf_file
+from training.export import gguf_file, replayer
 from training.export.ngram_cache import NgramCache, draft
-from training.export.planning import NgramDraft, Replay, estimate_plans
+from training.export.planning import Chains, Draft, Replay, estimate_plans
 from training.export.servers import SERVERS, Plan, arguments
 
 LLAMA_3_ROPE = {
@@ -90,7 +90,8 @@ def test_the_ngram_cache_has_llama_cpps_layout_and_thresholds(tmp_path):
 
 def test_the_choice_and_the_length_follow_the_costs():
     def replay(right_in_ten, cost):
-        return Replay([chain_ranks([int(n % 10 >= right_in_ten) for n in range(200)], 8)], cost)
+        ranks = chain_ranks([int(n % 10 >= right_in_ten) for n in range(200)], 8)
+        return Replay([Chains(ranks)], cost)
 
     replays = {"head": replay(2, 0.02), "sibling": replay(9, 0.3)}
 
@@ -101,12 +102,33 @@ def test_the_choice_and_the_length_follow_the_costs():
     assert best(0.02).kind == "sibling"
     assert best(0.02, sibling=replay(9, 2)).kind == "head"
     assert best(0.02).draft_tokens > best(3).draft_tokens
-    ngrams = [[NgramDraft(8, 8) if n < 100 else NgramDraft(0, 0) for n in range(200)]]
+    ngrams = [[Draft(8, 8) if n < 100 else Draft(0, 0) for n in range(200)]]
     mixed, apart = (
         estimate_plans(SERVERS[name], [1, 1], replays, ngrams) for name in ("llama.cpp", "sglang")
     )
     assert (mixed[0].plan.kind, mixed[0].plan.uses_corpus) == ("sibling", True)
     assert not any(each.plan.kind and each.plan.uses_corpus for each in apart)
+
+
+def test_where_a_second_row_is_dear_chains_end_where_the_head_is_unsure():
+    ranks = chain_ranks([int(n % 10 >= 4) for n in range(200)], 8)
+    replays = {"head": Replay([Chains(ranks, np.where(ranks == 0, 0.99, 0.6))], 0.05)}
+    server = SERVERS["llama.cpp"]
+    best, *others = estimate_plans(server, [1, 1.5, 1.6, 1.7, 1.8], replays, None)
+    # In ten tokens, one pass has four draft tokens, and five follow a token that was not drafted.
+    assert best.speed_up == pytest.approx(10 / (1.8 + 4 * 0.05 + 5 * 1.05))
+    assert all(each.speed_up < 1 for each in others if not each.plan.min_confidence)
+    expected = ["--spec-draft-n-max", "4", "--spec-draft-p-min", "0.7"]
+    assert arguments(server, best.plan, Path("out"))[-4:] == expected
+
+
+def test_a_heads_confidence_is_higher_where_it_is_right(tiny, replay, trained_head):
+    head = replayer.Contender(DrafterSpec(tiny), None, trained_head)
+    examples = list(replay.held_out_examples())
+    (replayed,) = replayer.Replayer().replay(SERVERS["llama.cpp"], [head], examples).values()
+    ranks, confidences = (np.concatenate(each) for each in zip(*replayed.chains, strict=True))
+    assert confidences.shape == ranks.shape
+    assert confidences[ranks == 0].mean() > confidences[ranks > 0].mean()
 
 
 def test_a_folders_name_stays_one_argument():
@@ -146,12 +168,12 @@ def test_a_version_is_replayed_once_on_each_reply(tiny, monkeypatch):
         return f"ranks of {example.trace.id}"
 
     recipe = SimpleNamespace(evaluator=lambda weights: evaluate)
-    monkeypatch.setattr(for_server, "build_recipe", lambda *_: recipe)
-    replayer = for_server.Replayer()
+    monkeypatch.setattr(replayer, "build_recipe", lambda *_: recipe)
+    cache = replayer.Replayer()
     for version, ids, expected in [(1, "ab", "ab"), (1, "bc", "c"), (2, "bc", "bc")]:
         evaluated.clear()
-        head = for_server.Contender(DrafterSpec(tiny), SimpleNamespace(number=version), {})
+        head = replayer.Contender(DrafterSpec(tiny), SimpleNamespace(number=version), {})
         examples = [SimpleNamespace(trace=SimpleNamespace(id=each)) for each in ids]
-        (replay,) = replayer.replay(SERVERS["vllm"], [head], examples).values()
+        (replay,) = cache.replay(SERVERS["vllm"], [head], examples).values()
         assert evaluated == list(expected)
-        assert replay.ranks == [f"ranks of {each}" for each in ids]
+        assert replay.chains == [Chains(f"ranks of {each}") for each in ids]
