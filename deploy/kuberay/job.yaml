@@ -23,7 +23,7 @@ spec:
           terminationGracePeriodSeconds: 90
           containers:
             - name: ray-head
-              image: draftloop:0.1.0
+              image: draftloop:0.2.0
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts:
@@ -43,7 +43,7 @@ spec:
           spec:
             containers:
               - name: ray-worker
-                image: draftloop:0.1.0
+                image: draftloop:0.2.0
                 resources:
                   limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "2"}
       - groupName: trainer
@@ -54,6 +54,6 @@ spec:
           spec:
             containers:
               - name: ray-worker
-                image: draftloop:0.1.0
+                image: draftloop:0.2.0
                 resources:
                   limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
