@@ -34,7 +34,7 @@ class Contender:
 
 
 class Replayer:
-    """What the last call found is not worked out again."""
+    """Replays drafters on held-out replies. What the last call found is not worked out again."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, int | None], dict[str, Chains]] = {}  # then by trace id
@@ -61,13 +61,13 @@ def _chain_drafter(server: Server, contender: Contender) -> Callable[[Example], 
     """Make a function that drafts from every position of a reply. Only a head gives confidences."""
     recipe = build_recipe(contender.kind, TrainConfig())
     evaluate = recipe.evaluator(contender.weights or None)
+    if not (server.stops_when_unsure and isinstance(recipe, Eagle3Recipe)):
+        return lambda example: Chains(evaluate(example, MAX_DRAFT_TOKENS))
+    tensors = cast_floats(contender.weights, torch.float32)
 
     @torch.no_grad()
     def draft_chains(example: Example) -> Chains:
         ranks = evaluate(example, MAX_DRAFT_TOKENS)
-        if not (server.stops_when_unsure and isinstance(recipe, Eagle3Recipe)):
-            return Chains(ranks)
-        tensors = cast_floats(contender.weights, torch.float32)
         by_depth = [
             logits.topk(min(CONFIDENCE_TOP_K, logits.shape[1])).values.softmax(1)[:, 0]
             for logits in recipe.unroll(tensors, [example], MAX_DRAFT_TOKENS)
